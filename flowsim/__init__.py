@@ -1,0 +1,67 @@
+"""Simulate BullMQ flows in virtual time, on BullMQ's own Lua scripts."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flowsim.errors import (
+    BullMQError,
+    DelayedError,
+    InputError,
+    RateLimitError,
+    UnrecoverableError,
+    WaitingChildrenError,
+    WaitingError,
+)
+
+__all__ = [
+    "AsyncJob",
+    "BullMQError",
+    "DelayedError",
+    "FlowJob",
+    "FlowProducer",
+    "InputError",
+    "Job",
+    "Queue",
+    "RateLimitError",
+    "Result",
+    "Simulation",
+    "UnrecoverableError",
+    "WaitingChildrenError",
+    "WaitingError",
+    "Worker",
+    "load",
+    "run",
+]
+
+if TYPE_CHECKING:
+    from flowsim.client.awaitable import AsyncJob
+    from flowsim.client.flow_producer import FlowProducer
+    from flowsim.client.job import Job
+    from flowsim.client.options import FlowJob
+    from flowsim.client.queue import Queue
+    from flowsim.results.result import Result
+    from flowsim.scenario.running import load, run
+    from flowsim.simulation.handles import Worker
+    from flowsim.simulation.simulation import Simulation
+else:
+    # Imported on first use, so that `flowsim --help` is quick.
+    _HOMES = {
+        "AsyncJob": "client.awaitable",
+        "FlowJob": "client.options",
+        "FlowProducer": "client.flow_producer",
+        "Job": "client.job",
+        "Queue": "client.queue",
+        "Result": "results.result",
+        "Simulation": "simulation.simulation",
+        "Worker": "simulation.handles",
+        "load": "scenario.running",
+        "run": "scenario.running",
+    }
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'flowsim' has no attribute {name!r}")
+        return getattr(import_module(f"flowsim.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,3 @@
+from flowsim.cli import app
+
+app(prog_name="flowsim")

@@ -1,0 +1,133 @@
+"""Reads a parent's children, whole or by the page.
+
+A server's scan order and cursors depend on its hash seed. Here a cursor is a position in
+the order in which children were attached, which keeps SCAN's promise on every engine: a
+child that is there throughout is returned, and the last cursor is 0.
+"""
+
+from typing import Any
+
+from typing_extensions import TypedDict
+
+from flowsim.client.codec import Json, from_json, pairs
+from flowsim.client.connection import Backend
+from flowsim.client.options import Count, PositiveCount
+from flowsim.validation import closed
+
+# With its default settings, Redis returns a hash this small whole, whatever count is asked for.
+_COMPACT_HASH_FIELDS = 512
+_COMPACT_HASH_BYTES = 64
+
+
+@closed
+class Page(TypedDict, total=False):
+    cursor: Count
+    count: PositiveCount
+
+
+@closed
+class DependenciesOptions(TypedDict, total=False):
+    processed: Page
+    unprocessed: Page
+    ignored: Page
+    failed: Page
+
+
+@closed
+class DependenciesCountOptions(TypedDict, total=False):
+    processed: bool
+    unprocessed: bool
+    ignored: bool
+    failed: bool
+
+
+class Dependencies:
+    def __init__(self, backend: Backend, job_id: str) -> None:
+        self._backend = backend
+        self._id = job_id
+
+    def values(self) -> Json:
+        return _parsed(self._whole_hash("processed"))
+
+    def failures(self) -> dict[str, str]:
+        return self._whole_hash("failed")
+
+    def counts(self, opts: DependenciesCountOptions) -> dict[str, int]:
+        kinds = [kind for kind, wanted in opts.items() if wanted]
+        kinds = kinds or ["processed", "unprocessed", "ignored", "failed"]
+        counts = self._backend.run("getDependencyCounts", kinds, self._id)
+        return dict(zip(kinds, counts, strict=True))
+
+    def read(self, opts: DependenciesOptions) -> Json:
+        if not opts:
+            return {
+                "processed": self.values(),
+                "unprocessed": self._command("SMEMBERS", "dependencies"),
+                "failed": self._command("ZRANGE", "unsuccessful", 0, -1),
+                "ignored": self.failures(),
+            }
+        found: Json = {}
+        if "processed" in opts:
+            values, cursor = self._hash_page("processed", *_bounds(opts["processed"]))
+            found |= {"processed": _parsed(values), "nextProcessedCursor": cursor}
+        if "ignored" in opts:
+            values, cursor = self._hash_page("failed", *_bounds(opts["ignored"]))
+            found |= {"ignored": values, "nextIgnoredCursor": cursor}
+        if "failed" in opts:
+            # Node's fault, kept: the count is used as the last index, so page two is empty,
+            # and the cursor never returns to 0.
+            cursor, count = _bounds(opts["failed"])
+            keys = self._command("ZRANGE", "unsuccessful", cursor, count - 1)
+            found |= {"failed": keys, "nextFailedCursor": cursor + count}
+        if "unprocessed" in opts:
+            keys, cursor = self._set_page(*_bounds(opts["unprocessed"]))
+            found |= {"unprocessed": keys, "nextUnprocessedCursor": cursor}
+        return found
+
+    def _command(self, name: str, suffix: str, *args: str | int) -> Any:
+        return self._backend.command(name, f"{self._id}:{suffix}", *args)
+
+    def _whole_hash(self, suffix: str) -> dict[str, str]:
+        """In the order in which the children finished, as Redis returns a small hash."""
+        fields = pairs(self._command("HGETALL", suffix))
+        job_at = self._backend.connection.tracker.job_at
+        ranks = {key: job.finish_rank for key in fields if (job := job_at(key))}
+        return {key: fields[key] for key in sorted(fields, key=ranks.__getitem__)}
+
+    def _hash_page(self, suffix: str, cursor: int, count: int) -> tuple[dict[str, str], int]:
+        size = self._command("HLEN", suffix)
+        if size <= _COMPACT_HASH_FIELDS or (size <= count and not cursor):
+            whole = self._whole_hash(suffix)
+            sizes = (len(text.encode()) for pair in whole.items() for text in pair)
+            if max(sizes, default=0) <= _COMPACT_HASH_BYTES or (size <= count and not cursor):
+                return whole, 0
+        return self._scan("HGET", suffix, cursor, count)
+
+    def _set_page(self, cursor: int, count: int) -> tuple[list[str], int]:
+        size = self._command("SCARD", "dependencies")
+        if not size or (size <= count and not cursor):
+            return self._command("SMEMBERS", "dependencies"), 0
+        found, cursor = self._scan("SISMEMBER", "dependencies", cursor, count)
+        return list(found), cursor
+
+    def _scan(self, probe: str, suffix: str, cursor: int, count: int) -> tuple[Json, int]:
+        children = self._backend.trace.jobs[self._id].children or []
+        container = f"{self._backend.base}{self._id}:{suffix}"
+        found: Json = {}
+        while cursor < len(children) and len(found) < count:
+            keys = [child.key for child in children[cursor : cursor + max(count, 32)]]
+            replies = self._backend.connection.engine.commands((probe, container, k) for k in keys)
+            for key, reply in zip(keys, replies, strict=True):
+                if len(found) < count:
+                    cursor += 1
+                    if reply not in (None, 0):
+                        found[key] = reply
+        return found, cursor if cursor < len(children) else 0
+
+
+def _bounds(page: Page) -> tuple[int, int]:
+    return page.get("cursor", 0), page.get("count", 20)
+
+
+def _parsed(values: dict[str, str]) -> Json:
+    return {key: from_json(value) for key, value in values.items()}

@@ -1,0 +1,165 @@
+"""The script calls with which a worker takes, finishes and retries jobs."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from flowsim.client.backoff import GIVE_UP, backoff_delay
+from flowsim.client.codec import Json, from_json, pairs, to_json
+from flowsim.client.connection import EPOCH, Backend
+from flowsim.client.job import Job
+from flowsim.client.refusals import script_refusal
+from flowsim.engine.base import Packed, Reply
+
+_MOST_CACHED_OPTIONS = 4096
+
+
+class Fetched(NamedTuple):
+    job: Job | None
+    rate_limited_for: int = 0
+    next_delayed_at: int = 0  # in virtual time; 0 if no job is delayed
+
+
+_NOTHING = Fetched(None)
+
+
+def is_named(error: BaseException, name: str) -> bool:
+    """Workers know errors by name, so those of the official Python client work too."""
+    return any(kind.__name__ == name for kind in type(error).__mro__)
+
+
+@lru_cache(maxsize=256)
+def _finishing_options(stored: str, state: str) -> tuple[int, Any]:
+    """A job's attempts and its retention (hashable, or None if it sets none)."""
+    opts = from_json(stored)
+    keep = opts.get("removeOnComplete" if state == "completed" else "removeOnFail")
+    if isinstance(keep, bool):
+        keep = 0 if keep else -1
+    if keep is not None:
+        keep = tuple(keep.items()) if isinstance(keep, dict) else (("count", keep),)
+    return opts.get("attempts", 0), keep
+
+
+class Processing:
+    def __init__(self, backend: Backend, worker: str, opts: Json, lock_duration: int) -> None:
+        self._backend = backend
+        self._connection = backend.connection
+        self._worker = worker
+        self._opts = opts
+        self._lock_duration = lock_duration
+        self._packed: dict[tuple[Any, ...], Packed] = {}
+
+    def fetch(self, token: str) -> Fetched:
+        args = self._backend.base, self._connection.timestamp, self._options(token)
+        return self._fetched(self._backend.run("moveToActive", args), token)
+
+    def complete(self, job: Job, token: str, value: str, fetch_next: bool) -> Fetched:
+        return self._finish(job, token, "completed", "returnvalue", value, fetch_next, "")
+
+    def fail(
+        self,
+        job: Job,
+        token: str,
+        error: BaseException,
+        message: str,
+        stack: str,
+        fetch_next: bool,
+        draw: Callable[[], float],
+    ) -> Fetched | None:
+        """Fail or retry the job. An immediate retry fetches nothing and returns None."""
+        delay = self._retry_delay(job, error, draw)
+        stacks = [*job.stacktrace, stack]
+        if (limit := job.opts.get("stackTraceLimit")) is not None:
+            stacks = stacks[-limit:] if limit else []
+        fields = Packed(["failedReason", message, "stacktrace", to_json(stacks)])
+        if delay == GIVE_UP:
+            return self._finish(job, token, "failed", "failedReason", message, fetch_next, fields)
+        trace = self._backend.trace.jobs[job.id]
+        trace.reason = message
+        base, now, fetched = self._backend.base, self._connection.timestamp, None
+        if delay:
+            rest = fields, int(fetch_next), self._options(token)
+            reply = job._run("moveToDelayed", base, now, job.id, token, delay, 0, *rest)
+            fetched = self._fetched(reply, token)
+        else:
+            push = "RPUSH" if job.opts.get("lifo") else "LPUSH"
+            job._run("retryJob", base, now, push, job.id, token, fields)
+        trace.attempts_made += 1
+        return fetched
+
+    def extend_locks(self, ids: Sequence[str], tokens: Sequence[str], duration: int) -> list[str]:
+        """Returns the ids whose locks were lost."""
+        args = self._backend.base, Packed(list(tokens)), Packed(list(ids)), duration
+        return list(self._backend.run("extendLocks", args))
+
+    def recover_stalled(self) -> None:
+        most, interval = self._opts["maxStalledCount"], self._opts["stalledInterval"]
+        args = most, self._backend.base, self._connection.timestamp, interval
+        self._backend.run("moveStalledJobsToWait", args)
+
+    def _retry_delay(self, job: Job, error: BaseException, draw: Callable[[], float]) -> int:
+        most_starts = self._opts.get("maxStartedAttempts")
+        if (
+            job.attemptsMade + 1 >= job.opts.get("attempts", 0)
+            or is_named(error, "UnrecoverableError")
+            or (most_starts and job.attemptsStarted >= most_starts)
+        ):
+            return GIVE_UP
+        custom = self._opts.get("settings", {}).get("backoffStrategy")
+        return backoff_delay(job, error, custom, draw)
+
+    def _finish(
+        self,
+        job: Job,
+        token: str,
+        state: str,
+        field: str,
+        value: str,
+        fetch_next: bool,
+        fields: Packed | str,
+    ) -> Fetched:
+        opts = self._options(
+            token, state, *_finishing_options(job._fields.get("opts", "{}"), state)
+        )
+        backend, now, fetch = self._backend, self._connection.timestamp, "1" if fetch_next else "0"
+        args = job.id, now, field, value, state, fetch, backend.base, opts, fields
+        reply = backend.run("moveToFinished", args, job.id, state)
+        if type(reply) is int and reply < 0:
+            raise script_refusal(reply, "moveToFinished", job.id)
+        return self._fetched(reply, token)
+
+    def _options(self, token: str, state: str = "", attempts: int = 0, keep: Any = None) -> Packed:
+        """The options of any script that may fetch a job."""
+        self._connection.tracker.fetcher = self._worker
+        limiter, window = self._opts.get("limiter"), None
+        if limiter:
+            # In Node's scripts a global rate limit's duration wins; in Python's the worker's does.
+            window = int(self._backend.command("HGET", "meta", "duration") or limiter["duration"])
+        key = token, state, attempts, keep, window
+        if packed := self._packed.get(key):
+            return packed
+        if len(self._packed) > _MOST_CACHED_OPTIONS + 2 * self._opts["concurrency"]:
+            self._packed.clear()
+        own = self._opts.get("removeOnComplete" if state == "completed" else "removeOnFail")
+        packed = self._packed[key] = Packed(
+            {
+                "token": token,
+                "lockDuration": self._lock_duration,
+                "attempts": attempts,
+                "keepJobs": (own or {"count": -1}) if keep is None else dict(keep),
+                "maxMetricsSize": "",
+                **({"name": self._opts["name"]} if "name" in self._opts else {}),
+                **({"limiter": {**limiter, "duration": window}} if limiter else {}),
+            }
+        )
+        return packed
+
+    def _fetched(self, reply: Reply, token: str) -> Fetched:
+        if type(reply) is not list:
+            return _NOTHING
+        fields, job_id, limited_for, next_delayed = reply
+        if not fields:
+            return Fetched(None, limited_for, next_delayed and next_delayed - EPOCH)
+        job = Job(self._backend, job_id, pairs(fields))
+        job.token = token
+        return Fetched(job)

@@ -1,0 +1,66 @@
+"""What BullMQ refuses, in its own words: these texts end up in `failedReason`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from flowsim.client.codec import POLICIES
+from flowsim.errors import BullMQError, UnrecoverableError
+
+PRIORITY_LIMIT = 2**21 - 1
+PARENT_CANNOT_BE_REPLACED = -7
+_FAILED_CHILDREN = -9
+
+_MESSAGES = {
+    -1: "Missing key for job {job}. {command}",
+    -2: "Missing lock for job {job}. {command}",
+    -3: "Job {job} is not in the {state} state. {command}",
+    -4: "Job {job} has pending dependencies. {command}",
+    -5: "Missing key for parent job {parent}. {command}",
+    -6: "Lock mismatch for job {job}. Cmd {command} from {state}",
+    PARENT_CANNOT_BE_REPLACED: "The parent job {parent} cannot be replaced. {command}",
+    _FAILED_CHILDREN: (
+        "Cannot complete job {job} because it has at least one failed child. {command}"
+    ),
+}
+_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+
+
+def script_refusal(
+    code: int, command: str, job: str = "", state: str = "active", parent: str | None = None
+) -> BullMQError:
+    template = _MESSAGES.get(code, "Unknown code {code} error for {job}. {command}")
+    message = template.format(code=code, command=command, job=job, state=state, parent=parent)
+    return UnrecoverableError(message) if code == _FAILED_CHILDREN else BullMQError(message)
+
+
+def check_job_id(job_id: str) -> None:
+    # Node compares the id with its own parseInt, which rounds numbers past 2**53.
+    if _INTEGER.fullmatch(job_id) and len(job_id) < 22 and f"{float(job_id):.0f}" == job_id:
+        raise BullMQError("Custom Id cannot be integers")
+    if job_id.count(":") not in (0, 2):
+        raise BullMQError("Custom Id cannot contain :")
+
+
+def check_job(
+    name: str, data: str, opts: Mapping[str, Any], *, has_parent: bool, has_children: bool
+) -> None:
+    deduplication = opts.get("deduplication")
+    if deduplication and has_children:
+        raise BullMQError("Deduplication options cannot be used on flow nodes with children")
+    if (limit := opts.get("sizeLimit")) and len(data.encode()) > limit:
+        raise BullMQError(f"The size of job {name} exceeds the limit {limit} bytes")
+    policies = [policy for policy in POLICIES if opts.get(policy)]
+    if len(policies) > 1:
+        raise BullMQError(f"The following options cannot be used together: {', '.join(policies)}")
+    if opts.get("jobId"):
+        check_job_id(opts["jobId"])
+    if opts.get("priority", 0) > PRIORITY_LIMIT:
+        raise BullMQError(f"Priority should be between 0 and {PRIORITY_LIMIT}")
+    if deduplication and not deduplication["id"]:
+        raise BullMQError("Deduplication id must be provided")
+    if deduplication and has_parent:
+        raise BullMQError("Deduplication and parent options cannot be used together")
+    backoff = opts.get("backoff")
+    if isinstance(backoff, dict) and not 0 <= backoff.get("jitter", 0) <= 1:
+        raise BullMQError("Jitter should be between 0 and 1")

@@ -1,0 +1,173 @@
+"""Turns the writes that an engine notes into state changes and events.
+
+Neither source is enough alone: some moves emit no event, and a job that is removed as it
+finishes never enters the completed or failed set.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from sys import intern
+
+from flowsim.engine.base import Engine
+from flowsim.record import EventRow, TransitionRow
+
+_STATE_OF_KEY = {
+    "wait": "waiting",
+    "prioritized": "prioritized",
+    "delayed": "delayed",
+    "waiting-children": "waiting-children",
+    "active": "active",
+    "marker": "",  # not a state, but it wakes workers
+}
+
+
+class QueueTrace:
+    def __init__(self, prefix: str, name: str) -> None:
+        self.prefix = prefix
+        self.name = name
+        self.base = f"{prefix}:{name}:"
+        self.jobs: dict[str, JobTrace] = {}
+        self.counts: dict[str | None, int] = defaultdict(int)
+        self.on_next_change: Callable[[], None] | None = None
+
+    def changed(self) -> None:
+        if (listener := self.on_next_change) is not None:
+            self.on_next_change = None
+            listener()
+
+
+class JobTrace:
+    """What is known of one job id, kept after Redis has forgotten it."""
+
+    __slots__ = (
+        *("attempts_made", "children", "finish", "finish_rank", "generation", "id", "index"),
+        *("lives", "name", "parent", "payload", "queue", "reason", "starts", "state", "worker"),
+    )
+
+    def __init__(self, index: int, queue: QueueTrace, job_id: str) -> None:
+        self.index = index
+        self.queue = queue
+        self.id = job_id
+        self.name = ""
+        self.state: str | None = None
+        self.parent: JobTrace | None = None
+        self.children: list[JobTrace] | None = None  # all that were ever attached, in order
+        self.lives = 0  # how often this id has been added
+        self.generation = 0  # how many processors in a row it took to add this job
+        self.starts = 0
+        self.attempts_made = 0
+        self.worker: str | None = None
+        self.reason: str | None = None  # why it is about to leave `active`
+        self.finish: str | None = None  # how it last finished
+        self.finish_rank = 0
+        self.payload: str | None = None  # the last finish's JSON value or failure reason
+
+    @property
+    def key(self) -> str:
+        return self.queue.base + self.id
+
+    def attach_to(self, parent: "JobTrace") -> None:
+        if self.parent is not parent:
+            self.parent = parent
+            if parent.children is None:
+                parent.children = []
+            parent.children.append(self)
+
+
+class Tracker:
+    def __init__(self, engine: Engine) -> None:
+        self.jobs: list[JobTrace] = []
+        self.transitions: list[TransitionRow] = []
+        self.events: list[EventRow] = []
+        self.finished_jobs = 0
+        self.fetcher: str | None = None  # the worker whose script is running
+        self.generation = 0  # of the jobs that are being added
+        self._engine = engine
+        self._writes = engine.writes
+        self._queues: dict[str, QueueTrace] = {}
+        self._streams: dict[str, QueueTrace] = {}
+        self._containers: dict[str, tuple[QueueTrace, str]] = {}
+
+    def follow(self, prefix: str, name: str) -> QueueTrace:
+        queue = QueueTrace(prefix, name)
+        containers = {queue.base + key: (queue, state) for key, state in _STATE_OF_KEY.items()}
+        self._queues[queue.base] = queue
+        self._streams[queue.base + "events"] = queue
+        self._containers.update(containers)
+        self._engine.watch([queue.base + "events", *containers])
+        return queue
+
+    def job_at(self, key: str) -> JobTrace | None:
+        """The job with this key. Prefixes and ids may hold colons, so each split is tried."""
+        end = len(key)
+        while (end := key.rfind(":", 0, end)) >= 0:
+            queue = self._queues.get(key[: end + 1])
+            if queue is not None and (job := queue.jobs.get(key[end + 1 :])):
+                return job
+        return None
+
+    def absorb(self, time: int, script: str) -> None:
+        """Take in one script's writes. Events go first, so a finish precedes its effects."""
+        entries, changes = self._writes.entries, self._writes.changes
+        for stream, fields in entries:
+            if len(fields) < 4 or fields[2] != "jobId":
+                continue
+            queue, event = self._streams[stream], intern(fields[1])
+            job = queue.jobs.get(fields[3]) or self._new_job(queue, fields[3])
+            self.events.append((time, job.index, event))
+            if event == "added":
+                job.name = intern(fields[5])
+                job.lives += 1
+                job.generation = self.generation
+                job.attempts_made = 0
+            elif event == "completed" or event == "failed":
+                self._finish(job, event, fields[5])
+                self._move(job, event, time, script)
+            elif event == "stalled":
+                job.reason = event
+        for key, member in changes:
+            if member is None:
+                gone = self.job_at(key)
+                if gone is not None and gone.state != "removed":
+                    self._move(gone, "removed", time, script)
+                continue
+            queue, state = self._containers[key]
+            if not state:
+                queue.changed()
+            elif (job := queue.jobs[member]).state != state:
+                self._move(job, state, time, script)
+        entries.clear()
+        changes.clear()
+
+    def _new_job(self, queue: QueueTrace, job_id: str) -> JobTrace:
+        job = queue.jobs[job_id] = JobTrace(len(self.jobs), queue, job_id)
+        self.jobs.append(job)
+        return job
+
+    def _finish(self, job: JobTrace, state: str, payload: str) -> None:
+        if job.finish is None:
+            self.finished_jobs += 1
+        job.finish = state
+        job.finish_rank = len(self.transitions)
+        job.payload = payload
+        job.reason = payload if state == "failed" else None
+        job.attempts_made += 1
+
+    def _move(self, job: JobTrace, state: str, time: int, script: str) -> None:
+        before = None if job.state == "removed" else job.state
+        worker = reason = None
+        if state == "active":
+            job.starts += 1
+            worker = job.worker = self.fetcher
+        elif before == "active":
+            worker, reason = job.worker, job.reason
+        job.reason = None
+        self.transitions.append(
+            (time, job.index, before, state, worker, job.starts, reason, script)
+        )
+        queue = job.queue
+        queue.counts[job.state] -= 1
+        queue.counts[state] += 1
+        job.state = state
+        if queue.on_next_change is not None:
+            queue.changed()

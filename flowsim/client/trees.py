@@ -1,0 +1,79 @@
+"""Validates flow trees of any depth, without recursion."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from flowsim.client.codec import Json, to_json
+from flowsim.validation import Fault, Place, validate
+
+MAX_JOBS = 5_000_000
+
+
+def check_data(node: Any, key: str = "data") -> None:
+    if key in node:
+        try:
+            to_json(node[key])
+        except TypeError as error:
+            raise Fault((key,), f"this cannot be stored as JSON: {error}.") from None
+
+
+def validate_trees(
+    roots: Sequence[Any],
+    root_kind: Any,
+    child_kind: Any,
+    check: Callable[[Json, bool], None] | None = None,
+) -> tuple[list[Json], int]:
+    """Validated copies of the trees, and the number of jobs in them.
+
+    `check` sees each copy, and whether it is a root. A subtree that stands in several places
+    is visited once, so the cost follows the size of the input and not that of the flow.
+    """
+    done: dict[tuple[int, bool], tuple[Json, int]] = {}
+    top: Json = {"children": []}
+    # For each node on the way down: its source, its copy, and its children that are left.
+    path: list[tuple[Any, Json, Iterator[Any]]] = [(None, top, iter(roots))]
+    sizes = [0]
+    open_ids: set[int] = set()
+
+    def fail(fault: Fault) -> Fault:
+        place: Place = tuple(s for _, up, _ in path for s in ("children", len(up["children"])))
+        return fault.under(*place[1:])
+
+    def adopt(copy: Json, size: int) -> None:
+        sizes[-1] += size
+        if sizes[-1] > MAX_JOBS:
+            problem = f"this makes at least {sizes[-1]:,} jobs, and the limit is {MAX_JOBS:,}."
+            raise fail(Fault((), f"{problem} Use fewer copies."))
+        path[-1][1]["children"].append(copy)
+
+    while True:
+        for source in path[-1][2]:
+            is_root = len(path) == 1
+            if known := done.get((id(source), is_root)):
+                adopt(*known)
+                continue
+            try:
+                if id(source) in open_ids:
+                    raise Fault((), "this job is its own ancestor. A flow must be a tree.")
+                copy = validate(root_kind if is_root else child_kind, source)
+                check_data(copy)
+                if not is_root and "parent" in copy.get("opts", ()):
+                    problem = "only a flow's root takes a parent; a child's is the job above it."
+                    raise Fault(("opts", "parent"), problem)
+                if check:
+                    check(copy, is_root)
+            except Fault as fault:
+                raise fail(fault) from None
+            path.append((source, copy, iter(copy.get("children", ()))))
+            copy["children"] = []
+            sizes.append(0)
+            open_ids.add(id(source))
+            break
+        else:
+            if len(path) == 1:
+                return top["children"], sizes[0]
+            source, copy, _ = path.pop()
+            open_ids.remove(id(source))
+            size = copy.get("count", 1) * (copy.get("chain", 1) + sizes.pop())
+            done[id(source), len(path) == 1] = copy, size
+            adopt(copy, size)

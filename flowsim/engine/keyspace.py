@@ -1,0 +1,374 @@
+"""The Redis commands that BullMQ's scripts and the client use, with the options that they use.
+
+A method in capitals is the command of that name. Replies are as a script sees them, so
+Redis's nil is False.
+"""
+
+from collections.abc import Sequence
+from math import isnan
+from sys import intern
+from typing import Literal
+
+from flowsim.engine.base import RedisError
+from flowsim.engine.lists import RedisList, span
+from flowsim.engine.sorted_sets import Entry, SortedSet
+from flowsim.engine.store import Store, Value, integer, text
+
+Nil = Literal[False]
+
+
+class Stream:
+    """Only a stream's existence is kept: no script reads one, and entries go to `writes`."""
+
+
+def _score(value: Value, error: str = "ERR value is not a valid float") -> float:
+    try:
+        score = float(value)
+    except ValueError:
+        raise RedisError(error) from None
+    if isnan(score):
+        raise RedisError(error)
+    return score
+
+
+def _bound(value: Value) -> float:
+    return _score(value, "ERR min or max is not a float")
+
+
+def _members(entries: Sequence[Entry], options: Sequence[Value]) -> list[str]:
+    if "WITHSCORES" in options:
+        return [part for score, member in entries for part in (member, text(score))]
+    return [member for _, member in entries]
+
+
+def _limited(ranks: range, options: Sequence[Value]) -> range:
+    if "LIMIT" not in options:
+        return ranks
+    at = options.index("LIMIT")
+    offset, count = integer(options[at + 1]), integer(options[at + 2])
+    if offset < 0:
+        return range(0)
+    return ranks[offset:] if count < 0 else ranks[offset : offset + count]
+
+
+class Keyspace(Store):
+    # Keys
+
+    def EXISTS(self, key: str) -> int:
+        return 1 if key in self.data else 0
+
+    def DEL(self, *keys: str) -> int:
+        deleted = 0
+        for key in keys:
+            if key in self.data:
+                if type(self.data[key]) is dict:
+                    self.writes.changes.append((key, None))
+                self.drop(key)
+                deleted += 1
+        return deleted
+
+    def RENAME(self, source: str, target: str) -> str:
+        if source not in self.data:
+            raise RedisError("ERR no such key")
+        value, ttl = self.data[source], self.PTTL(source)
+        self.drop(source)
+        self.data[target] = value
+        self.deadlines.pop(target, None)
+        if ttl > 0:
+            self.expire_in(target, ttl)
+        return "OK"
+
+    def PEXPIRE(self, key: str, milliseconds: Value) -> int:
+        milliseconds = integer(milliseconds)
+        if key not in self.data:
+            return 0
+        if milliseconds > 0:
+            self.expire_in(key, milliseconds)
+        else:
+            self.drop(key)
+        return 1
+
+    def PERSIST(self, key: str) -> int:
+        return 0 if self.deadlines.pop(key, None) is None else 1
+
+    def PTTL(self, key: str) -> int:
+        if key in self.deadlines:
+            return self.deadlines[key] - self.now
+        return -1 if key in self.data else -2
+
+    # Strings
+
+    def GET(self, key: str) -> str | Nil:
+        value = self.find(key, str)
+        return False if value is None else value
+
+    def SET(self, key: str, value: Value, *options: Value) -> str | Nil:
+        ttl = integer(options[options.index("PX") + 1]) if "PX" in options else None
+        if ttl is not None and ttl <= 0:
+            raise RedisError("ERR invalid expire time in 'set' command")
+        if "NX" in options and key in self.data:
+            return False
+        self.data[key] = text(value)
+        if ttl is not None:
+            self.expire_in(key, ttl)
+        elif "KEEPTTL" not in options:
+            self.deadlines.pop(key, None)
+        return "OK"
+
+    def INCR(self, key: str) -> int:
+        old = self.find(key, str)
+        new = 1 if old is None else integer(old) + 1
+        self.data[key] = str(new)
+        return new
+
+    # Hashes
+
+    def HGET(self, key: str, field: str) -> str | Nil:
+        fields = self.find(key, dict)
+        return fields.get(field, False) if fields else False
+
+    def HMGET(self, key: str, *names: str) -> list[str | Nil]:
+        fields = self.find(key, dict) or {}
+        return [fields.get(name, False) for name in names]
+
+    def HGETALL(self, key: str) -> list[str]:
+        fields = self.find(key, dict) or {}
+        return [part for name in sorted(fields) for part in (name, fields[name])]
+
+    def HEXISTS(self, key: str, field: str) -> int:
+        return 1 if field in (self.find(key, dict) or ()) else 0
+
+    def HLEN(self, key: str) -> int:
+        return len(self.find(key, dict) or ())
+
+    def HSET(self, key: str, *pairs: Value) -> int:
+        parts = iter([part if type(part) is str else text(part) for part in pairs])
+        fields = self.find_or_create(key, dict)
+        before = len(fields)
+        for name in parts:
+            fields[intern(name)] = next(parts)  # every job's hash has the same field names
+        return len(fields) - before
+
+    def HMSET(self, key: str, *pairs: Value) -> str:
+        self.HSET(key, *pairs)
+        return "OK"
+
+    def HINCRBY(self, key: str, field: str, step: Value) -> int:
+        step = integer(step)
+        fields = self.find_or_create(key, dict)
+        if field in fields:
+            step += integer(fields[field], "ERR hash value is not an integer")
+        fields[field] = str(step)
+        return step
+
+    def HDEL(self, key: str, *names: str) -> int:
+        fields = self.find(key, dict)
+        if fields is None:
+            return 0
+        deleted = sum(fields.pop(name, None) is not None for name in names)
+        if not fields:
+            self.drop(key)
+        return deleted
+
+    # Sets
+
+    def SADD(self, key: str, *new: str) -> int:
+        members = self.find_or_create(key, set)
+        before = len(members)
+        members.update(new)
+        return len(members) - before
+
+    def SREM(self, key: str, member: str) -> int:
+        members = self.find(key, set)
+        if members is None or member not in members:
+            return 0
+        members.remove(member)
+        if not members:
+            self.drop(key)
+        return 1
+
+    def SCARD(self, key: str) -> int:
+        return len(self.find(key, set) or ())
+
+    def SISMEMBER(self, key: str, member: str) -> int:
+        return 1 if member in (self.find(key, set) or ()) else 0
+
+    def SMEMBERS(self, key: str) -> list[str]:
+        return sorted(self.find(key, set) or ())
+
+    # Lists
+
+    def LPUSH(self, key: str, *values: str) -> int:
+        return self._push(key, values, True)
+
+    def RPUSH(self, key: str, *values: str) -> int:
+        return self._push(key, values, False)
+
+    def LPOP(self, key: str) -> str | Nil:
+        return self._pop(key, True)
+
+    def RPOP(self, key: str) -> str | Nil:
+        return self._pop(key, False)
+
+    def RPOPLPUSH(self, source: str, target: str) -> str | Nil:
+        entries = self.find(source, RedisList)
+        if entries is None:
+            return False
+        self.find(target, RedisList)
+        value = entries.pop(False)
+        self._push(target, (value,), True)
+        if not entries.items:
+            self.drop(source)
+        return value
+
+    def LLEN(self, key: str) -> int:
+        entries = self.find(key, RedisList)
+        return 0 if entries is None else len(entries.items)
+
+    def LRANGE(self, key: str, start: Value, stop: Value) -> list[str]:
+        start, stop = integer(start), integer(stop)
+        entries = self.find(key, RedisList)
+        return [] if entries is None else entries.range(start, stop)
+
+    def LINDEX(self, key: str, index: Value) -> str | Nil:
+        found = self.LRANGE(key, index, index)
+        return found[0] if found else False
+
+    def LPOS(self, key: str, value: str) -> int | Nil:
+        entries = self.find(key, RedisList)
+        index = None if entries is None else entries.index(value)
+        return False if index is None else index
+
+    def LSET(self, key: str, index: Value, value: str) -> str:
+        entries = self.find(key, RedisList)
+        if entries is None:
+            raise RedisError("ERR no such key")
+        index = integer(index)
+        if not -len(entries.items) <= index < len(entries.items):
+            raise RedisError("ERR index out of range")
+        entries.replace(index, value)
+        return "OK"
+
+    def LREM(self, key: str, count: Value, value: str) -> int:
+        count = integer(count)
+        entries = self.find(key, RedisList)
+        if entries is None:
+            return 0
+        removed = entries.remove(value, count)
+        if not entries.items:
+            self.drop(key)
+        return removed
+
+    def LTRIM(self, key: str, start: Value, stop: Value) -> str:
+        start, stop = integer(start), integer(stop)
+        entries = self.find(key, RedisList)
+        if entries is not None:
+            entries.trim(start, stop)
+            if not entries.items:
+                self.drop(key)
+        return "OK"
+
+    def _push(self, key: str, values: Sequence[str], left: bool) -> int:
+        entries = self.find_or_create(key, RedisList)
+        for value in values:
+            entries.push(value, left)
+            if key in self.watched:
+                self.writes.changes.append((key, value))
+        return len(entries.items)
+
+    def _pop(self, key: str, left: bool) -> str | Nil:
+        entries = self.find(key, RedisList)
+        if entries is None:
+            return False
+        value = entries.pop(left)
+        if not entries.items:
+            self.drop(key)
+        return value
+
+    # Sorted sets
+
+    def ZADD(self, key: str, score: Value, member: str) -> int:
+        score = _score(score)
+        added = self.find_or_create(key, SortedSet).add(member, score)
+        if key in self.watched:
+            self.writes.changes.append((key, member))
+        return 1 if added else 0
+
+    def ZREM(self, key: str, *members: str) -> int:
+        entries = self.find(key, SortedSet)
+        if entries is None:
+            return 0
+        removed = sum(map(entries.remove, members))
+        if not entries.scores:
+            self.drop(key)
+        return removed
+
+    def ZCARD(self, key: str) -> int:
+        entries = self.find(key, SortedSet)
+        return 0 if entries is None else len(entries.scores)
+
+    def ZSCORE(self, key: str, member: str) -> str | Nil:
+        entries = self.find(key, SortedSet)
+        score = None if entries is None else entries.scores.get(member)
+        return False if score is None else text(score)
+
+    def ZCOUNT(self, key: str, low: Value, high: Value) -> int:
+        entries = self.find(key, SortedSet)
+        return 0 if entries is None else len(entries.ranks_between(_bound(low), _bound(high)))
+
+    def ZPOPMIN(self, key: str) -> list[str]:
+        entries = self.find(key, SortedSet)
+        if entries is None:
+            return []
+        ((score, member),) = entries.at(range(1))
+        self.ZREM(key, member)
+        return [member, text(score)]
+
+    def ZRANGE(self, key: str, start: Value, stop: Value, *options: Value) -> list[str]:
+        return self._by_rank(key, start, stop, options, 1)
+
+    def ZREVRANGE(self, key: str, start: Value, stop: Value, *options: Value) -> list[str]:
+        return self._by_rank(key, start, stop, options, -1)
+
+    def ZRANGEBYSCORE(self, key: str, low: Value, high: Value, *options: Value) -> list[str]:
+        return self._by_score(key, low, high, options, 1)
+
+    def ZREVRANGEBYSCORE(self, key: str, high: Value, low: Value, *options: Value) -> list[str]:
+        return self._by_score(key, low, high, options, -1)
+
+    def ZREMRANGEBYRANK(self, key: str, start: Value, stop: Value) -> int:
+        return self.ZREM(key, *self.ZRANGE(key, start, stop))
+
+    def ZREMRANGEBYSCORE(self, key: str, low: Value, high: Value) -> int:
+        return self.ZREM(key, *self.ZRANGEBYSCORE(key, low, high))
+
+    def _by_rank(
+        self, key: str, start: Value, stop: Value, options: Sequence[Value], step: int
+    ) -> list[str]:
+        entries = self.find(key, SortedSet)
+        if entries is None:
+            return []
+        size = len(entries.scores)
+        wanted = span(integer(start), integer(stop), size)
+        return _members(entries.at(range(size)[::step][wanted.start : wanted.stop]), options)
+
+    def _by_score(
+        self, key: str, low: Value, high: Value, options: Sequence[Value], step: int
+    ) -> list[str]:
+        entries = self.find(key, SortedSet)
+        if entries is None:
+            return []
+        ranks = entries.ranks_between(_bound(low), _bound(high))[::step]
+        return _members(entries.at(_limited(ranks, options)), options)
+
+    # Streams
+
+    def XADD(self, key: str, *rest: Value) -> str:
+        self.find_or_create(key, Stream)
+        if key in self.watched:
+            self.writes.entries.append((key, rest[rest.index("*") + 1 :]))
+        return "0-0"
+
+    def XTRIM(self, key: str, *_limit: Value) -> int:
+        self.find(key, Stream)
+        return 0

@@ -1,0 +1,48 @@
+"""The exceptions that flowsim raises, and those that processors raise to steer a job."""
+
+
+class InputError(ValueError):
+    """Input that flowsim cannot use. It stops the run, even from inside a processor."""
+
+
+class BullMQError(Exception):
+    """A call that real BullMQ refuses too, with BullMQ's message."""
+
+
+class _Signal(Exception):
+    """An error that workers know by its class name, as Node's do."""
+
+    default_message: str
+
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(self.default_message if message is None else message)
+
+
+class UnrecoverableError(_Signal, BullMQError):
+    """Fails the job at once, whatever attempts it has left."""
+
+    default_message = "bullmq:unrecoverable"
+
+
+class DelayedError(_Signal):
+    """Tells the worker that the processor has called `job.moveToDelayed`."""
+
+    default_message = "bullmq:movedToDelayed"
+
+
+class WaitingChildrenError(_Signal):
+    """Tells the worker that `job.moveToWaitingChildren` has parked the job."""
+
+    default_message = "bullmq:movedToWaitingChildren"
+
+
+class WaitingError(_Signal):
+    """Tells the worker that the processor has called `job.moveToWait`."""
+
+    default_message = "bullmq:movedToWait"
+
+
+class RateLimitError(_Signal):
+    """Puts the job back in its queue without using an attempt, after `queue.rateLimit`."""
+
+    default_message = "bullmq:rateLimitExceeded"

@@ -1,0 +1,1 @@
+"""Views of a run's record: DataFrames, text, JSON and CSV."""

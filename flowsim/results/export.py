@@ -1,0 +1,85 @@
+"""A run as JSON and as CSV."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from flowsim.errors import InputError
+from flowsim.record import Record
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_JSON_COLUMNS = ("return_value", "result")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
+    jobs = record.jobs
+    return orjson.dumps(
+        {
+            **heading,
+            "seed": orjson.Fragment(str(record.seed)),
+            "outcome": record.outcome,
+            "stopReason": record.stop_reason,
+            "endTime": record.end_time,
+            "jobs": [
+                {
+                    "id": job.id,
+                    "name": job.name,
+                    "queueName": job.queue,
+                    "state": job.state,
+                    "attemptsMade": job.attempts_made,
+                    "failedReason": job.failed_reason,
+                    "returnValue": orjson.Fragment(job.return_json or "null"),
+                }
+                for job in jobs
+            ],
+            "timeline": [
+                {"time": time, "queueName": jobs[i].queue, "jobId": jobs[i].id, "from": a, "to": b}
+                for time, i, a, b, *_ in record.transitions
+            ],
+            "events": [
+                {"time": time, "queueName": jobs[i].queue, "jobId": jobs[i].id, "event": event}
+                for time, i, event in record.events
+            ],
+            "calls": [
+                {"time": row.time, "target": row.target, "call": row.call}
+                | ({"result": row.result} if row.error is None else {"error": row.error})
+                for row in record.calls
+            ],
+        }
+    )
+
+
+def csv_paths(folder: Path, name: str, tables: Iterable[str], overwrite: bool) -> dict[str, Path]:
+    paths = {table: folder / f"{name}.{table}.csv" for table in tables}
+    for path in paths.values():
+        if path.exists() and not overwrite:
+            raise InputError(f"{path} exists. Choose another folder, or ask to overwrite it.")
+    return paths
+
+
+def _as_text(cell: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
+def write_csv(frame: "DataFrame", path: Path) -> None:
+    safe = frame.copy()
+    for column in frame.select_dtypes(exclude="number"):
+        name = str(column)
+        if name in _JSON_COLUMNS:
+            safe[name] = [None if v is None else orjson.dumps(v).decode() for v in frame[name]]
+        else:
+            safe[name] = frame[name].astype(object).map(_as_text)
+    unfinished = path.with_name(f".{path.name}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Excel needs the byte order mark to read UTF-8.
+        safe.to_csv(unfinished, index=False, encoding="utf-8-sig", lineterminator="\r\n")
+        unfinished.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another folder.") from None

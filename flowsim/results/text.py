@@ -1,0 +1,110 @@
+"""A run in words, in a bounded number of lines."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import orjson
+
+from flowsim.record import CallRow, Record
+from flowsim.results.tree import Forest
+from flowsim.times import readable
+
+_MOST_TREE_LINES = 60
+_MOST_SIBLINGS = 10
+_MOST_LEVELS = 12
+_MOST_CALLS = 12
+_WIDEST_VALUE = 100
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could otherwise steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\u3000" else ascii(c)[1:-1] for c in text)
+
+
+def _clipped(text: str) -> str:
+    return printable(text if len(text) <= _WIDEST_VALUE else text[: _WIDEST_VALUE - 1] + "…")
+
+
+def _tally(states: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in states.most_common())
+
+
+def headline(record: Record) -> str:
+    states = _tally(Counter(job.state for job in record.jobs)) or "no jobs"
+    return f"{record.outcome} at {readable(record.end_time)} ({states})"
+
+
+def report(record: Record, unmet: Sequence[str]) -> str:
+    lines = list(islice(_Tree(record).lines(), _MOST_TREE_LINES + 1))
+    if len(lines) > _MOST_TREE_LINES:
+        lines[-1] = "… and more; the jobs table has them all"
+    if record.calls:
+        lines += ["", *map(_call_line, record.calls[:_MOST_CALLS])]
+        if len(record.calls) > _MOST_CALLS:
+            lines.append(f"… and {len(record.calls) - _MOST_CALLS:,} more calls")
+    lines += ["", f"Outcome: {headline(record)}"]
+    if record.stop_reason:
+        lines.append(printable(record.stop_reason))
+    lines += [f"Not as expected: {printable(each)}" for each in unmet]
+    return "\n".join(lines).lstrip("\n")
+
+
+def _call_line(row: CallRow) -> str:
+    answer = f"error: {row.error}" if row.error is not None else orjson.dumps(row.result).decode()
+    return f"{readable(row.time)}: {_clipped(row.target)}.{row.call}() → {_clipped(answer)}"
+
+
+class _Tree:
+    def __init__(self, record: Record) -> None:
+        self._jobs = record.jobs
+        self._forest = Forest(record)
+        self._since = {job: time for time, job, *_ in record.transitions}
+        self._troubled = [job.state != "completed" for job in record.jobs]
+        for index in reversed(self._forest.top_down):
+            if self._troubled[index] and (parent := record.jobs[index].parent) is not None:
+                self._troubled[parent] = True
+
+    def lines(self) -> Iterator[str]:
+        return self._level(self._forest.roots, "", 0)
+
+    def _level(self, siblings: list[int], indent: str, depth: int) -> Iterator[str]:
+        shown, folded = siblings, []
+        if depth == _MOST_LEVELS:
+            shown, folded = [], siblings
+        elif len(siblings) > _MOST_SIBLINGS:
+            by_interest = sorted(siblings, key=self._dullness)
+            shown, folded = sorted(by_interest[:5]), by_interest[5:]
+        for index in shown:
+            last = index == shown[-1] and not folded
+            branch, below = ("", "") if not depth else ("└─ ", "   ") if last else ("├─ ", "│  ")
+            yield indent + branch + self._describe(index)
+            yield from self._level(self._forest.children.get(index, []), indent + below, depth + 1)
+        if folded:
+            everything = list(folded)
+            for index in everything:  # grows as it goes
+                everything += self._forest.children.get(index, ())
+            states = _tally(Counter(self._jobs[index].state for index in everything))
+            yield f"{indent}{'└─ ' if depth else ''}… {len(everything):,} more: {states}"
+
+    def _dullness(self, index: int) -> tuple[bool, bool]:
+        return self._jobs[index].state != "failed", not self._troubled[index]
+
+    def _describe(self, index: int) -> str:
+        job = self._jobs[index]
+        label = _clipped(job.name)
+        if not job.id.startswith(job.name[:40]) or job.id[len(job.name) + 1 :].isdigit():
+            label += f" #{_clipped(job.id)}"
+        state = job.state
+        if state == "removed" and job.last_finish:
+            state = f"{job.last_finish}, then removed"
+        ended = job.state in ("completed", "failed", "removed")
+        line = f"{label} [{_clipped(job.queue)}]  {state}"
+        line += f" {'at' if ended else 'since'} {readable(self._since[index])}"
+        if job.attempts_made > 1:
+            line += f" after {job.attempts_made:,} attempts"
+        if job.return_json not in (None, "null"):
+            return f"{line} → {_clipped(job.return_json or '')}"
+        if job.failed_reason is not None and job.last_finish != "completed":
+            return f"{line}: {_clipped(job.failed_reason)}"
+        return line

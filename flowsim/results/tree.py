@@ -1,0 +1,38 @@
+"""The shape of the flows in a record."""
+
+from flowsim.record import Record
+
+
+class Forest:
+    def __init__(self, record: Record) -> None:
+        count = len(record.jobs)
+        self.roots: list[int] = []
+        self.children: dict[int, list[int]] = {}
+        for index, job in enumerate(record.jobs):
+            if job.parent is None:
+                self.roots.append(index)
+            else:
+                self.children.setdefault(job.parent, []).append(index)
+        self.depth = [-1] * count
+        self.root = [0] * count
+        self.top_down: list[int] = []
+        for root in self.roots:
+            self._descend(root)
+        # BullMQ lets a job be added again under its own descendant, which makes a ring.
+        for index in range(count):
+            if self.depth[index] < 0:
+                self.roots.append(index)
+                self._descend(index)
+
+    def _descend(self, root: int) -> None:
+        self.depth[root], self.root[root] = 0, root
+        reached = [root]
+        for index in reached:  # grows as it goes
+            if index in self.children:
+                below = self.children[index] = [
+                    c for c in self.children[index] if self.depth[c] < 0
+                ]
+                for child in below:
+                    self.depth[child], self.root[child] = self.depth[index] + 1, root
+                reached += below
+        self.top_down += reached

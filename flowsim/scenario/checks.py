@@ -1,0 +1,231 @@
+"""Validates a scenario: each part alone, then the references between the parts."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from flowsim.client.backoff import BUILT_IN
+from flowsim.client.codec import Json, to_json
+from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.job import Job
+from flowsim.client.queue import Queue
+from flowsim.client.refusals import check_job
+from flowsim.client.trees import check_data, validate_trees
+from flowsim.errors import BullMQError
+from flowsim.scenario.calls import check_call
+from flowsim.scenario.copies import Declarations
+from flowsim.scenario.expectations import is_glob
+from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
+from flowsim.simulation.handles import Worker
+from flowsim.validation import Fault, suggest, validate
+
+_LISTS = ("flows", "workers", "behaviors", "actions")
+
+
+@contextmanager
+def _under(*place: str | int) -> Iterator[None]:
+    try:
+        yield
+    except Fault as fault:
+        raise fault.under(*place) from None
+
+
+def worker_names(workers: Json) -> list[str | None]:
+    """A name for each copy, or None where flowsim chooses."""
+    name = workers.get("name")
+    if "count" not in workers:
+        return [name]
+    return [name and f"{name}-{number}" for number in range(1, workers["count"] + 1)]
+
+
+def group_name(workers: Json) -> str | None:
+    name: str | None = workers.get("name") or workers.get("opts", {}).get("name")
+    return name
+
+
+def check_scenario(source: Any, processed_queues: Collection[str]) -> Json:
+    """A validated copy, with times in milliseconds and every list present."""
+    if isinstance(source, dict):  # a heading with nothing under it is an empty section
+        source = {k: v for k, v in source.items() if v is not None or k not in (*_LISTS, "expect")}
+    scenario: Json = {**{key: [] for key in _LISTS}, **validate(Scenario, source)}
+    _Checks(scenario, processed_queues).run()
+    return scenario
+
+
+class _Checks:
+    def __init__(self, scenario: Json, processed_queues: Collection[str]) -> None:
+        self._scenario = scenario
+        self._processed_queues = processed_queues
+        self._all_workers: list[Json] = scenario["workers"]
+        self._queues_options: Json = {}
+        self._has_custom_backoff = any(
+            "backoffStrategy" in workers.get("opts", {}).get("settings", {})
+            for workers in scenario["workers"]
+        )
+        # Where Python code or `add` may bring any job, a reference can only be judged later.
+        self._is_closed = not processed_queues and not any(
+            action["call"] in ("add", "addBulk") for action in scenario["actions"]
+        )
+
+    def run(self) -> None:
+        scenario = self._scenario
+        if self._is_closed and not scenario["flows"]:
+            raise Fault(("flows",), "there is no job to run. Add a flow.")
+        with _under("flows"):
+            scenario["flows"], _ = validate_trees(scenario["flows"], Root, Node, self._node)
+        self._queues_options = {}
+        self._workers()
+        for key, check in (("behaviors", self._behavior), ("flows", self._root)):
+            for index, item in enumerate(scenario[key]):
+                with _under(key, index):
+                    check(item)
+        for index, action in enumerate(scenario["actions"]):
+            with _under("actions", index):
+                self._action(action)
+        expect = scenario.get("expect", {})
+        for reference in expect.get("jobs", {}):
+            with _under("expect", "jobs", reference):
+                self._expected_job(reference)
+        for index, reference in enumerate(expect.get("order", [])):
+            with _under("expect", "order", index):
+                self._expected_job(reference)
+
+    @cached_property
+    def _jobs(self) -> Declarations:
+        added_later = [n for b in self._scenario["behaviors"] for n in b.get("addChildren", ())]
+        return Declarations([*self._scenario["flows"], *added_later])
+
+    def _node(self, node: Json, is_root: bool) -> None:
+        if is_root:
+            self._queues_options = node.get("queuesOptions", {})
+            if "every" in node and "count" not in node:
+                raise Fault(("every",), "this is the gap between copies. Add `count`.")
+        self._job(node, has_parent=not is_root)
+
+    def _job(self, node: Json, has_parent: bool) -> None:
+        defaults = self._queues_options.get(node["queueName"], {}).get("defaultJobOptions", {})
+        opts = {**defaults, **node.get("opts", {})}
+        if opts.get("jobId") and ("count" in node or "chain" in node):
+            opts["jobId"] += "-1"
+        chained = node.get("chain", 1) > 1
+        try:
+            check_job(
+                node["name"],
+                to_json(node.get("data", {})),
+                opts,
+                has_parent=has_parent or "parent" in opts,
+                has_children=bool(node.get("children")) or chained,
+            )
+        except BullMQError as error:
+            problem = f"BullMQ refuses job {opts.get('jobId') or node['name']!r}: {error}."
+            raise Fault(("opts",), f"{problem} Change its options.") from None
+        backoff = opts.get("backoff")
+        kind = backoff["type"] if isinstance(backoff, dict) else "fixed"
+        if kind not in BUILT_IN and not self._has_custom_backoff:
+            raise Fault(
+                ("opts", "backoff", "type"),
+                f"unknown backoff {kind!r}. {suggest(kind, BUILT_IN)}"
+                " A custom one needs a worker with opts.settings.backoffStrategy.",
+            )
+
+    def _root(self, root: Json) -> None:
+        parent = root.get("opts", {}).get("parent")
+        if parent and self._is_closed:
+            queues = [f"{job.prefix}:{job.queue}" for job in self._jobs.with_id(parent["id"])]
+            if not queues:
+                raise self._never_added(parent["id"]).under("opts", "parent", "id")
+            if parent["queue"] not in queues:
+                problem = f"got {parent['queue']!r}; that job's queue is {queues[0]!r}."
+                raise Fault(("opts", "parent", "queue"), problem)
+
+    def _workers(self) -> None:
+        names: set[str] = set()
+        total = 0
+        for index, workers in enumerate(self._scenario["workers"]):
+            total += workers.get("count", 1)
+            if total > MAX_WORKERS:
+                problem = f"this makes {total:,} workers, and the limit is {MAX_WORKERS:,}."
+                raise Fault(("workers", index), f"{problem} Raise `concurrency` instead.")
+            for name in filter(None, worker_names(workers)):
+                if name in names:
+                    raise Fault(("workers", index, "name"), f"{name!r} is taken. Choose another.")
+                names.add(name)
+        self._worker_names = [*sorted(names), *filter(None, map(group_name, self._all_workers))]
+        served = [workers["queueName"] for workers in self._all_workers]
+        for queue in self._processed_queues:
+            if queue not in served:
+                problem = f"a processor was given for {queue!r}, which no worker serves."
+                raise Fault(("workers",), f"{problem} {suggest(queue, served)}")
+
+    def _behavior(self, behavior: Json) -> None:
+        check_data(behavior, "returns")
+        for index, name in enumerate(behavior.get("calls", ())):
+            try:
+                check_call(Job, name, [])
+            except Fault as fault:
+                raise Fault(("calls", index), fault.problem) from None
+        if "addChildren" in behavior:
+            with _under("addChildren"):
+                behavior["addChildren"], _ = validate_trees(
+                    behavior["addChildren"], Node, Node, self._added_child
+                )
+
+    def _added_child(self, node: Json, _is_top: bool) -> None:
+        if "parent" in node.get("opts", {}):
+            raise Fault(("opts", "parent"), "the job that adds it is its parent. Leave this out.")
+        self._job(node, has_parent=True)
+
+    def _action(self, action: Json) -> None:
+        targets = [key for key in ("job", "worker", "queue") if key in action]
+        if not targets or ("worker" in targets and len(targets) > 1):
+            raise Fault((), "an action needs one target: `job`, `queue` or `worker`.")
+        kind = {"job": Job, "worker": Worker, "queue": Queue}[targets[0]]
+        check_call(kind, action["call"], action.get("args", []))
+        if "prefix" in action and kind is not Queue:
+            raise Fault(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
+        with _under(targets[0]):
+            if kind is Worker and action["worker"] not in self._worker_names:
+                name = action["worker"]
+                raise Fault((), f"no worker is named {name!r}. {suggest(name, self._worker_names)}")
+            if kind is Queue:
+                self._queue_target(action)
+            if kind is Job and self._is_closed:
+                self._job_target(action["job"], action.get("queue"))
+
+    def _queue_target(self, action: Json) -> None:
+        name = action["queue"]
+        served = [
+            (workers.get("opts", {}).get("prefix", DEFAULT_PREFIX), workers["queueName"])
+            for workers in self._all_workers
+        ]
+        queues = dict.fromkeys([*self._jobs.queues, *served])
+        prefixes = [prefix for prefix, queue in queues if queue == name]
+        if not prefixes and self._is_closed:
+            hint = suggest(name, [queue for _, queue in queues])
+            raise Fault((), f"no job or worker uses the queue {name!r}. {hint}")
+        if "prefix" not in action and len(prefixes) == 1:
+            action["prefix"] = prefixes[0]
+
+    def _job_target(self, reference: str, queue: str | None) -> None:
+        by_id = [job for job in self._jobs.with_id(reference) if queue in (None, job.queue)]
+        by_name = [j for j in self._jobs.by_name.get(reference, ()) if queue in (None, j.queue)]
+        if len({(job.prefix, job.queue) for job in by_id}) > 1:
+            raise Fault((), f"several queues have a job {reference!r}. Add `queue` to the action.")
+        if not by_id and not by_name:
+            raise self._never_added(reference)
+        if not by_id and (len(by_name) > 1 or not by_name[0].is_single):
+            example = by_name[0].first_id
+            remedy = f"Use an id, such as {example!r}." if example else "Give the one a jobId."
+            raise Fault((), f"several jobs are named {reference!r}. {remedy}")
+
+    def _expected_job(self, reference: str) -> None:
+        jobs = self._jobs
+        if not self._is_closed or reference in jobs.by_name or jobs.with_id(reference):
+            return
+        if not is_glob(reference):
+            raise self._never_added(reference)
+
+    def _never_added(self, reference: str) -> Fault:
+        hint = suggest(reference, self._jobs.examples())
+        return Fault((), f"the scenario never adds a job {reference!r}. {hint}")

@@ -1,0 +1,128 @@
+"""Turns `count` and `chain` into plain FlowJobs, and knows the ids that they will have."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from flowsim.client.codec import Json
+from flowsim.client.connection import DEFAULT_PREFIX
+
+_GENERATED_ID = re.compile(r"(.*)-[0-9a-f]{8}(-[0-9]+)?")
+
+
+def _with_ids(roots: Sequence[Json]) -> set[int]:
+    """The identities of the nodes that have a jobId on or under them."""
+    order, seen = [], set()
+    stack = [(root, False) for root in roots]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif id(node) not in seen:
+            seen.add(id(node))
+            stack += [(node, True), *((child, False) for child in node["children"])]
+    found: set[int] = set()
+    for node in order:  # children come before their parents
+        if node.get("opts", {}).get("jobId") or any(id(c) in found for c in node["children"]):
+            found.add(id(node))
+    return found
+
+
+def expand(templates: Sequence[Json]) -> list[Json]:
+    """FlowJobs for these validated nodes. Copies without any jobId are one shared object."""
+    with_ids = _with_ids(templates)
+    top: list[Json] = []
+    pending = [(templates, top, "")]
+    while pending:
+        siblings, made, suffix = pending.pop()
+        for template in siblings:
+            count = template.get("count", 0)
+            shared = not count or id(template) not in with_ids
+            for own in [suffix] if shared else (f"{suffix}-{n}" for n in range(1, count + 1)):
+                head, children = _chain(template, own)
+                made += [head] * (count or 1) if shared else [head]
+                if template["children"]:
+                    pending.append((template["children"], children, own))
+    return top
+
+
+def _chain(template: Json, suffix: str) -> tuple[Json, list[Json]]:
+    """The outermost link, and the list for the innermost one's children."""
+    opts = template.get("opts", {})
+    outside: list[Json] = []
+    inside = outside
+    for link in range(1, template.get("chain", 1) + 1):
+        node = {**template, "children": []}
+        if opts.get("jobId"):
+            own = f"{suffix}-{link}" if "chain" in template else suffix
+            node["opts"] = {**opts, "jobId": opts["jobId"] + own}
+        inside.append(node)
+        inside = node["children"]
+    return outside[0], inside
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A node of the scenario, which stands for one or more jobs."""
+
+    name: str
+    queue: str
+    prefix: str
+    job_id: str | None
+    counts: tuple[int, ...]  # the highest number in each suffix
+
+    @property
+    def first_id(self) -> str | None:
+        return self.job_id and self.job_id + "-1" * len(self.counts)
+
+    @property
+    def is_single(self) -> bool:
+        return all(count == 1 for count in self.counts)
+
+
+class Declarations:
+    """Which jobs a scenario adds, found without making any copies."""
+
+    def __init__(self, templates: Sequence[Json]) -> None:
+        self.by_id: dict[str, list[Declared]] = {}
+        self.by_name: dict[str, list[Declared]] = {}
+        self.queues: dict[tuple[str, str], None] = {}
+        for job in _declared(templates):
+            self.by_name.setdefault(job.name, []).append(job)
+            self.queues[job.prefix, job.queue] = None
+            if job.job_id:
+                self.by_id.setdefault(job.job_id, []).append(job)
+
+    def with_id(self, job_id: str) -> list[Declared]:
+        found: list[Declared] = []
+        stem, numbers = job_id, list[int]()
+        while True:
+            found += [
+                job
+                for job in self.by_id.get(stem, ())
+                if len(job.counts) == len(numbers)
+                and all(n <= count for n, count in zip(numbers, job.counts, strict=True))
+            ]
+            if not (suffixed := re.fullmatch(r"(.*)-([1-9][0-9]{0,9})", stem)):
+                break
+            stem, numbers = suffixed[1], [int(suffixed[2]), *numbers]
+        if not found and (generated := _GENERATED_ID.fullmatch(job_id)):
+            return [job for job in self.by_name.get(generated[1], ()) if not job.job_id][:1]
+        return found
+
+    def examples(self) -> list[str]:
+        """Some ids and names, to suggest from."""
+        jobs = [job for named in self.by_name.values() for job in named][:2000]
+        return [job.first_id or job.name for job in jobs]
+
+
+def _declared(templates: Sequence[Json]) -> Iterator[Declared]:
+    pending: list[tuple[Json, tuple[int, ...]]] = [(node, ()) for node in reversed(templates)]
+    while pending:
+        node, counts = pending.pop()
+        if "count" in node:
+            counts = (*counts, node["count"])
+        own = (*counts, node["chain"]) if "chain" in node else counts
+        prefix, job_id = node.get("prefix", DEFAULT_PREFIX), node.get("opts", {}).get("jobId")
+        yield Declared(node["name"], node["queueName"], prefix, job_id, own)
+        pending += [(child, counts) for child in reversed(node["children"])]

@@ -1,0 +1,155 @@
+"""What a scenario may hold. docs/scenarios.md describes each key."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Required
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from flowsim.client.options import (
+    Count,
+    FlowJob,
+    PositiveCount,
+    Prefix,
+    QueueName,
+    QueuesOptions,
+    State,
+    WorkerOptions,
+)
+from flowsim.record import Outcome
+from flowsim.simulation.chance import Duration
+from flowsim.simulation.simulation import Patience
+from flowsim.times import Time
+from flowsim.validation import adapter, closed, one_of
+
+MAX_WORKERS = 100_000
+
+EndState = Literal[State, "removed"]
+
+
+@closed
+class Node(FlowJob, total=False):
+    """A BullMQ FlowJob. `count` makes copies of it, and `chain` nests it in itself."""
+
+    count: PositiveCount
+    chain: PositiveCount
+
+
+@closed
+class Root(Node, total=False):
+    """A flow. It is added `at` a time, and its copies `every` so often."""
+
+    at: Time
+    every: Duration
+    queuesOptions: QueuesOptions
+
+
+@closed
+class Workers(TypedDict, total=False):
+    """One worker, or `count` alike."""
+
+    queueName: Required[QueueName]
+    opts: WorkerOptions
+    name: str
+    count: Annotated[int, Field(ge=0, le=MAX_WORKERS)]
+    at: Time
+
+
+@closed
+class Match(TypedDict, total=False):
+    """Globs, all of which must match."""
+
+    name: str
+    queueName: str
+    jobId: str
+
+
+@closed
+class Behavior(TypedDict, total=False):
+    """What a processor does with the jobs that match. The first match wins."""
+
+    match: Match
+    calls: list[str]
+    duration: Duration
+    addChildren: list[Any]
+    fail: str
+    failAttempts: Count
+    failRate: Annotated[float, Field(ge=0, le=1)]
+    unrecoverable: bool
+    returns: Any
+
+
+@closed
+class Action(TypedDict, total=False):
+    """A BullMQ method, called at a time on a job, a queue or a worker."""
+
+    at: Time
+    call: Required[str]
+    args: list[Any]
+    job: str
+    queue: QueueName
+    prefix: Prefix
+    worker: str
+
+
+@closed
+class JobExpectation(TypedDict, total=False):
+    state: EndState
+    attemptsMade: Count
+    failedReason: str | None
+    returnValue: Any
+
+
+if TYPE_CHECKING:
+    Outcomes = Outcome | list[Outcome]
+    ExpectedJob = EndState | JobExpectation
+else:
+    Outcomes = one_of(
+        lambda value: "many" if isinstance(value, list) else "one",
+        one=Outcome,
+        many=Annotated[list[Outcome], Field(min_length=1)],
+    )
+    ExpectedJob = one_of(
+        lambda value: "fields" if isinstance(value, dict) else "state",
+        state=EndState,
+        fields=JobExpectation,
+    )
+
+
+@closed
+class Expect(TypedDict, total=False):
+    """What must be true at the end."""
+
+    outcome: Outcomes
+    jobs: dict[str, ExpectedJob]
+    order: list[str]
+    within: Time
+
+
+_Header = TypedDict("_Header", {"$schema": str}, total=False)
+
+
+@closed
+class Scenario(_Header, total=False):
+    """BullMQ flows, the workers that serve them, and what should come of it."""
+
+    description: str
+    seed: int
+    until: Time
+    patience: Patience
+    flows: list[Any]
+    workers: list[Workers]
+    behaviors: list[Behavior]
+    actions: list[Action]
+    expect: Expect
+
+
+def json_schema() -> dict[str, Any]:
+    schema = adapter(Scenario).json_schema()
+    definitions = schema["$defs"]
+    for kind in (Node, Root):
+        node = definitions[kind.__name__] = adapter(kind).json_schema()
+        definitions.update(node.pop("$defs"))
+        node["properties"]["children"]["items"] = {"$ref": "#/$defs/Node"}
+    definitions["Behavior"]["properties"]["addChildren"]["items"] = {"$ref": "#/$defs/Node"}
+    schema["properties"]["flows"]["items"] = {"$ref": "#/$defs/Root"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

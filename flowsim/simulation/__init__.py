@@ -1,0 +1,1 @@
+"""Virtual time, and the workers that live in it."""

@@ -1,0 +1,59 @@
+"""The one clock: SimPy's, in whole milliseconds, with timers that can be cancelled."""
+
+from collections.abc import Callable
+
+import simpy
+
+
+def next_tick(origin: int, period: int, earliest: int) -> int:
+    """The first of origin, origin + period, ... that is not before `earliest`."""
+    return origin + max(0, -((origin - earliest) // period)) * period
+
+
+class Timer:
+    __slots__ = ("_action", "_clock", "time")
+
+    def __init__(self, clock: "Clock", time: int, action: Callable[[], object]) -> None:
+        self._clock = clock
+        self._action: Callable[[], object] | None = action
+        self.time = time
+
+    def cancel(self) -> None:
+        if self._action is not None:
+            self._action = None
+            self._clock.pending -= 1
+
+    def __call__(self, _event: object) -> None:
+        if (action := self._action) is not None:
+            self._action = None
+            clock = self._clock
+            clock.pending -= 1
+            if self.time != clock.now:
+                clock.move_to(self.time)
+            action()
+
+
+class Clock:
+    """Timers for one instant fire in the order in which they were set."""
+
+    def __init__(self, on_advance: Callable[[int], None]) -> None:
+        self.now = 0
+        self.pending = 0  # timers that have neither fired nor been cancelled
+        self._on_advance = on_advance
+        self._env = simpy.Environment()
+        self.step = self._env.step
+        self.peek = self._env.peek
+
+    def after(self, delay: int, action: Callable[[], object]) -> Timer:
+        timer = Timer(self, self.now + delay, action)
+        self.pending += 1
+        # SimPy's own time lags behind `now` after `move_to`.
+        self._env.timeout(timer.time - self._env.now).callbacks.append(timer)
+        return timer
+
+    def at(self, time: int, action: Callable[[], object]) -> Timer:
+        return self.after(max(time - self.now, 0), action)
+
+    def move_to(self, time: int) -> None:
+        self.now = time
+        self._on_advance(time)

@@ -1,0 +1,48 @@
+"""A progress bar on standard error, for runs that take more than a moment."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+from flowsim.client.connection import Connection
+from flowsim.times import readable
+
+_QUIET_SECONDS = 2
+
+
+@contextmanager
+def showing_progress(connection: Connection) -> Iterator[None]:
+    tracker, start = connection.tracker, monotonic()
+    bar: Any = None
+
+    def pulse() -> None:
+        nonlocal bar
+        if monotonic() - start < _QUIET_SECONDS:
+            return
+        if bar is None:
+            from tqdm import tqdm
+
+            class Bar(tqdm):  # type: ignore[type-arg]
+                monitor_interval = 0  # or tqdm leaves a thread behind
+
+            bar = Bar(
+                total=len(tracker.jobs),
+                initial=tracker.finished_jobs,
+                leave=False,
+                miniters=0,
+                mininterval=0.2 if sys.stderr.isatty() else 5,
+                bar_format="{percentage:3.0f}%|{bar}| {n:,} of {total:,} jobs finished{postfix}",
+            )
+        bar.total = len(tracker.jobs)
+        bar.set_postfix_str(f"virtual time {readable(connection.time)}", refresh=False)
+        bar.update(tracker.finished_jobs - bar.n)
+
+    connection.pulse = pulse
+    try:
+        yield
+    finally:
+        connection.pulse = None
+        if bar is not None:
+            bar.close()

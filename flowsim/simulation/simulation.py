@@ -1,0 +1,180 @@
+"""The step-by-step interface."""
+
+from functools import partial
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.flow_producer import FlowProducer, JobNode
+from flowsim.client.job import Job
+from flowsim.client.options import (
+    FlowJob,
+    FlowOptions,
+    Prefix,
+    QueueName,
+    QueueOptions,
+    State,
+    WorkerOptions,
+)
+from flowsim.client.queue import Queue
+from flowsim.engine import open_engine
+from flowsim.errors import InputError
+from flowsim.results.result import Result
+from flowsim.simulation.attempt import Attempt, Processor, processor_work
+from flowsim.simulation.chance import Duration
+from flowsim.simulation.handles import Worker
+from flowsim.simulation.snapshot import take_record
+from flowsim.simulation.world import World, collecting_rarely
+from flowsim.times import Time, milliseconds, readable
+from flowsim.validation import checked, suggest, validate
+
+Patience = Annotated[float, Field(gt=0)]
+
+
+class Simulation:
+    """A simulated Redis with BullMQ's scripts, a virtual clock, and the workers that you add.
+
+    Time passes only in the `run` methods. `patience` scales how long a run may go on without
+    getting anywhere before it is stopped as endless.
+    """
+
+    @checked
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        engine: str = "memory",
+        patience: Patience = 1,
+        progress: bool = True,
+    ) -> None:
+        self._world = World(open_engine(engine), seed, patience, progress)
+        self.flow_producer = FlowProducer(self._world.connection, DEFAULT_PREFIX)
+
+    def __repr__(self) -> str:
+        jobs, workers = len(self._world.connection.tracker.jobs), len(self._world.workers)
+        return f"<Simulation at {readable(self.now)}: {jobs:,} jobs, {workers:,} workers>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancel async processors that are still waiting, and release the engine."""
+        self._world.close()
+
+    @property
+    def now(self) -> int:
+        """Virtual milliseconds since the start."""
+        return self._world.clock.now
+
+    # Setting up and looking
+
+    def add_flow(self, flow: FlowJob, opts: FlowOptions | None = None) -> JobNode[Job]:
+        """Short for `flow_producer.add`."""
+        with collecting_rarely():
+            return self.flow_producer.add(flow, opts)
+
+    def add_worker(
+        self,
+        queue: str,
+        processor: Processor | None = None,
+        opts: WorkerOptions | None = None,
+        *,
+        duration: Duration = 0,
+        name: str | None = None,
+    ) -> Worker:
+        """Start a worker. Each job takes `duration`, and then the processor is called.
+
+        Without a processor, jobs complete with None.
+        """
+        queue = validate(QueueName, queue, "queue")
+        name = validate(str | None, name, "name")
+        valid_opts = validate(WorkerOptions, {} if opts is None else opts, "opts")
+        duration = validate(Duration, duration, "duration")
+        work = Attempt.complete if processor is None else processor_work(processor)
+        if duration:
+            work = partial(Attempt.after, duration=duration, then=work)
+        process = self._world.add_worker(name, queue, valid_opts, work)
+        if valid_opts.get("autorun", True):
+            process.run()
+        return Worker(process)
+
+    @checked
+    def worker(self, name: str) -> Worker:
+        if name not in self._world.workers:
+            raise InputError(f"no worker is named {name!r}. {suggest(name, self._world.workers)}")
+        return Worker(self._world.workers[name])
+
+    @checked
+    def queue(
+        self, name: QueueName, opts: QueueOptions | None = None, *, prefix: Prefix = DEFAULT_PREFIX
+    ) -> Queue:
+        """BullMQ's Queue. As there, its `defaultJobOptions` do not reach the jobs of a flow."""
+        backend = self._world.connection.backend(name, prefix)
+        return Queue(backend, (opts or {}).get("defaultJobOptions"))
+
+    @checked
+    def job(self, reference: str, queue: str | None = None) -> Job:
+        """The job with this id, or else with this name, read afresh."""
+        job = self._world.read_job(self._world.find_job(reference, queue))
+        if job is None:
+            raise InputError(f"job {reference!r} has been removed. The result has its history.")
+        return job
+
+    def result(self) -> Result:
+        """What has happened so far."""
+        with collecting_rarely():
+            return Result(take_record(self._world))
+
+    # Running
+
+    def run(self) -> Result:
+        """Run until nothing more can happen."""
+        self._world.advance()
+        return self.result()
+
+    @checked
+    def run_until(self, time: Time) -> None:
+        """Run up to and including this time, counted from the start."""
+        horizon = milliseconds(time)
+        if horizon < self.now:
+            raise InputError(f"it is already {self.now} ms, which is after {horizon} ms.")
+        self._world.advance(horizon)
+        if not self._world.guard.verdict:
+            self._world.clock.move_to(horizon)
+
+    @checked
+    def run_for(self, duration: Time) -> None:
+        self.run_until(self.now + milliseconds(duration))
+
+    @checked
+    def run_until_state(
+        self, job: str, state: Literal[State, "removed"], queue: str | None = None
+    ) -> None:
+        """Run until a job, given by id or name, is in this state or passes through it.
+
+        Raises AssertionError if the run ends first.
+        """
+        world, tracker = self._world, self._world.connection.tracker
+        seen = len(tracker.transitions)
+
+        def fits(index: int) -> bool:
+            trace = tracker.jobs[index]
+            return job in (trace.id, trace.name) and queue in (None, trace.queue.name)
+
+        def reached() -> bool:
+            nonlocal seen
+            new, seen = tracker.transitions[seen:], len(tracker.transitions)
+            return any(row[3] == state and fits(row[1]) for row in new)
+
+        if any(trace.state == state and fits(trace.index) for trace in tracker.jobs):
+            return
+        if not world.advance(done=reached):
+            last_state = world.find_job(job, queue).state
+            raise AssertionError(
+                f"job {job!r} never became {state}: it is {last_state}, and"
+                f" {world.guard.verdict or 'nothing more can happen'}."
+            )

@@ -1,0 +1,248 @@
+"""A worker that fetches, runs and finishes jobs as Node BullMQ's does."""
+
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING
+
+from flowsim.client.codec import Json, to_json
+from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.processing import Fetched, Processing, is_named
+from flowsim.errors import BullMQError, RateLimitError, UnrecoverableError
+from flowsim.record import ErrorRow
+from flowsim.simulation.attempt import Attempt, Work
+from flowsim.simulation.clock import Timer
+from flowsim.simulation.event_loop import Owner, stops_the_run
+from flowsim.simulation.locks import Locks, first_lock_duration
+from flowsim.simulation.marker import Wait
+from flowsim.simulation.stalls import Checker
+
+if TYPE_CHECKING:
+    from flowsim.simulation.world import World
+
+_DEFAULTS = {
+    "prefix": DEFAULT_PREFIX,
+    "concurrency": 1,
+    "drainDelay": 5,
+    "lockDuration": 30_000,
+    "maximumRateLimitDelay": 30_000,
+    "maxStalledCount": 1,
+    "stalledInterval": 30_000,
+}
+_MOVED_BY_PROCESSOR = ("DelayedError", "WaitingError", "WaitingChildrenError")
+
+
+class WorkerProcess(Owner):
+    """Each round trip to Redis is an event of its own, so workers take turns within an instant."""
+
+    def __init__(self, world: "World", name: str, queue: str, opts: Json, work: Work) -> None:
+        self.world = world
+        self.name = name
+        self.opts = opts = {**_DEFAULTS, **opts}
+        self.backend = world.connection.backend(queue, opts["prefix"])
+        self.concurrency: int = opts["concurrency"]
+        self.started = self.paused = self.closing = False
+        self.attempts: dict[Attempt, None] = {}
+        self._work = work
+        self._clock = world.clock
+        self._marker, self._stalls = world.queue_watchers(self.backend)
+        self._calls = Processing(self.backend, name, opts, first_lock_duration(opts))
+        self.locks = Locks(self._clock, self._calls, self._stalls, opts)
+        self._checker: Checker | None = None
+        self._tokens = 0
+        self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
+        self._fetching: Timer | None = None
+        self._blocked: Wait | None = None
+        self._limited: Wait | None = None
+        self._drained = False
+        self._block_until = 0
+        self._limit_until = 0
+
+    # Life cycle
+
+    def run(self) -> None:
+        """Start, or go on after a pause."""
+        if self.closing or (self.started and not self.paused):
+            return
+        self.started, self.paused = True, False
+        if not self.attempts:
+            self.locks.timer_started_at = self._clock.now
+        if not self.opts.get("skipStalledCheck"):
+            interval = self.opts["stalledInterval"]
+            self._checker = Checker(self._clock.now, interval, self._calls.recover_stalled)
+            self._stalls.join(self._checker)
+        self._fill_slots()
+
+    def pause(self, stay_blocked: bool = False) -> None:
+        self.paused = True
+        if self._checker is not None:
+            self._stalls.leave(self._checker)
+            self._checker = None
+        if (wait := self._blocked) is None:
+            return
+        if stay_blocked:
+            # Node leaves its blocking read open, and takes one more job if that read ends.
+            timeout = wait.next_poll_when_blocked(self._clock.now)
+            self._clock.at(timeout, lambda: self._time_out(wait))
+        else:
+            self._marker.leave(wait)
+            self._blocked = None
+
+    def close(self) -> None:
+        self.pause()
+        self.closing = True
+        if self._limited is not None:
+            self._marker.leave(self._limited)
+            self._limited = None
+
+    def crash(self) -> None:
+        self.close()
+        self.alive = False
+        if self._fetching is not None:
+            self._fetching.cancel()
+        for attempt in self.attempts:
+            if attempt.timer is not None:
+                attempt.timer.cancel()
+            self.locks.abandon(attempt.lease)
+        self.attempts.clear()
+        self.world.drop_async_timers(self)
+
+    # Fetching
+
+    def _fill_slots(self) -> None:
+        """Node's main loop: fetch until the slots are full or nothing comes, then start."""
+        if self._fetching is not None:
+            return
+        limited = self._limit_until > self._clock.now
+        idle = self._blocked or self._limited
+        if len(self.attempts) < self.concurrency and not (idle or limited or self.paused):
+            self._fetching = self._clock.after(0, self._fetch)
+            return
+        self._start_fetched()
+        if limited and not (self._limited or self.closing):
+            period = self.opts["maximumRateLimitDelay"]
+            self._limited = Wait(self._clock.now, self._limit_until, period, self._limit_over)
+            self._marker.sleep_out_limit(self._limited)
+
+    def _fetch(self) -> None:
+        self._fetching = None
+        now = self._clock.now
+        if self.paused or self._limit_until > now:
+            pass
+        elif self._drained and not self._limit_until and not 0 < self._block_until <= now:
+            period = max(round(self.opts["drainDelay"] * 1000), 1)
+            self._blocked = Wait(now, self._block_until, period, self._unblock)
+            self._block_until = 0
+            self._marker.block(self._blocked)
+        else:
+            self._move_to_active()
+        self._fill_slots()
+
+    def _time_out(self, wait: Wait) -> None:
+        if self._blocked is wait and self.paused:
+            self._marker.leave(wait)
+            self._unblock(None)
+
+    def _unblock(self, marker_time: int | None) -> None:
+        assert self._blocked is not None
+        until, self._blocked = self._blocked.until, None
+        if until <= self._clock.now:
+            until = 0  # a poll that was left out would have cleared it
+        self._block_until = min(marker_time, until or marker_time) if marker_time else 0
+        if self._block_until <= self._clock.now:
+            self._move_to_active()
+        self._fill_slots()
+
+    def _limit_over(self, _marker_time: int | None) -> None:
+        self._limited = None
+        self._drained = False
+        self._limit_until = 0
+        self._fill_slots()
+
+    def _move_to_active(self) -> None:
+        self._tokens += 1
+        self._receive(self._calls.fetch(f"{self.name}:{self._tokens}"))
+
+    def _receive(self, fetched: Fetched) -> None:
+        job, limited_for, self._block_until = fetched
+        self._limit_until = self._clock.now + limited_for if limited_for > 0 else 0
+        self._drained = job is None
+        if job is not None:
+            lease = self.locks.take(self.backend.trace.jobs[job.id], job.token or "")
+            attempt = Attempt(self, job, lease)
+            self.attempts[attempt] = None
+            self._fetched.append(attempt)
+
+    # Running
+
+    def _start_fetched(self) -> None:
+        while self._fetched:
+            attempt = self._fetched.popleft()
+            attempt.timer = self._clock.after(0, partial(attempt.resume, self._start))
+
+    def _start(self, attempt: Attempt) -> None:
+        self.world.guard.step(attempt.lease.job)
+        job, most_starts = attempt.job, self.opts.get("maxStartedAttempts")
+        if job.deferredFailure:
+            self.fail(attempt, UnrecoverableError(job.deferredFailure), None)
+        elif most_starts and job.attemptsStarted > most_starts:
+            self.fail(attempt, UnrecoverableError("job started more than allowable limit"), None)
+        else:
+            self._work(attempt)
+
+    def complete(self, attempt: Attempt, value: object) -> None:
+        if not self.alive:
+            return
+        lease = attempt.lease
+        try:
+            stored = "null" if value is None else to_json(value)
+            fetched = self._calls.complete(attempt.job, lease.token, stored, self._wants_next())
+        except (BullMQError, TypeError) as error:
+            # Node treats a refused completion like any other error from the processor.
+            self.fail(attempt, error, None)
+            return
+        self.locks.finished(lease)
+        self._free_slot(attempt, fetched)
+
+    def fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
+        if not self.alive:
+            return
+        job, lease, fetched = attempt.job, attempt.lease, None
+        message = str(error) or type(error).__name__
+        try:
+            if message == RateLimitError.default_message or is_named(error, "RateLimitError"):
+                wait = job.moveToWait(lease.token)
+                self._limit_until = self._clock.now + wait if wait else 0
+                self.locks.finished(lease)
+            elif any(is_named(error, name) for name in _MOVED_BY_PROCESSOR):
+                self.locks.abandon(lease)
+                fetched = self._calls.fetch(lease.token) if self._wants_next() else None
+            else:
+                self._note_error(attempt, message, stack)
+                stack = stack or f"{type(error).__name__}: {message}"
+                jitter = partial(attempt.draw, "backoff")
+                fetched = self._calls.fail(
+                    job, lease.token, error, message, stack, self._wants_next(), jitter
+                )
+                self.locks.finished(lease)
+        except Exception as refusal:
+            if stops_the_run(refusal):
+                raise
+            # Node emits an error and lets go of the job, which stalls if it is still active.
+            self._note_error(attempt, str(refusal), None)
+            self.locks.abandon(lease)
+        self._free_slot(attempt, fetched)
+
+    def _wants_next(self) -> bool:
+        slots_in_use = len(self.attempts) + (self._blocked is not None)
+        return slots_in_use <= self.concurrency and not self.paused
+
+    def _free_slot(self, attempt: Attempt, fetched: Fetched | None) -> None:
+        del self.attempts[attempt]
+        if fetched is not None:
+            self._receive(fetched)
+        self._fill_slots()
+
+    def _note_error(self, attempt: Attempt, message: str, stack: str | None) -> None:
+        lease = attempt.lease
+        row = ErrorRow(self._clock.now, lease.job.index, self.name, lease.start, message, stack)
+        self.world.errors.append(row)

@@ -1,0 +1,158 @@
+"""Everything in one simulation, and the loop that moves it on."""
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
+from math import inf
+
+from flowsim.client.codec import Json
+from flowsim.client.connection import Backend, Connection
+from flowsim.client.job import Job
+from flowsim.client.tracker import JobTrace
+from flowsim.engine.base import Engine
+from flowsim.errors import InputError
+from flowsim.record import CallRow, ErrorRow
+from flowsim.simulation.attempt import Work
+from flowsim.simulation.clock import Clock
+from flowsim.simulation.event_loop import Owner, VirtualLoop
+from flowsim.simulation.guard import Guard
+from flowsim.simulation.marker import Marker
+from flowsim.simulation.progress import showing_progress
+from flowsim.simulation.stalls import StallWatch
+from flowsim.simulation.worker import WorkerProcess
+from flowsim.times import LONGEST
+from flowsim.validation import suggest
+
+_END_OF_TIME = 10 * LONGEST
+_ALLOCATIONS_PER_COLLECTION = 100_000
+_MOST_NAMES_TO_SUGGEST_FROM = 2000
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Nearly all that a run allocates stays alive, so frequent collections find nothing."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and _ALLOCATIONS_PER_COLLECTION, 50, 100)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+class World:
+    def __init__(self, engine: Engine, seed: int, patience: float, progress: bool) -> None:
+        self.seed = seed
+        self.connection = Connection(engine)
+        self.clock = Clock(self._time_passed)
+        self.guard = Guard(self.connection.tracker, patience)
+        self.workers: dict[str, WorkerProcess] = {}
+        self.calls: list[CallRow] = []
+        self.errors: list[ErrorRow] = []
+        self._progress = progress
+        self._watchers: dict[Backend, tuple[Marker, StallWatch]] = {}
+        self._unnamed_workers: Counter[str] = Counter()
+        self._horizon = inf
+        self._running = self._closed = False
+
+    @cached_property
+    def loop(self) -> VirtualLoop:
+        return VirtualLoop(self.clock, self._async_code_woke)  # type: ignore[abstract]
+
+    def add_worker(self, name: str | None, queue: str, opts: Json, work: Work) -> WorkerProcess:
+        """Make a worker from validated options, without starting it."""
+        if name in self.workers:
+            raise InputError(f"there is already a worker named {name!r}. Choose another name.")
+        while name is None or name in self.workers:
+            stem = opts.get("name") or f"{queue}-worker"
+            self._unnamed_workers[stem] += 1
+            number = self._unnamed_workers[stem]
+            name = stem if number == 1 else f"{stem}-{number}"
+        self.workers[name] = WorkerProcess(self, name, queue, opts, work)
+        return self.workers[name]
+
+    def queue_watchers(self, backend: Backend) -> tuple[Marker, StallWatch]:
+        if backend not in self._watchers:
+            self._watchers[backend] = Marker(self.clock, backend), StallWatch(self.clock, backend)
+            backend.on_lock_extended = partial(self._lock_extended, backend)
+        return self._watchers[backend]
+
+    def drop_async_timers(self, owner: Owner) -> None:
+        if "loop" in vars(self):
+            self.loop.drop_timers(owner)
+
+    def find_job(self, reference: str, queue: str | None = None) -> JobTrace:
+        """The one job that has, or had, this id or else this name."""
+        traces = [b.trace for b in self.connection.queues.values() if queue in (None, b.name)]
+        found = [trace.jobs[reference] for trace in traces if reference in trace.jobs]
+        if not found:
+            jobs = [job for trace in traces for job in trace.jobs.values()]
+            found = [job for job in jobs if job.name == reference]
+        if not found:
+            known = [n for job in jobs[:_MOST_NAMES_TO_SUGGEST_FROM] for n in (job.id, job.name)]
+            hint = suggest(reference, known)
+            raise InputError(f"no job with the id or name {reference!r} has been added. {hint}")
+        if len(found) > 1:
+            raise InputError(
+                f"{reference!r} fits {len(found):,} jobs, such as {found[0].key} and"
+                f" {found[1].key}. Give an id, and the queue if the id is in several."
+            )
+        return found[0]
+
+    def read_job(self, job: JobTrace) -> Job | None:
+        return Job._read(self.connection.backend(job.queue.name, job.queue.prefix), job.id)
+
+    def advance(self, horizon: float = inf, done: Callable[[], bool] | None = None) -> bool:
+        """Run until nothing more can happen by `horizon`, or the guard stops the run.
+
+        Returns True, at once, when `done()` holds.
+        """
+        if self._closed:
+            raise InputError("this simulation is closed. Make a new one.")
+        if self._running:
+            raise InputError("a processor cannot run the simulation. Await asyncio.sleep instead.")
+        clock, guard = self.clock, self.guard
+        guard.reset()
+        self._horizon, self._running = horizon, True
+        last = min(horizon, _END_OF_TIME)
+        progress = showing_progress(self.connection) if self._progress else nullcontext()
+        try:
+            with collecting_rarely(), progress:
+                while clock.pending and guard.verdict is None:
+                    if clock.peek() > last:
+                        if horizon == inf:
+                            guard.verdict = "the next thing to happen is over 1,000 years away"
+                        break
+                    clock.step()
+                    if done is not None and done():
+                        return True
+        finally:
+            self._running = False
+        return False
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            for worker in self.workers.values():
+                worker.alive = False
+            if "loop" in vars(self):
+                self.loop.close()
+            self.connection.engine.close()
+
+    def _time_passed(self, time: int) -> None:
+        self.connection.set_time(time)
+        if self._horizon < inf:
+            self.guard.note_progress()  # the run is getting nearer to its end
+
+    def _async_code_woke(self, generation: int) -> None:
+        self.connection.tracker.generation = generation
+        if generation:
+            self.guard.step(None)
+
+    def _lock_extended(self, backend: Backend, job_id: str, duration: int) -> None:
+        job = backend.trace.jobs[job_id]
+        worker = self.workers[job.worker or ""]
+        for attempt in worker.attempts:
+            if attempt.lease.job is job and attempt.lease.start == job.starts:
+                worker.locks.extended(attempt.lease, duration)
