@@ -4,42 +4,55 @@ from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any
 
-from flowsim.client.codec import POLICIES, Json, shorten, to_json
+from flowsim.client.codec import POLICIES, Json, pack, shorten, to_json
 from flowsim.client.connection import Backend, Connection
-from flowsim.client.refusals import PARENT_CANNOT_BE_REPLACED, check_job, script_refusal
-from flowsim.engine.base import Packed, Reply
+from flowsim.client.refusals import (
+    PARENT_CANNOT_BE_REPLACED,
+    check_options,
+    check_size,
+    script_refusal,
+)
+from flowsim.engine.base import Reply
 
-# A FlowJob that has been validated. Equal siblings may be one object, which saves work.
+# A FlowJob that has been validated.
 Node = Mapping[str, Any]
+
+_NO_OPTIONS: Json = {}
 
 
 class Plan:
-    """A job's script and arguments, apart from its id. Equal siblings share one."""
+    """The script and the arguments that siblings with the same queue and options share."""
 
     __slots__ = (
-        *("backend", "data", "id_stem", "name", "node", "opts", "packed_opts"),
-        *("parent", "parent_key", "script", "timestamp"),
+        "backend",
+        "opts",
+        "packed_opts",
+        "parent_key",
+        "script",
+        "shared",
+        "stems",
+        "timestamp",
     )
 
-    def __init__(self, backend: Backend, node: Node, opts: Json) -> None:
+    def __init__(self, backend: Backend, opts: Json, has_children: bool) -> None:
         self.backend = backend
-        self.node = node
-        self.timestamp = backend.connection.epoch_ms
-        self.name: str = node["name"]
-        self.data = to_json(node.get("data", {}))
         self.opts = opts = {"attempts": 0, **opts}
-        parent, has_children = opts.get("parent"), bool(node.get("children"))
-        check_job(self.name, self.data, opts, has_parent=bool(parent), has_children=has_children)
+        parent, deduplication = opts.get("parent"), opts.get("deduplication")
+        check_options(opts, has_parent=bool(parent), has_children=has_children)
         if isinstance(opts.get("backoff"), int):
             opts["backoff"] = {"type": "fixed", "delay": opts["backoff"]}
-        self.packed_opts = shorten(opts)
+        self.packed_opts = pack(shorten(opts))
         self.parent_key = parent and f"{parent['queue']}:{parent['id']}"
-        self.parent = parent and {
-            "id": parent["id"],
-            "queueKey": parent["queue"],
-            **{flag: True for policy, flag in POLICIES.items() if opts.get(policy)},
-        }
-        self.id_stem = ""
+        self.timestamp = backend.connection.epoch_ms
+        self.shared = (
+            self.timestamp,
+            self.parent_key,
+            parent and f"{self.parent_key}:dependencies",
+            parent and parent_data(opts),
+            None,
+            deduplication and f"{backend.base}de:{deduplication['id']}",
+        )
+        self.stems: dict[str, str] = {}
         if has_children:
             self.script = "addParentJob"
         elif opts.get("delay"):
@@ -47,29 +60,39 @@ class Plan:
         else:
             self.script = "addPrioritizedJob" if opts.get("priority") else "addStandardJob"
 
-    def next_id(self) -> str:
-        """The jobId, or in place of Node's UUID an id that follows from the job's place."""
-        if job_id := self.opts.get("jobId"):
-            return str(job_id)
-        if not self.id_stem:
-            place = f"{self.parent_key}\n{self.backend.base}\n{self.name}".encode()
-            label = self.name[:40].replace(":", "-")
-            self.id_stem = f"{label}-{blake2b(place, digest_size=4).hexdigest()}"
+    def generate_id(self, name: str) -> str:
+        """In place of Node's UUID, an id that follows from the job's place in its tree."""
+        if (stem := self.stems.get(name)) is None:
+            place = f"{self.parent_key}\n{self.backend.base}\n{name}".encode()
+            label = name[:40].replace(":", "-")
+            stem = self.stems[name] = f"{label}-{blake2b(place, digest_size=4).hexdigest()}"
         uses = self.backend.connection.generated_ids
-        use = uses[self.id_stem] = uses.get(self.id_stem, 0) + 1
-        return self.id_stem if use == 1 else f"{self.id_stem}-{use}"
+        use = uses[stem] = uses.get(stem, 0) + 1
+        return stem if use == 1 else f"{stem}-{use}"
+
+
+def parent_data(opts: Json) -> Json:
+    data = {"id": opts["parent"]["id"], "queueKey": opts["parent"]["queue"]}
+    for policy, flag in POLICIES.items():
+        if opts.get(policy):
+            data[flag] = True
+    return data
 
 
 class Entry:
     """One job on its way in."""
 
-    __slots__ = ("children", "id", "plan", "reply")
+    __slots__ = ("children", "data", "id", "node", "plan", "reply")
 
-    def __init__(self, plan: Plan, job_id: str) -> None:
+    def __init__(self, plan: Plan, node: Node, job_id: str) -> None:
         self.plan = plan
+        self.node = node
         self.id = job_id
+        self.data = to_json(node["data"]) if "data" in node else "{}"
         self.children: Sequence[Entry] = ()
         self.reply: Reply = None
+        if "sizeLimit" in plan.opts:
+            check_size(node["name"], self.data, plan.opts["sizeLimit"])
 
     def raise_if_refused(self) -> None:
         if isinstance(self.reply, int) and self.reply < 0:
@@ -82,26 +105,19 @@ def send(entries: Iterable[Entry]) -> None:
     for entry in entries:
         if entry.plan is not plan:
             plan = entry.plan
-            backend, parent_key = plan.backend, plan.parent_key
-            connection, base = backend.connection, backend.base
-            opts = Packed(plan.packed_opts)
-            parent = connection.tracker.job_at(parent_key) if parent_key else None
-            deduplication = plan.opts.get("deduplication")
-            shared = [
-                *(plan.name, plan.timestamp),
-                *(parent_key, parent_key and f"{parent_key}:dependencies"),
-                plan.parent and Packed(plan.parent),
-                None,
-                deduplication and f"{base}de:{deduplication['id']}",
-            ]
-        if parent is not None and entry.id in backend.trace.jobs:
+            backend, jobs = plan.backend, plan.backend.trace.jobs
+            parent = backend.connection.tracker.job_at(plan.parent_key or "")
+        if parent is not None and entry.id in jobs:
             _forget_missing_parent(backend, entry.id)
-        reply = backend.run(plan.script, (Packed([base, entry.id, *shared]), plan.data, opts))
-        entry.reply = reply
+        args = pack((backend.base, entry.id, entry.node["name"], *plan.shared))
+        reply = backend.call(plan.script, "", "", args, entry.data, plan.packed_opts)
         if type(reply) is str:
-            entry.id = backend.trace.jobs[reply].id  # differs if it was deduplicated
+            job = jobs[reply]  # another job, if this one was deduplicated
+            entry.id = job.id
             if parent is not None:
-                backend.trace.jobs[reply].attach_to(parent)
+                job.attach_to(parent)
+        else:
+            entry.reply = reply
 
 
 def add_flows(
@@ -109,27 +125,31 @@ def add_flows(
 ) -> list[Entry]:
     """Add validated flows level by level, and return their roots."""
 
-    def plan_level(nodes: Sequence[Node], parent: Json | None) -> list[Entry]:
+    def plan_level(nodes: Sequence[Node], parent: Json) -> list[Entry]:
         level: list[Entry] = []
+        previous = None
         for node in nodes:
-            if level and level[-1].plan.node is node:
-                plan = level[-1].plan
-            else:
-                queue = node["queueName"]
-                defaults = queues_options.get(queue, {}).get("defaultJobOptions", {})
-                opts = {**defaults, **node.get("opts", {})}
-                if parent:
-                    opts["parent"] = parent
-                plan = Plan(connection.backend(queue, node.get("prefix", prefix)), node, opts)
-            level.append(Entry(plan, plan.next_id()))
+            kind = (
+                node["queueName"],
+                node.get("prefix", prefix),
+                node.get("opts", _NO_OPTIONS),
+                bool(node.get("children")),
+            )
+            # True equals 1, but not as a number of jobs to keep.
+            if kind != previous or (kind[2] is not previous[2] and pack(kind) != pack(previous)):
+                queue, its_prefix, opts, has_children = previous = kind
+                defaults = queues_options.get(queue, _NO_OPTIONS).get("defaultJobOptions", ())
+                opts = dict(defaults, **opts, **parent)
+                plan = Plan(connection.backend(queue, its_prefix), opts, has_children)
+            level.append(Entry(plan, node, opts.get("jobId") or plan.generate_id(node["name"])))
         return level
 
-    roots = plan_level(flows, None)
+    roots = plan_level(flows, {})
     entries = list(roots)
     for entry in entries:  # grows as it goes
-        if children := entry.plan.node.get("children"):
+        if children := entry.node.get("children"):
             parent = {"id": entry.id, "queue": entry.plan.backend.qualified_name}
-            entry.children = plan_level(children, parent)
+            entry.children = plan_level(children, {"parent": parent})
             entries += entry.children
     _send_holding_parents(connection, entries)
     return roots

@@ -1,9 +1,10 @@
 """How values and options are written in Redis."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import orjson
+import ormsgpack
 
 Json = dict[str, Any]
 
@@ -16,16 +17,20 @@ POLICIES = {
 _SHORT_NAMES = {**POLICIES, "deduplication": "de", "keepLogs": "kl"}
 _LONG_NAMES = {short: name for name, short in _SHORT_NAMES.items()}
 
+_JSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+
 from_json = orjson.loads
+pack: Callable[[object], bytes] = ormsgpack.packb
 
 
 def to_json(value: object) -> str:
     """Like JSON.stringify, down to NaN becoming null. Raises TypeError where that throws."""
-    options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
-    return orjson.dumps(value, option=options).decode()
+    return orjson.dumps(value, option=_JSON_OPTIONS).decode()
 
 
-def pairs(reply: list[str]) -> dict[str, str]:
+def pairs(reply: list[str] | dict[str, str]) -> dict[str, str]:
+    if isinstance(reply, dict):
+        return reply
     parts = iter(reply)
     return dict(zip(parts, parts, strict=True))
 

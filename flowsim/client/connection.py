@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from flowsim.client.scripts import KEYS, installed_scripts
 from flowsim.client.tracker import Tracker
-from flowsim.engine.base import Argument, Engine, RedisError, Reply
+from flowsim.engine.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
 from flowsim.errors import BullMQError
 
 DEFAULT_PREFIX = "bull"
@@ -51,19 +51,23 @@ class Backend:
         self.trace = connection.tracker.follow(prefix, name)
         self.limits_changed_at = -1
         self.on_lock_extended: Callable[[str, int], None] | None = None
-        self._layouts: dict[tuple[str, str], tuple[list[str], list[tuple[int, str, str]]]] = {}
+        self._calls: dict[tuple[str, str], ScriptCall] = {}
 
-    def run(self, script: str, args: Sequence[Argument], job: str = "", state: str = "") -> Reply:
+    def run(
+        self, script: str, args: Sequence[Argument | int], job: str = "", state: str = ""
+    ) -> Reply:
         """Run a script. `job` and `state` fill in the keys that `scripts.KEYS` leaves open."""
-        keys, job_keys = self._layouts.get((script, state)) or self._lay_out(script, state)
-        for index, before, after in job_keys:
-            keys[index] = before + job + after
+        return self.call(script, state, job, *[str(a) if type(a) is int else a for a in args])
+
+    def call(self, script: str, state: str, *job_and_args: object) -> Reply:
+        """`run` for the paths that every job takes, whose arguments are text already."""
+        call = self._calls.get((script, state)) or self._prepare(script, state)
         connection = self.connection
         connection.scripts_run += 1
         if not connection.scripts_run % _SCRIPTS_PER_PULSE and connection.pulse:
             connection.pulse()
         try:
-            return connection.engine.run(connection.scripts[script], keys, args)
+            return call(*job_and_args)
         except RedisError as error:
             raise BullMQError(f"{error} ({script})") from None
         finally:
@@ -83,10 +87,11 @@ class Backend:
         self.limits_changed_at = self.connection.time
         self.trace.changed()
 
-    def _lay_out(self, script: str, state: str) -> tuple[list[str], list[tuple[int, str, str]]]:
-        names = KEYS[script].format(base="\0", state=state, job="{job}").split()
-        keys = [self.base + name.strip("\0") for name in names]
-        parts = [(index, *name.partition("{job}")) for index, name in enumerate(names)]
-        job_keys = [(index, self.base + head, tail) for index, head, job, tail in parts if job]
-        self._layouts[script, state] = keys, job_keys
-        return keys, job_keys
+    def _prepare(self, script: str, state: str) -> ScriptCall:
+        keys: list[KeyPattern] = []
+        for word in KEYS[script].split():
+            before, job, after = word.format(base="", state=state, job="{job}").partition("{job}")
+            keys.append((self.base + before, after) if job else self.base + before)
+        call = self.connection.engine.prepare(self.connection.scripts[script], keys)
+        self._calls[script, state] = call
+        return call

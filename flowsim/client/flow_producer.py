@@ -6,7 +6,7 @@ from typing import Generic, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
-from flowsim.client.adding import Entry, add_flows
+from flowsim.client.adding import Entry, add_flows, parent_data
 from flowsim.client.codec import to_json
 from flowsim.client.connection import Connection
 from flowsim.client.job import Job
@@ -45,15 +45,15 @@ def job_as_added(entry: Entry) -> Job:
     """As in Node, the job that was asked for, whatever Redis made of it."""
     plan = entry.plan
     fields = {
-        "name": plan.name,
-        "data": plan.data,
-        "opts": to_json(plan.packed_opts),
+        "name": entry.node["name"],
+        "data": entry.data,
+        "opts": to_json(plan.opts),
         "timestamp": str(plan.timestamp),
         "delay": str(plan.opts.get("delay", 0)),
         "priority": str(plan.opts.get("priority", 0)),
     }
     if plan.parent_key:
-        fields |= {"parentKey": plan.parent_key, "parent": to_json(plan.parent)}
+        fields |= {"parentKey": plan.parent_key, "parent": to_json(parent_data(plan.opts))}
     if "deduplication" in plan.opts:
         fields["deid"] = plan.opts["deduplication"]["id"]
     return Job(plan.backend, entry.id, fields)

@@ -298,7 +298,7 @@ class Job:
             return False
         return bool(self._backend.run("removeDeduplicationKey", [self.id], self.deduplicationId))
 
-    def _run(self, script: str, *args: Argument, state: str = "active") -> Reply:
+    def _run(self, script: str, *args: Argument | int, state: str = "active") -> Reply:
         """Run a script on this job. `state` is the one that the script expects it in."""
         reply = self._backend.run(script, args, self.id, state)
         if type(reply) is int and reply < 0:

@@ -2,25 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from flowsim.client.backoff import GIVE_UP, backoff_delay
-from flowsim.client.codec import Json, from_json, pairs, to_json
+from flowsim.client.codec import Json, from_json, pack, pairs, to_json
 from flowsim.client.connection import EPOCH, Backend
 from flowsim.client.job import Job
 from flowsim.client.refusals import script_refusal
-from flowsim.engine.base import Packed, Reply
+from flowsim.engine.base import Argument, Reply
 
 _MOST_CACHED_OPTIONS = 4096
 
 
-class Fetched(NamedTuple):
-    job: Job | None
-    rate_limited_for: int = 0
-    next_delayed_at: int = 0  # in virtual time; 0 if no job is delayed
-
-
-_NOTHING = Fetched(None)
+# The next job, how long the rate limit lasts, and the virtual time of the next delayed job.
+Fetched = tuple[Job | None, int, int]
 
 
 def is_named(error: BaseException, name: str) -> bool:
@@ -47,11 +42,11 @@ class Processing:
         self._worker = worker
         self._opts = opts
         self._lock_duration = lock_duration
-        self._packed: dict[tuple[Any, ...], Packed] = {}
+        self._packed: dict[tuple[Any, ...], bytes] = {}
 
     def fetch(self, token: str) -> Fetched:
         args = self._backend.base, self._connection.timestamp, self._options(token)
-        return self._fetched(self._backend.run("moveToActive", args), token)
+        return self._fetched(self._backend.call("moveToActive", "", "", *args), token)
 
     def complete(self, job: Job, token: str, value: str, fetch_next: bool) -> Fetched:
         return self._finish(job, token, "completed", "returnvalue", value, fetch_next, "")
@@ -71,7 +66,7 @@ class Processing:
         stacks = [*job.stacktrace, stack]
         if (limit := job.opts.get("stackTraceLimit")) is not None:
             stacks = stacks[-limit:] if limit else []
-        fields = Packed(["failedReason", message, "stacktrace", to_json(stacks)])
+        fields = pack(["failedReason", message, "stacktrace", to_json(stacks)])
         if delay == GIVE_UP:
             return self._finish(job, token, "failed", "failedReason", message, fetch_next, fields)
         trace = self._backend.trace.jobs[job.id]
@@ -89,7 +84,7 @@ class Processing:
 
     def extend_locks(self, ids: Sequence[str], tokens: Sequence[str], duration: int) -> list[str]:
         """Returns the ids whose locks were lost."""
-        args = self._backend.base, Packed(list(tokens)), Packed(list(ids)), duration
+        args = self._backend.base, pack(list(tokens)), pack(list(ids)), duration
         return list(self._backend.run("extendLocks", args))
 
     def recover_stalled(self) -> None:
@@ -116,19 +111,19 @@ class Processing:
         field: str,
         value: str,
         fetch_next: bool,
-        fields: Packed | str,
+        fields: Argument,
     ) -> Fetched:
         opts = self._options(
             token, state, *_finishing_options(job._fields.get("opts", "{}"), state)
         )
         backend, now, fetch = self._backend, self._connection.timestamp, "1" if fetch_next else "0"
         args = job.id, now, field, value, state, fetch, backend.base, opts, fields
-        reply = backend.run("moveToFinished", args, job.id, state)
+        reply = backend.call("moveToFinished", state, job.id, *args)
         if type(reply) is int and reply < 0:
             raise script_refusal(reply, "moveToFinished", job.id)
         return self._fetched(reply, token)
 
-    def _options(self, token: str, state: str = "", attempts: int = 0, keep: Any = None) -> Packed:
+    def _options(self, token: str, state: str = "", attempts: int = 0, keep: Any = None) -> bytes:
         """The options of any script that may fetch a job."""
         self._connection.tracker.fetcher = self._worker
         limiter, window = self._opts.get("limiter"), None
@@ -141,7 +136,7 @@ class Processing:
         if len(self._packed) > _MOST_CACHED_OPTIONS + 2 * self._opts["concurrency"]:
             self._packed.clear()
         own = self._opts.get("removeOnComplete" if state == "completed" else "removeOnFail")
-        packed = self._packed[key] = Packed(
+        packed = self._packed[key] = pack(
             {
                 "token": token,
                 "lockDuration": self._lock_duration,
@@ -156,10 +151,10 @@ class Processing:
 
     def _fetched(self, reply: Reply, token: str) -> Fetched:
         if type(reply) is not list:
-            return _NOTHING
+            return None, 0, 0
         fields, job_id, limited_for, next_delayed = reply
         if not fields:
-            return Fetched(None, limited_for, next_delayed and next_delayed - EPOCH)
+            return None, limited_for, next_delayed and next_delayed - EPOCH
         job = Job(self._backend, job_id, pairs(fields))
         job.token = token
-        return Fetched(job)
+        return job, 0, 0

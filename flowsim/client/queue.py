@@ -77,8 +77,8 @@ class Queue:
         entries = []
         for job in jobs:
             check_data(job)
-            plan = Plan(self._backend, job, {**self.defaultJobOptions, **job.get("opts", {})})
-            entries.append(Entry(plan, plan.opts.get("jobId", "")))
+            plan = Plan(self._backend, {**self.defaultJobOptions, **job.get("opts", {})}, False)
+            entries.append(Entry(plan, job, plan.opts.get("jobId", "")))
         send(entries)
         return entries
 

@@ -42,14 +42,15 @@ def check_job_id(job_id: str) -> None:
         raise BullMQError("Custom Id cannot contain :")
 
 
-def check_job(
-    name: str, data: str, opts: Mapping[str, Any], *, has_parent: bool, has_children: bool
-) -> None:
+def check_size(name: str, data: str, limit: int) -> None:
+    if limit and len(data.encode()) > limit:
+        raise BullMQError(f"The size of job {name} exceeds the limit {limit} bytes")
+
+
+def check_options(opts: Mapping[str, Any], *, has_parent: bool, has_children: bool) -> None:
     deduplication = opts.get("deduplication")
     if deduplication and has_children:
         raise BullMQError("Deduplication options cannot be used on flow nodes with children")
-    if (limit := opts.get("sizeLimit")) and len(data.encode()) > limit:
-        raise BullMQError(f"The size of job {name} exceeds the limit {limit} bytes")
     policies = [policy for policy in POLICIES if opts.get(policy)]
     if len(policies) > 1:
         raise BullMQError(f"The following options cannot be used together: {', '.join(policies)}")

@@ -54,6 +54,7 @@ KEYS = {
 
 # These walk up or down a flow by recursion.
 _RECURSIVE = {"cleanJobsInSet", "drain", "obliterate", "removeJob", "removeUnprocessedChildren"}
+_FETCHING = {"moveToActive", "moveToDelayed", "moveToFinished"}
 
 # A job with one of these ids would share a key with its queue.
 QUEUE_KEY_NAMES = frozenset(
@@ -72,7 +73,7 @@ def read_scripts(folder: Path, origin: str) -> dict[str, Script]:
                 f"flowsim cannot drive {origin}: it needs the script {path.name} and found"
                 f" {found}. Install the version of bullmq that flowsim asks for."
             )
-        scripts[name] = Script(name, path.read_text("utf-8"), name in _RECURSIVE)
+        scripts[name] = Script(name, path.read_text("utf-8"), name in _RECURSIVE, name in _FETCHING)
     return scripts
 
 

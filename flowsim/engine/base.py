@@ -1,6 +1,6 @@
 """The interface that every engine offers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -19,22 +19,15 @@ class Script:
     source: str = field(repr=False)
     # A recursive script must reach the same depth as on Redis's own interpreter.
     recursive: bool = False
+    # It returns HGETALL's reply unread, as its first item. An engine may give that as a dict.
+    forwards_hash: bool = False
 
 
-class Packed:
-    """An argument that the script reads with `cmsgpack.unpack`.
-
-    The engine keeps its encoding in `encoded`, so an instance that is reused is encoded once.
-    """
-
-    __slots__ = ("encoded", "value")
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-        self.encoded: Any = None
-
-
-Argument = str | int | Packed
+Argument = str | bytes
+# Runs a script, given the subject that fills the gaps in its keys, and then its arguments.
+ScriptCall = Callable[..., Reply]
+# A key, or the two parts that stand before and after the subject.
+KeyPattern = str | tuple[str, str]
 
 
 @dataclass
@@ -62,7 +55,7 @@ class Engine(Protocol):
     def watch(self, keys: Iterable[str]) -> None:
         """Note inserts into these keys in `writes`."""
 
-    def run(self, script: Script, keys: Sequence[str], args: Sequence[Argument]) -> Reply: ...
+    def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall: ...
 
     def command(self, *command: str | int) -> Reply: ...
 

@@ -1,11 +1,11 @@
 """The default engine: scripts run in this process, over a keyspace written in Python."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import get_origin
+from functools import partial
+from typing import Any, get_origin
 
 from flowsim.engine import lua
-from flowsim.engine.base import Argument, Command, Reply, Script
+from flowsim.engine.base import Command, KeyPattern, Reply, Script, ScriptCall
 from flowsim.engine.keyspace import Keyspace
 
 COMMANDS = [name for name in vars(Keyspace) if name.isupper()]
@@ -20,7 +20,9 @@ class MemoryEngine:
     def __init__(self, dialect: str = lua.FASTEST) -> None:
         self._keyspace = Keyspace()
         self._commands = {name: getattr(self._keyspace, name) for name in COMMANDS}
-        self._run = self._connect(dialect)
+        self._dialect = dialect
+        self._held: list[dict[str, str]] = []
+        self._libraries: dict[tuple[str, bool], Any] = {}
         self.writes = self._keyspace.writes
 
     def set_time(self, epoch_ms: int) -> None:
@@ -29,8 +31,10 @@ class MemoryEngine:
     def watch(self, keys: Iterable[str]) -> None:
         self._keyspace.watched.update(keys)
 
-    def run(self, script: Script, keys: Sequence[str], args: Sequence[Argument]) -> Reply:
-        return (self._run_deep if script.recursive else self._run)(script, keys, args)
+    def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
+        dialect = lua.REFERENCE if script.recursive else self._dialect
+        library = self._library(dialect, script.forwards_hash)
+        return lua.interpreter(dialect).prepare(script, library, keys, self._held)
 
     def command(self, *command: str | int) -> Reply:
         reply = self._commands[str(command[0])](*command[1:])
@@ -48,10 +52,18 @@ class MemoryEngine:
         # The shared interpreter refers to the keyspace until its own collector next runs.
         self._keyspace.data.clear()
 
-    @cached_property
-    def _run_deep(self) -> lua.Runner:
-        return self._connect(lua.REFERENCE)
+    def _library(self, dialect: str, forwards_hash: bool) -> Any:
+        if (dialect, forwards_hash) not in self._libraries:
+            # New method objects each time: lupa may mix up an object that it is given twice.
+            commands = {name: getattr(self._keyspace, name) for name in COMMANDS}
+            if forwards_hash:
+                commands["HGETALL"] = partial(_hold_hash, self._keyspace, self._held)
+            library = lua.interpreter(dialect).library(commands, _LIST_COMMANDS)
+            self._libraries[dialect, forwards_hash] = library
+        return self._libraries[dialect, forwards_hash]
 
-    def _connect(self, dialect: str) -> lua.Runner:
-        lists = {name: self._commands[name] for name in _LIST_COMMANDS}
-        return lua.interpreter(dialect).connect(self._commands, lists)
+
+def _hold_hash(keyspace: Keyspace, held: list[dict[str, str]], key: str) -> list[str]:
+    """Keep a copy on this side, in place of sending each field to Lua and back."""
+    held.append(dict(keyspace.find(key, dict) or ()))
+    return []

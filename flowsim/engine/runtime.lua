@@ -1,5 +1,5 @@
 -- What Redis gives a script (redis, cjson, cmsgpack), over commands written in Python.
-local decode_json = ...
+local decode_json, msgpack = ...
 
 local concat, format, gsub = table.concat, string.format, string.gsub
 local pairs, type, unpack = pairs, type, unpack
@@ -36,26 +36,22 @@ local function encode(value)
 end
 
 -- Siblings share their options and their parent, and no script edits a table that it has
--- encoded or decoded, so both results can be used again.
-local encoded = setmetatable({}, { __mode = "k" })
-local decoded = setmetatable({}, { __mode = "v" })
+-- encoded or decoded, so results can be used again.
+local function remembered(convert)
+  local results, count = {}, 0
+  return function(source)
+    local result = results[source]
+    if result == nil then
+      if count == 1000 then results, count = {}, 0 end
+      result, count = convert(source), count + 1
+      results[source] = result
+    end
+    return result
+  end
+end
 
-local cjson = {
-  encode = function(value)
-    if type(value) ~= "table" then return encode(value) end
-    local json = encoded[value] or encode(value)
-    encoded[value] = json
-    return json
-  end,
-  decode = function(json)
-    local value = decoded[json] or decode_json(json)
-    if type(value) == "table" then decoded[json] = value end
-    return value
-  end,
-}
-
--- Packed arguments arrive as tables already.
-local cmsgpack = { unpack = function(value) return value end }
+local cjson = { encode = remembered(encode), decode = remembered(decode_json) }
+local cmsgpack = { unpack = remembered(msgpack.unpack) }
 
 local runtime = {}
 
@@ -63,28 +59,35 @@ function runtime.compile(name, source)
   return assert(loadstring("local redis, cjson, cmsgpack, KEYS, ARGV = ...; " .. source, "=" .. name))
 end
 
--- Returns the function that runs a script over these commands.
-function runtime.connect(commands, protected_call)
+-- The `redis` table for these commands. Those in `lists` return a list's items one by one.
+function runtime.library(commands, lists, protected_call)
+  for name, command in pairs(lists) do
+    commands[name] = function(...)
+      local items = { command(...) }
+      return type(items[1]) == "table" and items[1] or items
+    end
+  end
   setmetatable(commands, {
     __index = function(_, name)
       return rawget(commands, name:upper()) or error("ERR unknown command '" .. name .. "'", 0)
     end,
   })
-  local redis = { pcall = protected_call }
-  function redis.call(name, ...) return commands[name](...) end
-  return function(script, keys, args) return script(redis, cjson, cmsgpack, keys, args) end
+  return { call = function(name, ...) return commands[name](...) end, pcall = protected_call }
 end
 
-function runtime.list(...) return { ... } end
-
--- The items of a list of strings, or nothing if it is anything else.
-function runtime.strings(list)
-  local length = #list
-  if length < 2 or length > 1000 then return end
-  for index = 1, length do
-    if type(list[index]) ~= "string" then return end
+-- A function of (subject, ...ARGV). Each of `slots` is {index, before, after}.
+-- A short list is returned as true and its items, which spares Python a look at each.
+function runtime.prepare(script, redis, keys, slots, forwards_hash)
+  return function(subject, ...)
+    for index = 1, #slots do
+      local slot = slots[index]
+      keys[slot[1]] = slot[2] .. subject .. slot[3]
+    end
+    local reply = script(redis, cjson, cmsgpack, keys, { ... })
+    if type(reply) ~= "table" or #reply == 0 or #reply > 1000 then return reply end
+    if forwards_hash and type(reply[1]) == "table" then reply[1] = true end
+    return true, unpack(reply)
   end
-  return unpack(list)
 end
 
 return runtime

@@ -10,7 +10,7 @@ from flowsim.client.codec import Json, to_json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
-from flowsim.client.refusals import check_job
+from flowsim.client.refusals import check_options, check_size
 from flowsim.client.trees import check_data, validate_trees
 from flowsim.errors import BullMQError
 from flowsim.scenario.calls import check_call
@@ -104,19 +104,19 @@ class _Checks:
         self._job(node, has_parent=not is_root)
 
     def _job(self, node: Json, has_parent: bool) -> None:
+        if "opts" not in node and not self._queues_options:
+            return
         defaults = self._queues_options.get(node["queueName"], {}).get("defaultJobOptions", {})
         opts = {**defaults, **node.get("opts", {})}
         if opts.get("jobId") and ("count" in node or "chain" in node):
             opts["jobId"] += "-1"
-        chained = node.get("chain", 1) > 1
+        has_children = bool(node.get("children")) or node.get("chain", 1) > 1
         try:
-            check_job(
-                node["name"],
-                to_json(node.get("data", {})),
-                opts,
-                has_parent=has_parent or "parent" in opts,
-                has_children=bool(node.get("children")) or chained,
+            check_options(
+                opts, has_parent=has_parent or "parent" in opts, has_children=has_children
             )
+            if "sizeLimit" in opts:
+                check_size(node["name"], to_json(node.get("data", {})), opts["sizeLimit"])
         except BullMQError as error:
             problem = f"BullMQ refuses job {opts.get('jobId') or node['name']!r}: {error}."
             raise Fault(("opts",), f"{problem} Change its options.") from None

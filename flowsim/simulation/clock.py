@@ -1,6 +1,8 @@
 """The one clock: SimPy's, in whole milliseconds, with timers that can be cancelled."""
 
+from collections import deque
 from collections.abc import Callable
+from math import inf
 
 import simpy
 
@@ -23,7 +25,7 @@ class Timer:
             self._action = None
             self._clock.pending -= 1
 
-    def __call__(self, _event: object) -> None:
+    def fire(self, _event: object = None) -> None:
         if (action := self._action) is not None:
             self._action = None
             clock = self._clock
@@ -41,18 +43,35 @@ class Clock:
         self.pending = 0  # timers that have neither fired nor been cancelled
         self._on_advance = on_advance
         self._env = simpy.Environment()
-        self.step = self._env.step
-        self.peek = self._env.peek
+        self._due: deque[Timer] = deque()  # set for this very instant, and so spared the heap
+        self._next_time = inf  # of SimPy's next event
 
     def after(self, delay: int, action: Callable[[], object]) -> Timer:
         timer = Timer(self, self.now + delay, action)
         self.pending += 1
-        # SimPy's own time lags behind `now` after `move_to`.
-        self._env.timeout(timer.time - self._env.now).callbacks.append(timer)
+        if delay:
+            # SimPy's own time lags behind `now` after `move_to`.
+            self._env.timeout(timer.time - self._env.now).callbacks.append(timer.fire)
+            self._next_time = min(self._next_time, timer.time)
+        else:
+            self._due.append(timer)
         return timer
 
     def at(self, time: int, action: Callable[[], object]) -> Timer:
         return self.after(max(time - self.now, 0), action)
+
+    def step(self, last: float) -> bool:
+        """Fire the next timer, unless it is set for after `last`."""
+        if self._due and self._next_time > self.now:
+            self._due.popleft().fire()
+            return True
+        if self._next_time > last:
+            return False
+        try:
+            self._env.step()
+        finally:
+            self._next_time = self._env.peek()
+        return True
 
     def move_to(self, time: int) -> None:
         self.now = time

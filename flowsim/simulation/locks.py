@@ -86,7 +86,7 @@ class Locks:
         if lease.job.state != "active":
             self._stalls.forget(lease.job)
         elif lease.for_ever:
-            self._stalls.endanger(lease.job, renewed_at)
+            self._stalls.endanger(lease.job, renewed_at, expiry)
 
     def _next_renewal(self, lease: Lease) -> int:
         """Each tick renews the locks that are at least one period old."""
@@ -100,4 +100,4 @@ class Locks:
             lease.for_ever = True
             self._stalls.forget(lease.job)
         else:
-            self._stalls.endanger(lease.job, lease.set_at)
+            self._stalls.endanger(lease.job, lease.set_at, lease.expiry)

@@ -2,7 +2,7 @@
 
 Every worker checks on its own timer, but a check silences the others for one interval, so
 the worker that checked last goes on checking until it stops. A check can only recover a job
-whose lock may lapse, so the script runs only while there is such a job; at other times the
+whose lock has lapsed, so the script runs only while there is such a job; at other times the
 checks are merely counted.
 """
 
@@ -29,7 +29,8 @@ class StallWatch:
         self._next: tuple[int, Checker] | None = None
         self._last_check = -1
         self._quiet_until = 0
-        self._at_risk: dict[JobTrace, None] = {}
+        self._at_risk: dict[JobTrace, tuple[int, int]] = {}  # last renewal and expiry
+        self._first_expiry = 0  # or earlier
         self._timer: Timer | None = None
 
     def join(self, checker: Checker) -> None:
@@ -47,13 +48,11 @@ class StallWatch:
                 self._consider(other)
         self._set_timer()
 
-    def endanger(self, job: JobTrace, renewed_at: int) -> None:
+    def endanger(self, job: JobTrace, renewed_at: int, expiry: int) -> None:
         """Watch an active job whose lock is not being renewed."""
         self._count_past_checks()
-        if self._last_check > renewed_at:
-            # The mark that the last check left on each active job.
-            self._backend.command("SADD", "stalled", job.id)
-        self._at_risk[job] = None
+        self._first_expiry = min(self._first_expiry, expiry) if self._at_risk else expiry
+        self._at_risk[job] = renewed_at, expiry
         self._set_timer()
 
     def forget(self, job: JobTrace) -> None:
@@ -78,7 +77,10 @@ class StallWatch:
         self._next = self._quiet_until, checker
 
     def _set_timer(self) -> None:
-        time = self._next[0] if self._next is not None and self._at_risk else None
+        time = None
+        if self._next is not None and self._at_risk:
+            earliest = max(self._first_expiry, self._clock.now)
+            time = next_tick(self._next[0], self._next[1].interval, earliest)
         if self._timer is not None and self._timer.time != time:
             self._timer.cancel()
             self._timer = None
@@ -86,10 +88,16 @@ class StallWatch:
             self._timer = self._clock.at(time, self._check)
 
     def _check(self) -> None:
-        assert self._next is not None
         self._timer = None
+        self._count_past_checks()
+        assert self._next is not None
+        # A job stalls only if it still has the mark that the check before this one left on it.
+        marked = [job.id for job, (at, _) in self._at_risk.items() if at < self._last_check]
+        if marked:
+            self._backend.command("SADD", "stalled", *marked)
         _, checker = self._next
         self._checked(self._clock.now, checker)
         checker.check()
-        self._at_risk = {job: None for job in self._at_risk if job.state == "active"}
+        self._at_risk = {j: lock for j, lock in self._at_risk.items() if j.state == "active"}
+        self._first_expiry = min((expiry for _, expiry in self._at_risk.values()), default=0)
         self._set_timer()

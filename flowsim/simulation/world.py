@@ -120,11 +120,10 @@ class World:
         try:
             with collecting_rarely(), progress:
                 while clock.pending and guard.verdict is None:
-                    if clock.peek() > last:
+                    if not clock.step(last):
                         if horizon == inf:
                             guard.verdict = "the next thing to happen is over 1,000 years away"
                         break
-                    clock.step()
                     if done is not None and done():
                         return True
         finally:
