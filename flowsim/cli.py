@@ -1,6 +1,7 @@
 """The `flowsim` command. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import signal
 import sys
 import traceback
 from contextlib import redirect_stdout
@@ -45,7 +46,12 @@ def run(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="YAML or JSON scenarios.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON a file.")] = False,
     seed: Annotated[int | None, typer.Option(help="Use this seed, not the file's.")] = None,
-    engine: Annotated[str, typer.Option(help="Where BullMQ's scripts run.")] = "memory",
+    engine: Annotated[
+        str, typer.Option(help="Where the scripts run: memory, fakeredis, redis, or a Redis URL.")
+    ] = "memory",
+    bullmq: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Use the scripts in node_modules/bullmq.")
+    ] = None,
     processor: Annotated[
         list[str] | None,
         typer.Option(
@@ -76,13 +82,20 @@ def run(
         _complain(str(error))
         raise typer.Exit(BAD_INPUT) from None
 
+    # Leave as on Ctrl-C, so that a server is cleared of this run's keys.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = 0
     for number, file in enumerate(files):
         try:
             # What a processor prints must not get into the JSON.
             with redirect_stdout(sys.stderr if as_json else sys.stdout):
                 result = flowsim.run(
-                    file, seed=seed, engine=engine, processors=processors, progress=progress
+                    file,
+                    seed=seed,
+                    engine=engine,
+                    bullmq=bullmq,
+                    processors=processors,
+                    progress=progress,
                 )
             if as_json:
                 typer.echo(json_line(result._record, {"file": printable(file)}))

@@ -41,9 +41,17 @@ class ErrorRow(NamedTuple):
     traceback: str | None
 
 
+class FaultRow(NamedTuple):
+    time: int
+    target: str
+    fault: str
+    until: int | None
+
+
 @dataclass(frozen=True, repr=False)
 class Record:
     seed: int
+    scripts: str
     outcome: Outcome
     stop_reason: str | None
     endless: bool
@@ -53,3 +61,4 @@ class Record:
     events: list[EventRow]
     calls: list[CallRow]
     errors: list[ErrorRow]
+    faults: list[FaultRow]

@@ -39,11 +39,10 @@ _NOT_MODELLED = {
     "debounce": "BullMQ has replaced it with deduplication",
     "repeat": "job schedulers are not simulated",
     "group": "BullMQ Pro's groups are not simulated",
-    "reschedule": "the scripts in BullMQ's Python package lack it",
     "timestamp": "jobs are stamped by the virtual clock",
     **dict.fromkeys(["metrics", "telemetry", "useWorkerThreads"], "it has no bearing on a flow"),
     **dict.fromkeys(["repeatJobKey", "prevMillis"], "job schedulers are not simulated"),
-    "runRetryDelay": "connections are never lost",
+    "runRetryDelay": "calls wait out an outage, as under BullMQ's default connection",
 }
 
 _brief = reprlib.Repr()

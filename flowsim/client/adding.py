@@ -12,7 +12,9 @@ from flowsim.client.refusals import (
     check_size,
     script_refusal,
 )
+from flowsim.client.scripts import RELEASE_PARENT
 from flowsim.engine.base import Reply
+from flowsim.errors import InputError
 
 # A FlowJob that has been validated.
 Node = Mapping[str, Any]
@@ -39,6 +41,12 @@ class Plan:
         self.opts = opts = {"attempts": 0, **opts}
         parent, deduplication = opts.get("parent"), opts.get("deduplication")
         check_options(opts, has_parent=bool(parent), has_children=has_children)
+        scripts = backend.connection.scripts
+        if deduplication and deduplication.get("reschedule") and not scripts.mention("reschedule"):
+            raise InputError(
+                f"the scripts of {scripts.origin} lack deduplication's `reschedule`. Leave it"
+                " out, or use the scripts of a newer Node package (the `bullmq` option)."
+            )
         if isinstance(opts.get("backoff"), int):
             opts["backoff"] = {"type": "fixed", "delay": opts["backoff"]}
         self.packed_opts = pack(shorten(opts))
@@ -99,7 +107,7 @@ class Entry:
             raise script_refusal(self.reply, "addJob", parent=self.plan.parent_key)
 
 
-def send(entries: Iterable[Entry]) -> None:
+def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
     """Run each entry's script. A refusal stays in its `reply` and stops nothing."""
     plan = None
     for entry in entries:
@@ -107,9 +115,10 @@ def send(entries: Iterable[Entry]) -> None:
             plan = entry.plan
             backend, jobs = plan.backend, plan.backend.trace.jobs
             parent = backend.connection.tracker.job_at(plan.parent_key or "")
-        if parent is not None and entry.id in jobs:
+            shared = (*plan.shared, 1) if hold_parents else plan.shared
+        if parent is not None and entry.id in jobs and backend.connection.scripts.stand_in_for_node:
             _forget_missing_parent(backend, entry.id)
-        args = pack((backend.base, entry.id, entry.node["name"], *plan.shared))
+        args = pack((backend.base, entry.id, entry.node["name"], *shared))
         reply = backend.call(plan.script, "", "", args, entry.data, plan.packed_opts)
         if type(reply) is str:
             job = jobs[reply]  # another job, if this one was deduplicated
@@ -151,8 +160,22 @@ def add_flows(
             parent = {"id": entry.id, "queue": entry.plan.backend.qualified_name}
             entry.children = plan_level(children, {"parent": parent})
             entries += entry.children
-    _send_holding_parents(connection, entries)
+    if connection.scripts.stand_in_for_node:
+        _send_holding_parents(connection, entries)
+    elif RELEASE_PARENT in connection.scripts.by_name:
+        send(entries, hold_parents=True)
+        _release_parents(connection, entries)
+    else:
+        send(entries)
     return roots
+
+
+def _release_parents(connection: Connection, entries: list[Entry]) -> None:
+    for key in dict.fromkeys(entry.plan.parent_key for entry in entries):
+        if key and (parent := connection.tracker.job_at(key)):
+            backend = connection.backend(parent.queue.name, parent.queue.prefix)
+            args = backend.qualified_name, parent.id, connection.timestamp
+            backend.run(RELEASE_PARENT, args, parent.id)
 
 
 # Node's scripts are ahead of the Python package's. The functions below give Node's results.

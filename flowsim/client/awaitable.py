@@ -1,6 +1,5 @@
 """The handles that an `async def` processor gets: the same methods, awaited."""
 
-import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -11,7 +10,7 @@ from flowsim.client.job import Job
 from flowsim.client.options import BulkJob, FlowJob, FlowOptions, JobOptions
 from flowsim.client.queue import JobType, Queue
 
-H = TypeVar("H")
+H = TypeVar("H", bound=Job | Queue | FlowProducer)
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -29,7 +28,7 @@ class _Wrapper(Generic[H]):
     async def _call(
         self, method: Callable[Concatenate[H, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        await asyncio.sleep(0)  # a round trip lets other tasks run
+        await self._handle._connection.round_trip()
         return method(self._handle, *args, **kwargs)
 
 

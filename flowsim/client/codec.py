@@ -28,6 +28,11 @@ def to_json(value: object) -> str:
     return orjson.dumps(value, option=_JSON_OPTIONS).decode()
 
 
+def from_lua_json(text: str) -> Any:
+    """With sorted keys, since each engine's cjson writes them in an order of its own."""
+    return orjson.loads(orjson.dumps(orjson.loads(text), option=orjson.OPT_SORT_KEYS))
+
+
 def pairs(reply: list[str] | dict[str, str]) -> dict[str, str]:
     if isinstance(reply, dict):
         return reply

@@ -1,9 +1,10 @@
 """One simulation's link to its engine, and each queue's view of that link."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
-from flowsim.client.scripts import KEYS, installed_scripts
+from flowsim.client.scripts import Scripts
 from flowsim.client.tracker import Tracker
 from flowsim.engine.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
 from flowsim.errors import BullMQError
@@ -17,14 +18,15 @@ _SCRIPTS_PER_PULSE = 1024
 
 
 class Connection:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, scripts: Scripts) -> None:
         self.engine = engine
-        self.scripts = installed_scripts()
+        self.scripts = scripts
         self.tracker = Tracker(engine)
         self.queues: dict[tuple[str, str], Backend] = {}
         self.generated_ids: Counter[str] = Counter()
         self.scripts_run = 0
         self.pulse: Callable[[], None] | None = None  # called now and then, to show progress
+        self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
         self.set_time(0)
 
     def set_time(self, time: int) -> None:
@@ -89,9 +91,10 @@ class Backend:
 
     def _prepare(self, script: str, state: str) -> ScriptCall:
         keys: list[KeyPattern] = []
-        for word in KEYS[script].split():
+        source, words = self.connection.scripts.by_name[script]
+        for word in words.split():
             before, job, after = word.format(base="", state=state, job="{job}").partition("{job}")
             keys.append((self.base + before, after) if job else self.base + before)
-        call = self.connection.engine.prepare(self.connection.scripts[script], keys)
+        call = self.connection.engine.prepare(source, keys)
         self._calls[script, state] = call
         return call

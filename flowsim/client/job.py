@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from typing_extensions import TypedDict
 
-from flowsim.client.codec import Json, from_json, lengthen, pairs, to_json
-from flowsim.client.connection import Backend
+from flowsim.client.codec import Json, from_json, from_lua_json, lengthen, pairs, to_json
+from flowsim.client.connection import Backend, Connection
 from flowsim.client.dependencies import (
     Dependencies,
     DependenciesCountOptions,
@@ -77,7 +77,7 @@ class Job:
 
     name = _Field("name", str, "")
     data = _Field[Any]("data", from_json, "{}")
-    opts = _Field("opts", lambda text: lengthen(from_json(text)), "{}")
+    opts = _Field("opts", lambda text: lengthen(from_lua_json(text)), "{}")
     progress = _Field[Any]("progress", from_json, "0")
     delay = _Field("delay", int, "0")
     priority = _Field("priority", int, "0")
@@ -92,7 +92,7 @@ class Job:
     processedOn = _Field[int | None]("processedOn", int)
     finishedOn = _Field[int | None]("finishedOn", int)
     processedBy = _Field[str | None]("pb", str)
-    parent = _Field[Json | None]("parent", from_json)
+    parent = _Field[Json | None]("parent", from_lua_json)
     parentKey = _Field[str | None]("parentKey", str)
     deduplicationId = _Field[str | None]("deid", str)
 
@@ -109,6 +109,10 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<Job {self.id!r} named {self.name!r} in {self.queueName!r}>"
+
+    @property
+    def _connection(self) -> Connection:
+        return self._backend.connection
 
     @property
     def queueName(self) -> str:
@@ -133,12 +137,12 @@ class Job:
         """For a processor that adds jobs to any queue."""
         from flowsim.client.flow_producer import FlowProducer
 
-        return FlowProducer(self._backend.connection, self.prefix)
+        return FlowProducer(self._connection, self.prefix)
 
     @property
     def epoch_ms(self) -> int:
         """The virtual `Date.now()`."""
-        return self._backend.connection.epoch_ms
+        return self._connection.epoch_ms
 
     def toJSON(self) -> Json:
         fields = [name for name, value in vars(Job).items() if isinstance(value, _Field)]

@@ -76,6 +76,7 @@ class DeduplicationOptions(TypedDict, total=False):
     ttl: Time
     extend: bool
     replace: bool
+    reschedule: bool
     keepLastIfActive: bool
 
 

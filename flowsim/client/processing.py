@@ -126,10 +126,11 @@ class Processing:
     def _options(self, token: str, state: str = "", attempts: int = 0, keep: Any = None) -> bytes:
         """The options of any script that may fetch a job."""
         self._connection.tracker.fetcher = self._worker
-        limiter, window = self._opts.get("limiter"), None
-        if limiter:
+        limiter = self._opts.get("limiter")
+        window = limiter["duration"] if limiter else 0
+        if limiter and self._connection.scripts.stand_in_for_node:
             # In Node's scripts a global rate limit's duration wins; in Python's the worker's does.
-            window = int(self._backend.command("HGET", "meta", "duration") or limiter["duration"])
+            window = int(self._backend.command("HGET", "meta", "duration") or window)
         key = token, state, attempts, keep, window
         if packed := self._packed.get(key):
             return packed

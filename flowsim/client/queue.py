@@ -53,6 +53,7 @@ def _key_name(job_type: str) -> str:
 class Queue:
     def __init__(self, backend: Backend, defaults: DefaultJobOptions | None = None) -> None:
         self._backend = backend
+        self._connection = backend.connection
         self.name = backend.name
         self.qualifiedName = backend.qualified_name
         self.defaultJobOptions = defaults or {}
@@ -217,7 +218,7 @@ class Queue:
     @checked
     def retryJobs(self, opts: RetryJobsOptions | None = None) -> None:
         opts = opts or {}
-        before = opts.get("timestamp", self._backend.connection.epoch_ms)
+        before = opts.get("timestamp", self._connection.epoch_ms)
         self._move_to_wait(opts.get("state", "failed"), opts.get("count", 1000), str(before))
 
     @checked
@@ -244,7 +245,7 @@ class Queue:
     def clean(self, grace: Time, limit: Count = 0, type: JobType = "completed") -> list[str]:
         batch = min(limit or _MOST_CLEANED_AT_ONCE, _MOST_CLEANED_AT_ONCE)
         name = _key_name(type)
-        before = self._backend.connection.epoch_ms - milliseconds(grace)
+        before = self._connection.epoch_ms - milliseconds(grace)
         removed: list[str] = []
         while not limit or len(removed) < limit:
             args = self._backend.base, before, batch, name

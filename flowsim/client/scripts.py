@@ -1,11 +1,18 @@
 """Finds BullMQ's Lua scripts and says which keys each one takes."""
 
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
 from flowsim.engine.base import Script
+from flowsim.engine.memory import COMMANDS
 from flowsim.errors import InputError
+
+RELEASE_PARENT = "releaseParentIfNoPendingDependencies"  # only in newer Node packages
 
 # Each word is a key's name after "prefix:queue:". {base} is that stem alone.
 KEYS = {
@@ -42,6 +49,7 @@ KEYS = {
     "obliterate": "meta {base}",
     "pause": "paused wait meta prioritized events delayed marker",
     "promote": "delayed wait paused meta prioritized active pc events marker",
+    RELEASE_PARENT: "{job} {job}:dependencies",
     "removeChildDependency": "{base}",
     "removeDeduplicationKey": "de:{job}",
     "removeJob": "{job} repeat",
@@ -50,6 +58,15 @@ KEYS = {
     "retryJob": "active wait paused {job} meta events delayed prioritized pc marker stalled",
     "updateData": "{job}",
     "updateProgress": "{job} events meta",
+}
+
+# As in the first releases of Node BullMQ 6.
+_OLDER_KEYS = {
+    "getCountsPerPriority": "wait paused meta prioritized",
+    "moveToDelayed": (
+        "marker active prioritized delayed {job} events meta stalled wait limiter paused pc"
+    ),
+    "reprocessJob": "{job} events {state} wait meta paused active marker",
 }
 
 # These walk up or down a flow by recursion.
@@ -62,24 +79,79 @@ QUEUE_KEY_NAMES = frozenset(
 )
 
 
-def read_scripts(folder: Path, origin: str) -> dict[str, Script]:
-    """Read the `NAME-KEYCOUNT.lua` files that flowsim calls."""
-    scripts = {}
-    for name, keys in KEYS.items():
-        path = folder / f"{name}-{len(keys.split())}.lua"
-        if not path.is_file():
-            found = ", ".join(sorted(other.name for other in folder.glob(f"{name}-*"))) or "none"
+@dataclass(frozen=True)
+class Scripts:
+    origin: str
+    by_name: dict[str, tuple[Script, str]]  # with its keys
+    # The Python package's scripts trail Node's, and the client makes up the difference.
+    stand_in_for_node: bool
+
+    def mention(self, word: str) -> bool:
+        return word in self.by_name["addStandardJob"][0].source
+
+
+def _collect(
+    origin: str, folder: Path, ending: str, lua: Callable[[str], str], remedy: str
+) -> dict[str, tuple[Script, str]]:
+    """Read the `NAME-KEYCOUNT` files that flowsim calls."""
+    found = {}
+    for name, newest in KEYS.items():
+        layouts = [newest, _OLDER_KEYS.get(name, newest)]
+        paths = {folder / f"{name}-{len(keys.split())}{ending}": keys for keys in layouts}
+        path = next(filter(Path.is_file, paths), None)
+        if path is None:
+            others = ", ".join(sorted(other.name for other in folder.glob(f"{name}-*{ending}")))
+            if name == RELEASE_PARENT and not others:
+                continue
             raise InputError(
-                f"flowsim cannot drive {origin}: it needs the script {path.name} and found"
-                f" {found}. Install the version of bullmq that flowsim asks for."
+                f"flowsim cannot drive {origin}: it needs the script {next(iter(paths)).name} and"
+                f" found {others or 'none'}. {remedy}"
             )
-        scripts[name] = Script(name, path.read_text("utf-8"), name in _RECURSIVE, name in _FETCHING)
-    return scripts
+        source = lua(path.read_text("utf-8"))
+        if unknown := sorted(commands_in(source) - set(COMMANDS)):
+            raise InputError(
+                f"flowsim cannot drive {origin}: {path.name} uses {', '.join(unknown)}. {remedy}"
+            )
+        found[name] = Script(name, source, name in _RECURSIVE, name in _FETCHING), paths[path]
+    return found
+
+
+def commands_in(source: str) -> set[str]:
+    return {name.upper() for name in re.findall(r"""call\(\s*["'](\w+)""", source)}
 
 
 @cache
-def installed_scripts() -> dict[str, Script]:
+def installed_scripts() -> Scripts:
     # Importing bullmq would load redis-py, which takes longer than most runs.
     package = distribution("bullmq")
     folder = Path(str(package.locate_file("bullmq/commands")))
-    return read_scripts(folder, f"bullmq {package.version}")
+    origin = f"bullmq {package.version} (PyPI)"
+    remedy = "Install the version of bullmq that flowsim asks for."
+    return Scripts(origin, _collect(origin, folder, ".lua", str, remedy), True)
+
+
+def node_scripts(path: Path) -> Scripts:
+    """The scripts of an npm package, given its folder or that of a project that has it."""
+    for folder in (path / "node_modules" / "bullmq", path / "bullmq", path):
+        if (folder / "dist" / "esm" / "scripts").is_dir():
+            try:
+                version = str(json.loads((folder / "package.json").read_bytes())["version"])
+                return _node_scripts(folder.resolve(), version)
+            except InputError:
+                raise
+            except (OSError, ValueError, KeyError, IndexError) as error:
+                raise InputError(f"{folder} is damaged ({error!r}). Install it again.") from None
+    raise InputError(f"{path} is not a copy of BullMQ. Give the path of node_modules/bullmq.")
+
+
+@cache
+def _node_scripts(folder: Path, version: str) -> Scripts:
+    origin = f"bullmq {version} (npm)"
+    remedy = "Use a version from 6.0 to 6.9, or flowsim's own scripts."
+    if not version.startswith("6."):
+        raise InputError(f"flowsim cannot drive {origin}. {remedy}")
+
+    def lua(module: str) -> str:
+        return module.split("`", 1)[1].rsplit("`", 1)[0]
+
+    return Scripts(origin, _collect(origin, folder / "dist/esm/scripts", ".js", lua, remedy), False)

@@ -82,6 +82,7 @@ class Tracker:
         self.finished_jobs = 0
         self.fetcher: str | None = None  # the worker whose script is running
         self.generation = 0  # of the jobs that are being added
+        self.on_move: Callable[[JobTrace, str], None] | None = None
         self._engine = engine
         self._writes = engine.writes
         self._queues: dict[str, QueueTrace] = {}
@@ -169,5 +170,7 @@ class Tracker:
         queue.counts[job.state] -= 1
         queue.counts[state] += 1
         job.state = state
+        if self.on_move is not None:
+            self.on_move(job, state)
         if queue.on_next_change is not None:
             queue.changed()

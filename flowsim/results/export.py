@@ -22,6 +22,7 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
         {
             **heading,
             "seed": orjson.Fragment(str(record.seed)),
+            "scripts": record.scripts,
             "outcome": record.outcome,
             "stopReason": record.stop_reason,
             "endTime": record.end_time,
@@ -50,6 +51,7 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
                 | ({"result": row.result} if row.error is None else {"error": row.error})
                 for row in record.calls
             ],
+            "faults": [row._asdict() for row in record.faults],
         }
     )
 

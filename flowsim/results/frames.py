@@ -78,10 +78,18 @@ def errors(record: Record) -> pd.DataFrame:
     )
 
 
+def _plain(rows: Sequence[Sequence[Any]], **kinds: Any) -> pd.DataFrame:
+    return pd.DataFrame({name: _column(rows, i, kinds[name]) for i, name in enumerate(kinds)})
+
+
 def calls(record: Record) -> pd.DataFrame:
-    kinds = {"time": "int64", "target": "string", "call": "string", "result": object}
-    columns = enumerate({**kinds, "error": "string"}.items())
-    return pd.DataFrame({name: _column(record.calls, i, kind) for i, (name, kind) in columns})
+    return _plain(
+        record.calls, time="int64", target="string", call="string", result=object, error="string"
+    )
+
+
+def faults(record: Record) -> pd.DataFrame:
+    return _plain(record.faults, time="int64", target="string", fault="string", until="Int64")
 
 
 def jobs(record: Record) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from flowsim.results import export, text
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-TABLES = ("timeline", "jobs", "completion_order", "events", "calls", "errors")
+TABLES = ("timeline", "jobs", "completion_order", "events", "calls", "errors", "faults")
 
 
 def _table(name: str, doc: str) -> "cached_property[DataFrame]":
@@ -34,6 +34,7 @@ class Result:
     events = _table("events", "BullMQ's stream events that name a job, untrimmed.")
     calls = _table("calls", "A scenario's calls and actions, with their results.")
     errors = _table("errors", "Errors from processors, and finishes that BullMQ refused.")
+    faults = _table("faults", "Crashes, freezes, outages and other acts on workers.")
 
     def __init__(self, record: Record, unmet: Sequence[str] = ()) -> None:
         self._record = record
@@ -41,6 +42,7 @@ class Result:
         self.stop_reason = record.stop_reason
         self.end_time = record.end_time
         self.seed = record.seed
+        self.scripts = record.scripts
         self.unmet_expectations = list(unmet)
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ from itertools import islice
 
 import orjson
 
-from flowsim.record import CallRow, Record
+from flowsim.record import CallRow, FaultRow, Record
 from flowsim.results.tree import Forest
 from flowsim.times import readable
 
@@ -39,10 +39,12 @@ def report(record: Record, unmet: Sequence[str]) -> str:
     lines = list(islice(_Tree(record).lines(), _MOST_TREE_LINES + 1))
     if len(lines) > _MOST_TREE_LINES:
         lines[-1] = "… and more; the jobs table has them all"
-    if record.calls:
-        lines += ["", *map(_call_line, record.calls[:_MOST_CALLS])]
-        if len(record.calls) > _MOST_CALLS:
-            lines.append(f"… and {len(record.calls) - _MOST_CALLS:,} more calls")
+    acts: list[CallRow | FaultRow] = [*record.faults, *record.calls]
+    acts.sort(key=lambda row: row.time)
+    if acts:
+        lines += ["", *map(_act_line, acts[:_MOST_CALLS])]
+        if len(acts) > _MOST_CALLS:
+            lines.append(f"… and {len(acts) - _MOST_CALLS:,} more calls and faults")
     lines += ["", f"Outcome: {headline(record)}"]
     if record.stop_reason:
         lines.append(printable(record.stop_reason))
@@ -50,7 +52,10 @@ def report(record: Record, unmet: Sequence[str]) -> str:
     return "\n".join(lines).lstrip("\n")
 
 
-def _call_line(row: CallRow) -> str:
+def _act_line(row: CallRow | FaultRow) -> str:
+    if isinstance(row, FaultRow):
+        until = "" if row.until is None else f", until {readable(row.until)}"
+        return f"{readable(row.time)}: {row.fault} of {_clipped(row.target)}{until}"
     answer = f"error: {row.error}" if row.error is not None else orjson.dumps(row.result).decode()
     return f"{readable(row.time)}: {_clipped(row.target)}.{row.call}() → {_clipped(answer)}"
 

@@ -1,32 +1,26 @@
 """Plays a scenario's `behaviors` in place of processors."""
 
-import re
-from collections.abc import Callable, Sequence
-from fnmatch import translate
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from flowsim.client.adding import add_flows
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
-from flowsim.client.tracker import JobTrace
+from flowsim.client.job import Job
 from flowsim.errors import BullMQError, UnrecoverableError, WaitingChildrenError
+from flowsim.globs import glob, is_glob
 from flowsim.scenario.calls import record_call
 from flowsim.scenario.copies import expand
-from flowsim.scenario.expectations import is_glob
 from flowsim.simulation.attempt import Attempt, Work
 from flowsim.simulation.world import World
 
-_DEFAULT_FAILURE = "simulated failure"
+DEFAULT_FAILURE = "simulated failure"
+_ROUND_TRIP = object()
 
 
 class Error(Exception):
     """What a behavior fails with, named like Node's in a job's stacktrace."""
-
-
-def _glob(pattern: str | None) -> Callable[[str], object]:
-    if pattern is None:
-        return lambda _text: True
-    # A name such as `[red]` also matches itself.
-    return re.compile(f"{translate(pattern)}|{re.escape(pattern)}\\Z").match
 
 
 class Behaviors:
@@ -41,7 +35,7 @@ class Behaviors:
             match = behavior.get("match", {})
             patterns = match.get("name"), match.get("queueName"), match.get("jobId")
             if any(pattern and is_glob(pattern) for pattern in patterns):
-                self._globs.append((position, [_glob(pattern) for pattern in patterns]))
+                self._globs.append((position, [glob("*" if p is None else p) for p in patterns]))
             else:
                 self._exact.setdefault(patterns, position)
         self._shapes = sorted({tuple(part is not None for part in key) for key in self._exact})
@@ -53,19 +47,15 @@ class Behaviors:
             return otherwise
 
         def start(attempt: Attempt) -> None:
-            job = attempt.job
-            behavior = self._match(attempt.lease.job)
+            behavior = self.match(attempt.lease.job.name, attempt.job.queueName, attempt.job.id)
             if behavior is None:
-                return otherwise(attempt)
-            for name in behavior.get("calls", ()):
-                record_call(self._world, job.id, name, getattr(job, name))
-            duration = behavior.get("duration", 0)
-            return attempt.after(duration, lambda _: self._end(attempt, behavior, processor))
+                otherwise(attempt)
+            else:
+                _follow(self._play(attempt, behavior, processor), attempt)
 
         return start
 
-    def _match(self, job: JobTrace) -> Json | None:
-        name, queue, job_id = job.name, job.queue.name, job.id
+    def match(self, name: str, queue: str, job_id: str) -> Json | None:
         first = len(self._behaviors)
         for by_name, by_queue, by_id in self._shapes:
             key = name if by_name else None, queue if by_queue else None, job_id if by_id else None
@@ -77,36 +67,57 @@ class Behaviors:
                 return self._behaviors[position]
         return self._behaviors[first] if first < len(self._behaviors) else None
 
-    def _end(self, attempt: Attempt, behavior: Json, processor: Work | None) -> None:
+    def _play(self, attempt: Attempt, behavior: Json, processor: Work | None) -> Iterator[Any]:
+        """Yields each wait: a duration, or _ROUND_TRIP."""
+        job, trace = attempt.job, attempt.lease.job
+        for name in behavior.get("calls", ()):
+            yield _ROUND_TRIP
+            record_call(self._world, job.id, name, getattr(job, name))
+        if "duration" in behavior:
+            yield behavior["duration"]
         if "addChildren" in behavior:
+            if (trace.index, trace.lives) not in self._have_added:
+                yield _ROUND_TRIP
+                self._have_added.add((trace.index, trace.lives))
+                self._add_children(job, behavior["addChildren"])
+            yield _ROUND_TRIP
             try:
-                self._add_children(attempt, behavior["addChildren"])
-                parked = attempt.job.moveToWaitingChildren(attempt.lease.token)
-            except BullMQError as error:
-                return attempt.fail(error)
-            if parked:
-                return attempt.fail(WaitingChildrenError())
+                if job.moveToWaitingChildren(attempt.lease.token):
+                    raise WaitingChildrenError
+            except (BullMQError, WaitingChildrenError) as error:
+                attempt.fail(error)
+                return
         if _fails(attempt, behavior):
             kind = UnrecoverableError if behavior.get("unrecoverable") else Error
-            return attempt.fail(kind(behavior.get("fail", _DEFAULT_FAILURE)))
-        return processor(attempt) if processor else attempt.complete(behavior.get("returns"))
+            attempt.fail(kind(behavior.get("fail", DEFAULT_FAILURE)))
+        elif processor:
+            processor(attempt)
+        else:
+            attempt.complete(behavior.get("returns"))
 
-    def _add_children(self, attempt: Attempt, templates: list[Json]) -> None:
-        job = attempt.lease.job
-        if (job.index, job.lives) in self._have_added:
-            return
-        self._have_added.add((job.index, job.lives))
-        parent = {"id": job.id, "queue": attempt.job.queueQualifiedName}
+    def _add_children(self, job: Job, templates: list[Json]) -> None:
+        parent = {"id": job.id, "queue": job.queueQualifiedName}
         adopted = [
             {**node, "opts": {**node.get("opts", {}), "parent": parent}} for node in templates
         ]
         add_flows(self._world.connection, DEFAULT_PREFIX, expand(adopted), {})
 
 
+def _follow(waits: Iterator[Any], attempt: Attempt) -> None:
+    wait = next(waits, None)
+    if wait is _ROUND_TRIP:
+        attempt.after_round_trip(partial(_follow, waits))
+    elif wait is not None:
+        attempt.after(wait, partial(_follow, waits))
+
+
+def may_fail(behavior: Json) -> bool:
+    given = behavior.keys() & {"fail", "failAttempts", "failRate"}
+    return bool(given or behavior.get("unrecoverable"))
+
+
 def _fails(attempt: Attempt, behavior: Json) -> bool:
-    if not (
-        behavior.keys() & {"fail", "failAttempts", "failRate"} or behavior.get("unrecoverable")
-    ):
+    if not may_fail(behavior):
         return False
     if "failAttempts" in behavior and attempt.job.attemptsMade >= behavior["failAttempts"]:
         return False

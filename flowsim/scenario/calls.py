@@ -2,18 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
+from flowsim.client.codec import Json
 from flowsim.client.job import Job
+from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError
 from flowsim.record import CallRow
+from flowsim.scenario.pools import Pool
+from flowsim.simulation.handles import Worker
+from flowsim.simulation.simulation import Simulation
 from flowsim.simulation.world import World
 from flowsim.validation import Fault, check_arguments, suggest
 
 
-@cache
-def methods(kind: type) -> dict[str, Callable[..., Any]]:
+def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
     return {
         name: member
         for name, member in vars(kind).items()
@@ -21,16 +24,38 @@ def methods(kind: type) -> dict[str, Callable[..., Any]]:
     }
 
 
-def check_call(kind: type, name: str, args: Sequence[Any]) -> None:
-    """Raises a Fault whose place starts with `call` or `args`."""
-    known = methods(kind)
+_CALLS: dict[type, dict[str, Callable[..., Any]]] = {
+    Job: _public_methods(Job),
+    Queue: _public_methods(Queue),
+    Worker: _public_methods(Worker),
+    Pool: {"scale": Pool.scale},
+    Simulation: {"outage": Simulation.outage},
+}
+
+
+def target_kind(action: Json) -> type:
+    targets = [key for key in ("job", "worker", "workerOf") if key in action]
+    if len(targets) > 1 or (targets == ["worker"] and "queue" in action):
+        raise Fault((), "an action has one target: a `job`, a `queue`, a `worker` or `workerOf`.")
+    if targets == ["job"]:
+        return Job
+    if targets:
+        return Pool if targets == ["worker"] and action["call"] in _CALLS[Pool] else Worker
+    if "queue" in action:
+        return Queue
+    if action["call"] not in _CALLS[Simulation]:
+        raise Fault((), "every call but `outage` needs a target. Add `job`, `queue` or `worker`.")
+    return Simulation
+
+
+def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:
+    """The validated arguments, or a Fault whose place starts with `call` or `args`."""
+    known = _CALLS[kind]
     if name not in known:
-        target = kind.__name__.lower()
-        raise Fault(
-            ("call",), f"flowsim has no call {name!r} on a {target}. {suggest(name, known)}"
-        )
+        hint = suggest(name, [*known, *(_CALLS[Pool] if kind is Worker else ())])
+        raise Fault(("call",), f"flowsim has no call {name!r} on a {kind.__name__.lower()}. {hint}")
     try:
-        check_arguments(known[name], [None, *args], {})
+        return list(check_arguments(known[name], [None, *args], {}).args[1:])
     except Fault as fault:
         names = list(inspect.signature(known[name]).parameters)[1:]
         inner = (names.index(str(fault.place[0])), *fault.place[1:]) if fault.place else ()

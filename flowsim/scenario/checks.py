@@ -13,11 +13,11 @@ from flowsim.client.queue import Queue
 from flowsim.client.refusals import check_options, check_size
 from flowsim.client.trees import check_data, validate_trees
 from flowsim.errors import BullMQError
-from flowsim.scenario.calls import check_call
+from flowsim.globs import glob, is_glob
+from flowsim.scenario.calls import check_call, target_kind
 from flowsim.scenario.copies import Declarations
-from flowsim.scenario.expectations import is_glob
 from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
-from flowsim.simulation.handles import Worker
+from flowsim.scenario.pools import Pool, pool_name, worker_names
 from flowsim.validation import Fault, suggest, validate
 
 _LISTS = ("flows", "workers", "behaviors", "actions")
@@ -29,19 +29,6 @@ def _under(*place: str | int) -> Iterator[None]:
         yield
     except Fault as fault:
         raise fault.under(*place) from None
-
-
-def worker_names(workers: Json) -> list[str | None]:
-    """A name for each copy, or None where flowsim chooses."""
-    name = workers.get("name")
-    if "count" not in workers:
-        return [name]
-    return [name and f"{name}-{number}" for number in range(1, workers["count"] + 1)]
-
-
-def group_name(workers: Json) -> str | None:
-    name: str | None = workers.get("name") or workers.get("opts", {}).get("name")
-    return name
 
 
 def check_scenario(source: Any, processed_queues: Collection[str]) -> Json:
@@ -86,10 +73,10 @@ class _Checks:
         expect = scenario.get("expect", {})
         for reference in expect.get("jobs", {}):
             with _under("expect", "jobs", reference):
-                self._expected_job(reference)
+                self._some_job(reference)
         for index, reference in enumerate(expect.get("order", [])):
             with _under("expect", "order", index):
-                self._expected_job(reference)
+                self._some_job(reference)
 
     @cached_property
     def _jobs(self) -> Declarations:
@@ -147,11 +134,11 @@ class _Checks:
             if total > MAX_WORKERS:
                 problem = f"this makes {total:,} workers, and the limit is {MAX_WORKERS:,}."
                 raise Fault(("workers", index), f"{problem} Raise `concurrency` instead.")
-            for name in filter(None, worker_names(workers)):
+            for name in filter(None, dict.fromkeys([pool_name(workers), *worker_names(workers)])):
                 if name in names:
                     raise Fault(("workers", index, "name"), f"{name!r} is taken. Choose another.")
                 names.add(name)
-        self._worker_names = [*sorted(names), *filter(None, map(group_name, self._all_workers))]
+        self._worker_names = names
         served = [workers["queueName"] for workers in self._all_workers]
         for queue in self._processed_queues:
             if queue not in served:
@@ -177,21 +164,37 @@ class _Checks:
         self._job(node, has_parent=True)
 
     def _action(self, action: Json) -> None:
-        targets = [key for key in ("job", "worker", "queue") if key in action]
-        if not targets or ("worker" in targets and len(targets) > 1):
-            raise Fault((), "an action needs one target: `job`, `queue` or `worker`.")
-        kind = {"job": Job, "worker": Worker, "queue": Queue}[targets[0]]
-        check_call(kind, action["call"], action.get("args", []))
+        kind = target_kind(action)
+        action["args"] = check_call(kind, action["call"], action.get("args", []))
         if "prefix" in action and kind is not Queue:
             raise Fault(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
-        with _under(targets[0]):
-            if kind is Worker and action["worker"] not in self._worker_names:
-                name = action["worker"]
-                raise Fault((), f"no worker is named {name!r}. {suggest(name, self._worker_names)}")
-            if kind is Queue:
+        if "when" in action:
+            if "at" in action:
+                raise Fault(("at",), "an action comes `at` a time or `when`, not both. Keep one.")
+            with _under("when"):
+                self._when(action["when"])
+        if "worker" in action:
+            pools = list(filter(None, map(pool_name, self._all_workers)))
+            names = pools if kind is Pool else self._worker_names
+            if (name := action["worker"]) not in names:
+                hint = suggest(name, sorted(names))
+                raise Fault(("worker",), f"no entry of `workers` has the name {name!r}. {hint}")
+        if kind is Queue:
+            with _under("queue"):
                 self._queue_target(action)
-            if kind is Job and self._is_closed:
-                self._job_target(action["job"], action.get("queue"))
+        for key in ("job", "workerOf"):
+            if key in action and self._is_closed:
+                with _under(key):
+                    self._job_target(action[key], action.get("queue"))
+
+    def _when(self, when: Json) -> None:
+        for key in ("job", "parent"):
+            if key in when:
+                with _under(key):
+                    self._some_job(when[key])
+        if "queue" in when:
+            with _under("queue"):
+                self._queue_target(dict(when))
 
     def _queue_target(self, action: Json) -> None:
         name = action["queue"]
@@ -219,11 +222,16 @@ class _Checks:
             remedy = f"Use an id, such as {example!r}." if example else "Give the one a jobId."
             raise Fault((), f"several jobs are named {reference!r}. {remedy}")
 
-    def _expected_job(self, reference: str) -> None:
+    def _some_job(self, reference: str) -> None:
         jobs = self._jobs
         if not self._is_closed or reference in jobs.by_name or jobs.with_id(reference):
             return
-        if not is_glob(reference):
+        # A glob may fit the suffix of a copy, so it is refused only where there are none.
+        declared = [job for named in jobs.by_name.values() for job in named]
+        fits = glob(reference)
+        if not is_glob(reference) or not any(
+            fits(job.name) or (job.job_id and (job.counts or fits(job.job_id))) for job in declared
+        ):
             raise self._never_added(reference)
 
     def _never_added(self, reference: str) -> Fault:

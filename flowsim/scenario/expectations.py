@@ -1,17 +1,13 @@
 """Compares a run with a scenario's `expect`."""
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
 
 from flowsim.client.codec import Json, from_json, to_json
+from flowsim.globs import glob
 from flowsim.record import JobRow, Record
 from flowsim.times import readable
-
-
-def is_glob(pattern: str) -> bool:
-    return any(character in pattern for character in "*?[")
 
 
 def unmet_expectations(expect: Json, record: Record) -> list[str]:
@@ -39,15 +35,10 @@ class _Jobs:
             for index, job in enumerate(self._rows):
                 self._by_id.setdefault(job.id, []).append(index)
                 self._by_name.setdefault(job.name, []).append(index)
-        return (
-            self._by_id.get(reference)
-            or self._by_name.get(reference)
-            or [
-                index
-                for index, job in enumerate(self._rows)
-                if fnmatchcase(job.id, reference) or fnmatchcase(job.name, reference)
-            ]
-        )
+        if found := self._by_id.get(reference) or self._by_name.get(reference):
+            return found
+        fits = glob(reference)
+        return [index for index, job in enumerate(self._rows) if fits(job.id) or fits(job.name)]
 
 
 def _whole_run(expect: Json, record: Record) -> Iterator[str]:

@@ -23,6 +23,7 @@ from flowsim.validation import adapter, closed, one_of
 
 MAX_WORKERS = 100_000
 
+WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 EndState = Literal[State, "removed"]
 
 
@@ -50,7 +51,7 @@ class Workers(TypedDict, total=False):
     queueName: Required[QueueName]
     opts: WorkerOptions
     name: str
-    count: Annotated[int, Field(ge=0, le=MAX_WORKERS)]
+    count: WorkerCount
     at: Time
 
 
@@ -79,16 +80,30 @@ class Behavior(TypedDict, total=False):
 
 
 @closed
+class When(TypedDict, total=False):
+    """The `nth` time that a job enters a state. `job` and `parent` are globs for ids or names."""
+
+    becomes: Required[EndState]
+    job: str
+    parent: str
+    queue: QueueName
+    nth: PositiveCount
+    after: Time
+
+
+@closed
 class Action(TypedDict, total=False):
-    """A BullMQ method, called at a time on a job, a queue or a worker."""
+    """A call on a job, a queue or a worker, or a fault, `at` a time or `when` something happens."""
 
     at: Time
+    when: When
     call: Required[str]
     args: list[Any]
     job: str
     queue: QueueName
     prefix: Prefix
     worker: str
+    workerOf: str
 
 
 @closed
@@ -135,6 +150,7 @@ class Scenario(_Header, total=False):
     description: str
     seed: int
     until: Time
+    latency: Time
     patience: Patience
     flows: list[Any]
     workers: list[Workers]

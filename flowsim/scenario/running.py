@@ -1,9 +1,9 @@
 """Runs a scenario from a file or a dict."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from flowsim.client.codec import Json
 from flowsim.errors import InputError
@@ -17,28 +17,32 @@ from flowsim.simulation.attempt import Processor, processor_work
 from flowsim.simulation.simulation import Simulation
 from flowsim.simulation.snapshot import take_record
 from flowsim.simulation.world import collecting_rarely
-from flowsim.validation import Fault
+from flowsim.validation import Fault, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _MOST_CHARACTERS_TO_SEARCH = 5_000_000
 
 
-def run(
-    scenario: Source,
-    *,
-    seed: int | None = None,
-    engine: str = "memory",
-    processors: Mapping[str, Processor] | None = None,
-    progress: bool = True,
-) -> Result:
+class Options(TypedDict, total=False):
+    """How to run a scenario. All but `processors` are as for Simulation."""
+
+    seed: int | None
+    engine: str
+    bullmq: str | Path | None
+    progress: bool
+    # Python functions for the workers of some queues, by queue name.
+    processors: Mapping[str, Processor] | None
+
+
+def run(scenario: Source, **options: Unpack[Options]) -> Result:
     """Run a scenario to its end, or to its `until`, and compare it with its `expect`.
 
-    `processors` gives Python functions for the workers of some queues, by queue name.
+    The options are `seed`, `engine`, `bullmq`, `progress` and `processors`.
     """
     with collecting_rarely():
-        valid, simulation = _prepare(scenario, seed, engine, processors or {}, progress)
-        with simulation:
+        valid = read_scenario(scenario, list(options.get("processors") or ()))
+        with _staged(valid, options) as simulation:
             if "until" in valid:
                 simulation.run_until(valid["until"])
             else:
@@ -47,42 +51,31 @@ def run(
         return Result(record, unmet_expectations(valid.get("expect", {}), record))
 
 
-def load(
-    scenario: Source,
-    *,
-    seed: int | None = None,
-    engine: str = "memory",
-    processors: Mapping[str, Processor] | None = None,
-    progress: bool = True,
-) -> Simulation:
+def load(scenario: Source, **options: Unpack[Options]) -> Simulation:
     """A scenario as a Simulation at time 0, to step through. `until` and `expect` are unused."""
     with collecting_rarely():
-        return _prepare(scenario, seed, engine, processors or {}, progress)[1]
+        return _staged(read_scenario(scenario, list(options.get("processors") or ())), options)
 
 
-def _prepare(
-    source: Source,
-    seed: int | None,
-    engine: str,
-    processors: Mapping[str, Processor],
-    progress: bool,
-) -> tuple[Json, Simulation]:
-    works = {queue: processor_work(processor) for queue, processor in processors.items()}
-    if isinstance(source, str | os.PathLike):
-        scenario = _read(Path(source), list(works))
-    else:
-        scenario = check_scenario(dict(source) if isinstance(source, Mapping) else source, works)
-    simulation = Simulation(
-        seed=scenario.get("seed", 0) if seed is None else seed,
-        engine=engine,
-        patience=scenario.get("patience", 1),
-        progress=progress,
-    )
-    stage(simulation._world, scenario, works)
-    return scenario, simulation
+def _staged(scenario: Json, options: Options) -> Simulation:
+    for name in options:
+        if name not in Options.__annotations__:
+            raise InputError(f"unknown option {name!r}. {suggest(name, Options.__annotations__)}")
+    settings: Json = {
+        key: scenario[key] for key in ("seed", "latency", "patience") if key in scenario
+    }
+    settings |= {name: value for name, value in options.items() if value is not None}
+    works = {queue: processor_work(p) for queue, p in settings.pop("processors", {}).items()}
+    simulation = Simulation(**settings)
+    stage(simulation, scenario, works)
+    return simulation
 
 
-def _read(path: Path, processed_queues: list[str]) -> Json:
+def read_scenario(source: Source, processed_queues: Sequence[str] = ()) -> Json:
+    if not isinstance(source, str | os.PathLike):
+        plain = dict(source) if isinstance(source, Mapping) else source
+        return check_scenario(plain, processed_queues)
+    path = Path(source)
     try:
         text = read_text(path)
         return check_scenario(parse(text, path), processed_queues)

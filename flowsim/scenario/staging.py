@@ -1,7 +1,7 @@
 """Puts a validated scenario's flows, workers and actions on a world's clock."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,45 +12,42 @@ from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError, InputError
 from flowsim.record import CallRow
 from flowsim.scenario.behaviors import Behaviors
-from flowsim.scenario.calls import record_call
-from flowsim.scenario.checks import group_name, worker_names
+from flowsim.scenario.calls import record_call, target_kind
 from flowsim.scenario.copies import expand
+from flowsim.scenario.pools import Pool, pool_name
 from flowsim.simulation.attempt import Work
 from flowsim.simulation.chance import draw, quantile
 from flowsim.simulation.handles import Worker
-from flowsim.simulation.worker import WorkerProcess
+from flowsim.simulation.simulation import Simulation
 from flowsim.simulation.world import World
 
 
-def stage(world: World, scenario: Json, processors: Mapping[str, Work]) -> None:
+def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Work]) -> None:
     """Timers for one instant fire in order: flows, workers, actions, then workers' own."""
-    _stage_flows(world, scenario["flows"])
-    groups = _stage_workers(world, scenario, processors)
+    world = simulation._world
+    for time, flow in timed_flows(scenario["flows"], world.seed):
+        world.clock.at(time, partial(world.when_reachable, partial(_add_flow, world, flow)))
+    pools = _stage_workers(world, scenario, processors)
     for action in scenario["actions"]:
-        if "worker" in action:
-            name = action["worker"]
-            act = partial(
-                _act_on_workers, groups[name] if name in groups else [world.workers[name]], action
-            )
+        act = partial(_act, simulation, pools, action)
+        if "when" in action:
+            world.triggers.add(lambda _job, act=act: act(), **action["when"])  # type: ignore[misc]
         else:
-            act = partial(_act, world, action)
-        world.clock.at(action.get("at", 0), act)
+            world.clock.at(action.get("at", 0), act)
 
 
-def _stage_flows(world: World, flows: list[Json]) -> None:
+def timed_flows(flows: list[Json], seed: int) -> Iterator[tuple[int, Json]]:
     seen: Counter[str] = Counter()
     for flow in flows:
         label = f"{flow['queueName']}\n{flow.get('opts', {}).get('jobId') or flow['name']}"
         seen[label] += 1
         time, every = flow.get("at", 0), flow.get("every", 0)
         for number, copy in enumerate(expand([flow])):
-            world.clock.at(time, partial(_add_flow, world, copy))
+            yield time, copy
             if isinstance(every, int):
                 time += every
             else:
-                time += quantile(
-                    every, draw(world.seed, f"every\n{number}\n{seen[label]}\n{label}")
-                )
+                time += quantile(every, draw(seed, f"every\n{number}\n{seen[label]}\n{label}"))
 
 
 def _add_flow(world: World, flow: Json) -> None:
@@ -61,41 +58,50 @@ def _add_flow(world: World, flow: Json) -> None:
         world.calls.append(CallRow(world.clock.now, root.id, "add", None, str(error)))
 
 
-def _stage_workers(
-    world: World, scenario: Json, processors: Mapping[str, Work]
-) -> dict[str, list[WorkerProcess]]:
+def _stage_workers(world: World, scenario: Json, processors: Mapping[str, Work]) -> dict[str, Pool]:
     behaviors = Behaviors(world, scenario["behaviors"])
-    groups: dict[str, list[WorkerProcess]] = {}
-    made: dict[int, list[WorkerProcess]] = {}
+    pools: dict[int, Pool] = {}
     # Named workers are made first, so that no default name takes theirs.
-    for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: "name" not in w[1]):
-        queue, opts = workers["queueName"], workers.get("opts", {})
-        work = behaviors.work(processors.get(queue))
-        made[index] = [world.add_worker(name, queue, opts, work) for name in worker_names(workers)]
+    for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: not pool_name(w[1])):
+        pools[index] = Pool(world, workers, behaviors.work(processors.get(workers["queueName"])))
     for index, workers in enumerate(scenario["workers"]):
-        if name := group_name(workers):
-            groups.setdefault(name, []).extend(made[index])
         if workers.get("opts", {}).get("autorun", True):
-            world.clock.at(workers.get("at", 0), partial(_start_workers, made[index]))
-    return groups
+            world.clock.at(workers.get("at", 0), pools[index].start)
+    return {pool.name: pool for pool in pools.values() if pool.name}
 
 
-def _start_workers(group: list[WorkerProcess]) -> None:
-    for worker in group:
-        if not worker.paused:
-            worker.run()
+def _act(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> None:
+    world, name, args = simulation._world, action["call"], action.get("args", ())
+    kind = target_kind(action)
+    if kind is Simulation:
+        getattr(simulation, name)(*args)
+    elif kind is Pool:
+        getattr(pools[action["worker"]], name)(*args)
+    elif kind is Worker:
+        for worker in _workers(simulation, pools, action):
+            getattr(worker, name)(*args)
+    else:
+
+        def call() -> Any:
+            return getattr(_target(world, action), name)(*args)
+
+        target = action.get("job") or action["queue"]
+        world.when_reachable(partial(record_call, world, target, name, call))
 
 
-def _act_on_workers(group: list[WorkerProcess], action: Json) -> None:
-    for worker in group:
-        getattr(Worker(worker), action["call"])(*action.get("args", ()))
-
-
-def _act(world: World, action: Json) -> None:
-    def call() -> Any:
-        return getattr(_target(world, action), action["call"])(*action.get("args", ()))
-
-    record_call(world, action.get("job") or action["queue"], action["call"], call)
+def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> list[Worker]:
+    try:
+        if "workerOf" in action:
+            return [simulation.worker_of(action["workerOf"], action.get("queue"))]
+        if action["worker"] in pools:
+            return pools[action["worker"]].workers
+        return [simulation.worker(action["worker"])]
+    except InputError as error:  # there is none yet, which is a result and not a bad scenario
+        target = action.get("workerOf") or action["worker"]
+        simulation._world.calls.append(
+            CallRow(simulation.now, target, action["call"], None, str(error))
+        )
+        return []
 
 
 def _target(world: World, action: Json) -> object:

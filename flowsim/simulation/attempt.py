@@ -3,12 +3,13 @@
 import inspect
 import traceback
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flowsim.client.awaitable import AsyncJob
 from flowsim.client.job import Job
 from flowsim.errors import InputError
-from flowsim.simulation.chance import draw, quantile
+from flowsim.simulation.chance import draw_for_start, quantile
 from flowsim.simulation.clock import Timer
 from flowsim.simulation.event_loop import stops_the_run
 from flowsim.simulation.locks import Lease
@@ -38,14 +39,20 @@ class Attempt:
 
     def draw(self, purpose: str) -> float:
         """A draw from this start of this job's own stream."""
-        return draw(self.worker.world.seed, f"{purpose}\n{self.lease.start}\n{self.lease.job.key}")
+        return draw_for_start(self.worker.world.seed, self.lease.job.key, self.lease.start, purpose)
 
     def after(self, duration: Any, then: Callable[["Attempt"], None]) -> None:
         """Go on after a validated duration."""
         delay = duration if type(duration) is int else quantile(duration, self.draw("duration"))
         self.timer = self.worker.world.clock.after(delay, lambda: self.resume(then))
 
+    def after_round_trip(self, then: Callable[["Attempt"], None]) -> None:
+        self.worker.round_trip(partial(self.resume, then))
+
     def resume(self, work: Callable[["Attempt"], None]) -> None:
+        if self.worker.frozen:
+            self.worker.hold(partial(self.resume, work))
+            return
         tracker = self.worker.world.connection.tracker
         tracker.generation = self.lease.job.generation + 1
         try:
@@ -76,6 +83,8 @@ def processor_work(processor: Callable[..., Any]) -> Work:
         attempt.fail(error, "".join(traceback.format_exception(None, error, users_frames)))
 
     def call(attempt: Attempt) -> None:
+        if attempt.worker.world.network.is_down:  # a plain function cannot wait part way
+            return attempt.after_round_trip(call)
         try:
             value = processor(*(attempt.job, attempt.job.token)[:arity])
         except BaseException as error:

@@ -26,6 +26,10 @@ def draw(seed: int, purpose: str) -> float:
     return (int.from_bytes(digest) + 0.5) / 2**48
 
 
+def draw_for_start(seed: int, job_key: str, start: int, purpose: str) -> float:
+    return draw(seed, f"{purpose}\n{start}\n{job_key}")
+
+
 @closed
 class Fixed(TypedDict):
     distribution: Literal["fixed"]

@@ -44,6 +44,7 @@ class Clock:
         self._on_advance = on_advance
         self._env = simpy.Environment()
         self._due: deque[Timer] = deque()  # set for this very instant, and so spared the heap
+        self._urgent: deque[Timer] = deque()
         self._next_time = inf  # of SimPy's next event
 
     def after(self, delay: int, action: Callable[[], object]) -> Timer:
@@ -60,10 +61,15 @@ class Clock:
     def at(self, time: int, action: Callable[[], object]) -> Timer:
         return self.after(max(time - self.now, 0), action)
 
+    def next(self, action: Callable[[], object]) -> None:
+        """Act before all ordinary timers."""
+        self.pending += 1
+        self._urgent.append(Timer(self, self.now, action))
+
     def step(self, last: float) -> bool:
         """Fire the next timer, unless it is set for after `last`."""
-        if self._due and self._next_time > self.now:
-            self._due.popleft().fire()
+        if self._urgent or (self._due and self._next_time > self.now):
+            (self._urgent or self._due).popleft().fire()
             return True
         if self._next_time > last:
             return False

@@ -15,9 +15,10 @@ Callback = tuple[asyncio.Handle, Callable[..., object], tuple[Any, ...], Context
 
 
 class Owner:
-    """The process that some async code runs in. Once it is dead, none of that code runs."""
+    """The process that some async code runs in. While it is dead or frozen, none does."""
 
     alive = True
+    frozen = False
 
 
 _owner: ContextVar[tuple[Owner, int]] = ContextVar("flowsim_owner")
@@ -50,7 +51,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._clock = clock
         self._on_wake = on_wake
         self._ready: list[Callback] = []
-        self._frozen: list[Callback] = []  # of dead owners
+        self._held: dict[Owner, list[Callback]] = {}
         self._timers: dict[asyncio.TimerHandle, tuple[Timer, Owner]] = {}
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._fatal: BaseException | None = None
@@ -65,11 +66,16 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         for handle in [handle for handle, (_, its) in self._timers.items() if its is owner]:
             self._timers.pop(handle)[0].cancel()
 
+    def release(self, owner: Owner) -> None:
+        """Run what came due while the owner was frozen."""
+        for callback in self._held.pop(owner, ()):
+            self._enqueue(callback)
+
     def close(self) -> None:
         """Cancel the tasks that are left, so that their `finally` blocks run now."""
         self._closing = True
-        self._ready += self._frozen
-        self._frozen = []
+        for owner in list(self._held):
+            self.release(owner)
         for _ in range(_MOST_ROUNDS_OF_CLEANUP):
             if not self._tasks:
                 break
@@ -170,8 +176,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
                 owner, generation = context.get(_owner, (None, 0))
                 if handle.cancelled():
                     continue
-                if owner is not None and not owner.alive and not self._closing:
-                    self._frozen.append((handle, callback, args, context))
+                if owner is not None and (owner.frozen or not owner.alive) and not self._closing:
+                    self._held.setdefault(owner, []).append((handle, callback, args, context))
                     continue
                 self._on_wake(generation)
                 try:

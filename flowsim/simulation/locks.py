@@ -5,7 +5,7 @@ renewed in time is taken for ever, and is cut back to the time that it would rea
 when renewal stops. So a job that runs for a week costs no more than a short one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flowsim.client.processing import Processing
@@ -70,23 +70,33 @@ class Locks:
 
     def finished(self, lease: Lease) -> None:
         """Note that a script has released the lock."""
-        if not lease.for_ever:
+        if not lease.for_ever and lease.job.starts == lease.start:
             self._stalls.forget(lease.job)
 
     def abandon(self, lease: Lease) -> None:
         """Stop renewing a lock that may still be held."""
-        now, renewed_at, expiry = self._clock.now, lease.set_at, lease.expiry
         if lease.for_ever:
+            now, lease.for_ever = self._clock.now, False
             last_tick = next_tick(self.timer_started_at, self._period, now) - self._period
             if last_tick >= self._next_renewal(lease):
-                renewed_at, expiry = last_tick, last_tick + self._duration
-            self._calls.extend_locks([lease.job.id], [lease.token], max(expiry - now, 1))
+                lease.set_at, lease.expiry = last_tick, last_tick + self._duration
+            self._calls.extend_locks([lease.job.id], [lease.token], max(lease.expiry - now, 1))
+        self._watch(lease)
+
+    def resume(self, leases: Iterable[Lease], stopped_at: int) -> None:
+        """Renew again after a break. A tick that fell in the break comes now."""
+        if next_tick(self.timer_started_at, self._period, stopped_at) <= self._clock.now:
+            self.timer_started_at = self._clock.now
+        for lease in leases:
+            self._renew_if_in_time(lease)
+
+    def _watch(self, lease: Lease) -> None:
         if lease.job.starts != lease.start:
-            return
-        if lease.job.state != "active":
+            return  # a later start has the job now
+        if lease.job.state == "active" and not lease.for_ever:
+            self._stalls.endanger(lease.job, lease.set_at, lease.expiry)
+        else:
             self._stalls.forget(lease.job)
-        elif lease.for_ever:
-            self._stalls.endanger(lease.job, renewed_at, expiry)
 
     def _next_renewal(self, lease: Lease) -> int:
         """Each tick renews the locks that are at least one period old."""
@@ -96,8 +106,6 @@ class Locks:
     def _renew_if_in_time(self, lease: Lease) -> None:
         keeps_up = self._renews and self._period < self._duration
         if keeps_up and self._next_renewal(lease) < lease.expiry:
-            self._calls.extend_locks([lease.job.id], [lease.token], FOR_EVER)
-            lease.for_ever = True
-            self._stalls.forget(lease.job)
-        else:
-            self._stalls.endanger(lease.job, lease.set_at, lease.expiry)
+            lost = self._calls.extend_locks([lease.job.id], [lease.token], FOR_EVER)
+            lease.for_ever = not lost
+        self._watch(lease)

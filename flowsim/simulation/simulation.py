@@ -1,16 +1,20 @@
 """The step-by-step interface."""
 
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.connection import DEFAULT_PREFIX, Connection
 from flowsim.client.flow_producer import FlowProducer, JobNode
 from flowsim.client.job import Job
 from flowsim.client.options import (
     FlowJob,
     FlowOptions,
+    PositiveCount,
+    PositiveTime,
     Prefix,
     QueueName,
     QueueOptions,
@@ -18,6 +22,7 @@ from flowsim.client.options import (
     WorkerOptions,
 )
 from flowsim.client.queue import Queue
+from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.engine import open_engine
 from flowsim.errors import InputError
 from flowsim.results.result import Result
@@ -35,8 +40,9 @@ Patience = Annotated[float, Field(gt=0)]
 class Simulation:
     """A simulated Redis with BullMQ's scripts, a virtual clock, and the workers that you add.
 
-    Time passes only in the `run` methods. `patience` scales how long a run may go on without
-    getting anywhere before it is stopped as endless.
+    Time passes only in the `run` methods. `bullmq` is the path of a Node package to take the
+    scripts from, and `latency` is the time of a round trip to Redis. `patience` scales how long
+    a run may go on without getting anywhere before it is stopped as endless.
     """
 
     @checked
@@ -45,11 +51,15 @@ class Simulation:
         *,
         seed: int = 0,
         engine: str = "memory",
+        bullmq: str | Path | None = None,
+        latency: Time = 0,
         patience: Patience = 1,
         progress: bool = True,
     ) -> None:
-        self._world = World(open_engine(engine), seed, patience, progress)
-        self.flow_producer = FlowProducer(self._world.connection, DEFAULT_PREFIX)
+        scripts = installed_scripts() if bullmq is None else node_scripts(Path(bullmq))
+        connection = Connection(open_engine(engine), scripts)
+        self._world = World(connection, seed, milliseconds(latency), patience, progress)
+        self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX)
 
     def __repr__(self) -> str:
         jobs, workers = len(self._world.connection.tracker.jobs), len(self._world.workers)
@@ -100,13 +110,13 @@ class Simulation:
         process = self._world.add_worker(name, queue, valid_opts, work)
         if valid_opts.get("autorun", True):
             process.run()
-        return Worker(process)
+        return Worker(self._world, process.name)
 
     @checked
     def worker(self, name: str) -> Worker:
         if name not in self._world.workers:
             raise InputError(f"no worker is named {name!r}. {suggest(name, self._world.workers)}")
-        return Worker(self._world.workers[name])
+        return Worker(self._world, name)
 
     @checked
     def queue(
@@ -129,6 +139,50 @@ class Simulation:
         with collecting_rarely():
             return Result(take_record(self._world))
 
+    @checked
+    def worker_of(self, job: str, queue: str | None = None) -> Worker:
+        """The worker that last started this job."""
+        name = self._world.find_job(job, queue).worker
+        if name is None:
+            raise InputError(f"no worker has started job {job!r} yet. Run until it is active.")
+        return Worker(self._world, name)
+
+    # Faults, and acting later
+
+    @checked
+    def outage(self, duration: PositiveTime) -> None:
+        """Make Redis unreachable for workers. Its keys go on expiring."""
+        self._world.cut_network(milliseconds(duration))
+
+    @checked
+    def at(self, time: Time, action: Callable[[], object]) -> None:
+        """Call `action()` at this time, counted from the start."""
+        self._world.clock.at(self._not_past(time), action)
+
+    @checked
+    def when(
+        self,
+        job: str,
+        becomes: Literal[State, "removed"],
+        action: Callable[[], object],
+        *,
+        parent: str | None = None,
+        queue: str | None = None,
+        nth: PositiveCount = 1,
+        after: Time = 0,
+    ) -> None:
+        """Call `action()` once, the `nth` time that a job enters a state, or `after` that.
+
+        `job` and `parent` are globs for an id or a name.
+        """
+        delay = milliseconds(after)
+        self._world.triggers.add(lambda _: action(), becomes, job, parent, queue, nth, delay)
+
+    def _not_past(self, time: Time) -> int:
+        if (when := milliseconds(time)) < self.now:
+            raise InputError(f"it is already {self.now} ms, which is after {when} ms.")
+        return when
+
     # Running
 
     def run(self) -> Result:
@@ -139,9 +193,7 @@ class Simulation:
     @checked
     def run_until(self, time: Time) -> None:
         """Run up to and including this time, counted from the start."""
-        horizon = milliseconds(time)
-        if horizon < self.now:
-            raise InputError(f"it is already {self.now} ms, which is after {horizon} ms.")
+        horizon = self._not_past(time)
         self._world.advance(horizon)
         if not self._world.guard.verdict:
             self._world.clock.move_to(horizon)

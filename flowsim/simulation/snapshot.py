@@ -34,6 +34,7 @@ def take_record(world: World) -> Record:
         outcome = "completed"
     return Record(
         seed=world.seed,
+        scripts=connection.scripts.origin,
         outcome=outcome,
         stop_reason=stop_reason,
         endless=world.guard.verdict is not None,
@@ -43,6 +44,7 @@ def take_record(world: World) -> Record:
         events=list(tracker.events),
         calls=list(world.calls),
         errors=list(world.errors),
+        faults=list(world.faults),
     )
 
 

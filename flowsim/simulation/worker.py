@@ -1,6 +1,7 @@
 """A worker that fetches, runs and finishes jobs as Node BullMQ's does."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from flowsim.client.processing import Fetched, Processing, is_named
 from flowsim.errors import BullMQError, RateLimitError, UnrecoverableError
 from flowsim.record import ErrorRow
 from flowsim.simulation.attempt import Attempt, Work
-from flowsim.simulation.clock import Timer
+from flowsim.simulation.clock import Timer, next_tick
 from flowsim.simulation.event_loop import Owner, stops_the_run
 from flowsim.simulation.locks import Locks, first_lock_duration
 from flowsim.simulation.marker import Wait
@@ -42,20 +43,26 @@ class WorkerProcess(Owner):
         self.concurrency: int = opts["concurrency"]
         self.started = self.paused = self.closing = False
         self.attempts: dict[Attempt, None] = {}
-        self._work = work
+        self.work = work
         self._clock = world.clock
         self._marker, self._stalls = world.queue_watchers(self.backend)
         self._calls = Processing(self.backend, name, opts, first_lock_duration(opts))
         self.locks = Locks(self._clock, self._calls, self._stalls, opts)
         self._checker: Checker | None = None
-        self._tokens = 0
+        self._first_check = 0
+        self._network = world.network
+        self._wake_up: Timer | None = None  # set while the worker is out of touch
+        self._lost_touch_at = self._frozen_until = 0
+        self._held: list[Callable[[], None]] = []
         self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
-        self._fetching: Timer | None = None
+        self._fetching = False
         self._blocked: Wait | None = None
         self._limited: Wait | None = None
         self._drained = False
         self._block_until = 0
         self._limit_until = 0
+        if self._network.is_down:
+            self.lose_touch()
 
     # Life cycle
 
@@ -66,17 +73,12 @@ class WorkerProcess(Owner):
         self.started, self.paused = True, False
         if not self.attempts:
             self.locks.timer_started_at = self._clock.now
-        if not self.opts.get("skipStalledCheck"):
-            interval = self.opts["stalledInterval"]
-            self._checker = Checker(self._clock.now, interval, self._calls.recover_stalled)
-            self._stalls.join(self._checker)
+        self._check_stalls_from(self._clock.now)
         self._fill_slots()
 
     def pause(self, stay_blocked: bool = False) -> None:
         self.paused = True
-        if self._checker is not None:
-            self._stalls.leave(self._checker)
-            self._checker = None
+        self._stop_checking_stalls()
         if (wait := self._blocked) is None:
             return
         if stay_blocked:
@@ -97,25 +99,91 @@ class WorkerProcess(Owner):
     def crash(self) -> None:
         self.close()
         self.alive = False
-        if self._fetching is not None:
-            self._fetching.cancel()
+        if self._wake_up is not None:
+            self._wake_up.cancel()
         for attempt in self.attempts:
             if attempt.timer is not None:
                 attempt.timer.cancel()
             self.locks.abandon(attempt.lease)
         self.attempts.clear()
-        self.world.drop_async_timers(self)
+        if loop := self.world.loop_in_use:
+            loop.drop_timers(self)
+
+    def _check_stalls_from(self, first_check: int) -> None:
+        self._first_check = first_check
+        wanted = self.started and not self.paused and not self.opts.get("skipStalledCheck")
+        if wanted and self._wake_up is None:
+            interval = self.opts["stalledInterval"]
+            self._checker = Checker(first_check, interval, self._calls.recover_stalled)
+            self._stalls.join(self._checker)
+
+    def _stop_checking_stalls(self) -> None:
+        if self._checker is not None:
+            self._stalls.leave(self._checker)
+            self._checker = None
+
+    # Freezes and outages
+
+    def freeze(self, until: int) -> None:
+        self.frozen = True
+        self._frozen_until = max(self._frozen_until, until)
+        self.lose_touch()
+
+    def lose_touch(self) -> None:
+        """Send nothing to Redis until the worker is neither frozen nor cut off."""
+        if self._wake_up is None:
+            self._lost_touch_at = self._clock.now
+            self._stop_checking_stalls()
+            for attempt in self.attempts:
+                self.locks.abandon(attempt.lease)
+        else:
+            self._wake_up.cancel()
+        until = self._frozen_until if self.frozen else self._network.reconnects_at
+        self._wake_up = self._clock.at(until, self._get_in_touch)
+
+    def _get_in_touch(self) -> None:
+        self.frozen = False
+        if self._network.is_down:
+            self.lose_touch()
+        else:
+            self._wake_up = None
+            self.locks.resume([attempt.lease for attempt in self.attempts], self._lost_touch_at)
+            due = next_tick(self._first_check, self.opts["stalledInterval"], self._lost_touch_at)
+            self._check_stalls_from(max(due, self._clock.now))
+        held, self._held = self._held, []
+        for action in held:
+            self._clock.after(0, partial(self._unless_dead, action))
+        if loop := self.world.loop_in_use:
+            loop.release(self)
+
+    def hold(self, action: Callable[[], None]) -> None:
+        self._held.append(action)
+
+    def round_trip(self, action: Callable[[], None]) -> None:
+        """Make a call. It takes effect when its round trip ends."""
+        self._clock.after(self._network.latency, partial(self._arrive, action))
+
+    def _arrive(self, action: Callable[[], None]) -> None:
+        if self._wake_up is not None:
+            self.hold(partial(self._arrive, action))
+        elif self.alive:
+            action()
+
+    def _unless_dead(self, action: Callable[[], None]) -> None:
+        if self.alive:
+            action()
 
     # Fetching
 
     def _fill_slots(self) -> None:
         """Node's main loop: fetch until the slots are full or nothing comes, then start."""
-        if self._fetching is not None:
+        if self._fetching:
             return
         limited = self._limit_until > self._clock.now
         idle = self._blocked or self._limited
         if len(self.attempts) < self.concurrency and not (idle or limited or self.paused):
-            self._fetching = self._clock.after(0, self._fetch)
+            self._fetching = True
+            self.round_trip(self._fetch)
             return
         self._start_fetched()
         if limited and not (self._limited or self.closing):
@@ -124,7 +192,7 @@ class WorkerProcess(Owner):
             self._marker.sleep_out_limit(self._limited)
 
     def _fetch(self) -> None:
-        self._fetching = None
+        self._fetching = False
         now = self._clock.now
         if self.paused or self._limit_until > now:
             pass
@@ -148,7 +216,15 @@ class WorkerProcess(Owner):
         if until <= self._clock.now:
             until = 0  # a poll that was left out would have cleared it
         self._block_until = min(marker_time, until or marker_time) if marker_time else 0
-        if self._block_until <= self._clock.now:
+        if self._block_until > self._clock.now:
+            self._fill_slots()
+        else:
+            self._fetching = True
+            self.round_trip(self._fetch_announced)
+
+    def _fetch_announced(self) -> None:
+        self._fetching = False
+        if not self.closing:
             self._move_to_active()
         self._fill_slots()
 
@@ -159,8 +235,7 @@ class WorkerProcess(Owner):
         self._fill_slots()
 
     def _move_to_active(self) -> None:
-        self._tokens += 1
-        self._receive(self._calls.fetch(f"{self.name}:{self._tokens}"))
+        self._receive(self._calls.fetch(f"{self.name}:{next(self.world.token_numbers)}"))
 
     def _receive(self, fetched: Fetched) -> None:
         job, limited_for, self._block_until = fetched
@@ -187,11 +262,21 @@ class WorkerProcess(Owner):
         elif most_starts and job.attemptsStarted > most_starts:
             self.fail(attempt, UnrecoverableError("job started more than allowable limit"), None)
         else:
-            self._work(attempt)
+            self.work(attempt)
 
     def complete(self, attempt: Attempt, value: object) -> None:
-        if not self.alive:
-            return
+        if self._network.latency or self._wake_up is not None:
+            self.round_trip(partial(self._complete, attempt, value))
+        elif self.alive:
+            self._complete(attempt, value)
+
+    def fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
+        if self._network.latency or self._wake_up is not None:
+            self.round_trip(partial(self._fail, attempt, error, stack))
+        elif self.alive:
+            self._fail(attempt, error, stack)
+
+    def _complete(self, attempt: Attempt, value: object) -> None:
         lease = attempt.lease
         try:
             stored = "null" if value is None else to_json(value)
@@ -203,9 +288,7 @@ class WorkerProcess(Owner):
         self.locks.finished(lease)
         self._free_slot(attempt, fetched)
 
-    def fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
-        if not self.alive:
-            return
+    def _fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
         job, lease, fetched = attempt.job, attempt.lease, None
         message = str(error) or type(error).__name__
         try:
@@ -233,7 +316,7 @@ class WorkerProcess(Owner):
         self._free_slot(attempt, fetched)
 
     def _wants_next(self) -> bool:
-        slots_in_use = len(self.attempts) + (self._blocked is not None)
+        slots_in_use = len(self.attempts) + (self._fetching or self._blocked is not None)
         return slots_in_use <= self.concurrency and not self.paused
 
     def _free_slot(self, attempt: Attempt, fetched: Fetched | None) -> None:

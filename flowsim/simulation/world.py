@@ -1,26 +1,29 @@
 """Everything in one simulation, and the loop that moves it on."""
 
+import asyncio
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
+from itertools import count
 from math import inf
 
 from flowsim.client.codec import Json
 from flowsim.client.connection import Backend, Connection
 from flowsim.client.job import Job
 from flowsim.client.tracker import JobTrace
-from flowsim.engine.base import Engine
 from flowsim.errors import InputError
-from flowsim.record import CallRow, ErrorRow
+from flowsim.record import CallRow, ErrorRow, FaultRow
 from flowsim.simulation.attempt import Work
 from flowsim.simulation.clock import Clock
-from flowsim.simulation.event_loop import Owner, VirtualLoop
+from flowsim.simulation.event_loop import VirtualLoop
 from flowsim.simulation.guard import Guard
 from flowsim.simulation.marker import Marker
+from flowsim.simulation.network import Network
 from flowsim.simulation.progress import showing_progress
 from flowsim.simulation.stalls import StallWatch
+from flowsim.simulation.triggers import Triggers
 from flowsim.simulation.worker import WorkerProcess
 from flowsim.times import LONGEST
 from flowsim.validation import suggest
@@ -42,10 +45,18 @@ def collecting_rarely() -> Iterator[None]:
 
 
 class World:
-    def __init__(self, engine: Engine, seed: int, patience: float, progress: bool) -> None:
+    def __init__(
+        self, connection: Connection, seed: int, latency: int, patience: float, progress: bool
+    ) -> None:
         self.seed = seed
-        self.connection = Connection(engine)
+        self.connection = connection
+        connection.round_trip = self._round_trip
         self.clock = Clock(self._time_passed)
+        self.network = Network(self.clock, latency)
+        self.triggers = Triggers(self.clock, connection.tracker)
+        self.token_numbers = count()
+        self.loop_in_use: VirtualLoop | None = None
+        self.faults: list[FaultRow] = []
         self.guard = Guard(self.connection.tracker, patience)
         self.workers: dict[str, WorkerProcess] = {}
         self.calls: list[CallRow] = []
@@ -56,9 +67,11 @@ class World:
         self._horizon = inf
         self._running = self._closed = False
 
-    @cached_property
+    @property
     def loop(self) -> VirtualLoop:
-        return VirtualLoop(self.clock, self._async_code_woke)  # type: ignore[abstract]
+        if self.loop_in_use is None:
+            self.loop_in_use = VirtualLoop(self.clock, self._async_code_woke)  # type: ignore[abstract]
+        return self.loop_in_use
 
     def add_worker(self, name: str | None, queue: str, opts: Json, work: Work) -> WorkerProcess:
         """Make a worker from validated options, without starting it."""
@@ -78,9 +91,26 @@ class World:
             backend.on_lock_extended = partial(self._lock_extended, backend)
         return self._watchers[backend]
 
-    def drop_async_timers(self, owner: Owner) -> None:
-        if "loop" in vars(self):
-            self.loop.drop_timers(owner)
+    def replace_worker(self, name: str) -> WorkerProcess:
+        old = self.workers[name]
+        self.workers[name] = WorkerProcess(self, name, old.backend.name, old.opts, old.work)
+        return self.workers[name]
+
+    def cut_network(self, duration: int) -> None:
+        self.network.cut(duration)
+        self.note_fault("redis", "outage", self.network.reconnects_at)
+        for worker in self.workers.values():
+            if worker.alive:
+                worker.lose_touch()
+
+    def when_reachable(self, action: Callable[[], object]) -> None:
+        if self.network.is_down:
+            self.clock.at(self.network.reconnects_at, partial(self.when_reachable, action))
+        else:
+            action()
+
+    def note_fault(self, target: str, fault: str, until: int | None = None) -> None:
+        self.faults.append(FaultRow(self.clock.now, target, fault, until))
 
     def find_job(self, reference: str, queue: str | None = None) -> JobTrace:
         """The one job that has, or had, this id or else this name."""
@@ -135,9 +165,14 @@ class World:
             self._closed = True
             for worker in self.workers.values():
                 worker.alive = False
-            if "loop" in vars(self):
-                self.loop.close()
+            if self.loop_in_use:
+                self.loop_in_use.close()
             self.connection.engine.close()
+
+    async def _round_trip(self) -> None:
+        await asyncio.sleep(self.network.latency / 1000)  # even 0 lets other tasks run
+        while self.network.is_down:
+            await asyncio.sleep((self.network.reconnects_at - self.clock.now) / 1000)
 
     def _time_passed(self, time: int) -> None:
         self.connection.set_time(time)

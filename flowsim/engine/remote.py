@@ -1,0 +1,182 @@
+"""Engines that send scripts to a redis-py client: fakeredis, or a real server."""
+
+import secrets
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import Any
+from urllib.parse import urlsplit
+
+import ormsgpack
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from flowsim.engine.base import (
+    Argument,
+    Command,
+    KeyPattern,
+    RedisError,
+    Reply,
+    Script,
+    ScriptCall,
+    Writes,
+)
+from flowsim.engine.lua import lua_source
+from flowsim.engine.private_server import private_server
+from flowsim.errors import InputError
+
+_SECONDS_TO_CONNECT = 3
+_SECONDS_TO_REPLY = 600  # removing a large flow blocks a server for minutes
+_COMMANDS_PER_CALL = 500
+
+_BATCH = Script(
+    "commands",
+    """local replies = {}
+    for index, command in ipairs(cmsgpack.unpack(ARGV[1])) do
+      replies[index] = redis.call(unpack(command))
+    end
+    return replies""",
+)
+_DELETE_SOME = """
+    local keys = redis.call("SPOP", ARGV[1] .. "registry", 1000)
+    redis.call("UNLINK", ARGV[1] .. "deadlines", unpack(keys))
+    return #keys"""
+_CLIENT_OPTIONS: dict[str, Any] = {"decode_responses": True, "protocol": 2}
+
+
+class RemoteEngine:
+    """Every command goes through the prelude, so nothing outside the namespace is touched."""
+
+    def __init__(self, client: redis.Redis, label: str, prelude: str, cleanup: ExitStack) -> None:
+        self.writes = Writes()
+        self.namespace = f"flowsim:{secrets.token_hex(8)}:"
+        self._client = client
+        self._label = label
+        self._prelude = prelude + lua_source("prelude.lua")
+        self._watched: set[str] = set()
+        self._now = 0
+        self._loaded: dict[Script, Any] = {}
+        # This also runs if the engine is dropped, or the process exits, without `close`.
+        self._finalizer = weakref.finalize(self, cleanup.close)
+
+    def set_time(self, epoch_ms: int) -> None:
+        self._now = epoch_ms
+
+    def watch(self, keys: Iterable[str]) -> None:
+        self._watched.update(keys)
+
+    def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
+        def call(subject: str, *args: Argument) -> Reply:
+            filled = [key if isinstance(key, str) else subject.join(key) for key in keys]
+            return self._run(script, filled, args)
+
+        return call
+
+    def command(self, *command: str | int) -> Reply:
+        return self.commands([command])[0]
+
+    def commands(self, batch: Iterable[Command]) -> list[Reply]:
+        replies: list[Reply] = []
+        remaining = ([str(word) for word in command] for command in batch)
+        while some := list(islice(remaining, _COMMANDS_PER_CALL)):
+            replies += self._run(_BATCH, (), [ormsgpack.packb(some)])
+        return replies
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def _run(self, script: Script, keys: Sequence[str], args: Sequence[Argument]) -> Reply:
+        if not self._finalizer.alive:
+            raise InputError("this simulation is closed, and its keys are gone. Make a new one.")
+        if script not in self._loaded:
+            source = f"{self._prelude}\nreturn run(function(KEYS, ARGV)\n{script.source}\nend)"
+            self._loaded[script] = self._client.register_script(source)
+        with _explained(self._label):
+            argv = [self.namespace, self._now, len(keys), *keys, *args]
+            error, reply, entries, changes = self._loaded[script](args=argv)
+        watched = self._watched
+        self.writes.entries += [(key, fields) for key, *fields in entries if key in watched]
+        self.writes.changes += [
+            (key, member[0] if member else None)
+            for key, *member in changes
+            if not member or key in watched
+        ]
+        if error is None:
+            return reply
+        if error.startswith(("OOM", "READONLY", "NOPERM", "MISCONF")) or "can't " in error:
+            raise InputError(f"{self._label} refused a write: {error}. Use another server.")
+        raise RedisError(error)
+
+
+@contextmanager
+def _explained(label: str) -> Iterator[None]:
+    """A server's trouble is not the simulated job's, so it stops the run."""
+    try:
+        yield
+    except redis.AuthenticationError:
+        raise InputError(f"{label} did not accept the password. Check the URL.") from None
+    except (redis.ConnectionError, redis.TimeoutError) as error:
+        raise InputError(f"cannot reach {label}: {error} Check that it is running.") from None
+    except redis.RedisError as error:
+        raise InputError(f"{label} refused a command: {error}. Use another server.") from None
+
+
+def fake_engine() -> RemoteEngine:
+    import fakeredis
+
+    client = fakeredis.FakeRedis(server=fakeredis.FakeServer(), **_CLIENT_OPTIONS)
+    cleanup = ExitStack()
+    cleanup.callback(client.close)
+    cmsgpack = f"local cmsgpack = (function()\n{lua_source('cmsgpack.lua')}\nend)()\n"
+    return RemoteEngine(client, "fakeredis", cmsgpack, cleanup)
+
+
+def server_engine(url: str | None) -> RemoteEngine:
+    """An engine on the server at this URL, or else on a private one."""
+    with ExitStack() as on_failure:
+        client, label = connect(url or on_failure.enter_context(private_server()))
+        on_failure.callback(client.close)
+        cleanup = on_failure.pop_all()
+    engine = RemoteEngine(client, label, "", cleanup)
+    cleanup.callback(_delete_keys, client, engine.namespace)
+    return engine
+
+
+def connect(url: str) -> tuple[redis.Redis, str]:
+    """A client of a single server that has answered, and a name for it without the password."""
+    try:
+        parts = urlsplit(url)
+        # With a bare / ? or # in a password, part of it would pass for the host and be printed.
+        if "@" in parts.path + parts.query + parts.fragment and parts.scheme != "unix":
+            raise ValueError
+        place = parts.path if parts.scheme == "unix" else f"{parts.hostname}:{parts.port or 6379}"
+        if not (parts.path if parts.scheme == "unix" else parts.hostname):
+            raise ValueError
+        # A script must never run twice, so there are no retries.
+        options = {**_CLIENT_OPTIONS, "retry": Retry(NoBackoff(), 0)}
+        options["socket_connect_timeout"] = _SECONDS_TO_CONNECT
+        probe = redis.Redis.from_url(url, socket_timeout=_SECONDS_TO_CONNECT, **options)
+        label = f"the Redis at {place}"
+        with probe, _explained(label):
+            probe.ping()
+            hello: Any = probe.execute_command("HELLO")  # type: ignore[no-untyped-call]
+    except InputError:
+        raise
+    except (ValueError, TypeError):
+        raise InputError(
+            "that Redis URL is not valid. Write redis://USER:PASSWORD@HOST:PORT/DB or"
+            " unix:///PATH, with special characters in the password percent-encoded."
+        ) from None
+    if (mode := hello[hello.index("mode") + 1]) != "standalone":
+        raise InputError(f"{label} runs in {mode} mode. flowsim needs a single server.")
+    return redis.Redis.from_url(url, socket_timeout=_SECONDS_TO_REPLY, **options), label
+
+
+def _delete_keys(client: redis.Redis, namespace: str) -> None:
+    # After Ctrl-C, a reply may still be on its way down the old connection.
+    client.connection_pool.disconnect()
+    with suppress(redis.ConnectionError, redis.ResponseError):  # then nothing can be done
+        while client.eval(_DELETE_SOME, 0, namespace):
+            pass
