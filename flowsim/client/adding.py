@@ -115,6 +115,7 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
             plan = entry.plan
             backend, jobs = plan.backend, plan.backend.trace.jobs
             parent = backend.connection.tracker.job_at(plan.parent_key or "")
+            has_policy = any(map(plan.opts.get, POLICIES))
             shared = (*plan.shared, 1) if hold_parents else plan.shared
         if parent is not None and entry.id in jobs and backend.connection.scripts.stand_in_for_node:
             _forget_missing_parent(backend, entry.id)
@@ -124,7 +125,7 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
             job = jobs[reply]  # another job, if this one was deduplicated
             entry.id = job.id
             if parent is not None:
-                job.attach_to(parent)
+                job.attach_to(parent, has_policy)
         else:
             entry.reply = reply
 

@@ -5,6 +5,8 @@ the order in which children were attached, which keeps SCAN's promise on every e
 child that is there throughout is returned, and the last cursor is 0.
 """
 
+import re
+from itertools import islice
 from typing import Any
 
 from typing_extensions import TypedDict
@@ -12,11 +14,17 @@ from typing_extensions import TypedDict
 from flowsim.client.codec import Json, from_json, pairs
 from flowsim.client.connection import Backend
 from flowsim.client.options import Count, PositiveCount
+from flowsim.client.tracker import IGNORED, PENDING, PROCESSED, Children
 from flowsim.validation import closed
 
 # With its default settings, Redis returns a hash this small whole, whatever count is asked for.
 _COMPACT_HASH_FIELDS = 512
 _COMPACT_HASH_BYTES = 64
+
+_MAY_BE_IN = {
+    suffix: re.compile(b"[%s]" % bytes(hint for hint in range(8) if hint & bit))
+    for suffix, bit in {"dependencies": PENDING, "processed": PROCESSED, "failed": IGNORED}.items()
+}
 
 
 @closed
@@ -111,18 +119,17 @@ class Dependencies:
         return list(found), cursor
 
     def _scan(self, probe: str, suffix: str, cursor: int, count: int) -> tuple[Json, int]:
-        children = self._backend.trace.jobs[self._id].children or []
+        children = self._backend.trace.jobs[self._id].children or Children()
         container = f"{self._backend.base}{self._id}:{suffix}"
+        candidates = (hit.start() for hit in _MAY_BE_IN[suffix].finditer(children.hints, cursor))
         found: Json = {}
-        while cursor < len(children) and len(found) < count:
-            keys = [child.key for child in children[cursor : cursor + max(count, 32)]]
+        while positions := list(islice(candidates, count - len(found))):
+            keys = [children.jobs[position].key for position in positions]
             replies = self._backend.connection.engine.commands((probe, container, k) for k in keys)
-            for key, reply in zip(keys, replies, strict=True):
-                if len(found) < count:
-                    cursor += 1
-                    if reply not in (None, 0):
-                        found[key] = reply
-        return found, cursor if cursor < len(children) else 0
+            found |= {
+                k: reply for k, reply in zip(keys, replies, strict=True) if reply not in (None, 0)
+            }
+        return found, next(candidates, 0)
 
 
 def _bounds(page: Page) -> tuple[int, int]:

@@ -20,6 +20,8 @@ _STATE_OF_KEY = {
     "marker": "",  # not a state, but it wakes workers
 }
 
+PENDING, PROCESSED, IGNORED = 1, 2, 4
+
 
 class QueueTrace:
     def __init__(self, prefix: str, name: str) -> None:
@@ -40,8 +42,9 @@ class JobTrace:
     """What is known of one job id, kept after Redis has forgotten it."""
 
     __slots__ = (
-        *("attempts_made", "children", "finish", "finish_rank", "generation", "id", "index"),
-        *("lives", "name", "parent", "payload", "queue", "reason", "starts", "state", "worker"),
+        *("attempts_made", "children", "finish", "finish_rank", "generation", "has_policy", "id"),
+        *("index", "lives", "name", "parent", "payload", "position", "queue", "reason", "starts"),
+        *("state", "worker"),
     )
 
     def __init__(self, index: int, queue: QueueTrace, job_id: str) -> None:
@@ -51,7 +54,9 @@ class JobTrace:
         self.name = ""
         self.state: str | None = None
         self.parent: JobTrace | None = None
-        self.children: list[JobTrace] | None = None  # all that were ever attached, in order
+        self.children: Children | None = None
+        self.position = 0  # among its parent's children
+        self.has_policy = False
         self.lives = 0  # how often this id has been added
         self.generation = 0  # how many processors in a row it took to add this job
         self.starts = 0
@@ -66,12 +71,37 @@ class JobTrace:
     def key(self) -> str:
         return self.queue.base + self.id
 
-    def attach_to(self, parent: "JobTrace") -> None:
+    def attach_to(self, parent: "JobTrace", has_policy: bool) -> None:
+        children = parent.children = parent.children or Children()
         if self.parent is not parent:
-            self.parent = parent
-            if parent.children is None:
-                parent.children = []
-            parent.children.append(self)
+            self.parent, self.position = parent, len(children.jobs)
+            children.jobs.append(self)
+            children.hints.append(0)
+        self.has_policy = has_policy
+        children.hints[self.position] |= PROCESSED if self.state == "completed" else PENDING
+
+
+class Children:
+    """All that were ever attached to a parent, in order.
+
+    Each has bits for the parent's collections that it may be in, so paging can skip the rest.
+    """
+
+    __slots__ = ("hints", "jobs")
+
+    def __init__(self) -> None:
+        self.jobs: list[JobTrace] = []
+        self.hints = bytearray()
+
+    def note(self, child: JobTrace, state: str) -> None:
+        hint = self.hints[child.position]
+        if state == "completed":
+            hint = hint & ~PENDING | PROCESSED
+        elif state == "failed":
+            hint = hint & ~PENDING | IGNORED if child.has_policy else hint
+        else:
+            hint = hint & ~PENDING if state == "removed" else hint | PENDING
+        self.hints[child.position] = hint
 
 
 class Tracker:
@@ -170,6 +200,8 @@ class Tracker:
         queue.counts[job.state] -= 1
         queue.counts[state] += 1
         job.state = state
+        if state != "active" and job.parent is not None and job.parent.children is not None:
+            job.parent.children.note(job, state)
         if self.on_move is not None:
             self.on_move(job, state)
         if queue.on_next_change is not None:

@@ -1,0 +1,53 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import flowsim
+from flowsim.engine.private_server import private_server
+
+settings.register_profile(
+    "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("repeatable")
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def redis_program():
+    require(shutil.which("redis-server"), "redis-server on PATH")
+
+
+@pytest.fixture(scope="session")
+def redis_url(redis_program):
+    with private_server() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def npm_bullmq():
+    folder = Path(__file__).parent.parent / "node_modules" / "bullmq"
+    require(folder.is_dir(), "`npm install`")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def node_and_redis(npm_bullmq, redis_program):
+    require(shutil.which("node"), "node on PATH")
+
+
+@pytest.fixture(params=["memory", "fakeredis", "server"])
+def engine(request):
+    return request.getfixturevalue("redis_url") if request.param == "server" else request.param
+
+
+@pytest.fixture
+def sim():
+    with flowsim.Simulation(progress=False) as simulation:
+        yield simulation
