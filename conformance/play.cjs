@@ -25,7 +25,8 @@ async function startThreads(connection) {
     const workerData = { spec, number, connection, jobs, ids, ...memory };
     const thread = new Thread(require.resolve('./worker.cjs'), { workerData });
     thread.on('message', (row) => row === 'ready' || calls.push(row));
-    return { ...spec, thread, send: (call, args = []) => thread.postMessage({ call, args }) };
+    const send = (call, args = []) => thread.postMessage({ call, args, sentAt: Date.now() });
+    return { ...spec, thread, send };
   });
   await Promise.all(workers.map((worker) => once(worker.thread, 'message')));
   return workers;

@@ -55,8 +55,10 @@ worker.on('active', (job) => {
   lastWorker[plan.index] = number;
 });
 
-parentPort.on('message', ({ call, args }) => {
-  if (call === 'freeze') Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, args[0]);
+const block = (time) => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, time);
+
+parentPort.on('message', ({ call, args, sentAt }) => {
+  if (call === 'freeze') block(sentAt + args[0] - Date.now());
   else worker[call](...args)?.catch?.(() => {});
 });
 Promise.all([worker.waitUntilReady(), producer.waitUntilReady()]).then(() =>

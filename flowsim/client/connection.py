@@ -31,9 +31,20 @@ class Connection:
 
     def set_time(self, time: int) -> None:
         self.time = time
+        self._stamp(time)
+        self.engine.set_time(self.epoch_ms)
+
+    def as_sent_at(self, time: int, calls: Callable[[], object]) -> None:
+        """Make calls that were held up on the way, and so carry an earlier timestamp."""
+        self._stamp(time)
+        try:
+            calls()
+        finally:
+            self._stamp(self.time)
+
+    def _stamp(self, time: int) -> None:
         self.epoch_ms = EPOCH + time
         self.timestamp = str(self.epoch_ms)
-        self.engine.set_time(self.epoch_ms)
 
     def backend(self, name: str, prefix: str = DEFAULT_PREFIX) -> "Backend":
         if (prefix, name) not in self.queues:

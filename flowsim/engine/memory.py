@@ -22,7 +22,7 @@ class MemoryEngine:
         self._commands = {name: getattr(self._keyspace, name) for name in COMMANDS}
         self._dialect = dialect
         self._held: list[dict[str, str]] = []
-        self._libraries: dict[tuple[str, bool], Any] = {}
+        self._libraries: dict[tuple[str, bool], tuple[lua.Interpreter, Any]] = {}
         self.writes = self._keyspace.writes
 
     def set_time(self, epoch_ms: int) -> None:
@@ -33,8 +33,8 @@ class MemoryEngine:
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
         dialect = lua.REFERENCE if script.recursive else self._dialect
-        library = self._library(dialect, script.forwards_hash)
-        return lua.interpreter(dialect).prepare(script, library, keys, self._held)
+        interpreter, library = self._library(dialect, script.forwards_hash)
+        return interpreter.prepare(script, library, keys, self._held)
 
     def command(self, *command: str | int) -> Reply:
         reply = self._commands[str(command[0])](*command[1:])
@@ -52,14 +52,17 @@ class MemoryEngine:
         # The shared interpreter refers to the keyspace until its own collector next runs.
         self._keyspace.data.clear()
 
-    def _library(self, dialect: str, forwards_hash: bool) -> Any:
+    def _library(self, dialect: str, forwards_hash: bool) -> tuple[lua.Interpreter, Any]:
         if (dialect, forwards_hash) not in self._libraries:
             # New method objects each time: lupa may mix up an object that it is given twice.
             commands = {name: getattr(self._keyspace, name) for name in COMMANDS}
             if forwards_hash:
                 commands["HGETALL"] = partial(_hold_hash, self._keyspace, self._held)
-            library = lua.interpreter(dialect).library(commands, _LIST_COMMANDS)
-            self._libraries[dialect, forwards_hash] = library
+            interpreter = lua.interpreter(
+                dialect
+            )  # threads that ask at once may each get their own
+            library = interpreter.library(commands, _LIST_COMMANDS)
+            self._libraries[dialect, forwards_hash] = interpreter, library
         return self._libraries[dialect, forwards_hash]
 
 

@@ -26,7 +26,7 @@ def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Work]
     """Timers for one instant fire in order: flows, workers, actions, then workers' own."""
     world = simulation._world
     for time, flow in timed_flows(scenario["flows"], world.seed):
-        world.clock.at(time, partial(world.when_reachable, partial(_add_flow, world, flow)))
+        world.clock.at(time, partial(world.when_reachable, partial(_add_flow, world, flow), time))
     pools = _stage_workers(world, scenario, processors)
     for action in scenario["actions"]:
         act = partial(_act, simulation, pools, action)

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from flowsim.client.connection import EPOCH, Backend
 from flowsim.simulation.clock import Clock, Timer, next_tick
 
-_LONGEST_BLOCK = 10_000
+LONGEST_BLOCK = 10_000
+_WATCHDOG_GRACE = 1000
 _SCORES_PER_MILLISECOND = 0x1000
 
 
@@ -32,8 +33,15 @@ class Wait:
 
     def next_poll_when_blocked(self, earliest: int) -> int:
         if self.until >= earliest and self.until:
-            return min(self.until, next_tick(self.since + _LONGEST_BLOCK, _LONGEST_BLOCK, earliest))
+            return min(self.until, next_tick(self.since + LONGEST_BLOCK, LONGEST_BLOCK, earliest))
         return next_tick((self.until or self.since) + self.period, self.period, earliest)
+
+    def interrupt(self, now: int, reconnects_at: int) -> None:
+        """A read that an outage cuts is sent again whole, unless Node's watchdog ends it first."""
+        end = self.next_poll_when_blocked(now)
+        length = self.period if end > self.until else (end - self.since - 1) % LONGEST_BLOCK + 1
+        self.since = reconnects_at
+        self.until = max(reconnects_at, min(reconnects_at + length, end + _WATCHDOG_GRACE))
 
     def next_poll_when_limited(self, earliest: int) -> int:
         return min(self.until, next_tick(self.since + self.period, self.period, earliest))
@@ -60,6 +68,11 @@ class Marker:
     def leave(self, wait: Wait) -> None:
         self._blocked.pop(wait, None)
         self._limited.pop(wait, None)
+        self._review_soon()
+
+    def interrupt(self, reconnects_at: int) -> None:
+        for wait in self._blocked:
+            wait.interrupt(self._clock.now, reconnects_at)
         self._review_soon()
 
     def _review_soon(self) -> None:

@@ -14,7 +14,7 @@ from flowsim.simulation.attempt import Attempt, Work
 from flowsim.simulation.clock import Timer, next_tick
 from flowsim.simulation.event_loop import Owner, stops_the_run
 from flowsim.simulation.locks import Locks, first_lock_duration
-from flowsim.simulation.marker import Wait
+from flowsim.simulation.marker import LONGEST_BLOCK, Wait
 from flowsim.simulation.stalls import Checker
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ _DEFAULTS = {
     "maxStalledCount": 1,
     "stalledInterval": 30_000,
 }
+_NEVER = 2**63  # what Node expects after a pause has broken off its blocking read
 _MOVED_BY_PROCESSOR = ("DelayedError", "WaitingError", "WaitingChildrenError")
 
 
@@ -88,6 +89,7 @@ class WorkerProcess(Owner):
         else:
             self._marker.leave(wait)
             self._blocked = None
+            self._block_until = _NEVER
 
     def close(self) -> None:
         self.pause()
@@ -161,13 +163,15 @@ class WorkerProcess(Owner):
 
     def round_trip(self, action: Callable[[], None]) -> None:
         """Make a call. It takes effect when its round trip ends."""
-        self._clock.after(self._network.latency, partial(self._arrive, action))
+        self._clock.after(self._network.latency, partial(self._arrive, action, self._clock.now))
 
-    def _arrive(self, action: Callable[[], None]) -> None:
+    def _arrive(self, action: Callable[[], None], sent_at: int) -> None:
         if self._wake_up is not None:
-            self.hold(partial(self._arrive, action))
-        elif self.alive:
+            self.hold(partial(self._arrive, action, sent_at))
+        elif self.alive and sent_at == self._clock.now:
             action()
+        elif self.alive:
+            self.world.connection.as_sent_at(max(sent_at, self._frozen_until), action)
 
     def _unless_dead(self, action: Callable[[], None]) -> None:
         if self.alive:
@@ -198,7 +202,8 @@ class WorkerProcess(Owner):
             pass
         elif self._drained and not self._limit_until and not 0 < self._block_until <= now:
             period = max(round(self.opts["drainDelay"] * 1000), 1)
-            self._blocked = Wait(now, self._block_until, period, self._unblock)
+            until = now + LONGEST_BLOCK if self._block_until == _NEVER else self._block_until
+            self._blocked = Wait(now, until, period, self._unblock)
             self._block_until = 0
             self._marker.block(self._blocked)
         else:

@@ -102,12 +102,14 @@ class World:
         for worker in self.workers.values():
             if worker.alive:
                 worker.lose_touch()
+        for marker, _ in self._watchers.values():
+            marker.interrupt(self.network.reconnects_at)
 
-    def when_reachable(self, action: Callable[[], object]) -> None:
+    def when_reachable(self, action: Callable[[], object], sent_at: int | None = None) -> None:
         if self.network.is_down:
-            self.clock.at(self.network.reconnects_at, partial(self.when_reachable, action))
+            self.clock.at(self.network.reconnects_at, partial(self.when_reachable, action, sent_at))
         else:
-            action()
+            self.connection.as_sent_at(self.clock.now if sent_at is None else sent_at, action)
 
     def note_fault(self, target: str, fault: str, until: int | None = None) -> None:
         self.faults.append(FaultRow(self.clock.now, target, fault, until))
