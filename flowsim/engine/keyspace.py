@@ -7,7 +7,7 @@ Redis's nil is False.
 from collections.abc import Sequence
 from math import isnan
 from sys import intern
-from typing import Literal
+from typing import Any, Literal
 
 from flowsim.engine.base import RedisError
 from flowsim.engine.lists import RedisList, span
@@ -141,12 +141,13 @@ class Keyspace(Store):
     def HLEN(self, key: str) -> int:
         return len(self.find(key, dict) or ())
 
-    def HSET(self, key: str, *pairs: Value) -> int:
-        parts = iter([part if type(part) is str else text(part) for part in pairs])
+    def HSET(self, key: str, *pairs: Any) -> int:
         fields = self.find_or_create(key, dict)
-        before = len(fields)
+        before, parts = len(fields), iter(pairs)
         for name in parts:
-            fields[intern(name)] = next(parts)  # every job's hash has the same field names
+            value = next(parts)
+            # Every job's hash has the same field names.
+            fields[intern(name)] = value if type(value) is str else text(value)
         return len(fields) - before
 
     def HMSET(self, key: str, *pairs: Value) -> str:

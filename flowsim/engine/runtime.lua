@@ -42,7 +42,7 @@ local function remembered(convert)
   return function(source)
     local result = results[source]
     if result == nil then
-      if count == 1000 then results, count = {}, 0 end
+      if count == 250 then results, count = {}, 0 end
       result, count = convert(source), count + 1
       results[source] = result
     end
