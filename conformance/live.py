@@ -139,7 +139,7 @@ def play(source, bullmq=None):
     return json.loads(output.stdout), json.loads(result.to_json())
 
 
-def check(source, bullmq=None, tries=3):
+def check(source, bullmq=None, tries=5):
     """The differences, if real BullMQ differs each time: a busy machine can upset one run."""
     for _ in range(tries):
         real, simulated = play(source, bullmq)

@@ -67,6 +67,12 @@ YAML_CASES = {
         "when.job",
     ),
     "unknown in expect": (FLOW + "expect: {jobs: {b: completed}}", "expect.jobs.b"),
+    "queue in another case": (FLOW + "workers: [{queueName: 'Q '}]", "'Q ' and 'q' are two queues"),
+    "misspelt match": (
+        "flows: [{name: load-refunds, queueName: q}]\nbehaviors: [{match: {name: load-refund}}]",
+        "behaviors[0].match.name",
+        "'load-refunds'",
+    ),
     "duplicate key": (FLOW + "seed: 1\nseed: 2\n", "line 4", "'seed' is given twice"),
     "empty": ("# nothing\n", "empty"),
     "no flows": ("seed: 1\n", "Add a flow"),

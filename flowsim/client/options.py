@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, Required
 
-from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 from typing_extensions import TypedDict
 
 from flowsim.client.scripts import QUEUE_KEY_NAMES
@@ -40,8 +40,11 @@ def _backoff_strategy(strategy: object) -> Callable[..., Any]:
     return lambda attempts_made, *_: delays[min(attempts_made, len(delays)) - 1]
 
 
-Count = Annotated[int, Field(ge=0, lt=2**53)]
-PositiveCount = Annotated[int, Field(ge=1, lt=2**53)]
+# To JavaScript, 3.0 is 3.
+_WHOLE = BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)
+
+Count = Annotated[int, Field(ge=0, lt=2**53), _WHOLE]
+PositiveCount = Annotated[int, Field(ge=1, lt=2**53), _WHOLE]
 PositiveTime = Annotated[Time, AfterValidator(_not_zero)]
 QueueName = Annotated[str, AfterValidator(_queue_name)]
 Prefix = Annotated[str, Field(min_length=1)]

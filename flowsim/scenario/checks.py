@@ -16,6 +16,7 @@ from flowsim.errors import BullMQError
 from flowsim.globs import glob, is_glob
 from flowsim.scenario.calls import check_call, target_kind
 from flowsim.scenario.copies import Declarations
+from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
 from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
 from flowsim.scenario.pools import Pool, pool_name, worker_names
 from flowsim.validation import Fault, suggest, validate
@@ -46,6 +47,7 @@ class _Checks:
         self._processed_queues = processed_queues
         self._all_workers: list[Json] = scenario["workers"]
         self._queues_options: Json = {}
+        self._used_queues: dict[str, None] = {}
         self._has_custom_backoff = any(
             "backoffStrategy" in workers.get("opts", {}).get("settings", {})
             for workers in scenario["workers"]
@@ -67,6 +69,10 @@ class _Checks:
             for index, item in enumerate(scenario[key]):
                 with _under(key, index):
                     check(item)
+        served = dict.fromkeys(workers["queueName"] for workers in self._all_workers)
+        check_queue_names(self._used_queues, served)
+        if self._is_closed and any("match" in behavior for behavior in scenario["behaviors"]):
+            check_behavior_names(scenario["behaviors"], self._jobs)
         for index, action in enumerate(scenario["actions"]):
             with _under("actions", index):
                 self._action(action)
@@ -91,6 +97,7 @@ class _Checks:
         self._job(node, has_parent=not is_root)
 
     def _job(self, node: Json, has_parent: bool) -> None:
+        self._used_queues[node["queueName"]] = None
         if "opts" not in node and not self._queues_options:
             return
         defaults = self._queues_options.get(node["queueName"], {}).get("defaultJobOptions", {})

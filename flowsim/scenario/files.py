@@ -36,6 +36,8 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, path: Path) -> Any:
+    if text.lstrip().startswith("```"):
+        raise InputError("it starts with a Markdown fence. Remove the ``` lines.")
     is_json = path.suffix.lower() in (".json", ".jsonc")
     value = _read_json(text) if is_json and text.strip() else read_yaml(text)
     if value is None:

@@ -147,7 +147,7 @@ _Header = TypedDict("_Header", {"$schema": str}, total=False)
 class Scenario(_Header, total=False):
     """BullMQ flows, the workers that serve them, and what should come of it."""
 
-    description: str
+    description: str | None
     seed: int
     until: Time
     latency: Time

@@ -71,10 +71,13 @@ def read_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark, problem = error.problem_mark, f"{error.problem} {error.context or ''}".strip()
         line = mark.line if mark else 0
+        nearby = "".join(text.splitlines()[max(line - 1, 0) : line + 1])
         if "nesting depth" in problem:
             remedy = "YAML may nest 1,000 deep; use `chain`, or a JSON file."
-        elif "\t" in "".join(text.splitlines()[line : line + 1]):
-            remedy = "YAML is indented with spaces, and this line has a tab."
+        elif "\t" in nearby:
+            remedy = "YAML is indented with spaces, and there is a tab here."
+        elif "\xa0" in nearby:
+            remedy = "There is a no-break space here or just above; make it a plain space."
         else:
             remedy = "Check indentation and brackets, and quote text with `: ` or a leading `*`."
         raise InputError(f"line {line + 1}: not valid YAML ({problem}). {remedy}") from None

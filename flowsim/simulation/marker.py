@@ -94,8 +94,8 @@ class Marker:
     def _wake(self, waits: list[Wait], marker_time: int | None) -> None:
         for wait in waits:
             if wait in self._blocked or wait in self._limited:
-                self.leave(wait)
                 wait.wake(marker_time)
+                self.leave(wait)  # second, so that the next review follows the worker's fetch
 
     def _plan_poll(self) -> None:
         counts, now = self._trace.counts, self._clock.now

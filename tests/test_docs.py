@@ -1,0 +1,72 @@
+"""The examples in the README and the manual run, and their links lead somewhere."""
+
+import doctest
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+import flowsim
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(pattern.findall(page.read_text("utf-8")))
+        if "-m venv" not in block
+    ]
+
+
+@pytest.fixture
+def _in_a_copy(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "scenarios", tmp_path / "scenarios")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
+@pytest.mark.usefixtures("_in_a_copy")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if ">>>" in page.read_text("utf-8")], ids=lambda page: page.stem
+)
+def test_python_examples(page):
+    assert doctest.testfile(str(page), module_relative=False, encoding="utf-8").failed == 0
+
+
+@pytest.mark.usefixtures("_in_a_copy")
+@pytest.mark.parametrize("commands", blocks("sh"))
+def test_commands(commands):
+    assert subprocess.run(["sh", "-ec", commands], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_scenarios(text, tmp_path):
+    (tmp_path / "s.yaml").write_text(text, "utf-8")
+    assert flowsim.run(tmp_path / "s.yaml").unmet_expectations == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^python3 -m venv .*pytest.*", PAGES[0].read_text("utf-8"), re.M)
+    assert command in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_public_names_exist():
+    assert all(getattr(flowsim, name).__name__ == name for name in flowsim.__all__)
