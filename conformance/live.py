@@ -25,7 +25,7 @@ SPARE_STARTS = 5
 
 
 def _job_table(world, scenario):
-    behaviors = Behaviors(world, scenario["behaviors"])
+    behaviors = Behaviors(scenario["behaviors"])
     table = {}
     for job in world.connection.tracker.jobs:
         behavior = dict(behaviors.match(job.name, job.queue.name, job.id) or {})

@@ -29,6 +29,7 @@ __all__ = [
     "WaitingChildrenError",
     "WaitingError",
     "Worker",
+    "compare",
     "load",
     "run",
 ]
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from flowsim.scenario.running import load, run
     from flowsim.simulation.handles import Worker
     from flowsim.simulation.simulation import Simulation
+    from flowsim.studies.policies import compare
 else:
     # Imported on first use, so that `flowsim --help` is quick.
     _HOMES = {
@@ -54,6 +56,7 @@ else:
         "Result": "results.result",
         "Simulation": "simulation.simulation",
         "Worker": "simulation.handles",
+        "compare": "studies.policies",
         "load": "scenario.running",
         "run": "scenario.running",
     }

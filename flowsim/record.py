@@ -5,6 +5,17 @@ from typing import Any, Literal, NamedTuple
 
 Outcome = Literal["completed", "failed", "stuck", "unfinished"]
 
+STATES = (
+    *("waiting-children", "delayed", "prioritized", "waiting"),
+    *("active", "completed", "failed", "removed"),
+)
+FINISHED = ("completed", "failed")
+ENDED = (*FINISHED, "removed")
+
+# Scripts take real timestamps. This is 2010-01-01: far enough back that one from the real
+# clock can be told apart.
+EPOCH = 1_262_304_000_000
+
 # time, job, from, to, worker, attempt, reason, script
 TransitionRow = tuple[int, int, str | None, str, str | None, int, str | None, str]
 # time, job, event
@@ -22,6 +33,50 @@ class JobRow(NamedTuple):
     failed_reason: str | None
     return_json: str | None
     last_finish: str | None
+    policy: str | None  # its failure policy's option
+    deferred_failure: str | None  # what it will fail with when a worker fetches it
+
+    @property
+    def queue_key(self) -> str:
+        return f"{self.prefix}:{self.queue}"
+
+
+class WorkerRow(NamedTuple):
+    """One process. A worker that restarts has several."""
+
+    name: str
+    queue_key: str
+    concurrency: int
+    started_at: int | None
+    stopped_at: int | None
+    status: Literal["not started", "running", "paused", "closed", "crashed"]
+
+
+class DropRow(NamedTuple):
+    """An add that made no job."""
+
+    time: int
+    id: str
+    cause: Literal["duplicate", "deduplicated", "other-parent", "missing-parent"]
+    existing: int | None
+    parent: int | None
+
+
+class HoldRow(NamedTuple):
+    """A span in which a queue gave out no jobs. `end` is None if it lasts."""
+
+    queue_key: str
+    cause: Literal["rate limit", "paused"]
+    start: int
+    end: int | None
+
+
+class BlockRow(NamedTuple):
+    """A completion that was refused, with the pending children and their states."""
+
+    time: int
+    job: int
+    pending: list[tuple[int, str]]
 
 
 class CallRow(NamedTuple):
@@ -62,3 +117,13 @@ class Record:
     calls: list[CallRow]
     errors: list[ErrorRow]
     faults: list[FaultRow]
+    workers: list[WorkerRow]
+    drops: list[DropRow]
+    holds: list[HoldRow]
+    blocks: list[BlockRow]
+    # time, job, and when it is due, for each time that a delay was set
+    delays: list[tuple[int, int, int]]
+    # What each job that ended in waiting-children was waiting for.
+    pending: dict[int, list[int]]
+    # How many keys each job whose root has been removed still has in Redis.
+    orphans_keys: dict[int, int]

@@ -13,8 +13,10 @@ from flowsim.client.refusals import (
     script_refusal,
 )
 from flowsim.client.scripts import RELEASE_PARENT
+from flowsim.client.tracker import JobTrace
 from flowsim.engine.base import Reply
 from flowsim.errors import InputError
+from flowsim.record import DropRow
 
 # A FlowJob that has been validated.
 Node = Mapping[str, Any]
@@ -114,20 +116,40 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
         if entry.plan is not plan:
             plan = entry.plan
             backend, jobs = plan.backend, plan.backend.trace.jobs
-            parent = backend.connection.tracker.job_at(plan.parent_key or "")
-            has_policy = any(map(plan.opts.get, POLICIES))
+            tracker = backend.connection.tracker
+            parent = tracker.job_at(plan.parent_key or "")
+            policy = next(filter(plan.opts.get, POLICIES), None)
             shared = (*plan.shared, 1) if hold_parents else plan.shared
         if parent is not None and entry.id in jobs and backend.connection.scripts.stand_in_for_node:
             _forget_missing_parent(backend, entry.id)
         args = pack((backend.base, entry.id, entry.node["name"], *shared))
+        added = tracker.added_jobs
         reply = backend.call(plan.script, "", "", args, entry.data, plan.packed_opts)
+        if tracker.added_jobs == added:
+            _note_drop(entry, reply, parent)
         if type(reply) is str:
             job = jobs[reply]  # another job, if this one was deduplicated
             entry.id = job.id
             if parent is not None:
-                job.attach_to(parent, has_policy)
+                job.attach_to(parent, policy)
         else:
             entry.reply = reply
+
+
+def _note_drop(entry: Entry, reply: Reply, parent: JobTrace | None) -> None:
+    connection, jobs = entry.plan.backend.connection, entry.plan.backend.trace.jobs
+    existing = jobs.get(reply if isinstance(reply, str) else entry.id)
+    row = DropRow(
+        connection.time,
+        entry.id or entry.node["name"],
+        "duplicate" if reply == entry.id else "deduplicated",
+        None if existing is None else existing.index,
+        None if parent is None else parent.index,
+    )
+    if not isinstance(reply, str):
+        taken = reply == PARENT_CANNOT_BE_REPLACED
+        row = row._replace(cause="other-parent" if taken else "missing-parent")
+    connection.tracker.drops.append(row)
 
 
 def add_flows(

@@ -8,11 +8,9 @@ from flowsim.client.scripts import Scripts
 from flowsim.client.tracker import Tracker
 from flowsim.engine.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
 from flowsim.errors import BullMQError
+from flowsim.record import EPOCH
 
 DEFAULT_PREFIX = "bull"
-
-# 2010-01-01: far enough back that a timestamp from the real clock can be told apart.
-EPOCH = 1_262_304_000_000
 
 _SCRIPTS_PER_PULSE = 1024
 

@@ -17,6 +17,7 @@ from flowsim.client.options import Count, ParentOptions
 from flowsim.client.refusals import script_refusal
 from flowsim.engine.base import Argument, Reply
 from flowsim.errors import BullMQError
+from flowsim.markup import clipped, html_block, html_table
 from flowsim.times import YEAR, Time, milliseconds
 from flowsim.validation import Fault, checked, closed
 
@@ -108,7 +109,12 @@ class Job:
         return cls(backend, job_id, pairs(fields)) if fields else None
 
     def __repr__(self) -> str:
-        return f"<Job {self.id!r} named {self.name!r} in {self.queueName!r}>"
+        job_id, name, queue = (clipped(text, 60) for text in (self.id, self.name, self.queueName))
+        return f"<Job '{job_id}' named '{name}' in '{queue}'>"
+
+    def _repr_html_(self) -> str:
+        fields = {"state now": self.getState(), **self.toJSON()}
+        return html_block(html_table((), [pair for pair in fields.items() if pair[1] != []]))
 
     @property
     def _connection(self) -> Connection:

@@ -6,10 +6,11 @@ from typing import Any
 
 from flowsim.client.backoff import GIVE_UP, backoff_delay
 from flowsim.client.codec import Json, from_json, pack, pairs, to_json
-from flowsim.client.connection import EPOCH, Backend
+from flowsim.client.connection import Backend
 from flowsim.client.job import Job
-from flowsim.client.refusals import script_refusal
+from flowsim.client.refusals import PENDING_CHILDREN, script_refusal
 from flowsim.engine.base import Argument, Reply
+from flowsim.record import EPOCH, BlockRow
 
 _MOST_CACHED_OPTIONS = 4096
 
@@ -120,8 +121,17 @@ class Processing:
         args = job.id, now, field, value, state, fetch, backend.base, opts, fields
         reply = backend.call("moveToFinished", state, job.id, *args)
         if type(reply) is int and reply < 0:
+            if reply == PENDING_CHILDREN:
+                self._note_pending_children(job)
             raise script_refusal(reply, "moveToFinished", job.id)
         return self._fetched(reply, token)
+
+    def _note_pending_children(self, job: Job) -> None:
+        tracker = self._connection.tracker
+        children = map(tracker.job_at, self._backend.command("SMEMBERS", f"{job.id}:dependencies"))
+        pending = sorted((child.index, child.state or "") for child in children if child)
+        index = self._backend.trace.jobs[job.id].index
+        tracker.blocks.append(BlockRow(self._connection.time, index, pending))
 
     def _options(self, token: str, state: str = "", attempts: int = 0, keep: Any = None) -> bytes:
         """The options of any script that may fetch a job."""
@@ -155,6 +165,8 @@ class Processing:
             return None, 0, 0
         fields, job_id, limited_for, next_delayed = reply
         if not fields:
+            now = self._connection.time
+            self._connection.tracker.hold(self._backend.trace, "rate limit", now, now + limited_for)
             return None, limited_for, next_delayed and next_delayed - EPOCH
         job = Job(self._backend, job_id, pairs(fields))
         job.token = token

@@ -159,9 +159,14 @@ class Queue:
 
     def pause(self) -> None:
         self._backend.run("pause", ["paused", 1])
+        self._note_pause(None)
 
     def resume(self) -> None:
         self._backend.run("pause", ["resumed", 1])
+        self._note_pause(self._connection.time)
+
+    def _note_pause(self, end: int | None) -> None:
+        self._connection.tracker.hold(self._backend.trace, "paused", self._connection.time, end)
 
     def isPaused(self) -> bool:
         return bool(self._backend.command("HEXISTS", "meta", "paused"))
@@ -264,3 +269,4 @@ class Queue:
             if more < 0:
                 raise BullMQError("Cannot obliterate queue with active jobs")
         self._backend.limits_changed()
+        self._note_pause(self._connection.time)

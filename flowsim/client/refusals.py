@@ -8,6 +8,7 @@ from flowsim.client.codec import POLICIES
 from flowsim.errors import BullMQError, UnrecoverableError
 
 PRIORITY_LIMIT = 2**21 - 1
+PENDING_CHILDREN = -4
 PARENT_CANNOT_BE_REPLACED = -7
 _FAILED_CHILDREN = -9
 
@@ -15,7 +16,7 @@ _MESSAGES = {
     -1: "Missing key for job {job}. {command}",
     -2: "Missing lock for job {job}. {command}",
     -3: "Job {job} is not in the {state} state. {command}",
-    -4: "Job {job} has pending dependencies. {command}",
+    PENDING_CHILDREN: "Job {job} has pending dependencies. {command}",
     -5: "Missing key for parent job {parent}. {command}",
     -6: "Lock mismatch for job {job}. Cmd {command} from {state}",
     PARENT_CANNOT_BE_REPLACED: "The parent job {parent} cannot be replaced. {command}",

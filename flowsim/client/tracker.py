@@ -7,9 +7,10 @@ finishes never enters the completed or failed set.
 from collections import defaultdict
 from collections.abc import Callable
 from sys import intern
+from typing import Literal
 
 from flowsim.engine.base import Engine
-from flowsim.record import EventRow, TransitionRow
+from flowsim.record import EPOCH, BlockRow, DropRow, EventRow, HoldRow, TransitionRow
 
 _STATE_OF_KEY = {
     "wait": "waiting",
@@ -42,7 +43,7 @@ class JobTrace:
     """What is known of one job id, kept after Redis has forgotten it."""
 
     __slots__ = (
-        *("attempts_made", "children", "finish", "finish_rank", "generation", "has_policy", "id"),
+        *("attempts_made", "children", "finish", "finish_rank", "generation", "policy", "id"),
         *("index", "lives", "name", "parent", "payload", "position", "queue", "reason", "starts"),
         *("state", "worker"),
     )
@@ -56,7 +57,7 @@ class JobTrace:
         self.parent: JobTrace | None = None
         self.children: Children | None = None
         self.position = 0  # among its parent's children
-        self.has_policy = False
+        self.policy: str | None = None
         self.lives = 0  # how often this id has been added
         self.generation = 0  # how many processors in a row it took to add this job
         self.starts = 0
@@ -71,13 +72,13 @@ class JobTrace:
     def key(self) -> str:
         return self.queue.base + self.id
 
-    def attach_to(self, parent: "JobTrace", has_policy: bool) -> None:
+    def attach_to(self, parent: "JobTrace", policy: str | None) -> None:
         children = parent.children = parent.children or Children()
         if self.parent is not parent:
             self.parent, self.position = parent, len(children.jobs)
             children.jobs.append(self)
             children.hints.append(0)
-        self.has_policy = has_policy
+        self.policy = policy
         children.hints[self.position] |= PROCESSED if self.state == "completed" else PENDING
 
 
@@ -98,7 +99,7 @@ class Children:
         if state == "completed":
             hint = hint & ~PENDING | PROCESSED
         elif state == "failed":
-            hint = hint & ~PENDING | IGNORED if child.has_policy else hint
+            hint = hint & ~PENDING | IGNORED if child.policy else hint
         else:
             hint = hint & ~PENDING if state == "removed" else hint | PENDING
         self.hints[child.position] = hint
@@ -109,7 +110,12 @@ class Tracker:
         self.jobs: list[JobTrace] = []
         self.transitions: list[TransitionRow] = []
         self.events: list[EventRow] = []
-        self.finished_jobs = 0
+        self.delays: list[tuple[int, int, int]] = []
+        self.drops: list[DropRow] = []
+        self.blocks: list[BlockRow] = []
+        self.holds: list[HoldRow] = []
+        self._last_holds: dict[tuple[QueueTrace, str], int] = {}
+        self.added_jobs = self.finished_jobs = 0
         self.fetcher: str | None = None  # the worker whose script is running
         self.generation = 0  # of the jobs that are being added
         self.on_move: Callable[[JobTrace, str], None] | None = None
@@ -137,6 +143,17 @@ class Tracker:
                 return job
         return None
 
+    def hold(
+        self, queue: QueueTrace, cause: Literal["rate limit", "paused"], now: int, end: int | None
+    ) -> None:
+        """Note that a queue gives out no jobs from now until `end`, which may be now."""
+        last = self._last_holds.get((queue, cause))
+        if last is not None and ((until := self.holds[last].end) is None or until > now):
+            self.holds[last] = self.holds[last]._replace(end=end)
+        elif end != now:
+            self._last_holds[queue, cause] = len(self.holds)
+            self.holds.append(HoldRow(queue.base[:-1], cause, now, end))
+
     def absorb(self, time: int, script: str) -> None:
         """Take in one script's writes. Events go first, so a finish precedes its effects."""
         entries, changes = self._writes.entries, self._writes.changes
@@ -149,6 +166,7 @@ class Tracker:
             if event == "added":
                 job.name = intern(fields[5])
                 job.lives += 1
+                self.added_jobs += 1
                 job.generation = self.generation
                 job.attempts_made = 0
             elif event == "completed" or event == "failed":
@@ -156,6 +174,8 @@ class Tracker:
                 self._move(job, event, time, script)
             elif event == "stalled":
                 job.reason = event
+            elif event == "delayed":
+                self.delays.append((time, job.index, int(float(fields[5])) - EPOCH))
         for key, member in changes:
             if member is None:
                 gone = self.job_at(key)

@@ -1,7 +1,9 @@
 """A run as JSON and as CSV."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import orjson
@@ -56,11 +58,28 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
     )
 
 
+def check_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists. Choose another place, or ask to overwrite it.")
+
+
+@contextmanager
+def replacing(path: Path, overwrite: bool) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only once it is whole."""
+    check_free(path, overwrite)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=path.parent, prefix=".flowsim-") as folder:
+            yield Path(folder, path.name)
+            Path(folder, path.name).replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
 def csv_paths(folder: Path, name: str, tables: Iterable[str], overwrite: bool) -> dict[str, Path]:
     paths = {table: folder / f"{name}.{table}.csv" for table in tables}
     for path in paths.values():
-        if path.exists() and not overwrite:
-            raise InputError(f"{path} exists. Choose another folder, or ask to overwrite it.")
+        check_free(path, overwrite)
     return paths
 
 
@@ -77,11 +96,6 @@ def write_csv(frame: "DataFrame", path: Path) -> None:
             safe[name] = [None if v is None else orjson.dumps(v).decode() for v in frame[name]]
         else:
             safe[name] = frame[name].astype(object).map(_as_text)
-    unfinished = path.with_name(f".{path.name}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, overwrite=True) as unfinished:
         # Excel needs the byte order mark to read UTF-8.
         safe.to_csv(unfinished, index=False, encoding="utf-8-sig", lineterminator="\r\n")
-        unfinished.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Choose another folder.") from None

@@ -7,15 +7,10 @@ import numpy as np
 import orjson
 import pandas as pd
 
-from flowsim.record import Record
+from flowsim.record import FINISHED, STATES, Record
 from flowsim.results.tree import Forest
 
-STATE = pd.CategoricalDtype(
-    [
-        *("waiting-children", "delayed", "prioritized", "waiting"),
-        *("active", "completed", "failed", "removed"),
-    ]
-)
+STATE = pd.CategoricalDtype(list(STATES))
 
 
 def _column(rows: Sequence[Sequence[Any]], position: int, dtype: Any) -> "pd.Series[Any]":
@@ -49,7 +44,7 @@ def timeline(record: Record) -> pd.DataFrame:
 
 
 def completion_order(record: Record) -> pd.DataFrame:
-    rows = [row for row in record.transitions if row[3] in ("completed", "failed")]
+    rows = [row for row in record.transitions if row[3] in FINISHED]
     return pd.DataFrame(
         {
             **_about_jobs(record, rows),
@@ -105,6 +100,7 @@ def jobs(record: Record) -> pd.DataFrame:
             "parent_id": pd.Series(parents, dtype="string"),
             "root_id": pd.Series([rows[root].id for root in forest.root], dtype="string"),
             "depth": pd.Series(forest.depth, dtype="int64"),
+            "policy": _column(rows, 10, "category"),
             "state": _column(rows, 5, STATE),
             "attempts_made": _column(rows, 6, "int64"),
             "failed_reason": _column(rows, 7, "string"),
@@ -131,7 +127,7 @@ def _times(record: Record) -> "dict[str, pd.Series[Any]]":
         if state == "active" and started[job] is None:
             started[job] = time
         if state != "removed":
-            finished[job] = time if state in ("completed", "failed") else None
+            finished[job] = time if state in FINISHED else None
     for job, row in enumerate(record.jobs):
         if row.state in clocks:
             clocks[row.state][job] += record.end_time - since[job]

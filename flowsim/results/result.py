@@ -3,13 +3,24 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from flowsim.markup import html_block, html_text
 from flowsim.record import Outcome, Record
 from flowsim.results import export, text
+from flowsim.results.difference import Difference
+from flowsim.results.history import History
+from flowsim.results.why.explanation import Explanation
+from flowsim.times import Time
+from flowsim.validation import validate
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from pandas import DataFrame
+
+    from flowsim.results.page.report import Report
+
+Rows = Literal["job", "worker"]
 
 TABLES = ("timeline", "jobs", "completion_order", "events", "calls", "errors", "faults")
 
@@ -49,8 +60,57 @@ class Result:
         return f"<Result: {text.headline(self._record)}>"
 
     def __str__(self) -> str:
-        """The tree of jobs and a summary, as `flowsim run` prints them."""
-        return text.report(self._record, self.unmet_expectations)
+        """The tree of jobs and the findings in short, as `flowsim run` prints them."""
+        findings = [finding.sentence for finding in self._explanation._found]
+        return text.summary(self._history, findings, self.unmet_expectations)
+
+    def _repr_html_(self) -> str:
+        return html_block(html_text("pre", str(self)))
+
+    @cached_property
+    def _history(self) -> History:
+        return History(self._record)
+
+    @cached_property
+    def _explanation(self) -> Explanation:
+        return Explanation(self._history)
+
+    def explain(self) -> Explanation:
+        """Why the run ended as it did, what else went wrong, and where the time went."""
+        return self._explanation
+
+    def diff(self, other: "Result") -> Difference:
+        return Difference(self._record, other._record)
+
+    def plot_gantt(self, by: Rows = "job", *, ax: "Axes | None" = None) -> "Axes":
+        from flowsim.results.plots import gantt
+
+        draw = gantt.by_job if validate(Rows, by, "by") == "job" else gantt.by_worker
+        return draw(self._history, self._explanation._steps, ax)
+
+    def plot_tree(self, at: Time | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """The tree at a virtual time, by default the end."""
+        from flowsim.results.plots import tree
+
+        return tree.tree(
+            self._history, self.end_time if at is None else validate(Time, at, "at"), ax
+        )
+
+    def plot_states(self, *, ax: "Axes | None" = None) -> "Axes":
+        from flowsim.results.plots import load
+
+        return load.states(self._history, ax)
+
+    def plot_utilisation(self, *, ax: "Axes | None" = None) -> "Axes":
+        from flowsim.results.plots import load
+
+        return load.utilisation(self._history, ax)
+
+    def report(self, title: str = "flowsim report") -> "Report":
+        """One self-contained page, to show in a notebook or to `save`."""
+        from flowsim.results.page.report import Report
+
+        return Report(self._history, self._explanation, self.unmet_expectations, title)
 
     def to_json(self) -> str:
         """One line of JSON, as `flowsim run --json` prints it, without `file`."""

@@ -6,37 +6,30 @@ from itertools import islice
 
 import orjson
 
-from flowsim.record import CallRow, FaultRow, Record
-from flowsim.results.tree import Forest
+from flowsim.markup import clipped, printable
+from flowsim.record import ENDED, CallRow, FaultRow, Record
+from flowsim.results.history import History, label
 from flowsim.times import readable
 
 _MOST_TREE_LINES = 60
 _MOST_SIBLINGS = 10
 _MOST_LEVELS = 12
 _MOST_CALLS = 12
-_WIDEST_VALUE = 100
+_MOST_FINDINGS = 5
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, which could otherwise steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\u3000" else ascii(c)[1:-1] for c in text)
-
-
-def _clipped(text: str) -> str:
-    return printable(text if len(text) <= _WIDEST_VALUE else text[: _WIDEST_VALUE - 1] + "…")
-
-
-def _tally(states: Counter[str]) -> str:
+def tally(states: Counter[str]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in states.most_common())
 
 
 def headline(record: Record) -> str:
-    states = _tally(Counter(job.state for job in record.jobs)) or "no jobs"
+    states = tally(Counter(job.state for job in record.jobs)) or "no jobs"
     return f"{record.outcome} at {readable(record.end_time)} ({states})"
 
 
-def report(record: Record, unmet: Sequence[str]) -> str:
-    lines = list(islice(_Tree(record).lines(), _MOST_TREE_LINES + 1))
+def summary(history: History, findings: Sequence[str], unmet: Sequence[str]) -> str:
+    record = history.record
+    lines = list(islice(_Tree(history).lines(), _MOST_TREE_LINES + 1))
     if len(lines) > _MOST_TREE_LINES:
         lines[-1] = "… and more; the jobs table has them all"
     acts: list[CallRow | FaultRow] = [*record.faults, *record.calls]
@@ -48,6 +41,9 @@ def report(record: Record, unmet: Sequence[str]) -> str:
     lines += ["", f"Outcome: {headline(record)}"]
     if record.stop_reason:
         lines.append(printable(record.stop_reason))
+    lines += [f"- {finding}" for finding in findings[:_MOST_FINDINGS]]
+    if len(findings) > _MOST_FINDINGS:
+        lines.append(f"- and {len(findings) - _MOST_FINDINGS:,} more findings; see `explain`")
     lines += [f"Not as expected: {printable(each)}" for each in unmet]
     return "\n".join(lines).lstrip("\n")
 
@@ -55,20 +51,17 @@ def report(record: Record, unmet: Sequence[str]) -> str:
 def _act_line(row: CallRow | FaultRow) -> str:
     if isinstance(row, FaultRow):
         until = "" if row.until is None else f", until {readable(row.until)}"
-        return f"{readable(row.time)}: {row.fault} of {_clipped(row.target)}{until}"
+        return f"{readable(row.time)}: {row.fault} of {clipped(row.target)}{until}"
     answer = f"error: {row.error}" if row.error is not None else orjson.dumps(row.result).decode()
-    return f"{readable(row.time)}: {_clipped(row.target)}.{row.call}() → {_clipped(answer)}"
+    return f"{readable(row.time)}: {clipped(row.target)}.{row.call}() → {clipped(answer)}"
 
 
 class _Tree:
-    def __init__(self, record: Record) -> None:
-        self._jobs = record.jobs
-        self._forest = Forest(record)
-        self._since = {job: time for time, job, *_ in record.transitions}
-        self._troubled = [job.state != "completed" for job in record.jobs]
-        for index in reversed(self._forest.top_down):
-            if self._troubled[index] and (parent := record.jobs[index].parent) is not None:
-                self._troubled[parent] = True
+    def __init__(self, history: History) -> None:
+        self._jobs = history.jobs
+        self._forest = history.forest
+        self._since = {job: time for time, job, *_ in history.record.transitions}
+        self._troubled = history.troubled
 
     def lines(self) -> Iterator[str]:
         return self._level(self._forest.roots, "", 0)
@@ -89,7 +82,7 @@ class _Tree:
             everything = list(folded)
             for index in everything:  # grows as it goes
                 everything += self._forest.children.get(index, ())
-            states = _tally(Counter(self._jobs[index].state for index in everything))
+            states = tally(Counter(self._jobs[index].state for index in everything))
             yield f"{indent}{'└─ ' if depth else ''}… {len(everything):,} more: {states}"
 
     def _dullness(self, index: int) -> tuple[bool, bool]:
@@ -97,19 +90,16 @@ class _Tree:
 
     def _describe(self, index: int) -> str:
         job = self._jobs[index]
-        label = _clipped(job.name)
-        if not job.id.startswith(job.name[:40]) or job.id[len(job.name) + 1 :].isdigit():
-            label += f" #{_clipped(job.id)}"
         state = job.state
         if state == "removed" and job.last_finish:
             state = f"{job.last_finish}, then removed"
-        ended = job.state in ("completed", "failed", "removed")
-        line = f"{label} [{_clipped(job.queue)}]  {state}"
+        ended = job.state in ENDED
+        line = f"{label(job)} [{clipped(job.queue)}]  {state}"
         line += f" {'at' if ended else 'since'} {readable(self._since[index])}"
         if job.attempts_made > 1:
             line += f" after {job.attempts_made:,} attempts"
         if job.return_json not in (None, "null"):
-            return f"{line} → {_clipped(job.return_json or '')}"
+            return f"{line} → {clipped(job.return_json or '')}"
         if job.failed_reason is not None and job.last_finish != "completed":
-            return f"{line}: {_clipped(job.failed_reason)}"
+            return f"{line}: {clipped(job.failed_reason)}"
         return line

@@ -13,7 +13,6 @@ from flowsim.globs import glob, is_glob
 from flowsim.scenario.calls import record_call
 from flowsim.scenario.copies import expand
 from flowsim.simulation.attempt import Attempt, Work
-from flowsim.simulation.world import World
 
 DEFAULT_FAILURE = "simulated failure"
 _ROUND_TRIP = object()
@@ -24,8 +23,7 @@ class Error(Exception):
 
 
 class Behaviors:
-    def __init__(self, world: World, behaviors: Sequence[Json]) -> None:
-        self._world = world
+    def __init__(self, behaviors: Sequence[Json]) -> None:
         self._behaviors = behaviors
         self._have_added: set[tuple[int, int]] = set()
         # There may be a behavior for each job, so those without a glob are found by lookup.
@@ -72,7 +70,7 @@ class Behaviors:
         job, trace = attempt.job, attempt.lease.job
         for name in behavior.get("calls", ()):
             yield _ROUND_TRIP
-            record_call(self._world, job.id, name, getattr(job, name))
+            record_call(attempt.worker.world, job.id, name, getattr(job, name))
         if "duration" in behavior:
             yield behavior["duration"]
         if "addChildren" in behavior:
@@ -100,7 +98,7 @@ class Behaviors:
         adopted = [
             {**node, "opts": {**node.get("opts", {}), "parent": parent}} for node in templates
         ]
-        add_flows(self._world.connection, DEFAULT_PREFIX, expand(adopted), {})
+        add_flows(job._connection, DEFAULT_PREFIX, expand(adopted), {})
 
 
 def _follow(waits: Iterator[Any], attempt: Attempt) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
@@ -10,19 +11,24 @@ from flowsim.client.connection import DEFAULT_PREFIX
 _GENERATED_ID = re.compile(r"(.*)-[0-9a-f]{8}(-[0-9]+)?")
 
 
-def _with_ids(roots: Sequence[Json]) -> set[int]:
-    """The identities of the nodes that have a jobId on or under them."""
+def templates_in(roots: Sequence[Json]) -> list[Json]:
+    """Each distinct node once, children before their parents."""
     order, seen = [], set()
-    stack = [(root, False) for root in roots]
+    stack = [(root, False) for root in reversed(roots)]
     while stack:
         node, expanded = stack.pop()
         if expanded:
             order.append(node)
         elif id(node) not in seen:
             seen.add(id(node))
-            stack += [(node, True), *((child, False) for child in node["children"])]
+            stack += [(node, True), *((child, False) for child in reversed(node["children"]))]
+    return order
+
+
+def _with_ids(roots: Sequence[Json]) -> set[int]:
+    """The identities of the nodes that have a jobId on or under them."""
     found: set[int] = set()
-    for node in order:  # children come before their parents
+    for node in templates_in(roots):
         if node.get("opts", {}).get("jobId") or any(id(c) in found for c in node["children"]):
             found.add(id(node))
     return found
@@ -30,14 +36,17 @@ def _with_ids(roots: Sequence[Json]) -> set[int]:
 
 def expand(templates: Sequence[Json]) -> list[Json]:
     """FlowJobs for these validated nodes. Copies without any jobId are one shared object."""
-    with_ids = _with_ids(templates)
+    with_ids = cache(lambda: _with_ids(templates))  # needed only where there are copies
     top: list[Json] = []
     pending = [(templates, top, "")]
     while pending:
         siblings, made, suffix = pending.pop()
         for template in siblings:
             count = template.get("count", 0)
-            shared = not count or id(template) not in with_ids
+            if not (count or suffix or template["children"] or "chain" in template):
+                made.append(template)
+                continue
+            shared = not count or id(template) not in with_ids()
             for own in [suffix] if shared else (f"{suffix}-{n}" for n in range(1, count + 1)):
                 head, children = _chain(template, own)
                 made += [head] * (count or 1) if shared else [head]

@@ -6,7 +6,7 @@ from typing import Any
 
 from flowsim.client.codec import Json, from_json, to_json
 from flowsim.globs import glob
-from flowsim.record import JobRow, Record
+from flowsim.record import FINISHED, JobRow, Record
 from flowsim.times import readable
 
 
@@ -84,9 +84,7 @@ def _job_fields(reference: str, fields: Json, jobs: list[JobRow]) -> Iterator[st
 
 def _order(references: list[str], record: Record, jobs: _Jobs) -> Iterator[str]:
     last_finish = {
-        row[1]: position
-        for position, row in enumerate(record.transitions)
-        if row[3] in ("completed", "failed")
+        row[1]: position for position, row in enumerate(record.transitions) if row[3] in FINISHED
     }
     groups = []
     for reference in references:

@@ -42,22 +42,26 @@ def run(scenario: Source, **options: Unpack[Options]) -> Result:
     """
     with collecting_rarely():
         valid = read_scenario(scenario, list(options.get("processors") or ()))
-        with _staged(valid, options) as simulation:
-            if "until" in valid:
-                simulation.run_until(valid["until"])
-            else:
-                simulation._world.advance()
-            record = take_record(simulation._world)
-        return Result(record, unmet_expectations(valid.get("expect", {}), record))
+        return finished(staged(valid, options), valid)
+
+
+def finished(simulation: Simulation, scenario: Json) -> Result:
+    with simulation, collecting_rarely():
+        if "until" in scenario:
+            simulation.run_until(scenario["until"])
+        else:
+            simulation._world.advance()
+        record = take_record(simulation._world)
+    return Result(record, unmet_expectations(scenario.get("expect", {}), record))
 
 
 def load(scenario: Source, **options: Unpack[Options]) -> Simulation:
     """A scenario as a Simulation at time 0, to step through. `until` and `expect` are unused."""
     with collecting_rarely():
-        return _staged(read_scenario(scenario, list(options.get("processors") or ())), options)
+        return staged(read_scenario(scenario, list(options.get("processors") or ())), options)
 
 
-def _staged(scenario: Json, options: Options) -> Simulation:
+def staged(scenario: Json, options: Options) -> Simulation:
     for name in options:
         if name not in Options.__annotations__:
             raise InputError(f"unknown option {name!r}. {suggest(name, Options.__annotations__)}")

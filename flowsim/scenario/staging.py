@@ -59,7 +59,7 @@ def _add_flow(world: World, flow: Json) -> None:
 
 
 def _stage_workers(world: World, scenario: Json, processors: Mapping[str, Work]) -> dict[str, Pool]:
-    behaviors = Behaviors(world, scenario["behaviors"])
+    behaviors = Behaviors(scenario["behaviors"])
     pools: dict[int, Pool] = {}
     # Named workers are made first, so that no default name takes theirs.
     for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: not pool_name(w[1])):

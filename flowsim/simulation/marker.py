@@ -7,7 +7,8 @@ at the time when Node would make it, so idle time is free.
 
 from collections.abc import Callable
 
-from flowsim.client.connection import EPOCH, Backend
+from flowsim.client.connection import Backend
+from flowsim.record import EPOCH
 from flowsim.simulation.clock import Clock, Timer, next_tick
 
 LONGEST_BLOCK = 10_000

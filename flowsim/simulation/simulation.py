@@ -1,5 +1,6 @@
 """The step-by-step interface."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,8 @@ from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.engine import open_engine
 from flowsim.errors import InputError
+from flowsim.markup import html_block, html_table, html_text
+from flowsim.record import STATES
 from flowsim.results.result import Result
 from flowsim.simulation.attempt import Attempt, Processor, processor_work
 from flowsim.simulation.chance import Duration
@@ -33,6 +36,8 @@ from flowsim.simulation.snapshot import take_record
 from flowsim.simulation.world import World, collecting_rarely
 from flowsim.times import Time, milliseconds, readable
 from flowsim.validation import checked, suggest, validate
+
+_MOST_QUEUES_SHOWN = 30
 
 Patience = Annotated[float, Field(gt=0)]
 
@@ -64,6 +69,14 @@ class Simulation:
     def __repr__(self) -> str:
         jobs, workers = len(self._world.connection.tracker.jobs), len(self._world.workers)
         return f"<Simulation at {readable(self.now)}: {jobs:,} jobs, {workers:,} workers>"
+
+    def _repr_html_(self) -> str:
+        workers = Counter(w.backend for w in self._world.workers.values() if not w.closing)
+        queues = list(self._world.connection.queues.values())[:_MOST_QUEUES_SHOWN]
+        states = [state for state in STATES if any(q.trace.counts[state] for q in queues)]
+        rows = [[q.name, workers[q], *(q.trace.counts[state] for state in states)] for q in queues]
+        title = html_text("p", repr(self).strip("<>"))
+        return html_block(title, html_table(["queue", "workers", *states], rows))
 
     def __enter__(self) -> Self:
         return self

@@ -1,18 +1,20 @@
 """Takes the record of a world as it stands."""
 
+from flowsim.client.connection import Connection
 from flowsim.client.tracker import JobTrace
-from flowsim.record import JobRow, Outcome, Record
+from flowsim.record import ENDED, JobRow, Outcome, Record, WorkerRow
+from flowsim.simulation.worker import WorkerProcess
 from flowsim.simulation.world import World
 from flowsim.times import readable
 
-_ENDED = ("completed", "failed", "removed")
+_KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
 
 
 def take_record(world: World) -> Record:
     connection = world.connection
     tracker = connection.tracker
     stored = connection.engine.commands(
-        ("HMGET", job.key, "atm", "failedReason", "returnvalue") for job in tracker.jobs
+        ("HMGET", job.key, "atm", "failedReason", "returnvalue", "defa") for job in tracker.jobs
     )
     jobs = [_row(job, *fields) for job, fields in zip(tracker.jobs, stored, strict=True)]
     logs = tracker.transitions, tracker.events, world.calls, world.errors
@@ -26,7 +28,7 @@ def take_record(world: World) -> Record:
     elif world.clock.pending:
         outcome, end_time = "unfinished", world.clock.now
         stop_reason = f"It was stopped at {readable(end_time)}, with more to happen."
-    elif any(job.state not in _ENDED for job in jobs):
+    elif any(job.state not in ENDED for job in jobs):
         outcome = "stuck"
     elif any(job.parent is None and job.last_finish == "failed" for job in jobs):
         outcome = "failed"
@@ -45,14 +47,63 @@ def take_record(world: World) -> Record:
         calls=list(world.calls),
         errors=list(world.errors),
         faults=list(world.faults),
+        workers=list(map(_worker_row, [*world.replaced_workers, *world.workers.values()])),
+        drops=list(tracker.drops),
+        holds=list(tracker.holds),
+        blocks=list(tracker.blocks),
+        delays=list(tracker.delays),
+        pending=_pending(connection),
+        orphans_keys=_orphans_keys(connection),
     )
 
 
-def _row(job: JobTrace, attempts: str | None, reason: str | None, value: str | None) -> JobRow:
+def _worker_row(worker: WorkerProcess) -> WorkerRow:
+    facts = worker.name, worker.backend.qualified_name, worker.concurrency
+    row = WorkerRow(*facts, worker.started_at, worker.stopped_at, "running")
+    if worker.closing:
+        return row._replace(status="closed" if worker.alive else "crashed")
+    if worker.paused or not worker.started:
+        return row._replace(status="paused" if worker.paused else "not started")
+    return row
+
+
+def _pending(connection: Connection) -> dict[int, list[int]]:
+    tracker = connection.tracker
+    parents = [job for job in tracker.jobs if job.state == "waiting-children"]
+    sets = connection.engine.commands(("SMEMBERS", f"{job.key}:dependencies") for job in parents)
+    return {
+        job.index: sorted(child.index for child in map(tracker.job_at, keys) if child)
+        for job, keys in zip(parents, sets, strict=True)
+    }
+
+
+def _orphans_keys(connection: Connection) -> dict[int, int]:
+    below = [job for job in connection.tracker.jobs if job.state == "removed" and not job.parent]
+    for job in below:  # grows as it goes
+        if job.children is not None:
+            below += dict.fromkeys(child for child in job.children.jobs if child.parent is job)
+    left = [job for job in below if job.state != "removed"]
+    checks = (("EXISTS", job.key + ending) for job in left for ending in _KEY_ENDINGS)
+    found = iter(connection.engine.commands(checks))
+    return {job.index: sum(next(found) for _ in _KEY_ENDINGS) for job in left}
+
+
+def _row(
+    job: JobTrace, attempts: str | None, reason: str | None, value: str | None, deferred: str | None
+) -> JobRow:
     attempts_made = int(attempts or 0)
     if job.state == "removed":  # Redis has forgotten it, so give what was last seen
         attempts_made = job.attempts_made
         reason, value = (job.payload, None) if job.finish == "failed" else (None, job.payload)
     parent = None if job.parent is None else job.parent.index
     place = job.id, job.name, job.queue.name, job.queue.prefix, parent
-    return JobRow(*place, job.state or "unknown", attempts_made, reason, value, job.finish)
+    return JobRow(
+        *place,
+        job.state or "unknown",
+        attempts_made,
+        reason,
+        value,
+        job.finish,
+        job.policy,
+        deferred,
+    )

@@ -14,7 +14,7 @@ class _Trigger:
     fits_job: Callable[[str], object]
     fits_parent: Callable[[str], object] | None
     queue: str | None
-    left: int
+    left: int | None
     after: int
     action: Callable[[JobTrace], object]
 
@@ -37,10 +37,10 @@ class Triggers:
         job: str = "*",
         parent: str | None = None,
         queue: str | None = None,
-        nth: int = 1,
+        nth: int | None = 1,
         after: int = 0,
     ) -> None:
-        """Act once, the `nth` time that a fitting job enters the state, before anyone else acts."""
+        """Act the `nth` time, or else each time, that a fitting job enters the state."""
         trigger = _Trigger(glob(job), glob(parent) if parent else None, queue, nth, after, action)
         self._by_state.setdefault(becomes, []).append(trigger)
         self._tracker.on_move = self._moved
@@ -56,10 +56,11 @@ class Triggers:
             job.parent and (fits(job.parent.id) or fits(job.parent.name))
         ):
             return
-        trigger.left -= 1
-        if trigger.left:
-            return
-        self._by_state[state].remove(trigger)
+        if trigger.left is not None:
+            trigger.left -= 1
+            if trigger.left:
+                return
+            self._by_state[state].remove(trigger)
         if trigger.after:
             self._clock.after(trigger.after, partial(trigger.action, job))
         else:

@@ -43,6 +43,8 @@ class WorkerProcess(Owner):
         self.backend = world.connection.backend(queue, opts["prefix"])
         self.concurrency: int = opts["concurrency"]
         self.started = self.paused = self.closing = False
+        self.started_at: int | None = None
+        self.stopped_at: int | None = None
         self.attempts: dict[Attempt, None] = {}
         self.work = work
         self._clock = world.clock
@@ -71,6 +73,8 @@ class WorkerProcess(Owner):
         """Start, or go on after a pause."""
         if self.closing or (self.started and not self.paused):
             return
+        if not self.started:
+            self.started_at = self._clock.now
         self.started, self.paused = True, False
         if not self.attempts:
             self.locks.timer_started_at = self._clock.now
@@ -94,6 +98,8 @@ class WorkerProcess(Owner):
     def close(self) -> None:
         self.pause()
         self.closing = True
+        if self.stopped_at is None or self.attempts:
+            self.stopped_at = self._clock.now
         if self._limited is not None:
             self._marker.leave(self._limited)
             self._limited = None
@@ -299,7 +305,9 @@ class WorkerProcess(Owner):
         try:
             if message == RateLimitError.default_message or is_named(error, "RateLimitError"):
                 wait = job.moveToWait(lease.token)
-                self._limit_until = self._clock.now + wait if wait else 0
+                now = self._clock.now
+                self._limit_until = now + wait if wait else 0
+                self.world.connection.tracker.hold(lease.job.queue, "rate limit", now, now + wait)
                 self.locks.finished(lease)
             elif any(is_named(error, name) for name in _MOVED_BY_PROCESSOR):
                 self.locks.abandon(lease)
@@ -326,6 +334,8 @@ class WorkerProcess(Owner):
 
     def _free_slot(self, attempt: Attempt, fetched: Fetched | None) -> None:
         del self.attempts[attempt]
+        if self.closing:
+            self.stopped_at = self._clock.now
         if fetched is not None:
             self._receive(fetched)
         self._fill_slots()

@@ -59,6 +59,7 @@ class World:
         self.faults: list[FaultRow] = []
         self.guard = Guard(self.connection.tracker, patience)
         self.workers: dict[str, WorkerProcess] = {}
+        self.replaced_workers: list[WorkerProcess] = []
         self.calls: list[CallRow] = []
         self.errors: list[ErrorRow] = []
         self._progress = progress
@@ -93,6 +94,7 @@ class World:
 
     def replace_worker(self, name: str) -> WorkerProcess:
         old = self.workers[name]
+        self.replaced_workers.append(old)
         self.workers[name] = WorkerProcess(self, name, old.backend.name, old.opts, old.work)
         return self.workers[name]
 

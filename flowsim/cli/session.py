@@ -1,0 +1,115 @@
+"""What every command shares: its options, its output and its exit status."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+import flowsim
+from flowsim.cli.processors import import_processors
+from flowsim.errors import InputError
+from flowsim.markup import printable
+
+if TYPE_CHECKING:
+    from flowsim.results.result import Result
+    from flowsim.scenario.running import Options
+
+UNMET = 1
+BAD_INPUT = 2
+
+File = Annotated[str, typer.Argument(metavar="FILE", help="A YAML or JSON scenario.")]
+Seed = Annotated[int | None, typer.Option(help="Use this seed, not the file's.")]
+Engine = Annotated[
+    str, typer.Option(help="Where the scripts run: memory, fakeredis, redis, or a Redis URL.")
+]
+Bullmq = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="Use the scripts in node_modules/bullmq.")
+]
+Processors = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--processor",
+        metavar="QUEUE=FILE.py:FUNCTION",
+        help="Process a queue with a function from a file or a module. May be repeated.",
+    ),
+]
+Progress = Annotated[bool, typer.Option(help="Show the progress of a long run.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
+
+
+class Session:
+    def __init__(
+        self,
+        seed: int | None,
+        engine: str,
+        bullmq: Path | None,
+        processors: list[str] | None,
+        progress: bool,
+    ) -> None:
+        self.status = 0
+        self.options: Options = {"seed": seed, "engine": engine, "bullmq": bullmq}
+        self.options["progress"] = progress
+        # Leave as on Ctrl-C, so that a server is cleared of this run's keys.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with self.reporting(), redirect_stdout(sys.stderr):
+            self.options["processors"] = import_processors(processors or [])
+        self.exit_if_failed()
+
+    def run(self, file: str) -> "Result":
+        with redirect_stdout(sys.stderr):  # what a processor prints is not the command's output
+            return flowsim.run(file, **self.options)
+
+    def judge(self, file: str, result: "Result", *, aloud: bool) -> None:
+        problems = [*result.unmet_expectations, *[result.stop_reason] * result._record.endless]
+        for problem in problems:
+            self.status = max(self.status, UNMET)
+            if aloud:
+                complain(f"{file}: {problem}")
+
+    @contextmanager
+    def reporting(self, file: str = "") -> Iterator[None]:
+        """Turn bad input and failed assertions into a message and a status, and go on."""
+        try:
+            yield
+        except InputError as error:
+            named = not file or str(error).startswith(str(Path(file)))
+            notes = getattr(error, "__notes__", [])
+            complain(" ".join([str(error) if named else f"{file}: {error}", *notes]))
+            self.status = BAD_INPUT
+        except (AssertionError, ExceptionGroup) as error:
+            complain(f"{file}: an assertion in a processor failed.")
+            sys.stderr.write(_users_traceback(error))
+            self.status = max(self.status, UNMET)
+
+    def exit_if_failed(self) -> None:
+        if self.status:
+            self.exit()
+
+    def exit(self) -> NoReturn:
+        raise typer.Exit(self.status)
+
+
+def echo(text: object) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    typer.echo(str(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def complain(message: str) -> None:
+    typer.echo(f"flowsim: {printable(message)}", err=True)
+
+
+def _users_traceback(error: BaseException) -> str:
+    own = str(Path(flowsim.__file__).parent)
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [
+        frame
+        for frame in report.stack
+        if not frame.filename.startswith(own)
+        and not {"simpy", "contextlib.py"} & set(Path(frame.filename).parts)
+    ]
+    return "".join(report.format())

@@ -1,0 +1,117 @@
+"""How two runs differ."""
+
+from functools import cached_property
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flowsim.markup import clipped
+from flowsim.record import Record
+from flowsim.results.history import label
+from flowsim.results.text import headline
+from flowsim.times import readable
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_MOST_LINES = 15
+
+
+class Change(NamedTuple):
+    time: int
+    queue_name: str
+    job_id: str
+    from_state: str | None
+    to_state: str
+    reason: str | None
+
+
+class Divergence(NamedTuple):
+    """The first row in which two timelines differ. A side is None if it has ended."""
+
+    row: int
+    left: Change | None
+    right: Change | None
+
+
+def _changes(record: Record) -> list[Change]:
+    jobs = record.jobs
+    return [
+        Change(time, jobs[job].queue, jobs[job].id, before, state, reason)
+        for time, job, before, state, _, _, reason, _ in record.transitions
+    ]
+
+
+def _ends(record: Record) -> dict[tuple[str, str], dict[str, Any]]:
+    last_change = {row[1]: row[0] for row in record.transitions}
+    return {
+        (job.queue_key, job.id): {
+            "job": job,
+            "state": job.state,
+            "attempts_made": job.attempts_made,
+            "failed_reason": job.failed_reason,
+            "return_value": job.return_json,
+            "last_change": last_change[index],
+        }
+        for index, job in enumerate(record.jobs)
+    }
+
+
+class Difference:
+    """False if the two runs have the same timeline and the same end for each job."""
+
+    def __init__(self, left: Record, right: Record) -> None:
+        self._records = left, right
+        pairs = enumerate(zip_longest(_changes(left), _changes(right)))
+        self.first_divergence = next((Divergence(n, a, b) for n, (a, b) in pairs if a != b), None)
+        ours, theirs = _ends(left), _ends(right)
+        self._rows = []
+        for key in {**ours, **theirs}:
+            one, other = ours.get(key, {}), theirs.get(key, {})
+            job, *fields = one or other
+            for field in fields if one and other else ["state"]:
+                if one.get(field) != other.get(field):
+                    self._rows.append(
+                        ((one or other)[job], field, one.get(field), other.get(field))
+                    )
+
+    def __bool__(self) -> bool:
+        return self.first_divergence is not None or bool(self._rows)
+
+    @cached_property
+    def jobs(self) -> "DataFrame":
+        """A row for each field of a job that ended differently."""
+        import pandas as pd
+
+        rows = [(job.id, job.name, *rest) for job, *rest in self._rows]
+        return pd.DataFrame(
+            rows, columns=["job_id", "name", "field", "left", "right"], dtype=object
+        )
+
+    def __repr__(self) -> str:
+        if not self:
+            return "The two runs are the same."
+        lines = [
+            f"{side} {headline(r)}"
+            for side, r in zip(("Left: ", "Right:"), self._records, strict=True)
+        ]
+        if self.first_divergence is not None:
+            row, left, right = self.first_divergence
+            lines += ["", f"They first differ in row {row} of the timeline:"]
+            lines += [f"  left:  {_describe(left)}", f"  right: {_describe(right)}"]
+        if self._rows:
+            lines.append("")
+        for job, field, *values in self._rows[:_MOST_LINES]:
+            show = readable if field == "last_change" else str
+            one, other = ("none" if value is None else clipped(show(value)) for value in values)
+            lines.append(f"{label(job)}: {field} {one} → {other}")
+        if len(self._rows) > _MOST_LINES:
+            lines.append(f"… and {len(self._rows) - _MOST_LINES:,} more in the jobs table")
+        return "\n".join(lines)
+
+
+def _describe(change: Change | None) -> str:
+    if change is None:
+        return "nothing more happens"
+    reason = f" ({clipped(change.reason)})" if change.reason else ""
+    move = f"{change.from_state or 'added'} → {change.to_state}"
+    return f"at {change.time:,} ms, {clipped(change.job_id)} goes {move}{reason}"

@@ -1,0 +1,98 @@
+"""A record, indexed by job."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from flowsim.markup import clipped
+from flowsim.record import ENDED, FINISHED, JobRow, Record, TransitionRow
+from flowsim.results.tree import Forest
+
+
+def label(job: JobRow) -> str:
+    """The job's name, and its id unless that was generated from the name."""
+    stem = job.name[:40].replace(":", "-")
+    if not job.id.startswith(stem):
+        return f"{clipped(job.name, 40)} #{clipped(job.id, 40)}"
+    if generated := re.fullmatch(r"-[0-9a-f]{8}(-\d+)?", job.id[len(stem) :]):
+        return clipped(job.name, 40) + (f" ({generated[1][1:]})" if generated[1] else "")
+    return clipped(job.id, 60)
+
+
+class Stint(NamedTuple):
+    """One start of a job, until it left `active` or the run ended."""
+
+    job: int
+    worker: str
+    start: int
+    end: int
+    result: str  # the state that it went to, or `active`
+    reason: str | None
+    position: int  # in the timeline, of its end
+
+
+class History:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.jobs = record.jobs
+
+    @cached_property
+    def forest(self) -> Forest:
+        return Forest(self.record)
+
+    @cached_property
+    def positions(self) -> list[list[int]]:
+        """For each job, where its changes are in the timeline."""
+        positions: list[list[int]] = [[] for _ in self.jobs]
+        for position, row in enumerate(self.record.transitions):
+            positions[row[1]].append(position)
+        return positions
+
+    def changes(self, job: int) -> Iterator[TransitionRow]:
+        return map(self.record.transitions.__getitem__, self.positions[job])
+
+    @cached_property
+    def stints(self) -> list[Stint]:
+        record, stints = self.record, []
+        running: dict[int, tuple[str, int]] = {}
+        for position, (time, job, before, state, worker, _, why, _) in enumerate(
+            record.transitions
+        ):
+            if before == "active":
+                stints.append(Stint(job, *running.pop(job), time, state, why, position))
+            if state == "active":
+                running[job] = worker or "", time
+        last = len(record.transitions)
+        return stints + [
+            Stint(job, *began, record.end_time, "active", None, last)
+            for job, began in running.items()
+        ]
+
+    @cached_property
+    def troubled(self) -> list[bool]:
+        """For each job, whether it or a descendant failed or never ended."""
+        troubled = [job.state not in ENDED or job.last_finish == "failed" for job in self.jobs]
+        for index in reversed(self.forest.top_down):
+            if troubled[index] and (parent := self.jobs[index].parent) is not None:
+                troubled[parent] = True
+        return troubled
+
+    def last_finish(self, job: int) -> int | None:
+        """Its position in the timeline."""
+        finishes = (
+            p for p in reversed(self.positions[job]) if self.record.transitions[p][3] in FINISHED
+        )
+        return next(finishes, None)
+
+    def name(self, job: int) -> str:
+        return f"'{label(self.jobs[job])}'"
+
+    def wasted_work(self) -> int:
+        """Time spent in attempts that failed or stalled, and in flows that did not complete."""
+        jobs, root = self.jobs, self.forest.root
+        return sum(
+            stint.end - stint.start
+            for stint in self.stints
+            if stint.reason is not None or jobs[root[stint.job]].last_finish != "completed"
+        )

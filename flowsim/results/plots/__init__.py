@@ -1,0 +1,1 @@
+"""matplotlib figures. None of this is imported until a plot is asked for."""

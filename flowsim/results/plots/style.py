@@ -1,0 +1,131 @@
+"""What all figures share: the palette, time axes, and labels that show text as typed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from matplotlib import font_manager
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
+
+from flowsim.errors import InputError
+from flowsim.results.export import replacing
+from flowsim.times import UNITS
+
+# Okabe and Ito's colours, which people with colour blindness can tell apart.
+COLOURS = {
+    "waiting-children": "#56B4E9",
+    "delayed": "#CC79A7",
+    "prioritized": "#F0E442",
+    "waiting": "#E69F00",
+    "active": "#0072B2",
+    "completed": "#009E73",
+    "failed": "#D55E00",
+    "removed": "#777777",
+}
+INK = "#222222"
+FAINT = "#DDDDDD"
+
+_UNIT_NAMES = {"d": "days", "h": "hours", "m": "minutes", "s": "seconds", "ms": "ms"}
+_WIDTH_INCHES = 9
+_INCHES_PER_ROW = 0.26
+
+
+def axes(ax: Axes | None, rows: int = 8) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=figure_size(rows), layout="constrained").add_subplot()
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def figure_size(rows: int) -> tuple[float, float]:
+    return _WIDTH_INCHES, 1.5 + _INCHES_PER_ROW * max(rows, 3)
+
+
+def save(plot: Callable[..., Axes], path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"cannot tell a format from {path}. End it in .png, .svg or .pdf.")
+    figure = Figure(figure_size(10), layout="constrained")
+    plot(ax=figure.add_subplot())
+    with replacing(path, overwrite) as unfinished:
+        figure.savefig(unfinished, dpi=150)
+
+
+def time_axis(ax: Axes, end: float, label: str = "virtual time") -> None:
+    """Data stay in milliseconds; the ticks are in the largest unit that fits a few times."""
+    end = max(end, 1)
+    unit = next((unit for unit, size in UNITS.items() if end >= 3 * size), "ms")
+    size = UNITS[unit]
+    ticks = MaxNLocator(8, steps=[1, 2, 5, 10], integer=size == 1).tick_values(0, end / size)
+    ax.xaxis.set_major_locator(MultipleLocator((ticks[1] - ticks[0]) * size))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda time, _: f"{time / size:,.10g}"))
+    ax.set_xlabel(f"{label} ({_UNIT_NAMES[unit]})")
+    ax.set_xlim(-0.015 * end, 1.025 * end)
+
+
+@cache
+def _font_with(characters: frozenset[str]) -> str | None:
+    # The system is asked, since matplotlib's own list misses fonts that were installed after it.
+    for path in sorted(font_manager.findSystemFonts(), key=lambda path: ("Bold" in path, path)):
+        try:
+            font = font_manager.get_font(path)
+        except (OSError, RuntimeError):  # such as a bitmap font
+            continue
+        if all(font.get_char_index(ord(character)) for character in characters):
+            return str(path)
+    return None
+
+
+def as_typed(texts: Iterable[Text]) -> None:
+    """No mathematics between dollar signs, and a font that has the characters."""
+    usual = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    lacking = []
+    for text in texts:
+        text.set(parse_math=False, usetex=False)
+        if not all(usual.get_char_index(ord(character)) for character in text.get_text()):
+            lacking.append(text)
+    shared = (
+        _font_with(frozenset("".join(text.get_text() for text in lacking))) if lacking else None
+    )
+    for text in lacking:
+        if path := shared or _font_with(frozenset(text.get_text())):
+            text.set_fontproperties(
+                font_manager.FontProperties(fname=path, size=text.get_fontsize())
+            )
+
+
+def name_rows(ax: Axes, labels: Sequence[str]) -> None:
+    ax.set_yticks(range(len(labels)), labels, fontsize=9, parse_math=False)
+    ax.set_ylim(max(len(labels), 1) - 0.4, -0.6)
+    ax.tick_params(axis="y", length=0)
+    as_typed(ax.get_yticklabels())
+
+
+def swatches(states: Iterable[str]) -> dict[str, Artist]:
+    present = set(states)
+    return {state: Patch(color=colour) for state, colour in COLOURS.items() if state in present}
+
+
+def finish(ax: Axes, title: str, note: str, legend: dict[str, Any]) -> Axes:
+    as_typed([ax.set_title(f"{title} ({note})" if note else title, loc="left", fontsize=11)])
+    if legend:
+        box = ax.legend(
+            list(legend.values()),
+            [" " * len(legend)] * len(legend),  # set below: a leading underscore would hide one
+            loc="upper left",
+            bbox_to_anchor=(1.01, 1),
+            borderaxespad=0,
+            frameon=False,
+            fontsize=9,
+        )
+        for text, label in zip(box.get_texts(), legend, strict=True):
+            text.set_text(label)
+        as_typed(box.get_texts())
+    return ax

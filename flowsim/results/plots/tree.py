@@ -1,0 +1,64 @@
+"""The tree of jobs at one time, with failure policies on its edges."""
+
+from collections import Counter
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from flowsim.record import STATES
+from flowsim.results.folding import fold, folding_note
+from flowsim.results.history import History
+from flowsim.results.plots import style
+from flowsim.results.plots.gantt import MOST_ROWS
+from flowsim.results.spans import Spans
+from flowsim.results.text import tally
+from flowsim.times import readable
+
+# In fractions of the axes' width.
+_WIDEST_INDENT = 0.15
+_ALL_INDENTS = 0.45
+_BOX = 0.03
+_GAP = 0.008
+
+
+def short_policy(policy: str | None) -> str:
+    return (policy or "").removesuffix("OnFailure")
+
+
+def tree(history: History, time: int, ax: Axes | None) -> Axes:
+    groups = fold(history, MOST_ROWS)
+    ax = style.axes(ax, len(groups))
+    spans = Spans.of_jobs(history.record)
+    current = spans.where((spans.start <= time) & (time < spans.end))
+    deepest = max([1, *(group.depth for group in groups)])
+    has_policies = any(group.policy for group in groups)
+    indent = min(_WIDEST_INDENT if has_policies else 2 * _BOX, _ALL_INDENTS / deepest)
+    last_at_depth: dict[int, int] = {}
+    texts, seen = [], list[str]()
+    parts = current.by_row([group.jobs for group in groups])
+    for y, (group, part) in enumerate(zip(groups, parts, strict=True)):
+        x, policy = group.depth * indent, short_policy(group.policy)
+        last_at_depth[group.depth] = y
+        words = [group.label]
+        if group.depth:
+            joint, above = x - indent + min(_BOX, indent) / 2, last_at_depth[group.depth - 1]
+            ax.plot([joint, joint, x], [above, y, y], color="#999999", lw=1, zorder=1)
+            if policy and indent == _WIDEST_INDENT:
+                ax.text(x - _GAP, y - 0.08, policy, ha="right", va="bottom", fontsize=7.5)
+            elif policy:
+                words.append(f"[{policy}]")
+        counts = Counter({STATES[c]: int(n) for c, n in enumerate(np.bincount(part.state)) if n})
+        ax.barh(y, _BOX, 0.62, x, color="white", edgecolor="#999999", lw=0.6, zorder=2)
+        left = x
+        for state, count in counts.items():
+            width = _BOX * count / len(group.jobs)
+            ax.barh(y, width, 0.62, left, color=style.COLOURS[state], zorder=3)
+            left += width
+        seen += counts
+        states = tally(counts) if len(counts) > 1 else next(iter(counts), "not added yet")
+        line = f"{' '.join(words)}: {states}"
+        texts.append(ax.text(x + _BOX + _GAP, y, line, va="center", fontsize=9, clip_on=True))
+    style.as_typed(texts)
+    ax.set(xlim=(0, 1), ylim=(max(len(groups), 1) - 0.4, -0.7))
+    ax.set_axis_off()
+    return style.finish(ax, f"At {readable(time)}", folding_note(groups), style.swatches(seen))

@@ -1,0 +1,80 @@
+"""Spans of time in a state, as arrays that are quick to count and to bin."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowsim.record import STATES, Record
+
+CODES = {state: code for code, state in enumerate(STATES)}
+
+Array = NDArray[Any]
+
+
+@dataclass
+class Spans:
+    owner: Array  # a job, or a row of a picture
+    state: Array  # an index into STATES
+    start: Array
+    end: Array  # infinite for a job's last state
+
+    @classmethod
+    def of_jobs(cls, record: Record) -> Self:
+        """A span for each row of the timeline."""
+        rows = record.transitions
+        job = np.array([row[1] for row in rows], dtype=np.intp)
+        start = np.array([row[0] for row in rows], dtype=float)
+        order = np.argsort(job, kind="stable")
+        follows = job[order][1:] == job[order][:-1]
+        end = np.full(len(rows), np.inf)
+        end[order[:-1][follows]] = start[order[1:][follows]]
+        return cls(job, np.array([CODES[row[3]] for row in rows], dtype=np.intp), start, end)
+
+    def where(self, chosen: Array) -> Self:
+        return type(self)(
+            self.owner[chosen], self.state[chosen], self.start[chosen], self.end[chosen]
+        )
+
+    def in_state(self, state: str) -> Self:
+        return self.where(self.state == CODES[state])
+
+    def by_row(self, rows: Sequence[Sequence[int]]) -> list[Self]:
+        """Split by which of these lists the owner is in. Together they hold every owner."""
+        row_of = np.zeros(sum(map(len, rows)), dtype=np.intp)
+        for number, owners in enumerate(rows):
+            row_of[list(owners)] = number
+        row = row_of[self.owner]
+        order = np.argsort(row, kind="stable")
+        bounds = np.searchsorted(row[order], np.arange(len(rows) + 1))
+        return [self.where(order[bounds[n] : bounds[n + 1]]) for n in range(len(rows))]
+
+    def count_at(self, times: Array) -> Array:
+        """How many spans are open once all that happens at each time has happened."""
+        begun, ended = (np.searchsorted(np.sort(a), times, "right") for a in (self.start, self.end))
+        return begun - ended
+
+    def mean_between(self, edges: Array, weights: Array | None = None) -> Array:
+        """The mean number, or weight, of open spans in each interval."""
+        weight = np.ones(len(self.start)) if weights is None else weights
+
+        def area_since(points: Array) -> Array:
+            order = np.argsort(points)
+            points, weighted = np.minimum(points[order], edges[-1]), weight[order]
+            passed = np.searchsorted(points, edges)
+            totals = np.concatenate([[0], np.cumsum(weighted)])
+            moments = np.concatenate([[0], np.cumsum(weighted * points)])
+            return np.asarray(edges * totals[passed] - moments[passed])
+
+        return np.diff(area_since(self.start) - area_since(self.end)) / np.diff(edges)
+
+
+def telling_times(record: Record, most: int) -> Array:
+    """Every time at which a job changed state or, of more than `most`, an even sample."""
+    times = np.unique([0, record.end_time, *(row[0] for row in record.transitions)])
+    if len(times) <= most:
+        return times
+    by_rank = times[np.linspace(0, len(times) - 1, most // 2).astype(int)]
+    return np.unique([*by_rank, *np.linspace(0, record.end_time, most // 2).astype(np.int64)])

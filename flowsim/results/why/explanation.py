@@ -1,0 +1,108 @@
+"""What happened, why, and what to change."""
+
+from collections import Counter
+from functools import cached_property
+from textwrap import fill
+from typing import TYPE_CHECKING
+
+from flowsim.markup import html_block, html_text
+from flowsim.results.history import History
+from flowsim.results.text import headline
+from flowsim.results.why.causes import Causes
+from flowsim.results.why.critical_path import Step, critical_path
+from flowsim.results.why.findings import Findings
+from flowsim.results.why.surprises import find_surprises
+from flowsim.times import readable
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_MOST_FINDINGS = 20
+_MOST_JOBS_ON_PATH = 6
+
+
+class Explanation:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        findings = Findings(history)
+        Causes(history, findings).find()
+        find_surprises(history, findings)
+        self._found = findings.causes_first()
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        return critical_path(self._history)
+
+    @cached_property
+    def findings(self) -> "DataFrame":
+        """A row for each finding. Those with a `chain` are causes of a stuck or failed flow."""
+        import pandas as pd
+
+        rows = [
+            (f.kind, len(f.jobs), len(f.roots), f.sentence, f.chain or None, f.remedy)
+            for f in self._found
+        ]
+        kinds = {"kind": "string", "jobs": "int64", "flows": "int64"}
+        kinds |= dict.fromkeys(["message", "chain", "remedy"], "string")
+        return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
+
+    @cached_property
+    def critical_path(self) -> "DataFrame":
+        """The steps that set when the last flow finished."""
+        import pandas as pd
+
+        jobs = self._history.jobs
+        rows = [(jobs[j].id, jobs[j].name, phase, a, b, b - a) for j, phase, a, b in self._steps]
+        kinds = dict.fromkeys(["job_id", "name", "phase"], "string")
+        kinds |= dict.fromkeys(["start", "end", "duration"], "int64")
+        return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
+
+    def __repr__(self) -> str:
+        def wrapped(text: str, first: str, rest: str) -> str:
+            return fill(
+                text, 100, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+            )
+
+        paragraphs = [
+            "\n".join(wrapped(line, "  " * bool(n), "  " * bool(n)) for n, line in enumerate(lines))
+            for lines in self._paragraphs()
+        ]
+        return "\n\n".join(paragraphs)
+
+    def _repr_html_(self) -> str:
+        return html_block(
+            *(
+                html_text("p", first)
+                + "".join(f"<ul>{html_text('li', line)}</ul>" for line in rest)
+                for first, *rest in self._paragraphs()
+            )
+        )
+
+    def _paragraphs(self) -> list[list[str]]:
+        record = self._history.record
+        opening = f"Outcome: {headline(record)}. {record.stop_reason or ''}"
+        paragraphs = [[opening.strip() + " No warnings." * (not self._found)]]
+        for finding in self._found[:_MOST_FINDINGS]:
+            chain = [f"Chain: {finding.chain}"] * ("→" in finding.chain)
+            kind = "Cause" if finding.roots else "Warning"
+            paragraphs.append([f"{kind}: {finding.sentence}", *chain, f"Remedy: {finding.remedy}"])
+        if len(self._found) > _MOST_FINDINGS:
+            paragraphs.append(
+                [f"The table has {len(self._found) - _MOST_FINDINGS:,} more findings."]
+            )
+        if self._steps:
+            paragraphs.append(self._path_lines())
+        return paragraphs
+
+    def _path_lines(self) -> list[str]:
+        phases: Counter[str] = Counter()
+        for step in self._steps:
+            phases[step.phase] += step.end - step.start
+        jobs = list(dict.fromkeys(step.job for step in self._steps))
+        if len(jobs) > _MOST_JOBS_ON_PATH:
+            first, last = map(self._history.name, jobs[:3]), map(self._history.name, jobs[-2:])
+            names = [*first, f"{len(jobs) - 5:,} more", *last]
+        else:
+            names = list(map(self._history.name, jobs))
+        split = ", ".join(f"{readable(time)} {phase}" for phase, time in phases.most_common())
+        return [f"Critical path, {readable(phases.total())}: {' → '.join(names)}", split]
