@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,18 @@ def npm_bullmq():
 @pytest.fixture(scope="session")
 def node_and_redis(npm_bullmq, redis_program):
     require(shutil.which("node"), "node on PATH")
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    require(path := shutil.which("chromium"), "chromium on PATH")
+    return path
+
+
+@pytest.fixture(scope="session")
+def cjk_font():
+    listed = shutil.which("fc-list") and subprocess.check_output(["fc-list", ":lang=zh"])
+    require(listed, "a Chinese font")
 
 
 @pytest.fixture(params=["memory", "fakeredis", "server"])

@@ -73,6 +73,32 @@ def test_csv_files_are_not_overwritten_unasked(tmp_path):
     assert "load-sales" in (tmp_path / "report.jobs.csv").read_text()
 
 
+def test_explain_compare_and_diff(tmp_path):
+    hangs = "scenarios/default-policy-hangs.flow.yaml"
+    done = flowsim_command("explain", hangs)
+    assert (done.returncode, "Remedy: Give the child" in done.stdout) == (0, True)
+    assert "- 'refunds' failed with" in flowsim_command("run", hangs).stdout
+
+    done = flowsim_command(
+        "compare", REPORT, "--child", "refunds", "--fail", "-o", tmp_path / "f.png"
+    )
+    assert [line.split()[1] for line in done.stdout.splitlines()[1:3]] == ["stuck", "failed"]
+    assert (tmp_path / "f.png").read_bytes().startswith(b"\x89PNG")
+    done = flowsim_command("compare", REPORT, "--child", "load-refund")
+    assert (done.returncode, "Did you mean 'load-refunds'?" in done.stderr) == (2, True)
+
+    assert flowsim_command("diff", REPORT, REPORT).returncode == 0
+    assert flowsim_command("diff", REPORT, hangs).returncode == 1
+
+
+def test_a_report_replaces_only_a_report(tmp_path):
+    page = tmp_path / "page.html"
+    assert [flowsim_command("report", REPORT, "-o", page).returncode for _ in range(2)] == [0, 0]
+    page.write_text("mine")
+    assert flowsim_command("report", REPORT, "-o", page).returncode == 2
+    assert page.read_text() == "mine"
+
+
 def test_help_and_plain_runs_import_no_pandas():
     for args, needs_lua in ((["--help"], False), (["run", REPORT], True)):
         imports = flowsim_command(*args, python_options=["-X", "importtime"]).stderr

@@ -102,7 +102,7 @@ class Difference:
             lines.append("")
         for job, field, *values in self._rows[:_MOST_LINES]:
             show = readable if field == "last_change" else str
-            one, other = ("none" if value is None else clipped(show(value)) for value in values)
+            one, other = ("(absent)" if value is None else clipped(show(value)) for value in values)
             lines.append(f"{label(job)}: {field} {one} → {other}")
         if len(self._rows) > _MOST_LINES:
             lines.append(f"… and {len(self._rows) - _MOST_LINES:,} more in the jobs table")

@@ -3,12 +3,14 @@
 import re
 from collections import deque
 from dataclasses import dataclass, field
+from os.path import commonprefix
+from string import digits
 
-from flowsim.markup import clipped
+from flowsim.markup import clipped, printable
 from flowsim.results.history import History, label
 
 _MOST_KINDS_OF_SIBLING = 8
-_SHORTEST_FOLDED_CHAIN = 4
+_LONGEST_UNFOLDED_CHAIN = 9
 
 
 @dataclass
@@ -100,7 +102,7 @@ class _Folder:
         levels = [self._kinds(jobs)]
         while not self._fits and len(levels[-1]) == 1 and (under := self._under(levels[-1][0])):
             levels.append(self._kinds(under))
-        if len(levels) <= _SHORTEST_FOLDED_CHAIN:
+        if len(levels) <= _LONGEST_UNFOLDED_CHAIN:
             return [], levels[0]
         return [kinds[0] for kinds in levels[:-1]], levels[-1]
 
@@ -118,8 +120,10 @@ class _Folder:
         if len(jobs) == 1:
             return Group(jobs, label(rows[0]), policy)
         names = {row.name for row in rows}
-        names = names if len(names) == 1 else set(map(_stem, names))
-        name = clipped(names.pop(), 32) if len(names) == 1 else "jobs"
+        shared = commonprefix(sorted(names))  # noqa: RUF071 (names, not paths)
+        name = (
+            clipped(shared, 32) if len(names) == 1 else f"{printable(shared[:24].rstrip(digits))}*"
+        )
         return Group(jobs, f"{name} \N{MULTIPLICATION SIGN}{len(jobs):,}{extra}", policy)
 
     def _with_subtrees(self, jobs: list[int], word: str) -> Group:

@@ -1,6 +1,7 @@
 """A record, indexed by job."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -88,11 +89,26 @@ class History:
     def name(self, job: int) -> str:
         return f"'{label(self.jobs[job])}'"
 
+    @cached_property
+    def _crashed_lives(self) -> dict[str, list[tuple[int, int]]]:
+        lives = defaultdict(list)
+        for worker in self.record.workers:
+            if worker.status == "crashed" and worker.stopped_at is not None:
+                lives[worker.name].append((worker.started_at or 0, worker.stopped_at))
+        return lives
+
+    def busy_until(self, stint: Stint) -> int:
+        """The stint's end, or the crash of its worker if that came first."""
+        if stint.result != "active" and stint.reason != "stalled":
+            return stint.end
+        lives = self._crashed_lives[stint.worker]
+        return min([stint.end, *(last for first, last in lives if first <= stint.start <= last)])
+
     def wasted_work(self) -> int:
         """Time spent in attempts that failed or stalled, and in flows that did not complete."""
         jobs, root = self.jobs, self.forest.root
         return sum(
-            stint.end - stint.start
+            self.busy_until(stint) - stint.start
             for stint in self.stints
             if stint.reason is not None or jobs[root[stint.job]].last_finish != "completed"
         )

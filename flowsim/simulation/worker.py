@@ -324,7 +324,8 @@ class WorkerProcess(Owner):
             if stops_the_run(refusal):
                 raise
             # Node emits an error and lets go of the job, which stalls if it is still active.
-            self._note_error(attempt, str(refusal), None)
+            if str(refusal) != message:
+                self._note_error(attempt, str(refusal), None)
             self.locks.abandon(lease)
         self._free_slot(attempt, fetched)
 

@@ -43,7 +43,7 @@ function showTime(step) {
         make('span', { style: `width:${(100 * count) / row.size}%;background:${data.colours[state]}` }),
       ),
     );
-    const words = present.map(([state, count]) => (row.size > 1 ? `${count} ${state}` : state));
+    const words = present.map(([state, count]) => (row.size > 1 ? `${count.toLocaleString('en')} ${state}` : state));
     row.state.textContent = words.join(', ') || 'not added yet';
   }
 }
@@ -53,7 +53,7 @@ for (const row of data.rows) {
   row.state = make('span', { className: 'state' });
   const policy = make('span', { className: 'quiet' }, row.policy ? ` ${row.policy}` : '');
   const properties = { onclick: () => showHistory(row), style: `padding-left:${Math.min(row.depth, 12) * 1.3 + 0.3}rem` };
-  row.button = make('button', properties, row.box, make('b', {}, row.label), ' ', row.state, policy);
+  row.button = make('button', properties, row.box, make('b', {}, row.label), ': ', row.state, policy);
   byId('tree').append(row.button);
 }
 data.gantt.rows.forEach((index, number) => {

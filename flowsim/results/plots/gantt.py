@@ -22,6 +22,7 @@ from flowsim.results.why.critical_path import Step
 
 MOST_ROWS = 36
 _MOST_BARS = 150
+_MOST_FULL_SIZE_MARKS = 8
 _MOST_FAULT_LABELS = 6
 _BINS = 400
 _HEIGHT = 0.62
@@ -77,6 +78,8 @@ class _Chart:
             # One mark for each place that the eye can tell apart.
             _, kept = np.unique(np.round(times / self._end * 70) + ys * 100, return_index=True)
             look: Any = {"ls": "", "mew": 0.7, "ms": 7, **_MARKS[kind]}
+            if np.bincount(ys[kept].astype(int)).max() > _MOST_FULL_SIZE_MARKS:
+                ys, look = ys - _HEIGHT / 2 - 0.08, {**look, "ms": look["ms"] * 0.55, "mew": 0.4}
             self._legend[kind] = self.ax.plot(times[kept], ys[kept], zorder=4, **look)[0]
 
     def mark_setbacks(self, stints: Sequence[Stint], ys: Sequence[int]) -> None:
@@ -144,8 +147,9 @@ def by_worker(history: History, path: list[Step], ax: Axes | None) -> Axes:
     """A bar has the colour of the state that its job went to."""
     stints, spans = history.stints, busy_spans(history)
     slots = _slots(stints, spans)
-    distinct = sorted(set(slots), key=lambda slot: (len(slot[0]), slot))
     queue_of = {worker.name: worker.queue_key for worker in history.record.workers}
+    rank = {name: number for number, name in enumerate(queue_of)}
+    distinct = sorted(set(slots), key=lambda slot: (rank[slot[0]], slot[1]))
     several = {worker for worker, number in distinct if number > 1}
     for name_of in (
         lambda worker, number: f"{worker} · {number}" if worker in several else worker,
@@ -167,10 +171,11 @@ def by_worker(history: History, path: list[Step], ax: Axes | None) -> Axes:
         for (name, group), part in zip(members.items(), parts, strict=True)
     ]
     chart = _Chart(history, ax, rows)
+    # A job that took no time has no bar.
     instant = spans.where(spans.end == spans.start)
     for state in ENDED:
         chart.mark(state, instant.in_state(state).start, instant.in_state(state).owner)
-    chart.mark_setbacks(stints, ys)
+    chart.mark_setbacks([s._replace(end=history.busy_until(s)) for s in stints], ys)
     row_at = {(stint.job, stint.end): y for stint, y in zip(stints, ys, strict=True)}
     running = [step for step in path if step.phase in ("running", "lost to a stall")]
     chart.underline([(row_at[step.job, step.end], step.start, step.end) for step in running])

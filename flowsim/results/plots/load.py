@@ -1,6 +1,6 @@
 """Jobs in each state, and workers' utilisation, over time."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from itertools import cycle
 
 import numpy as np
@@ -38,18 +38,8 @@ def states(history: History, ax: Axes | None) -> Axes:
 
 
 def busy_spans(history: History) -> Spans:
-    """A span for each stint, in the state that it led to. It ends early if its worker crashed."""
-    crashes = defaultdict(list)
-    for worker in history.record.workers:
-        if worker.status == "crashed" and worker.stopped_at is not None:
-            crashes[worker.name].append((worker.started_at or 0, worker.stopped_at))
-    rows = []
-    for stint in history.stints:
-        end = stint.end
-        if stint.result == "active" or stint.reason == "stalled":
-            deaths = (last for first, last in crashes[stint.worker] if first <= stint.start <= last)
-            end = min([end, *deaths])
-        rows.append((stint.job, CODES[stint.result], stint.start, end))
+    """A span for each stint, in the state that it led to."""
+    rows = [(s.job, CODES[s.result], s.start, history.busy_until(s)) for s in history.stints]
     job, state, start, finish = np.array(rows, dtype=np.int64).reshape(-1, 4).T
     return Spans(job, state, start.astype(float), finish.astype(float))
 

@@ -114,7 +114,7 @@ def swatches(states: Iterable[str]) -> dict[str, Artist]:
 
 
 def finish(ax: Axes, title: str, note: str, legend: dict[str, Any]) -> Axes:
-    as_typed([ax.set_title(f"{title} ({note})" if note else title, loc="left", fontsize=11)])
+    as_typed([ax.set_title(f"{title}\n{note}" if note else title, loc="left", fontsize=10)])
     if legend:
         box = ax.legend(
             list(legend.values()),

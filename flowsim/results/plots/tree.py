@@ -15,8 +15,8 @@ from flowsim.results.text import tally
 from flowsim.times import readable
 
 # In fractions of the axes' width.
-_WIDEST_INDENT = 0.15
-_ALL_INDENTS = 0.45
+_WIDEST_INDENT = 0.18
+_ALL_INDENTS = 0.4
 _BOX = 0.03
 _GAP = 0.008
 
@@ -55,7 +55,9 @@ def tree(history: History, time: int, ax: Axes | None) -> Axes:
             ax.barh(y, width, 0.62, left, color=style.COLOURS[state], zorder=3)
             left += width
         seen += counts
-        states = tally(counts) if len(counts) > 1 else next(iter(counts), "not added yet")
+        states = next(iter(counts), "not added yet")
+        if len(counts) > 1:
+            states = tally(Counter(dict(counts.most_common(2)))) + ", …" * (len(counts) > 2)
         line = f"{' '.join(words)}: {states}"
         texts.append(ax.text(x + _BOX + _GAP, y, line, va="center", fontsize=9, clip_on=True))
     style.as_typed(texts)

@@ -1,0 +1,164 @@
+import io
+import random
+
+import matplotlib
+import pytest
+from helpers import ROOT, job
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from playwright.sync_api import sync_playwright
+
+import flowsim
+from flowsim.results.folding import fold
+
+NAMES = ["<script>", "$x^$", "=1+1", "[red]", "销售报告"]
+REASON = "</script><img src=x onerror=alert(1)>"
+PLOTS = {
+    "jobs": lambda result, ax: result.plot_gantt(ax=ax),
+    "workers": lambda result, ax: result.plot_gantt("worker", ax=ax),
+    "tree": lambda result, ax: result.plot_tree(ax=ax),
+    "states": lambda result, ax: result.plot_states(ax=ax),
+    "utilisation": lambda result, ax: result.plot_utilisation(ax=ax),
+}
+
+
+@pytest.fixture(scope="module")
+def odd():
+    """Each name is a job, a queue and a worker. Job n runs for n+1 seconds, and the first fails."""
+    children = [{"name": name, "queueName": name} for name in NAMES]
+    children[0]["opts"] = {"ignoreDependencyOnFailure": True}
+    behaviors = [{"match": {"name": n}, "duration": 1000 * i} for i, n in enumerate(NAMES, 1)]
+    behaviors[0]["fail"] = REASON
+    workers = [{"queueName": name, "name": name} for name in NAMES]
+    return flowsim.run(
+        {"flows": [job("top", *children)], "workers": workers, "behaviors": behaviors}
+    )
+
+
+def drawn(plot, result):
+    ax = Figure(layout="constrained", figsize=(9, 6)).add_subplot()
+    assert plot(result, ax) is ax
+    ax.figure.savefig(io.BytesIO(), format="png")  # a missing glyph warns, which fails the test
+    return ax
+
+
+def words(ax):
+    return "\n".join(text.get_text() for text in ax.findobj(Text))
+
+
+@pytest.mark.usefixtures("cjk_font")
+@pytest.mark.parametrize("kind", ["jobs", "workers", "tree", "utilisation"])
+def test_names_appear_as_typed(odd, kind):
+    fonts = list(matplotlib.rcParams["font.family"])
+    text = words(drawn(PLOTS[kind], odd))
+    assert [name for name in NAMES if name not in text] == []
+    assert matplotlib.rcParams["font.family"] == fonts
+
+
+@pytest.mark.usefixtures("cjk_font")
+def test_figures_show_the_right_values(odd):
+    assert "$x^$ (40%)" in words(drawn(PLOTS["utilisation"], odd))  # busy for 2 of 5 seconds
+    tree = words(drawn(lambda result, ax: result.plot_tree("2.5s", ax=ax), odd))
+    assert all(
+        s in tree
+        for s in ("<script>: failed", "$x^$: completed", "=1+1: active", "ignoreDependency")
+    )
+    gantt = drawn(PLOTS["jobs"], odd)
+    bars = [path.get_extents() for bar in gantt.collections for path in bar.get_paths()]
+    assert {(box.x0, box.x1) for box in bars} == {(0, 1000 * n) for n in range(1, 6)}
+    assert gantt.get_xlabel() == "virtual time (seconds)"
+
+
+@pytest.mark.parametrize("kind", PLOTS)
+def test_empty_instant_and_faulty_runs_can_be_drawn(kind):
+    instant = flowsim.run({"flows": [job("a", job("b"))], "workers": [{"queueName": "q"}]})
+    faulty = [flowsim.run(ROOT / f"scenarios/{name}.flow.yaml") for name in ("freeze", "scaling")]
+    for result in (flowsim.Simulation().run(), instant, *faulty):
+        assert drawn(PLOTS[kind], result).get_title("left")
+
+
+def test_a_large_run_is_folded_and_says_so():
+    leaves = {"name": "leaf", "queueName": "q", "count": 3000}
+    flow = {"name": "link", "queueName": "q", "chain": 1000, "children": [leaves]}
+    workers = [{"queueName": "q", "count": 50}]
+    result = flowsim.run({"flows": [flow], "workers": workers, "behaviors": [{"duration": 10}]})
+    for kind in ("jobs", "tree"):
+        assert "4,000 jobs folded into 3 rows" in words(drawn(PLOTS[kind], result))
+    assert "50 slots folded" in words(drawn(PLOTS["workers"], result))
+    assert len(result.report().html) < 500_000
+    assert max(len(result._repr_html_()), len(result.explain()._repr_html_())) < 5000
+
+
+@given(st.integers(0, 1000), st.integers(1, 300), st.integers(1, 300), st.integers(3, 40))
+def test_folding_keeps_each_job_once_within_the_limit(seed, size, reach, most_rows):
+    chance, nodes, roots = random.Random(seed), [], []
+    for _ in range(size):
+        node = {
+            "name": chance.choice("abcdefghijklm"[: seed % 13 + 1]),
+            "queueName": "q",
+            "children": [],
+        }
+        is_root = not nodes or chance.random() < 0.02
+        (roots if is_root else chance.choice(nodes[-reach:])["children"]).append(node)
+        nodes.append(node)
+    rows = fold(flowsim.run({"flows": roots})._history, most_rows)
+    assert sorted(job for row in rows for job in row.jobs) == list(range(size))
+    assert len(rows) <= most_rows
+    assert len(rows) == size or size > most_rows
+
+
+def test_html_reprs_escape(sim, odd):
+    root = sim.add_flow({"name": "<script>", "queueName": "<b>", "data": "x" * 100_000}).job
+    for shown in (root, sim, odd, odd.explain(), odd.report()):
+        assert "<script>" not in shown._repr_html_()
+        assert "<b>" not in shown._repr_html_()
+    assert len(root._repr_html_()) < 5000
+
+
+@pytest.fixture
+def page(chromium):
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
+        page, trouble = browser.new_page(), []
+        page.on(
+            "request", lambda request: request.url.startswith("file:") or trouble.append(request)
+        )
+        for event in ("pageerror", "dialog", "console"):
+            page.on(event, lambda what: trouble.append(what))
+        yield page
+        browser.close()
+    assert trouble == []
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_the_report_in_a_browser(odd, page, tmp_path, in_notebook):
+    report = odd.report("<script>$title")
+    report.save(tmp_path / "page.html")
+    (tmp_path / "cell.html").write_text('<meta charset="utf-8">' + report._repr_html_(), "utf-8")
+    page.goto((tmp_path / ("cell.html" if in_notebook else "page.html")).as_uri())
+    view = page.frame_locator("iframe") if in_notebook else page
+
+    assert view.locator("h1").inner_text() == "<script>$title"
+    assert "which has no worker" in view.locator("body").inner_text()
+    assert view.locator("#tree b").all_inner_texts() == ["top", *NAMES]
+    assert view.locator("#tree .state").all_inner_texts() == [
+        "waiting",
+        "failed",
+        *["completed"] * 4,
+    ]
+    view.locator("#slider").fill("2")
+    assert view.locator("#time").inner_text() == "2s"
+    states = ["waiting-children", "failed", "completed", *["active"] * 3]
+    assert view.locator("#tree .state").all_inner_texts() == states
+
+    view.locator("#tree button").nth(1).click()
+    assert REASON in view.locator("#history").inner_text()
+    view.locator("#gantt").get_by_text("销售报告").click()
+    assert view.locator("#history summary").inner_text() == "销售报告 in 销售报告"
+
+
+def test_a_report_is_the_same_each_time(odd):
+    assert odd.report().html == odd.report().html
