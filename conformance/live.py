@@ -49,9 +49,7 @@ def _job_table(world, scenario):
 def _generated_ids(world):
     ids = defaultdict(list)
     for job in world.connection.tracker.jobs:
-        if any(
-            stem in world.connection.generated_ids for stem in (job.id, job.id.rpartition("-")[0])
-        ):
+        if any(stem in world.connection.ids.uses for stem in (job.id, job.id.rpartition("-")[0])):
             ids[f"{job.parent.key if job.parent else ''}\n{job.queue.name}\n{job.name}"].append(
                 job.id
             )
@@ -64,7 +62,7 @@ def _workers(scenario):
     def process(name, entry, at=None):
         opts = dict(entry.get("opts", {}))
         if strategy := opts.pop("settings", {}).get("backoffStrategy"):
-            opts["backoffDelays"] = [strategy(made) for made in range(1, 100)]
+            opts["backoffDelays"] = strategy
         pool = entry.get("name")
         return {"name": name, "pool": pool, "queueName": entry["queueName"], "opts": opts, "at": at}
 

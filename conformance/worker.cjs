@@ -40,7 +40,7 @@ async function behave(job, token) {
   return behavior.returns ?? null;
 }
 
-const settings = backoffDelays && { backoffStrategy: (made) => backoffDelays[made - 1] };
+const settings = backoffDelays && { backoffStrategy: (made) => backoffDelays[made - 1] ?? backoffDelays.at(-1) };
 const worker = new bullmq.Worker(spec.queueName, behave, {
   ...opts,
   settings,

@@ -30,7 +30,9 @@ __all__ = [
     "WaitingError",
     "Worker",
     "compare",
+    "explore",
     "load",
+    "load_result",
     "run",
 ]
 
@@ -40,11 +42,12 @@ if TYPE_CHECKING:
     from flowsim.client.job import Job
     from flowsim.client.options import FlowJob
     from flowsim.client.queue import Queue
-    from flowsim.results.result import Result
+    from flowsim.results.result import Result, load_result
     from flowsim.scenario.running import load, run
     from flowsim.simulation.handles import Worker
     from flowsim.simulation.simulation import Simulation
     from flowsim.studies.policies import compare
+    from flowsim.studies.search.explore import explore
 else:
     # Imported on first use, so that `flowsim --help` is quick.
     _HOMES = {
@@ -57,6 +60,8 @@ else:
         "Simulation": "simulation.simulation",
         "Worker": "simulation.handles",
         "compare": "studies.policies",
+        "explore": "studies.search.explore",
+        "load_result": "results.result",
         "load": "scenario.running",
         "run": "scenario.running",
     }

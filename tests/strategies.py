@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from flowsim.client.codec import POLICIES
+from flowsim.strategies import flow_trees
 
 QUEUES = st.sampled_from(["a", "b"])
 TIMES = st.integers(0, 40).map(lambda tens: tens * 10)
@@ -47,22 +47,10 @@ WORKER_CALLS = [("crash", []), ("restart", []), ("freeze", [250]), ("pause", [])
 
 
 @st.composite
-def trees(draw, most=10):
-    nodes = []
-    for number in range(draw(st.integers(1, most))):
-        opts = {**draw(JOB_OPTIONS), "jobId": f"j{number}"}
-        if policy := draw(st.sampled_from([None, *POLICIES])):
-            opts[policy] = True
-        node = {"name": f"j{number}", "queueName": draw(QUEUES), "opts": opts, "children": []}
-        if nodes:
-            draw(st.sampled_from(nodes))["children"].append(node)
-        nodes.append(node)
-    return nodes
-
-
-@st.composite
 def scenarios(draw):
-    nodes = draw(trees())
+    nodes = [draw(flow_trees(queues=["a", "b"], opts=JOB_OPTIONS))]
+    for node in nodes:  # grows as it goes
+        nodes += node["children"]
     limiters = draw(st.dictionaries(QUEUES, LIMITERS))
     workers = []
     for number, queue in enumerate(["a", "b", *draw(st.lists(QUEUES, max_size=2))]):
@@ -84,6 +72,7 @@ def scenarios(draw):
     )
     return {
         "seed": draw(st.integers(0, 9)),
+        **draw(st.sampled_from([{}, {"shuffle": 1}])),
         "latency": draw(st.sampled_from([0, 0, 3])),
         "flows": [nodes[0]],
         "workers": workers,

@@ -1,4 +1,5 @@
 import json
+import re
 
 import jsonschema
 import pytest
@@ -11,10 +12,8 @@ from flowsim.scenario.model import json_schema
 WORKERS = [{"queueName": "q"}]
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_examples_meet_their_expect(path):
-    assert "expect" in yaml.safe_load(path.read_text())
-    assert flowsim.run(path).unmet_expectations == []
+def test_each_example_expects_something():
+    assert [path for path in EXAMPLES if "expect" not in yaml.safe_load(path.read_text())] == []
 
 
 def test_the_published_schema_is_current_and_fits_every_scenario():
@@ -86,12 +85,47 @@ def test_a_processor_takes_the_place_of_returns():
         ({"order": ["parent", "child"]}, "'parent' should finish before 'child'"),
         ({"jobs": {"ch*": "failed"}}, "state of job 'child' should be \"failed\""),
         ({"jobs": {"child": {"returnValue": True}}}, "should be true, but is 1"),
+        ({"counts": {"completed": 3}}, "3 jobs should be completed, but 2 are"),
+        ({"leftovers": 0}, "no job should be left in Redis"),
+        ({"calls": [{"call": "getState", "result": "x"}]}, 'should give "x", but gave "active"'),
+        ({"calls": [{"call": "getState", "error": "*"}]}, "should fail with '*'"),
+        ({"calls": [{"target": "child", "call": "getState", "nth": 2}]}, "called 1 times"),
         ({"jobs": {"late": "completed"}}, "no job 'late' was added"),
     ],
 )
 def test_each_kind_of_expectation_can_fail(expect, message):
     flows = [job("parent", job("child")), job("x", jobId="child") | {"name": "late"}]
-    behaviors = [{"duration": 100, "returns": 1}]
+    behaviors = [{"duration": 100, "returns": 1, "calls": ["getState"]}]
     scenario = {"flows": flows, "workers": WORKERS, "behaviors": behaviors, "expect": expect}
     (unmet,) = flowsim.run(scenario).unmet_expectations
     assert message in unmet
+    with pytest.raises(AssertionError, match=re.escape(message)):
+        flowsim.run({**scenario, "expect": {}}).expect(**expect)
+
+
+def test_expectations_that_hold():
+    flowsim.run(ROOT / "scenarios/remove-flow.flow.yaml").expect(
+        leftovers=0,
+        repeats=0,
+        counts={"removed": 3, "failed": 0},
+        calls=[
+            {"target": "export", "call": "remove", "nth": 1, "error": "*is locked*"},
+            {"call": "remove", "result": None},
+        ],
+    )
+    with pytest.raises(AssertionError, match=r"(?s)no job should run again.*Replay: flowsim run"):
+        flowsim.run(ROOT / "scenarios/crash.flow.yaml").expect(repeats=0)
+    with pytest.raises(flowsim.InputError, match="Did you mean 'outcome'"):
+        flowsim.run(ROOT / "scenarios/car.flow.yaml").expect(outcom="failed")
+
+
+def test_shuffle_changes_only_the_order_within_an_instant():
+    scenario = {
+        "flows": [job("parent", job("a"), job("b"))],
+        "workers": [{"queueName": "q", "opts": {"concurrency": 2}}],
+        "behaviors": [{"duration": 100}],
+    }
+    results = [flowsim.run({**scenario, "shuffle": seed}) for seed in range(12)]
+    orders = {tuple(result.completion_order.job_id) for result in results}
+    assert orders == {("a", "b", "parent"), ("b", "a", "parent")}
+    assert {result.end_time for result in results} == {200}

@@ -4,12 +4,14 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import flowsim
 from flowsim.cli.session import (
+    INTERRUPTED,
+    SAVED,
     UNMET,
     Bullmq,
     Engine,
@@ -56,6 +58,9 @@ def run(
     csv: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write the result's tables there.")
     ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help=f"Save each result there, as NAME{SAVED}.")
+    ] = None,
     overwrite: Overwrite = False,
     seed: Seed = None,
     engine: Engine = "memory",
@@ -71,10 +76,9 @@ def run(
     from flowsim.results.export import json_line
 
     session = Session(seed, engine, bullmq, processors, progress)
-    if csv:
-        with session.reporting():
-            _check_csv_names(files, csv, overwrite)
-        session.exit_if_failed()
+    with session.reporting():
+        _check_outputs(files, csv, save, overwrite)
+    session.exit_if_failed()
     for number, file in enumerate(files):
         with session.reporting(file):
             result = session.run(file)
@@ -85,6 +89,8 @@ def run(
             session.judge(file, result, aloud=as_json)
             if csv:
                 result.to_csv(csv, _stem(file), overwrite=overwrite)
+            if save:
+                result.save(save / f"{_stem(file)}{SAVED}", overwrite=overwrite)
     session.exit()
 
 
@@ -184,6 +190,60 @@ def diff(
 
 
 @app.command()
+def explore(
+    file: File,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FOUND.yaml", help="Write the simplest find there.")
+    ] = None,
+    may_fail: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Jobs that may fail; by default all children."),
+    ] = None,
+    vary: Annotated[
+        str, typer.Option(help="What to vary, with commas between.")
+    ] = "failures,durations,order,crashes",
+    max_faults: Annotated[int, typer.Option(min=0, help="The most faults in one run.")] = 3,
+    max_runs: Annotated[int, typer.Option(min=1, help="The most runs, shrinking aside.")] = 1000,
+    processes: Annotated[int | None, typer.Option(min=1, help="By default, all cores.")] = None,
+    table: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write how each job's failure ends.")
+    ] = None,
+    overwrite: Overwrite = False,
+    seed: Seed = None,
+    engine: Engine = "memory",
+    bullmq: Bullmq = None,
+    processors: Processors = None,
+    progress: Progress = True,
+) -> None:
+    """Search for a run that breaks `expect`, or else ends stuck. Exits 1 if there is one."""
+    from flowsim.results.export import check_free, write_csv
+
+    session = Session(seed, engine, bullmq, processors, progress)
+    with session.reporting(file):
+        for path in filter(None, (save, table)):
+            check_free(path, overwrite)
+        kinds: Any = [word.strip() for word in vary.split(",")]
+        with redirect_stdout(sys.stderr):
+            found = flowsim.explore(
+                file,
+                may_fail=may_fail or (),
+                vary=kinds,
+                max_faults=max_faults,
+                max_runs=max_runs,
+                processes=processes,
+                **session.options,
+            )
+        echo(found)
+        session.status = UNMET if found else INTERRUPTED * found.interrupted
+        if table:
+            write_csv(found.failures, table)
+        if save and found:
+            found.finds[0].save(save, overwrite=overwrite)
+            echo(f"\nWrote the first to {printable(str(save))}")
+    session.exit()
+
+
+@app.command()
 def schema() -> None:
     """Print the JSON Schema of scenario files, for editors."""
     from flowsim.scenario.model import json_schema
@@ -195,14 +255,18 @@ def _stem(file: str) -> str:
     return Path(file).stem.removesuffix(".flow")
 
 
-def _check_csv_names(files: list[str], folder: Path, overwrite: bool) -> None:
-    from flowsim.results.export import csv_paths
+def _check_outputs(files: list[str], csv: Path | None, save: Path | None, overwrite: bool) -> None:
+    from flowsim.results.export import check_free, csv_paths
     from flowsim.results.result import TABLES
 
     stems: dict[str, str] = {}
-    for file in files:
-        if _stem(file) in stems:
-            other = stems[_stem(file)]
-            raise InputError(f"{other} and {file} would write the same CSV files. Run them apart.")
-        stems[_stem(file)] = file
-        csv_paths(folder, _stem(file), TABLES, overwrite)
+    for file in files if csv or save else ():
+        if (stem := _stem(file)) in stems:
+            raise InputError(
+                f"{stems[stem]} and {file} would write the same files. Run them apart."
+            )
+        stems[stem] = file
+        if csv:
+            csv_paths(csv, stem, TABLES, overwrite)
+        if save:
+            check_free(save / f"{stem}{SAVED}", overwrite)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 UNMET = 1
 BAD_INPUT = 2
+INTERRUPTED = 130
+SAVED = ".result.json"
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="A YAML or JSON scenario.")]
 Seed = Annotated[int | None, typer.Option(help="Use this seed, not the file's.")]
@@ -61,6 +63,12 @@ class Session:
         self.exit_if_failed()
 
     def run(self, file: str) -> "Result":
+        if file.endswith(SAVED):
+            if self.options["seed"] is not None or self.options["processors"]:
+                raise InputError(
+                    "a saved result is not run again. Leave out --seed and --processor."
+                )
+            return flowsim.load_result(file)
         with redirect_stdout(sys.stderr):  # what a processor prints is not the command's output
             return flowsim.run(file, **self.options)
 

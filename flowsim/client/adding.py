@@ -1,7 +1,6 @@
 """Adds jobs and flows, in the order and with the effects that Node BullMQ has."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from hashlib import blake2b
 from typing import Any
 
 from flowsim.client.codec import POLICIES, Json, pack, shorten, to_json
@@ -71,14 +70,10 @@ class Plan:
             self.script = "addPrioritizedJob" if opts.get("priority") else "addStandardJob"
 
     def generate_id(self, name: str) -> str:
-        """In place of Node's UUID, an id that follows from the job's place in its tree."""
+        ids = self.backend.connection.ids
         if (stem := self.stems.get(name)) is None:
-            place = f"{self.parent_key}\n{self.backend.base}\n{name}".encode()
-            label = name[:40].replace(":", "-")
-            stem = self.stems[name] = f"{label}-{blake2b(place, digest_size=4).hexdigest()}"
-        uses = self.backend.connection.generated_ids
-        use = uses[stem] = uses.get(stem, 0) + 1
-        return stem if use == 1 else f"{stem}-{use}"
+            stem = self.stems[name] = ids.stem(self.parent_key, self.backend.base, name)
+        return ids.next(stem)
 
 
 def parent_data(opts: Json) -> Json:

@@ -16,7 +16,7 @@ _LONGEST = 2**50
 def backoff_delay(
     job: Job,
     error: BaseException,
-    custom: Callable[..., float | None] | None,
+    custom: Callable[..., float | None] | list[int] | None,
     draw: Callable[[], float],
 ) -> int:
     """Milliseconds, or GIVE_UP. `draw` gives a number in [0, 1) for jitter."""
@@ -27,6 +27,8 @@ def backoff_delay(
     if backoff["type"] not in BUILT_IN:
         if custom is None:
             raise BullMQError(f"Unknown backoff strategy {backoff['type']}.")
+        if isinstance(custom, list):
+            return custom[min(attempts_made, len(custom)) - 1]
         return round(min(custom(attempts_made, backoff["type"], error, job) or 0, _LONGEST))
     doublings = min(attempts_made - 1, 50) if backoff["type"] == "exponential" else 0
     delay = int(min(backoff.get("delay", 0) * 2**doublings, _LONGEST))

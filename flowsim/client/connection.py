@@ -1,9 +1,9 @@
 """One simulation's link to its engine, and each queue's view of that link."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
+from flowsim.client.ids import IdSource
 from flowsim.client.scripts import Scripts
 from flowsim.client.tracker import Tracker
 from flowsim.engine.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
@@ -21,7 +21,7 @@ class Connection:
         self.scripts = scripts
         self.tracker = Tracker(engine)
         self.queues: dict[tuple[str, str], Backend] = {}
-        self.generated_ids: Counter[str] = Counter()
+        self.ids = IdSource()
         self.scripts_run = 0
         self.pulse: Callable[[], None] | None = None  # called now and then, to show progress
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)

@@ -31,13 +31,12 @@ def _not_zero(time: int) -> int:
     return time
 
 
-def _backoff_strategy(strategy: object) -> Callable[..., Any]:
+def _backoff_strategy(strategy: object) -> Callable[..., Any] | list[int]:
     if callable(strategy):
         return strategy
     if not isinstance(strategy, list) or not strategy:
         raise ValueError("write a list of delays such as [1s, 5s, -1], or pass a function")
-    delays = [-1 if delay == -1 else milliseconds(delay) for delay in strategy]
-    return lambda attempts_made, *_: delays[min(attempts_made, len(delays)) - 1]
+    return [-1 if delay == -1 else milliseconds(delay) for delay in strategy]
 
 
 # To JavaScript, 3.0 is 3.

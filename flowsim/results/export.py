@@ -23,7 +23,7 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
     return orjson.dumps(
         {
             **heading,
-            "seed": orjson.Fragment(str(record.seed)),
+            "seed": record.seed,
             "scripts": record.scripts,
             "outcome": record.outcome,
             "stopReason": record.stop_reason,

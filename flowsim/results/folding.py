@@ -41,7 +41,7 @@ def folding_note(rows: list[Group]) -> str:
     return "" if jobs == len(rows) else f"{jobs:,} jobs folded into {len(rows):,} rows"
 
 
-def _stem(name: str) -> str:
+def stem(name: str) -> str:
     return re.sub(r"\d+", "#", name)
 
 
@@ -93,7 +93,7 @@ class _Folder:
         kinds: dict[object, list[int]] = {}
         for index in jobs:
             job = self._jobs[index]
-            kind = _stem(job.name), job.queue, job.policy, job.state, self._history.troubled[index]
+            kind = stem(job.name), job.queue, job.policy, job.state, self._history.troubled[index]
             kinds.setdefault(kind, []).append(index)
         return list(kinds.values())
 

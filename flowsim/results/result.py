@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+from flowsim.errors import InputError
+from flowsim.flat import Json
 from flowsim.markup import html_block, html_text
 from flowsim.record import Outcome, Record
-from flowsim.results import export, text
+from flowsim.results import export, saving, text
 from flowsim.results.difference import Difference
+from flowsim.results.expect_model import Expect
+from flowsim.results.expectations import Unmet, unmet_expectations
+from flowsim.results.failure import failure_text, timeline_text
 from flowsim.results.history import History
 from flowsim.results.why.explanation import Explanation
 from flowsim.times import Time
@@ -47,14 +52,22 @@ class Result:
     errors = _table("errors", "Errors from processors, and finishes that BullMQ refused.")
     faults = _table("faults", "Crashes, freezes, outages and other acts on workers.")
 
-    def __init__(self, record: Record, unmet: Sequence[str] = ()) -> None:
+    def __init__(self, record: Record, scenario: Json | None = None) -> None:
         self._record = record
         self.outcome: Outcome = record.outcome
         self.stop_reason = record.stop_reason
         self.end_time = record.end_time
         self.seed = record.seed
         self.scripts = record.scripts
-        self.unmet_expectations = list(unmet)
+        self.scenario = scenario
+        self._replay = ""  # a command that runs it again
+        expect = (scenario or {}).get("expect", {})
+        self.unmet_expectations = [
+            each.message for each in unmet_expectations(expect, self._history)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _decoded, (saving.encode(self._record, self.scenario),)
 
     def __repr__(self) -> str:
         return f"<Result: {text.headline(self._record)}>"
@@ -78,6 +91,33 @@ class Result:
     def explain(self) -> Explanation:
         """Why the run ended as it did, what else went wrong, and where the time went."""
         return self._explanation
+
+    def expect(self, **expected: Unpack[Expect]) -> None:
+        """Raise AssertionError unless the run is so. The keywords are as in a file's `expect`.
+
+        With none, check the scenario's own `expect`, or else that no flow ended stuck.
+        """
+        __tracebackhide__ = True
+        own = (self.scenario or {}).get("expect", {})
+        if failure := self._failure(validate(Expect, expected, "expect") or own):
+            raise AssertionError(failure + f"\n\nReplay: {self._replay}" * bool(self._replay))
+
+    def _failure(self, expect: Json) -> str:
+        unmet = unmet_expectations(expect, self._history, as_test=True)
+        return self._story(unmet) if unmet else ""
+
+    def _story(self, unmet: Sequence[Unmet] = ()) -> str:
+        messages, jobs = [each.message for each in unmet], [j for each in unmet for j in each.jobs]
+        return failure_text(self._record, self._explanation, messages, jobs)
+
+    def timeline_text(self) -> str:
+        """The timeline with a line for each change, for snapshot tests."""
+        return timeline_text(self._record, self._record.transitions)
+
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write the whole result, with its scenario, for `flowsim.load_result`."""
+        with export.replacing(Path(path), overwrite) as unfinished:
+            unfinished.write_bytes(saving.encode(self._record, self.scenario))
 
     def diff(self, other: "Result") -> Difference:
         return Difference(self._record, other._record)
@@ -121,3 +161,17 @@ class Result:
         paths = export.csv_paths(Path(folder), name, TABLES, overwrite)
         for table, path in paths.items():
             export.write_csv(getattr(self, table), path)
+
+
+def _decoded(data: bytes) -> Result:
+    return Result(*saving.decode(data))
+
+
+def load_result(path: str | Path) -> Result:
+    """Read what `Result.save` wrote."""
+    try:
+        return _decoded(Path(path).read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,6 +1,6 @@
 """What a scenario may hold. docs/scenarios.md describes each key."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Required
+from typing import Annotated, Any, Required
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -12,19 +12,18 @@ from flowsim.client.options import (
     Prefix,
     QueueName,
     QueuesOptions,
-    State,
     WorkerOptions,
 )
-from flowsim.record import Outcome
+from flowsim.results.expect_model import Expect
 from flowsim.simulation.chance import Duration
-from flowsim.simulation.simulation import Patience
+from flowsim.simulation.simulation import Patience, Seed
+from flowsim.simulation.triggers import Moment
 from flowsim.times import Time
-from flowsim.validation import adapter, closed, one_of
+from flowsim.validation import adapter, closed
 
 MAX_WORKERS = 100_000
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
-EndState = Literal[State, "removed"]
 
 
 @closed
@@ -83,7 +82,7 @@ class Behavior(TypedDict, total=False):
 class When(TypedDict, total=False):
     """The `nth` time that a job enters a state. `job` and `parent` are globs for ids or names."""
 
-    becomes: Required[EndState]
+    becomes: Required[Moment]
     job: str
     parent: str
     queue: QueueName
@@ -106,40 +105,6 @@ class Action(TypedDict, total=False):
     workerOf: str
 
 
-@closed
-class JobExpectation(TypedDict, total=False):
-    state: EndState
-    attemptsMade: Count
-    failedReason: str | None
-    returnValue: Any
-
-
-if TYPE_CHECKING:
-    Outcomes = Outcome | list[Outcome]
-    ExpectedJob = EndState | JobExpectation
-else:
-    Outcomes = one_of(
-        lambda value: "many" if isinstance(value, list) else "one",
-        one=Outcome,
-        many=Annotated[list[Outcome], Field(min_length=1)],
-    )
-    ExpectedJob = one_of(
-        lambda value: "fields" if isinstance(value, dict) else "state",
-        state=EndState,
-        fields=JobExpectation,
-    )
-
-
-@closed
-class Expect(TypedDict, total=False):
-    """What must be true at the end."""
-
-    outcome: Outcomes
-    jobs: dict[str, ExpectedJob]
-    order: list[str]
-    within: Time
-
-
 _Header = TypedDict("_Header", {"$schema": str}, total=False)
 
 
@@ -148,7 +113,8 @@ class Scenario(_Header, total=False):
     """BullMQ flows, the workers that serve them, and what should come of it."""
 
     description: str | None
-    seed: int
+    seed: Seed
+    shuffle: Seed
     until: Time
     latency: Time
     patience: Patience

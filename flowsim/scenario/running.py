@@ -1,6 +1,7 @@
 """Runs a scenario from a file or a dict."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -9,7 +10,6 @@ from flowsim.client.codec import Json
 from flowsim.errors import InputError
 from flowsim.results.result import Result
 from flowsim.scenario.checks import check_scenario
-from flowsim.scenario.expectations import unmet_expectations
 from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
 from flowsim.scenario.yaml_reader import line_of
@@ -42,7 +42,12 @@ def run(scenario: Source, **options: Unpack[Options]) -> Result:
     """
     with collecting_rarely():
         valid = read_scenario(scenario, list(options.get("processors") or ()))
-        return finished(staged(valid, options), valid)
+        result = finished(staged(valid, options), valid)
+    if isinstance(scenario, str | os.PathLike) and not options.get("processors"):
+        scripts = ["--bullmq", str(options["bullmq"])] if options.get("bullmq") else []
+        command = ["flowsim", "run", os.fspath(scenario), "--seed", str(result.seed), *scripts]
+        result._replay = shlex.join(command)
+    return result
 
 
 def finished(simulation: Simulation, scenario: Json) -> Result:
@@ -52,7 +57,7 @@ def finished(simulation: Simulation, scenario: Json) -> Result:
         else:
             simulation._world.advance()
         record = take_record(simulation._world)
-    return Result(record, unmet_expectations(scenario.get("expect", {}), record))
+    return Result(record, scenario)
 
 
 def load(scenario: Source, **options: Unpack[Options]) -> Simulation:

@@ -34,6 +34,8 @@ def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Work]
             world.triggers.add(lambda _job, act=act: act(), **action["when"])  # type: ignore[misc]
         else:
             world.clock.at(action.get("at", 0), act)
+    if "shuffle" in scenario:
+        world.clock.shuffle(scenario["shuffle"])
 
 
 def timed_flows(flows: list[Json], seed: int) -> Iterator[tuple[int, Json]]:

@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from math import inf
+from random import Random
 
 import simpy
 
@@ -19,6 +21,10 @@ class Timer:
         self._clock = clock
         self._action: Callable[[], object] | None = action
         self.time = time
+
+    @property
+    def is_set(self) -> bool:
+        return self._action is not None
 
     def cancel(self) -> None:
         if self._action is not None:
@@ -45,6 +51,8 @@ class Clock:
         self._env = simpy.Environment()
         self._due: deque[Timer] = deque()  # set for this very instant, and so spared the heap
         self._urgent: deque[Timer] = deque()
+        self._chance: Random | None = None
+        self._set_before_shuffle = 0
         self._next_time = inf  # of SimPy's next event
 
     def after(self, delay: int, action: Callable[[], object]) -> Timer:
@@ -52,7 +60,9 @@ class Clock:
         self.pending += 1
         if delay:
             # SimPy's own time lags behind `now` after `move_to`.
-            self._env.timeout(timer.time - self._env.now).callbacks.append(timer.fire)
+            self._env.timeout(timer.time - self._env.now).callbacks.append(
+                timer.fire if self._chance is None else partial(self._join_due, timer)
+            )
             self._next_time = min(self._next_time, timer.time)
         else:
             self._due.append(timer)
@@ -60,6 +70,11 @@ class Clock:
 
     def at(self, time: int, action: Callable[[], object]) -> Timer:
         return self.after(max(time - self.now, 0), action)
+
+    def shuffle(self, seed: int) -> None:
+        """Fire each instant's timers in random order, after any that are set already."""
+        self._chance = Random(seed)
+        self._set_before_shuffle = len(self._due)
 
     def next(self, action: Callable[[], object]) -> None:
         """Act before all ordinary timers."""
@@ -69,6 +84,8 @@ class Clock:
     def step(self, last: float) -> bool:
         """Fire the next timer, unless it is set for after `last`."""
         if self._urgent or (self._due and self._next_time > self.now):
+            if self._chance is not None and not self._urgent:
+                self._pick_next(self._chance)
             (self._urgent or self._due).popleft().fire()
             return True
         if self._next_time > last:
@@ -78,6 +95,19 @@ class Clock:
         finally:
             self._next_time = self._env.peek()
         return True
+
+    def _join_due(self, timer: Timer, _event: object) -> None:
+        if timer.is_set:
+            if timer.time != self.now:
+                self.move_to(timer.time)
+            self._due.append(timer)
+
+    def _pick_next(self, chance: Random) -> None:
+        if self._set_before_shuffle:
+            self._set_before_shuffle -= 1
+        else:
+            due, other = self._due, chance.randrange(len(self._due))
+            due[0], due[other] = due[other], due[0]
 
     def move_to(self, time: int) -> None:
         self.now = time

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import RLock
 from time import monotonic
 from typing import Any
 
@@ -10,6 +11,23 @@ from flowsim.client.connection import Connection
 from flowsim.times import readable
 
 _QUIET_SECONDS = 2
+
+
+def progress_bar(total: int, what: str, **options: Any) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # or tqdm leaves a thread behind
+
+    Bar.set_lock(RLock())  # its default starts up multiprocessing
+    return Bar(
+        total=total,
+        leave=False,
+        miniters=0,
+        mininterval=0.2 if sys.stderr.isatty() else 5,
+        bar_format="{percentage:3.0f}%|{bar}| {n:,} of {total:,} " + what + "{postfix}",
+        **options,
+    )
 
 
 @contextmanager
@@ -22,19 +40,7 @@ def showing_progress(connection: Connection) -> Iterator[None]:
         if monotonic() - start < _QUIET_SECONDS:
             return
         if bar is None:
-            from tqdm import tqdm
-
-            class Bar(tqdm):  # type: ignore[type-arg]
-                monitor_interval = 0  # or tqdm leaves a thread behind
-
-            bar = Bar(
-                total=len(tracker.jobs),
-                initial=tracker.finished_jobs,
-                leave=False,
-                miniters=0,
-                mininterval=0.2 if sys.stderr.isatty() else 5,
-                bar_format="{percentage:3.0f}%|{bar}| {n:,} of {total:,} jobs finished{postfix}",
-            )
+            bar = progress_bar(len(tracker.jobs), "jobs finished", initial=tracker.finished_jobs)
         bar.total = len(tracker.jobs)
         bar.set_postfix_str(f"virtual time {readable(connection.time)}", refresh=False)
         bar.update(tracker.finished_jobs - bar.n)

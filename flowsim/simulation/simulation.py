@@ -33,12 +33,14 @@ from flowsim.simulation.attempt import Attempt, Processor, processor_work
 from flowsim.simulation.chance import Duration
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.snapshot import take_record
+from flowsim.simulation.triggers import Moment
 from flowsim.simulation.world import World, collecting_rarely
 from flowsim.times import Time, milliseconds, readable
 from flowsim.validation import checked, suggest, validate
 
 _MOST_QUEUES_SHOWN = 30
 
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Patience = Annotated[float, Field(gt=0)]
 
 
@@ -54,7 +56,7 @@ class Simulation:
     def __init__(
         self,
         *,
-        seed: int = 0,
+        seed: Seed = 0,
         engine: str = "memory",
         bullmq: str | Path | None = None,
         latency: Time = 0,
@@ -176,7 +178,7 @@ class Simulation:
     def when(
         self,
         job: str,
-        becomes: Literal[State, "removed"],
+        becomes: Moment,
         action: Callable[[], object],
         *,
         parent: str | None = None,

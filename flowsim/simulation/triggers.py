@@ -3,10 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
+from flowsim.client.options import State
 from flowsim.client.tracker import JobTrace, Tracker
 from flowsim.globs import glob
 from flowsim.simulation.clock import Clock
+
+# Not a state: the processor has returned or raised, and Redis has not been told yet.
+FINISHING = "finishing"
+
+Moment = Literal[State, "removed", "finishing"]
 
 
 @dataclass(eq=False)
@@ -28,6 +35,7 @@ class Triggers:
     def __init__(self, clock: Clock, tracker: Tracker) -> None:
         self._clock = clock
         self._tracker = tracker
+        self.watches_finishing = False
         self._by_state: dict[str, list[_Trigger]] = {}
 
     def add(
@@ -43,9 +51,10 @@ class Triggers:
         """Act the `nth` time, or else each time, that a fitting job enters the state."""
         trigger = _Trigger(glob(job), glob(parent) if parent else None, queue, nth, after, action)
         self._by_state.setdefault(becomes, []).append(trigger)
-        self._tracker.on_move = self._moved
+        self._tracker.on_move = self.notice
+        self.watches_finishing |= becomes == FINISHING
 
-    def _moved(self, job: JobTrace, state: str) -> None:
+    def notice(self, job: JobTrace, state: str) -> None:
         for trigger in self._by_state.get(state, ()):
             if trigger.fits(job):
                 # A new job's parent is known only once its script has returned.

@@ -16,6 +16,7 @@ from flowsim.simulation.event_loop import Owner, stops_the_run
 from flowsim.simulation.locks import Locks, first_lock_duration
 from flowsim.simulation.marker import LONGEST_BLOCK, Wait
 from flowsim.simulation.stalls import Checker
+from flowsim.simulation.triggers import FINISHING
 
 if TYPE_CHECKING:
     from flowsim.simulation.world import World
@@ -276,16 +277,22 @@ class WorkerProcess(Owner):
             self.work(attempt)
 
     def complete(self, attempt: Attempt, value: object) -> None:
-        if self._network.latency or self._wake_up is not None:
+        if self._must_wait_to_finish(attempt):
             self.round_trip(partial(self._complete, attempt, value))
         elif self.alive:
             self._complete(attempt, value)
 
     def fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
-        if self._network.latency or self._wake_up is not None:
+        if self._must_wait_to_finish(attempt):
             self.round_trip(partial(self._fail, attempt, error, stack))
         elif self.alive:
             self._fail(attempt, error, stack)
+
+    def _must_wait_to_finish(self, attempt: Attempt) -> bool:
+        if (triggers := self.world.triggers).watches_finishing:
+            triggers.notice(attempt.lease.job, FINISHING)
+            return True
+        return bool(self._network.latency) or self._wake_up is not None
 
     def _complete(self, attempt: Attempt, value: object) -> None:
         lease = attempt.lease

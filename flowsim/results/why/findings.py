@@ -56,6 +56,7 @@ class Finding:
     jobs: dict[Hashable, None] = field(default_factory=dict)
     roots: dict[int, None] = field(default_factory=dict)  # whose end it explains
     chain: str = ""
+    involved: list[int] = field(default_factory=list)  # the jobs that it names
 
     @property
     def remedy(self) -> str:
@@ -77,7 +78,9 @@ class Findings:
     def add(self, kind: str, group: Hashable, job: Hashable, message: Callable[[], str]) -> Finding:
         """`message` is called only for the first job of a kind and group."""
         if (kind, group) not in self._found:
-            self._found[kind, group] = Finding(kind, message())
+            self._found[kind, group] = Finding(
+                kind, message(), involved=[job] if isinstance(job, int) else []
+            )
         finding = self._found[kind, group]
         finding.jobs[job] = None
         return finding
@@ -92,6 +95,7 @@ class Findings:
             path.reverse()
             skipped = len(path) - _LONGEST_CHAIN + 1
             shown = path if skipped < 2 else [*path[:3], *path[-3:]]
+            finding.involved += shown
             links = [f"{history.name(i)} ({history.jobs[i].state})" for i in shown]
             if skipped >= 2:
                 links.insert(3, f"{skipped:,} more")

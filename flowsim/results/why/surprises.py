@@ -32,7 +32,10 @@ def note_block(history: History, findings: Findings, block: BlockRow) -> Finding
             ' ("has pending dependencies").'
         )
 
-    return findings.add("pending-sibling", history.jobs[block.job].queue_key, block.job, message)
+    finding = findings.add("pending-sibling", history.jobs[block.job].queue_key, block.job, message)
+    if len(finding.jobs) == 1:
+        finding.involved += [child for child, _ in block.pending[:3]]
+    return finding
 
 
 def _releases(history: History, findings: Findings) -> None:
@@ -86,23 +89,27 @@ def _drops(history: History, findings: Findings) -> None:
             and history.record.pending.get(-1 if drop.parent is None else drop.parent) == []
         )
         if not is_a_cause:
-            findings.add("dropped-add", drop.cause, number, partial(message, drop))
+            findings.add("dropped-add", drop.cause, ("drop", number), partial(message, drop))
+
+
+def repeated_jobs(history: History) -> dict[int, int]:
+    """The jobs whose processor ran again after a stall, with the time of the first stall."""
+    stalled, repeated = dict[int, int](), dict[int, int]()
+    if any(event == "stalled" for _, _, event in history.record.events):
+        for stint in history.stints:
+            if stint.job in stalled and not (stint.reason or "").startswith(_NOT_RUN):
+                repeated[stint.job] = stalled[stint.job]
+            if stint.reason == "stalled":
+                stalled.setdefault(stint.job, stint.end)
+    return repeated
 
 
 def _stalls(history: History, findings: Findings) -> None:
-    if not any(event == "stalled" for _, _, event in history.record.events):
-        return
-
     def message(job: int, time: int) -> str:
         return f"{history.name(job)} stalled at {readable(time)}, and ran again from the start."
 
-    stalled: dict[int, int] = {}
-    for stint in history.stints:
-        if stint.job in stalled and not (stint.reason or "").startswith(_NOT_RUN):
-            again = partial(message, stint.job, stalled[stint.job])
-            findings.add("ran-twice", history.jobs[stint.job].queue_key, stint.job, again)
-        if stint.reason == "stalled":
-            stalled.setdefault(stint.job, stint.end)
+    for job, time in repeated_jobs(history).items():
+        findings.add("ran-twice", history.jobs[job].queue_key, job, partial(message, job, time))
 
 
 def _work_after_failure(history: History, findings: Findings) -> None:

@@ -1,0 +1,160 @@
+"""Runs scenario files as tests, and gives tests a simulation.
+
+pytest loads this in every project that has flowsim installed, so it imports nothing heavy.
+"""
+
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import flowsim
+
+if TYPE_CHECKING:
+    from flowsim import Result, Simulation
+
+_ENDINGS = (".flow.yaml", ".flow.yml", ".flow.json")
+_SEED_IN_A_NAME = re.compile(r"\[seed-?\d+\]$|(?<=\[)seed-?\d+-|-seed-?\d+(?=\]$)")
+_SIMULATION = pytest.StashKey["Simulation"]()
+
+
+class _Hooks:
+    @pytest.hookspec(firstresult=True)
+    def pytest_flowsim_processors(self, path: Path) -> Mapping[str, Any] | None:
+        """Python processors for a scenario file, by queue name. Called for each run."""
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(_Hooks)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("flowsim").addoption
+    add("--flowsim-engine", default="memory", help="memory, fakeredis, redis, or a Redis URL")
+    add("--flowsim-bullmq", metavar="PATH", help="use the scripts in node_modules/bullmq")
+    add("--flowsim-seed", type=int, metavar="N", help="use this seed, or start from it")
+    add("--flowsim-seeds", type=int, metavar="N", help="run each test with this many seeds")
+    add("--flowsim-reports", metavar="FOLDER", help="write an HTML report of each failure there")
+
+
+def _seeds(config: pytest.Config) -> range | None:
+    first, count = config.getoption("flowsim_seed") or 0, config.getoption("flowsim_seeds")
+    if count is not None and count < 1:
+        raise pytest.UsageError(f"--flowsim-seeds {count}: give 1 or more")
+    return None if count is None else range(first, first + count)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _seeds(config)
+
+
+def _settings(config: pytest.Config) -> dict[str, Any]:
+    chosen = {name: config.getoption(f"flowsim_{name}") for name in ("engine", "bullmq")}
+    return {**chosen, "progress": False}
+
+
+def _replay_and_report(item: pytest.Item, result: "Result") -> str:
+    """The closing lines of a failure. The engine is left out: all give the same result."""
+    config = item.config
+    test = _SEED_IN_A_NAME.sub("", item.nodeid.partition("::")[2])
+    file = os.path.relpath(item.path, config.invocation_params.dir)
+    words = ["pytest", f"{file}::{test}", f"--flowsim-seed={result.seed}"]
+    if bullmq := config.getoption("flowsim_bullmq"):
+        words.append(f"--flowsim-bullmq={bullmq}")
+    lines = f"Replay: {shlex.join(words)}"
+    if folder := config.getoption("flowsim_reports"):
+        digest = hashlib.sha256(item.nodeid.encode()).hexdigest()[:8]
+        name = re.sub(r"[^\w.]+", "-", item.nodeid)[-60:].strip("-.")
+        path = config.invocation_params.dir / folder / f"{name}-{digest}.html"
+        try:
+            result.report(item.nodeid).save(path)
+            lines += f"\nReport: {path}"
+        except flowsim.InputError as error:
+            lines += f"\nNo report: {error}"
+    return lines
+
+
+# Scenario files
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "ScenarioFile | None":
+    if file_path.name.endswith(_ENDINGS):
+        return ScenarioFile.from_parent(parent, path=file_path)
+    return None
+
+
+class ScenarioFile(pytest.File):
+    def collect(self) -> Iterator["ScenarioTest"]:
+        if (seeds := _seeds(self.config)) is None:
+            seed = self.config.getoption("flowsim_seed")
+            yield ScenarioTest.from_parent(self, name="scenario", seed=seed)
+        for seed in seeds or ():
+            yield ScenarioTest.from_parent(self, name=f"scenario[seed{seed}]", seed=seed)
+
+
+class ScenarioTest(pytest.Item):
+    def __init__(self, *, seed: int | None, **place: Any) -> None:
+        super().__init__(**place)
+        self._seed = seed
+
+    def runtest(self) -> None:
+        processors = self.ihook.pytest_flowsim_processors(path=self.path)
+        settings = _settings(self.config)
+        result = flowsim.run(self.path, seed=self._seed, processors=processors, **settings)
+        if failure := result._failure((result.scenario or {}).get("expect", {})):
+            pytest.fail(f"{failure}\n\n{_replay_and_report(self, result)}", pytrace=False)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, flowsim.InputError | pytest.fail.Exception):
+            return " ".join([str(excinfo.value), *getattr(excinfo.value, "__notes__", ())])
+        own = {"flowsim", "simpy", "_pytest", "pluggy"}
+        users = excinfo.traceback.filter(lambda entry: not own & set(Path(entry.path).parts[-3:-1]))
+        excinfo.traceback = users or excinfo.traceback
+        return super().repr_failure(excinfo, "short")
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.path.name}::{self.name}"
+
+
+# Tests in Python
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "flowsim_seed" in metafunc.fixturenames and (seeds := _seeds(metafunc.config)):
+        metafunc.parametrize("flowsim_seed", seeds, ids=[f"seed{seed}" for seed in seeds])
+
+
+@pytest.fixture
+def flowsim_seed(pytestconfig: pytest.Config) -> int:
+    """The seed that the command line chose for this test, or 0."""
+    return int(pytestconfig.getoption("flowsim_seed") or 0)
+
+
+@pytest.fixture
+def simulation(request: pytest.FixtureRequest, flowsim_seed: int) -> Iterator["Simulation"]:
+    """A fresh flowsim Simulation, on the engine and seed that the command line chose."""
+    with flowsim.Simulation(seed=flowsim_seed, **_settings(request.config)) as fresh:
+        request.node.stash[_SIMULATION] = fresh
+        yield fresh
+    del request.node.stash[_SIMULATION]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and call.when == "call" and _SIMULATION in item.stash:
+        try:
+            result = item.stash[_SIMULATION].result()
+        except flowsim.InputError:  # the server has gone
+            return report
+        is_told = call.excinfo is not None and "Not as expected" in str(call.excinfo.value)
+        story = "" if is_told else f"{result._story()}\n\n"
+        report.sections.append(("flowsim", story + _replay_and_report(item, result)))
+    return report

@@ -1,0 +1,186 @@
+"""Compares a run with what was expected of it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import orjson
+
+from flowsim.flat import Json
+from flowsim.globs import glob
+from flowsim.markup import clipped
+from flowsim.record import JobRow
+from flowsim.results.history import History
+from flowsim.results.why.surprises import repeated_jobs
+from flowsim.times import readable
+
+NOT_STUCK = ["completed", "failed"]
+
+
+class Unmet(NamedTuple):
+    clause: tuple[str, ...]  # its key in `expect`, and for `jobs` the key under that
+    message: str
+    jobs: Sequence[int] = ()
+
+
+def unmet_expectations(expect: Json, history: History, as_test: bool = False) -> list[Unmet]:
+    """A test also fails if its run would never end or, with nothing expected, ends stuck."""
+    record, unmet = history.record, list(_Judge(expect, history).unmet())
+    if as_test and record.endless:
+        unmet.insert(0, Unmet(("outcome",), f"the run should end. {record.stop_reason}"))
+    if as_test and not expect and record.outcome == "stuck":
+        unmet.append(Unmet(("outcome",), "no flow should end stuck, but the outcome is stuck"))
+    return unmet
+
+
+def only_clause(expect: Json, clause: tuple[str, ...]) -> Json:
+    if clause[0] == "jobs":
+        return {"jobs": {clause[1]: expect["jobs"][clause[1]]}}
+    return {key: value for key, value in expect.items() if key == clause[0]}
+
+
+def _shown(value: object) -> str:
+    return clipped(orjson.dumps(value, repr, orjson.OPT_NON_STR_KEYS).decode(), 300)
+
+
+def _same(wanted: Any, found: Any) -> bool:
+    """Equality as in JSON, where true is not 1."""
+    if isinstance(wanted, dict) and isinstance(found, dict):
+        return wanted.keys() == found.keys() and all(_same(wanted[k], found[k]) for k in wanted)
+    if isinstance(wanted, list) and isinstance(found, list):
+        return len(wanted) == len(found) and all(map(_same, wanted, found))
+    return isinstance(wanted, bool) == isinstance(found, bool) and bool(wanted == found)
+
+
+def _field(job: JobRow, name: str) -> Any:
+    if name == "returnValue":
+        return orjson.loads(job.return_json or "null")
+    fields = {"attemptsMade": job.attempts_made, "failedReason": job.failed_reason}
+    return fields.get(name, job.state)
+
+
+class _Judge:
+    def __init__(self, expect: Json, history: History) -> None:
+        self._expect = expect
+        self._history = history
+        self._record = history.record
+        self._jobs = history.jobs
+
+    def unmet(self) -> Iterator[Unmet]:
+        for key, wanted in self._expect.items():
+            yield from getattr(self, f"_check_{key}")(wanted)
+
+    @cached_property
+    def _index(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+        by_id, by_name = dict[str, list[int]](), dict[str, list[int]]()
+        for index, job in enumerate(self._jobs):
+            by_id.setdefault(job.id, []).append(index)
+            by_name.setdefault(job.name, []).append(index)
+        return by_id, by_name
+
+    def _find(self, reference: str) -> list[int]:
+        """The jobs with this id, or else this name, or else a fitting id or name."""
+        by_id, by_name = self._index
+        if found := by_id.get(reference) or by_name.get(reference):
+            return found
+        fits = glob(reference)
+        return [index for index, job in enumerate(self._jobs) if fits(job.id) or fits(job.name)]
+
+    def _check_outcome(self, wanted: str | list[str]) -> Iterator[Unmet]:
+        allowed, outcome = [wanted] if isinstance(wanted, str) else wanted, self._record.outcome
+        if outcome not in allowed:
+            yield Unmet(
+                ("outcome",), f"the outcome should be {' or '.join(allowed)}, but is {outcome}"
+            )
+
+    def _check_within(self, deadline: int) -> Iterator[Unmet]:
+        should = f"the run should end within {readable(deadline)}"
+        if self._record.outcome in ("unfinished", "stuck"):
+            yield Unmet(("within",), f"{should}, but it is {self._record.outcome}")
+        elif self._record.end_time > deadline:
+            yield Unmet(("within",), f"{should}, but it ended at {self._record.end_time:,} ms")
+
+    def _check_jobs(self, expected: Json) -> Iterator[Unmet]:
+        for reference, fields in expected.items():
+            if not (found := self._find(reference)):
+                yield Unmet(("jobs", reference, "missing"), f"no job {reference!r} was added")
+            for name, wanted in ({"state": fields} if isinstance(fields, str) else fields).items():
+                if wrong := [i for i in found if not _same(wanted, _field(self._jobs[i], name))]:
+                    job = self._jobs[wrong[0]]
+                    others = f" (and {len(wrong) - 1:,} more differ)" * (len(wrong) > 1)
+                    message = (
+                        f"{name} of job {job.id!r} should be {_shown(wanted)},"
+                        f" but is {_shown(_field(job, name))}{others}"
+                    )
+                    yield Unmet(("jobs", reference, name), message, wrong[:3])
+
+    def _check_order(self, references: list[str]) -> Iterator[Unmet]:
+        rows, groups = self._record.transitions, []
+        for reference in references:
+            finishes = {index: self._history.last_finish(index) for index in self._find(reference)}
+            if not finishes:
+                yield Unmet(("order", "missing"), f"no job {reference!r} was added")
+            elif never := [index for index in finishes if finishes[index] is None]:
+                message = f"job {self._jobs[never[0]].id!r} should finish, but never did"
+                yield Unmet(("order", "never"), message, never[:3])
+            else:
+                groups.append((reference, [position or 0 for position in finishes.values()]))
+        for (first, earlier), (second, later) in pairwise(groups):
+            if max(earlier) >= min(later):
+                late, early = rows[max(earlier)], rows[min(later)]
+                message = (
+                    f"{first!r} should finish before {second!r}, but finished after it"
+                    f" (at {late[0]:,} ms against {early[0]:,} ms)"
+                )
+                yield Unmet(("order",), message, [late[1], early[1]])
+
+    def _check_counts(self, expected: dict[str, int]) -> Iterator[Unmet]:
+        counts = Counter(job.state for job in self._jobs)
+        for state, wanted in expected.items():
+            if counts[state] != wanted:
+                yield Unmet(
+                    ("counts",), f"{wanted:,} jobs should be {state}, but {counts[state]:,} are"
+                )
+
+    def _check_calls(self, expected: list[Json]) -> Iterator[Unmet]:
+        for wanted in expected:
+            target = wanted.get("target")
+            targets = {target, *(self._jobs[i].id for i in self._find(target))} if target else ()
+            made = [
+                row
+                for row in self._record.calls
+                if row.call == wanted["call"] and (not targets or row.target in targets)
+            ]
+            call = f"{target + '.' if target else ''}{wanted['call']}()"
+            if len(made) < wanted.get("nth", 1):
+                yield Unmet(
+                    ("calls", "missing"), f"{call} was called {len(made)} times, which is too few"
+                )
+                continue
+            row = made[wanted.get("nth", 0) - 1]
+            found = f"gave {_shown(row.result)}" if row.error is None else f"failed: {row.error}"
+            if "error" in wanted:
+                if row.error is None or not glob(wanted["error"])(row.error):
+                    yield Unmet(
+                        ("calls",), f"{call} should fail with {wanted['error']!r}, but {found}"
+                    )
+            elif row.error is not None or not _same(wanted.get("result", row.result), row.result):
+                should = f"give {_shown(wanted['result'])}" if "result" in wanted else "succeed"
+                yield Unmet(("calls",), f"{call} should {should}, but {found}")
+
+    def _check_repeats(self, most: int) -> Iterator[Unmet]:
+        repeated = list(repeated_jobs(self._history))
+        yield from self._at_most(most, repeated, "repeats", "run again after a stall")
+
+    def _check_leftovers(self, most: int) -> Iterator[Unmet]:
+        left = [index for index, job in enumerate(self._jobs) if job.state != "removed"]
+        yield from self._at_most(most, left, "leftovers", "be left in Redis")
+
+    def _at_most(self, most: int, jobs: list[int], key: str, what: str) -> Iterator[Unmet]:
+        if len(jobs) > most:
+            limit = f"at most {most:,} jobs" if most else "no job"
+            first = self._history.name(jobs[0])
+            message = f"{limit} should {what}, but that is so of {len(jobs):,}, such as {first}"
+            yield Unmet((key,), message, jobs[:3])

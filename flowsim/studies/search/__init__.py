@@ -1,0 +1,1 @@
+"""Looks for a run that goes wrong, and shrinks it."""

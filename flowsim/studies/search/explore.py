@@ -1,0 +1,180 @@
+"""The search itself."""
+
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Literal, Unpack, get_args
+
+from flowsim.client.codec import Json
+from flowsim.client.options import Count, PositiveCount
+from flowsim.errors import InputError
+from flowsim.flat import flatten
+from flowsim.globs import glob
+from flowsim.results.expectations import NOT_STUCK
+from flowsim.results.history import History
+from flowsim.results.result import Result
+from flowsim.scenario.running import Options, Source, read_scenario
+from flowsim.studies.parallel import freeze, run_all
+from flowsim.studies.search.exploration import Exploration, Find, Stage
+from flowsim.studies.search.plan import Plan, kinds_of_job
+from flowsim.studies.search.shrinking import Shrinker
+from flowsim.studies.search.trials import Trials, Verdict, Way
+from flowsim.studies.search.variations import Variation, varied, written_out
+from flowsim.validation import suggest, validate
+
+Vary = Literal["failures", "durations", "order", "crashes"]
+
+_MOST_FINDS = 5
+
+
+def explore(
+    scenario: Source,
+    check: Callable[[Result], object] | None = None,
+    *,
+    may_fail: str | Sequence[str] = (),
+    vary: Sequence[Vary] = get_args(Vary),
+    max_faults: int = 3,
+    max_runs: int = 1000,
+    processes: int | None = None,
+    **options: Unpack[Options],
+) -> Exploration:
+    """Look for a run that breaks `expect`, `check`, or else "no flow ends stuck", and shrink it.
+
+    `check(result)` fails by returning false or by raising AssertionError. `may_fail` are globs
+    for the ids or names of jobs that may fail; by default, all children.
+    """
+    vary = validate(list[Vary], [vary] if isinstance(vary, str) else list(vary), "vary")
+    validate(Count, max_faults, "max_faults")
+    validate(PositiveCount, max_runs, "max_runs")
+    validate(PositiveCount | None, processes, "processes")
+    processors = dict(options.get("processors") or {})
+    valid = read_scenario(scenario, list(processors))
+    if (seed := options.get("seed")) is not None:
+        valid["seed"] = seed
+    valid = written_out(valid)
+    code = freeze([*processors.values(), check], (processors, check))
+    each_run: Options = {**options, "seed": None, "processors": None, "progress": False}
+    trials = Trials(flatten(valid), code, each_run)
+    search = _Search(trials, valid, max_runs, processes, options.get("progress", True))
+    search.run([may_fail] if isinstance(may_fail, str) else may_fail, vary, max_faults)
+    return search.conclude(processors, check)
+
+
+class _Search:
+    def __init__(
+        self, trials: Trials, scenario: Json, max_runs: int, processes: int | None, progress: bool
+    ) -> None:
+        self._trials = trials
+        self._scenario = scenario
+        self._runs_left = max_runs - 1
+        self._processes = processes
+        self._progress = progress
+        self._ways: dict[Way, Variation] = {}
+        self._stages: list[Stage] = []
+        self._rows: list[tuple[Any, ...]] = []
+        self._interrupted = False
+        self._jobs = self._kinds = 0
+
+    def run(self, may_fail: Sequence[str], vary: Sequence[str], max_faults: int) -> None:
+        verdict, result = self._trials.run(self._scenario)
+        again, repeat = self._trials.run(self._scenario)
+        if again != verdict or (result and repeat and result.diff(repeat)):
+            raise InputError(
+                "two runs of the scenario differed. A processor uses the real clock, unseeded"
+                " chance, or state in another module; keep state in the processor's own module."
+            )
+        self._note(Variation(), verdict)
+        if result is None:
+            self._stages.append(Stage("single faults", 0, False))
+            return
+        history = result._history
+        kinds = kinds_of_job(self._scenario, history, _fallible(history, may_fail))
+        self._jobs, self._kinds = len(history.jobs), len(kinds)
+        plan = Plan(kinds, vary, result.end_time)
+        singles = list(plan.singles) if max_faults else []
+        verdicts = self._stage("single faults", (Variation((fault,)) for fault in singles))
+        harmless = []
+        for fault, (outcome, end_time, way, problem) in zip(singles, verdicts, strict=False):
+            harmless += [fault] * (way is None)
+            if fault.kind == "failure" and not fault.amount:
+                ending = fault.job.id, outcome, end_time, problem
+                self._rows += [(*job, *ending) for job in plan.singles[fault].members]
+        if verdict.way is not None:
+            return  # every other run would go wrong for the same reason
+        if max_faults > 1:
+            self._stage("pairs", plan.pairs(harmless))
+        self._stage("random", plan.at_random(harmless, max_faults, self._scenario.get("seed", 0)))
+
+    def _stage(self, name: str, variations: Iterable[Variation]) -> list[Verdict]:
+        wanted = list(islice(variations, self._runs_left + 1))
+        chosen = [] if self._interrupted else wanted[: self._runs_left]
+        label = name if self._progress else None
+        verdicts = run_all(self._trials, chosen, self._jobs, self._processes, label)
+        self._interrupted |= len(verdicts) < len(chosen)
+        self._runs_left -= len(verdicts)
+        self._stages.append(Stage(name, len(verdicts), len(verdicts) == len(wanted)))
+        for variation, verdict in zip(chosen, verdicts, strict=False):
+            self._note(variation, verdict)
+        return verdicts
+
+    def _note(self, variation: Variation, verdict: Verdict) -> None:
+        if verdict.way is not None:
+            self._ways.setdefault(verdict.way, variation)
+
+    def conclude(self, processors: Mapping[str, Any], check: object) -> Exploration:
+        finds = []
+        for way, variation in islice(self._ways.items(), _MOST_FINDS):
+            shrinker = Shrinker(self._trials, self._scenario, variation, way, list(processors))
+            with suppress(KeyboardInterrupt):
+                if not self._interrupted:
+                    shrinker.shrink()
+            scenario = varied(shrinker.scenario, shrinker.variation)
+            verdict, result = self._trials.run(scenario)
+            faults = shrinker.variation.describe()
+            scenario["description"] = (
+                f"Found by a search: {'; '.join(faults) or 'no fault needed'}."
+            )
+            if "expect" not in scenario and check is None:
+                scenario["expect"] = {"outcome": NOT_STUCK}
+            attach = _how_to_attach(processors, way)
+            finds.append(Find(verdict.problem or "", faults, scenario, result, attach))
+        finds.sort(key=lambda find: (len(find.faults), find.size))
+        more = len(self._ways) - len(finds)
+        return Exploration(
+            finds, more, self._stages, self._jobs, self._kinds, self._rows, self._interrupted
+        )
+
+
+def _fallible(history: History, patterns: Sequence[str]) -> Callable[[int], bool]:
+    jobs = history.jobs
+    if not patterns:
+        return lambda index: jobs[index].parent is not None
+    chosen: set[int] = set()
+    for pattern in patterns:
+        fits = glob(pattern)
+        if not (found := {i for i, job in enumerate(jobs) if fits(job.id) or fits(job.name)}):
+            hint = suggest(pattern, [job.name for job in jobs[:2000]])
+            raise InputError(f"no job has the id or name {pattern!r}, so it cannot fail. {hint}")
+        chosen |= found
+    return chosen.__contains__
+
+
+def _how_to_attach(processors: Mapping[str, Any], way: Way) -> str:
+    def option(queue: str, function: Any) -> str:
+        module, name = (getattr(function, key, "") for key in ("__module__", "__qualname__"))
+        is_importable = module != "__main__" and name.isidentifier()
+        return "--processor " + shlex.quote(
+            f"{queue}={f'{module}:{name}' if is_importable else 'FILE.py:FUNCTION'}"
+        )
+
+    words = []
+    if processors:
+        options = " ".join(option(*pair) for pair in processors.items())
+        words.append(
+            f"To replay this, attach the processors: flowsim run FILE {options}; or in Python,"
+            " processors=; or in pytest, the hook pytest_flowsim_processors."
+        )
+    if way.broke[0] == "check":
+        words.append("A file cannot hold the Python check, so call that on the replay's result.")
+    return " ".join(words)

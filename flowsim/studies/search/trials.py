@@ -1,0 +1,91 @@
+"""Runs one variation, and says whether and how it went wrong."""
+
+import pickle
+import traceback
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from flowsim.client.codec import Json
+from flowsim.flat import unflatten
+from flowsim.results.expectations import unmet_expectations
+from flowsim.results.folding import stem
+from flowsim.results.result import Result
+from flowsim.scenario.running import Options, finished, staged
+from flowsim.studies.search.variations import Variation, varied
+
+
+class Way(NamedTuple):
+    """How a run went wrong. Two runs with one Way have one cause."""
+
+    broke: tuple[str, ...]  # the part of `expect`, or the assertion or check
+    outcome: str
+    finding: tuple[str, ...]
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    end_time: int | None
+    way: Way | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Trials:
+    flat_scenario: Json
+    code: bytes  # the processors and the check, which each run gets a fresh copy of
+    options: Options
+
+    def __call__(self, variation: Variation) -> Verdict:
+        return self.run(varied(unflatten(self.flat_scenario), variation))[0]
+
+    def run(self, scenario: Json) -> tuple[Verdict, Result | None]:
+        processors, check = pickle.loads(self.code)
+        try:
+            result = finished(
+                staged(scenario, {**self.options, "processors": processors}), scenario
+            )
+        except (AssertionError, ExceptionGroup) as error:
+            place, problem = _assertion(error)
+            way = Way(("assertion", place), "stopped", ())
+            return Verdict(
+                "stopped", None, way, f"an assertion in a processor failed: {problem}"
+            ), None
+        broken = None
+        # A check takes the place of the default, but not of the scenario's own `expect`.
+        if "expect" in scenario or check is None:
+            for unmet in unmet_expectations(scenario.get("expect", {}), result._history, True)[:1]:
+                broken = unmet.clause, unmet.message
+        if broken is None and check is not None:
+            try:
+                passed = check(result)
+                if passed is not None and not passed:
+                    broken = ("check",), "the check returned false"
+            except AssertionError as error:
+                place, problem = _assertion(error)
+                broken = ("check", place), f"the check failed: {problem}"
+        if broken is None:
+            return Verdict(result.outcome, result.end_time), result
+        way = Way(broken[0], result.outcome, _finding(result))
+        return Verdict(result.outcome, result.end_time, way, broken[1]), result
+
+
+def _assertion(error: BaseException) -> tuple[str, str]:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{frame.name}:{frame.lineno}", str(error).partition("\n")[0] or frame.line or ""
+
+
+def _finding(result: Result) -> tuple[str, ...]:
+    """The first cause's kind, and the names of its job and of that job's parent."""
+    causes = [finding for finding in result.explain()._found if finding.roots]
+    if not causes:
+        return ()
+    jobs, index = result._record.jobs, next(iter(causes[0].jobs))
+    assert isinstance(index, int)
+    job = jobs[index]
+    # A job's own failure or refusal is the same under any parent.
+    parent = (
+        jobs[job.parent].name if job.parent is not None and causes[0].kind == "failed-child" else ""
+    )
+    return causes[0].kind, stem(job.name), stem(parent)
