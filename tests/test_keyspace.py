@@ -148,7 +148,7 @@ def test_commands_reply_as_redis_does(family, server, redis_url, data):
     replies = server.eval(PLAY, 0, packed, f"{uuid.uuid4()}:")
     expected = [(c, in_our_order(c, reply)) for c, reply in zip(commands, replies, strict=True)]
     for engine in [*map(MemoryEngine, DIALECTS), open_engine(redis_url)]:
-        got = engine.prepare(Script("play", PLAY), [])("", packed, "")
+        got = engine.prepare(Script("play", PLAY), [])(["", packed, ""])
         engine.close()
         assert list(zip(commands, got, strict=True)) == expected
 
@@ -180,7 +180,7 @@ def test_a_failing_script_keeps_its_writes(engine):
     store.watch(["list"])
     script = Script("half", 'redis.call("LPUSH", KEYS[1], "x"); redis.call("HGET", KEYS[1], "f")')
     with pytest.raises(RedisError, match="WRONGTYPE"):
-        store.prepare(script, ["list"])("")
+        store.prepare(script, ["list"])([""])
     assert store.command("LLEN", "list") == 1
     assert store.writes.changes == [("list", "x")]
     store.close()
@@ -209,7 +209,7 @@ def on_each_lua(server, source, argument, canonical):
     real = canonical(server.eval(source, 0, argument))
     for dialect in DIALECTS:
         assert (
-            canonical(MemoryEngine(dialect).prepare(Script("x", source), [])("", argument)) == real
+            canonical(MemoryEngine(dialect).prepare(Script("x", source), [])(["", argument])) == real
         )
 
 

@@ -119,7 +119,7 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
             _forget_missing_parent(backend, entry.id)
         args = pack((backend.base, entry.id, entry.node["name"], *shared))
         added = tracker.added_jobs
-        reply = backend.call(plan.script, "", "", args, entry.data, plan.packed_opts)
+        reply = backend.call(plan.script, "", ("", args, entry.data, plan.packed_opts))
         if tracker.added_jobs == added:
             _note_drop(entry, reply, parent)
         if type(reply) is str:

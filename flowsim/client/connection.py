@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from flowsim.client.ids import IdSource
 from flowsim.client.scripts import Scripts
@@ -34,6 +35,9 @@ class Connection:
 
     def as_sent_at(self, time: int, calls: Callable[[], object]) -> None:
         """Make calls that were held up on the way, and so carry an earlier timestamp."""
+        if time == self.time:
+            calls()
+            return
         self._stamp(time)
         try:
             calls()
@@ -68,9 +72,9 @@ class Backend:
         self, script: str, args: Sequence[Argument | int], job: str = "", state: str = ""
     ) -> Reply:
         """Run a script. `job` and `state` fill in the keys that `scripts.KEYS` leaves open."""
-        return self.call(script, state, job, *[str(a) if type(a) is int else a for a in args])
+        return self.call(script, state, [job, *[str(a) if type(a) is int else a for a in args]])
 
-    def call(self, script: str, state: str, *job_and_args: object) -> Reply:
+    def call(self, script: str, state: str, job_and_args: Sequence[Any]) -> Reply:
         """`run` for the paths that every job takes, whose arguments are text already."""
         call = self._calls.get((script, state)) or self._prepare(script, state)
         connection = self.connection
@@ -78,7 +82,7 @@ class Backend:
         if not connection.scripts_run % _SCRIPTS_PER_PULSE and connection.pulse:
             connection.pulse()
         try:
-            return call(*job_and_args)
+            return call(job_and_args)
         except RedisError as error:
             raise BullMQError(f"{error} ({script})") from None
         finally:

@@ -46,8 +46,8 @@ class Processing:
         self._packed: dict[tuple[Any, ...], bytes] = {}
 
     def fetch(self, token: str) -> Fetched:
-        args = self._backend.base, self._connection.timestamp, self._options(token)
-        return self._fetched(self._backend.call("moveToActive", "", "", *args), token)
+        args = "", self._backend.base, self._connection.timestamp, self._options(token)
+        return self._fetched(self._backend.call("moveToActive", "", args), token)
 
     def complete(self, job: Job, token: str, value: str, fetch_next: bool) -> Fetched:
         return self._finish(job, token, "completed", "returnvalue", value, fetch_next, "")
@@ -114,12 +114,11 @@ class Processing:
         fetch_next: bool,
         fields: Argument,
     ) -> Fetched:
-        opts = self._options(
-            token, state, *_finishing_options(job._fields.get("opts", "{}"), state)
-        )
-        backend, now, fetch = self._backend, self._connection.timestamp, "1" if fetch_next else "0"
-        args = job.id, now, field, value, state, fetch, backend.base, opts, fields
-        reply = backend.call("moveToFinished", state, job.id, *args)
+        attempts, keep = _finishing_options(job._fields.get("opts", "{}"), state)
+        opts, base = self._options(token, state, attempts, keep), self._backend.base
+        now, fetch = self._connection.timestamp, "1" if fetch_next else "0"
+        args = job.id, job.id, now, field, value, state, fetch, base, opts, fields
+        reply = self._backend.call("moveToFinished", state, args)
         if type(reply) is int and reply < 0:
             if reply == PENDING_CHILDREN:
                 self._note_pending_children(job)

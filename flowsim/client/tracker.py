@@ -21,6 +21,8 @@ _STATE_OF_KEY = {
     "marker": "",  # not a state, but it wakes workers
 }
 
+_ALSO_IN_STATE_KEYS = frozenset(["waiting", "active", "waiting-children"])
+
 PENDING, PROCESSED, IGNORED = 1, 2, 4
 
 
@@ -156,26 +158,30 @@ class Tracker:
 
     def absorb(self, time: int, script: str) -> None:
         """Take in one script's writes. Events go first, so a finish precedes its effects."""
-        entries, changes = self._writes.entries, self._writes.changes
-        for stream, fields in entries:
-            if len(fields) < 4 or fields[2] != "jobId":
+        entries, changes, events = self._writes.entries, self._writes.changes, self.events
+        for stream, event, job_id, detail in entries:
+            if job_id is None or event == "cleaned":  # which comes with a count
                 continue
-            queue, event = self._streams[stream], intern(fields[1])
-            job = queue.jobs.get(fields[3]) or self._new_job(queue, fields[3])
-            self.events.append((time, job.index, event))
+            queue, event = self._streams[stream], intern(event)
+            if (job := queue.jobs.get(job_id)) is None:
+                job = queue.jobs[job_id] = JobTrace(len(self.jobs), queue, job_id)
+                self.jobs.append(job)
+            events.append((time, job.index, event))
+            if event in _ALSO_IN_STATE_KEYS:
+                continue
             if event == "added":
-                job.name = intern(fields[5])
+                job.name = intern(detail)
                 job.lives += 1
                 self.added_jobs += 1
                 job.generation = self.generation
                 job.attempts_made = 0
             elif event == "completed" or event == "failed":
-                self._finish(job, event, fields[5])
+                self._finish(job, event, detail)
                 self._move(job, event, time, script)
             elif event == "stalled":
                 job.reason = event
             elif event == "delayed":
-                self.delays.append((time, job.index, int(float(fields[5])) - EPOCH))
+                self.delays.append((time, job.index, int(float(detail)) - EPOCH))
         for key, member in changes:
             if member is None:
                 gone = self.job_at(key)
@@ -190,17 +196,12 @@ class Tracker:
         entries.clear()
         changes.clear()
 
-    def _new_job(self, queue: QueueTrace, job_id: str) -> JobTrace:
-        job = queue.jobs[job_id] = JobTrace(len(self.jobs), queue, job_id)
-        self.jobs.append(job)
-        return job
-
     def _finish(self, job: JobTrace, state: str, payload: str) -> None:
         if job.finish is None:
             self.finished_jobs += 1
         job.finish = state
         job.finish_rank = len(self.transitions)
-        job.payload = payload
+        job.payload = "null" if payload == "null" else payload  # one object for the commonest
         job.reason = payload if state == "failed" else None
         job.attempts_made += 1
 

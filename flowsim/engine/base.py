@@ -25,7 +25,7 @@ class Script:
 
 Argument = str | bytes
 # Runs a script, given the subject that fills the gaps in its keys, and then its arguments.
-ScriptCall = Callable[..., Reply]
+ScriptCall = Callable[[Sequence[Argument]], Reply]
 # A key, or the two parts that stand before and after the subject.
 KeyPattern = str | tuple[str, str]
 
@@ -34,8 +34,8 @@ KeyPattern = str | tuple[str, str]
 class Writes:
     """What scripts have written since the reader last cleared these lists."""
 
-    # (key, fields and values) for each entry added to a watched stream.
-    entries: list[tuple[str, Sequence[Any]]] = field(default_factory=list)
+    # The key and the first three values, or None, of each entry added to a watched stream.
+    entries: list[Sequence[Any]] = field(default_factory=list)
     # (key, member) for each insert into a watched list or sorted set, and
     # (key, None) for each hash that is deleted.
     changes: list[tuple[str, str | None]] = field(default_factory=list)

@@ -1,20 +1,25 @@
 """The Redis commands that BullMQ's scripts and the client use, with the options that they use.
 
 A method in capitals is the command of that name. Replies are as a script sees them, so
-Redis's nil is False.
+Redis's nil is False. Those that every job sends look in `data` first, and leave only the
+rarer cases to `find`.
 """
 
 from collections.abc import Sequence
+from itertools import repeat
 from math import isnan
-from sys import intern
 from typing import Any, Literal
 
 from flowsim.engine.base import RedisError
 from flowsim.engine.lists import RedisList, span
 from flowsim.engine.sorted_sets import Entry, SortedSet
-from flowsim.engine.store import Store, Value, integer, text
+from flowsim.engine.store import WRONG_TYPE, Store, Value, integer, text
 
 Nil = Literal[False]
+
+_NILS = repeat(False)
+_NO_FIELDS: dict[str, str] = {}
+_NO_MEMBERS: set[str] = set()
 
 
 class Stream:
@@ -60,10 +65,10 @@ class Keyspace(Store):
     def DEL(self, *keys: str) -> int:
         deleted = 0
         for key in keys:
-            if key in self.data:
-                if type(self.data[key]) is dict:
+            if (value := self.data.pop(key, None)) is not None:
+                if type(value) is dict:
                     self.writes.changes.append((key, None))
-                self.drop(key)
+                self.deadlines.pop(key, None)
                 deleted += 1
         return deleted
 
@@ -99,8 +104,10 @@ class Keyspace(Store):
     # Strings
 
     def GET(self, key: str) -> str | Nil:
-        value = self.find(key, str)
-        return False if value is None else value
+        value: str | Nil = self.data.get(key, False)
+        if value is not False and type(value) is not str:
+            raise RedisError(WRONG_TYPE)
+        return value
 
     def SET(self, key: str, value: Value, *options: Value) -> str | Nil:
         ttl = integer(options[options.index("PX") + 1]) if "PX" in options else None
@@ -108,7 +115,7 @@ class Keyspace(Store):
             raise RedisError("ERR invalid expire time in 'set' command")
         if "NX" in options and key in self.data:
             return False
-        self.data[key] = text(value)
+        self.data[key] = value if type(value) is str else text(value)
         if ttl is not None:
             self.expire_in(key, ttl)
         elif "KEEPTTL" not in options:
@@ -116,20 +123,22 @@ class Keyspace(Store):
         return "OK"
 
     def INCR(self, key: str) -> int:
-        old = self.find(key, str)
-        new = 1 if old is None else integer(old) + 1
+        old = self.GET(key)
+        new = 1 if old is False else integer(old) + 1
         self.data[key] = str(new)
         return new
 
     # Hashes
 
     def HGET(self, key: str, field: str) -> str | Nil:
-        fields = self.find(key, dict)
-        return fields.get(field, False) if fields else False
+        if type(fields := self.data.get(key, _NO_FIELDS)) is not dict:
+            raise RedisError(WRONG_TYPE)
+        return fields.get(field, False)  # type: ignore[no-any-return]
 
-    def HMGET(self, key: str, *names: str) -> list[str | Nil]:
-        fields = self.find(key, dict) or {}
-        return [fields.get(name, False) for name in names]
+    def HMGET(self, key: str, *names: str) -> tuple[str | Nil, ...]:
+        if type(fields := self.data.get(key, _NO_FIELDS)) is not dict:
+            raise RedisError(WRONG_TYPE)
+        return (*map(fields.get, names, _NILS),)
 
     def HGETALL(self, key: str) -> list[str]:
         fields = self.find(key, dict) or {}
@@ -141,25 +150,28 @@ class Keyspace(Store):
     def HLEN(self, key: str) -> int:
         return len(self.find(key, dict) or ())
 
-    def HSET(self, key: str, *pairs: Any) -> int:
-        fields = self.find_or_create(key, dict)
-        before, parts = len(fields), iter(pairs)
-        for name in parts:
-            value = next(parts)
-            # Every job's hash has the same field names.
-            fields[intern(name)] = value if type(value) is str else text(value)
+    def HSET(self, key: str, field: str, value: Value, *more: Value) -> int:
+        if type(fields := self.data.get(key)) is not dict:
+            fields = self.find_or_create(key, dict)
+        before, texts = len(fields), self.texts
+        # A parent's hashes have job keys for fields, which nothing shares.
+        fields[field if ":" in field else texts[field]] = texts[value]
+        if more:
+            parts = map(texts.__getitem__, more)
+            fields.update(zip(parts, parts))  # noqa: B905 (`strict` is slow to pass)
         return len(fields) - before
 
-    def HMSET(self, key: str, *pairs: Value) -> str:
-        self.HSET(key, *pairs)
+    def HMSET(self, *args: Any) -> str:
+        self.HSET(*args)
         return "OK"
 
     def HINCRBY(self, key: str, field: str, step: Value) -> int:
-        step = integer(step)
-        fields = self.find_or_create(key, dict)
+        step = step if type(step) is int else integer(step)
+        if type(fields := self.data.get(key)) is not dict:
+            fields = self.find_or_create(key, dict)
         if field in fields:
             step += integer(fields[field], "ERR hash value is not an integer")
-        fields[field] = str(step)
+        fields[self.texts[field]] = self.texts[step]
         return step
 
     def HDEL(self, key: str, *names: str) -> int:
@@ -180,8 +192,9 @@ class Keyspace(Store):
         return len(members) - before
 
     def SREM(self, key: str, member: str) -> int:
-        members = self.find(key, set)
-        if members is None or member not in members:
+        if type(members := self.data.get(key, _NO_MEMBERS)) is not set:
+            raise RedisError(WRONG_TYPE)
+        if member not in members:
             return 0
         members.remove(member)
         if not members:
@@ -189,7 +202,9 @@ class Keyspace(Store):
         return 1
 
     def SCARD(self, key: str) -> int:
-        return len(self.find(key, set) or ())
+        if type(members := self.data.get(key, _NO_MEMBERS)) is not set:
+            raise RedisError(WRONG_TYPE)
+        return len(members)
 
     def SISMEMBER(self, key: str, member: str) -> int:
         return 1 if member in (self.find(key, set) or ()) else 0
@@ -215,16 +230,18 @@ class Keyspace(Store):
         entries = self.find(source, RedisList)
         if entries is None:
             return False
-        self.find(target, RedisList)
-        value = entries.pop(False)
-        self._push(target, (value,), True)
-        if not entries.items:
+        others = self.find_or_create(target, RedisList)
+        value = entries.take(False)
+        others.push(value, True)
+        if target in self.watched:
+            self.writes.changes.append((target, value))
+        if not entries:
             self.drop(source)
         return value
 
     def LLEN(self, key: str) -> int:
         entries = self.find(key, RedisList)
-        return 0 if entries is None else len(entries.items)
+        return 0 if entries is None else len(entries)
 
     def LRANGE(self, key: str, start: Value, stop: Value) -> list[str]:
         start, stop = integer(start), integer(stop)
@@ -245,7 +262,7 @@ class Keyspace(Store):
         if entries is None:
             raise RedisError("ERR no such key")
         index = integer(index)
-        if not -len(entries.items) <= index < len(entries.items):
+        if not -len(entries) <= index < len(entries):
             raise RedisError("ERR index out of range")
         entries.replace(index, value)
         return "OK"
@@ -256,7 +273,7 @@ class Keyspace(Store):
         if entries is None:
             return 0
         removed = entries.remove(value, count)
-        if not entries.items:
+        if not entries:
             self.drop(key)
         return removed
 
@@ -265,7 +282,7 @@ class Keyspace(Store):
         entries = self.find(key, RedisList)
         if entries is not None:
             entries.trim(start, stop)
-            if not entries.items:
+            if not entries:
                 self.drop(key)
         return "OK"
 
@@ -275,25 +292,26 @@ class Keyspace(Store):
             entries.push(value, left)
             if key in self.watched:
                 self.writes.changes.append((key, value))
-        return len(entries.items)
+        return len(entries)
 
     def _pop(self, key: str, left: bool) -> str | Nil:
         entries = self.find(key, RedisList)
         if entries is None:
             return False
-        value = entries.pop(left)
-        if not entries.items:
+        value = entries.take(left)
+        if not entries:
             self.drop(key)
         return value
 
     # Sorted sets
 
     def ZADD(self, key: str, score: Value, member: str) -> int:
-        score = _score(score)
-        added = self.find_or_create(key, SortedSet).add(member, score)
+        score = score if type(score) is int else _score(score)
+        if type(entries := self.data.get(key)) is not SortedSet:
+            entries = self.find_or_create(key, SortedSet)
         if key in self.watched:
             self.writes.changes.append((key, member))
-        return 1 if added else 0
+        return 0 if entries.scores.get(member) == score else entries.add(member, score)
 
     def ZREM(self, key: str, *members: str) -> int:
         entries = self.find(key, SortedSet)
@@ -305,8 +323,7 @@ class Keyspace(Store):
         return removed
 
     def ZCARD(self, key: str) -> int:
-        entries = self.find(key, SortedSet)
-        return 0 if entries is None else len(entries.scores)
+        return len(self.find_or_create(key, SortedSet).scores) if key in self.data else 0
 
     def ZSCORE(self, key: str, member: str) -> str | Nil:
         entries = self.find(key, SortedSet)
@@ -332,7 +349,7 @@ class Keyspace(Store):
         return self._by_rank(key, start, stop, options, -1)
 
     def ZRANGEBYSCORE(self, key: str, low: Value, high: Value, *options: Value) -> list[str]:
-        return self._by_score(key, low, high, options, 1)
+        return self._by_score(key, low, high, options, 1) if key in self.data else []
 
     def ZREVRANGEBYSCORE(self, key: str, high: Value, low: Value, *options: Value) -> list[str]:
         return self._by_score(key, low, high, options, -1)
@@ -364,10 +381,12 @@ class Keyspace(Store):
 
     # Streams
 
-    def XADD(self, key: str, *rest: Value) -> str:
-        self.find_or_create(key, Stream)
+    def XADD(self, key: str, first: Any, second: Any = None, third: Any = None) -> str:
+        """Takes the entry's first three values, which the runtime picks out."""
+        if type(self.data.get(key)) is not Stream:
+            self.find_or_create(key, Stream)
         if key in self.watched:
-            self.writes.entries.append((key, rest[rest.index("*") + 1 :]))
+            self.writes.entries.append((key, first, second, third))
         return "0-0"
 
     def XTRIM(self, key: str, *_limit: Value) -> int:

@@ -1,6 +1,6 @@
 """Lua interpreters, shared by all runs so that each script is compiled once."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.resources import files
@@ -23,6 +23,14 @@ def lua_source(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
+class Exchange:
+    """What the scripts over one store share on the Python side."""
+
+    def __init__(self) -> None:
+        self.held_hash: dict[str, str] | None = None  # left by a script that forwards one
+        self.last_library: Any = None  # None if something else may have written since
+
+
 class Interpreter:
     def __init__(self, dialect: str) -> None:
         lupa = import_module(f"lupa.{dialect}")
@@ -34,8 +42,10 @@ class Interpreter:
         self._runtime = self._lua.execute(lua_source("runtime.lua"), self._decode_json, msgpack)
         self._compile = cache(lambda script: self._runtime.compile(script.name, script.source))
 
-    def library(self, commands: Mapping[str, Callable[..., Any]], lists: Collection[str]) -> Any:
-        """The `redis` table for these commands, of which those in `lists` reply with a list."""
+    def library(
+        self, commands: Mapping[str, Callable[..., Any]], replies: Mapping[str, Any]
+    ) -> Any:
+        """The `redis` table for these commands, given the type that each replies with."""
 
         def protected_call(name: str, *args: Any) -> Any:
             try:
@@ -44,31 +54,35 @@ class Interpreter:
                 reply = {"err": str(error)}
             return self._to_lua(reply)
 
-        spread = {name: self._spreading(commands[name]) for name in lists}
+        spread = {
+            name: self._spreading(command) if replies[name] is list else command
+            for name, command in commands.items()
+        }
+        lists = [name for name in commands if replies[name] in (list, tuple)]
         table = self._lua.table_from
-        return self._runtime.library(table(commands), table(spread), protected_call)
+        return self._runtime.library(table(spread), table(lists), protected_call)
 
     def prepare(
-        self, script: Script, library: Any, keys: Sequence[KeyPattern], held: list[dict[str, str]]
+        self, script: Script, library: Any, keys: Sequence[KeyPattern], exchange: Exchange
     ) -> ScriptCall:
-        """`held` is where the library leaves the hash that a script forwards."""
         fixed = [key if isinstance(key, str) else "" for key in keys]
         slots = [[at, *key] for at, key in enumerate(keys, 1) if not isinstance(key, str)]
-        enter = self._runtime.prepare(
-            self._compile(script),
-            library,
-            self._to_lua(fixed),
-            self._to_lua(slots),
-            script.forwards_hash,
-        )
+        tables = self._to_lua(fixed), self._to_lua(slots)
+        enter = self._runtime.prepare(self._compile(script), library, *tables, script.forwards_hash)
 
-        def call(*subject_and_args: Argument) -> Reply:
+        forget_answers = library.forget
+
+        def call(subject_and_args: Sequence[Argument]) -> Reply:
+            if exchange.last_library is not library:
+                exchange.last_library = library
+                forget_answers()
             try:
                 reply = enter(*subject_and_args)
             except self._error as error:
                 raise RedisError(f"ERR {str(error).splitlines()[0]}") from None
-            if held:
-                return [held.pop(), *reply[2:]]
+            if (held := exchange.held_hash) is not None:
+                exchange.held_hash = None
+                return [held, *reply[2:]]
             if type(reply) is tuple:
                 return [item if type(item) in _PLAIN else self._reply(item) for item in reply[1:]]
             return reply if type(reply) in _PLAIN else self._reply(reply)
@@ -86,7 +100,7 @@ class Interpreter:
         return self._to_lua(orjson.loads(text))
 
     def _to_lua(self, value: Any) -> Any:
-        if isinstance(value, dict | list):
+        if isinstance(value, dict | list | tuple):
             return self._lua.table_from(value, recursive=True)
         return value
 

@@ -1,7 +1,6 @@
 """The default engine: scripts run in this process, over a keyspace written in Python."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_origin
 
 from flowsim.engine import lua
@@ -9,11 +8,10 @@ from flowsim.engine.base import Command, KeyPattern, Reply, Script, ScriptCall
 from flowsim.engine.keyspace import Keyspace
 
 COMMANDS = [name for name in vars(Keyspace) if name.isupper()]
-_LIST_COMMANDS = [
-    name
-    for name in COMMANDS
-    if get_origin(getattr(Keyspace, name).__annotations__["return"]) is list
-]
+# A tuple is a list that is known to be short.
+_REPLY_TYPES = {
+    name: get_origin(getattr(Keyspace, name).__annotations__["return"]) for name in COMMANDS
+}
 
 
 class MemoryEngine:
@@ -21,12 +19,15 @@ class MemoryEngine:
         self._keyspace = Keyspace()
         self._commands = {name: getattr(self._keyspace, name) for name in COMMANDS}
         self._dialect = dialect
-        self._held: list[dict[str, str]] = []
+        self._exchange = lua.Exchange()
         self._libraries: dict[tuple[str, bool], tuple[lua.Interpreter, Any]] = {}
         self.writes = self._keyspace.writes
 
     def set_time(self, epoch_ms: int) -> None:
+        keys = len(self._keyspace.data)
         self._keyspace.set_time(epoch_ms)
+        if len(self._keyspace.data) != keys:
+            self._exchange.last_library = None
 
     def watch(self, keys: Iterable[str]) -> None:
         self._keyspace.watched.update(keys)
@@ -34,11 +35,12 @@ class MemoryEngine:
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
         dialect = lua.REFERENCE if script.recursive else self._dialect
         interpreter, library = self._library(dialect, script.forwards_hash)
-        return interpreter.prepare(script, library, keys, self._held)
+        return interpreter.prepare(script, library, keys, self._exchange)
 
     def command(self, *command: str | int) -> Reply:
+        self._exchange.last_library = None
         reply = self._commands[str(command[0])](*command[1:])
-        if type(reply) is list:
+        if type(reply) is list or type(reply) is tuple:
             return [None if item is False else item for item in reply]
         return None if reply is False else reply
 
@@ -56,17 +58,22 @@ class MemoryEngine:
         if (dialect, forwards_hash) not in self._libraries:
             # New method objects each time: lupa may mix up an object that it is given twice.
             commands = {name: getattr(self._keyspace, name) for name in COMMANDS}
+            replies = _REPLY_TYPES
             if forwards_hash:
-                commands["HGETALL"] = partial(_hold_hash, self._keyspace, self._held)
-            interpreter = lua.interpreter(
-                dialect
-            )  # threads that ask at once may each get their own
-            library = interpreter.library(commands, _LIST_COMMANDS)
+                commands["HGETALL"] = _holding_hash(self._keyspace, self._exchange)
+                replies = {**replies, "HGETALL": tuple}
+            # Threads that ask at once may each get their own.
+            interpreter = lua.interpreter(dialect)
+            library = interpreter.library(commands, replies)
             self._libraries[dialect, forwards_hash] = interpreter, library
         return self._libraries[dialect, forwards_hash]
 
 
-def _hold_hash(keyspace: Keyspace, held: list[dict[str, str]], key: str) -> list[str]:
-    """Keep a copy on this side, in place of sending each field to Lua and back."""
-    held.append(dict(keyspace.find(key, dict) or ()))
-    return []
+def _holding_hash(keyspace: Keyspace, exchange: lua.Exchange) -> Callable[[str], tuple[()]]:
+    """An HGETALL that keeps a copy on this side, in place of sending each field to Lua and back."""
+
+    def hold(key: str) -> tuple[()]:
+        exchange.held_hash = (keyspace.find(key, dict) or {}).copy()
+        return ()
+
+    return hold

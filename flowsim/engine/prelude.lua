@@ -64,9 +64,9 @@ function commands.ZADD(key, score, member)
 end
 
 function commands.XADD(key, ...)
-  local id, words, first = write("XADD", key, ...), { ... }, 1
-  while words[first] ~= "*" do first = first + 1 end
-  entries[#entries + 1] = { key, unpack(words, first + 1) }
+  local id, words = write("XADD", key, ...), { ... }
+  local at = words[1] == "*" and 3 or 6
+  entries[#entries + 1] = { key, words[at], words[at + 2] or false, words[at + 4] or false }
   return id
 end
 

@@ -68,7 +68,8 @@ class RemoteEngine:
         self._watched.update(keys)
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
-        def call(subject: str, *args: Argument) -> Reply:
+        def call(subject_and_args: Sequence[Any]) -> Reply:
+            subject, *args = subject_and_args
             filled = [key if isinstance(key, str) else subject.join(key) for key in keys]
             return self._run(script, filled, args)
 
@@ -97,7 +98,7 @@ class RemoteEngine:
             argv = [self.namespace, self._now, len(keys), *keys, *args]
             error, reply, entries, changes = self._loaded[script](args=argv)
         watched = self._watched
-        self.writes.entries += [(key, fields) for key, *fields in entries if key in watched]
+        self.writes.entries += [entry for entry in entries if entry[0] in watched]
         self.writes.changes += [
             (key, member[0] if member else None)
             for key, *member in changes

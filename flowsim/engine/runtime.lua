@@ -59,25 +59,86 @@ function runtime.compile(name, source)
   return assert(loadstring("local redis, cjson, cmsgpack, KEYS, ARGV = ...; " .. source, "=" .. name))
 end
 
+-- Scripts put the same questions to a queue's own keys for every job, and a call into Python is
+-- dear, so the last answer of each kind is kept until its key is written. A ZADD that added no
+-- member counts as a question: repeating it changes nothing.
+local REPEATABLE = { HGET = true, HMGET = true, XTRIM = true, ZADD = true, ZRANGEBYSCORE = true }
+local WRITES_SEVERAL = { DEL = true, RENAME = true, RPOPLPUSH = true }
+
+local function sparing(commands, protected_call)
+  local redis, queue_keys, answers = {}, {}, {}
+
+  local function ask(name, key, ...)
+    local a, b, c, d, e, more = ...
+    local known = answers[key]
+    local last = known and known[name]
+    if last and last[1] == a and last[2] == b and last[3] == c and last[4] == d and last[5] == e
+      and not more then
+      return last.reply
+    end
+    if name == "ZADD" then known, answers[key] = nil, nil end
+    local reply = commands[name](key, ...)
+    if not more and (name ~= "ZADD" or reply == 0) then
+      answers[key] = known or {}
+      answers[key][name] = { a, b, c, d, e, reply = reply }
+    end
+    return reply
+  end
+
+  function redis.call(name, key, ...)
+    if queue_keys[key] then
+      if REPEATABLE[name] then return ask(name, key, ...) end
+      if name ~= "XADD" and answers[key] then answers[key] = nil end -- entries are not stored
+    end
+    if WRITES_SEVERAL[name] then
+      for index = 1, select("#", ...) do
+        local other = select(index, ...)
+        if answers[other] then answers[other] = nil end
+      end
+    end
+    return commands[name](key, ...)
+  end
+
+  function redis.pcall(...)
+    answers = {}
+    return protected_call(...)
+  end
+
+  function redis.forget() answers = {} end
+
+  function redis.spare(keys)
+    for _, key in ipairs(keys) do queue_keys[key] = true end
+  end
+
+  return redis
+end
+
 -- The `redis` table for these commands. Those in `lists` return a list's items one by one.
 function runtime.library(commands, lists, protected_call)
-  for name, command in pairs(lists) do
+  for _, name in ipairs(lists) do
+    local command = commands[name]
     commands[name] = function(...)
       local items = { command(...) }
       return type(items[1]) == "table" and items[1] or items
     end
+  end
+  local add_entry = commands.XADD
+  function commands.XADD(key, first, ...)
+    local _, a, _, b, _, c = select(first == "*" and 1 or 4, ...) -- it may follow MAXLEN ~ N
+    return add_entry(key, a, b, c)
   end
   setmetatable(commands, {
     __index = function(_, name)
       return rawget(commands, name:upper()) or error("ERR unknown command '" .. name .. "'", 0)
     end,
   })
-  return { call = function(name, ...) return commands[name](...) end, pcall = protected_call }
+  return sparing(commands, protected_call)
 end
 
 -- A function of (subject, ...ARGV). Each of `slots` is {index, before, after}.
 -- A short list is returned as true and its items, which spares Python a look at each.
 function runtime.prepare(script, redis, keys, slots, forwards_hash)
+  redis.spare(keys)
   return function(subject, ...)
     for index = 1, #slots do
       local slot = slots[index]

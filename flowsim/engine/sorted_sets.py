@@ -17,8 +17,8 @@ class SortedSet:
         self.scores: dict[str, float] = {}
         self._index: SortedList[Entry] | None = None
 
-    def add(self, member: str, score: float) -> bool:
-        """Set a member's score, and say whether the member is new."""
+    def add(self, member: str, score: float) -> int:
+        """Set a member's score, and return 1 if the member is new."""
         old = self.scores.get(member)
         if old != score:
             self.scores[member] = score
@@ -26,7 +26,7 @@ class SortedSet:
                 if old is not None:
                     self._index.remove((old, member))
                 self._index.add((score, member))
-        return old is None
+        return 1 if old is None else 0
 
     def remove(self, member: str) -> bool:
         score = self.scores.pop(member, None)

@@ -11,6 +11,9 @@ T = TypeVar("T")
 
 WRONG_TYPE = "WRONGTYPE Operation against a key holding the wrong kind of value"
 
+_MOST_SHARED_TEXTS = 1000
+_LONGER_THAN_ANY_RUN = 5 * 10**13  # milliseconds
+
 
 def text(value: Value) -> str:
     if type(value) is str:
@@ -34,9 +37,22 @@ def integer(value: Value, error: str = "ERR value is not an integer or out of ra
     return number
 
 
+class Texts(dict[Value, str]):
+    """`text`, with one object for equal values: jobs share field names, options and times."""
+
+    def __missing__(self, value: Value) -> str:
+        if len(self) > _MOST_SHARED_TEXTS:
+            self.clear()
+        made = self[value] = value if type(value) is str else text(value)
+        return made
+
+
 class Store:
     def __init__(self) -> None:
-        self.data: dict[str, Any] = {}
+        self.texts = Texts()
+        # A dict that has had a key of another type stores hashes, and so misses more quickly.
+        self.data: dict[Any, Any] = {None: None}
+        del self.data[None]
         self.now = 0
         self.watched: set[str] = set()
         self.writes = Writes()
@@ -53,6 +69,8 @@ class Store:
 
     def expire_in(self, key: str, milliseconds: int) -> None:
         deadline = self.deadlines[key] = self.now + milliseconds
+        if milliseconds > _LONGER_THAN_ANY_RUN:
+            return
         heappush(self._by_deadline, (deadline, key))
         if len(self._by_deadline) > 2 * len(self.deadlines) + 1000:
             self._by_deadline = [(when, name) for name, when in self.deadlines.items()]

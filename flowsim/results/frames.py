@@ -1,6 +1,7 @@
 """A record as pandas DataFrames. Each has the same columns and types when it is empty."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,19 @@ STATE = pd.CategoricalDtype(list(STATES))
 
 
 def _column(rows: Sequence[Sequence[Any]], position: int, dtype: Any) -> "pd.Series[Any]":
-    return pd.Series([row[position] for row in rows], dtype=dtype)
+    values = map(itemgetter(position), rows)
+    if dtype == "int64":
+        return pd.Series(np.fromiter(values, np.int64, len(rows)))
+    if dtype not in ("category", STATE) or not rows:
+        return pd.Series(list(values), dtype=dtype)
+    # pandas would look at the type of each value, several times.
+    codes, distinct = pd.factorize(np.fromiter(values, object, len(rows)))
+    return pd.Series(pd.Series(distinct.tolist(), dtype=dtype).array.take(codes, allow_fill=True))
 
 
 def _about_jobs(record: Record, rows: Sequence[Sequence[Any]]) -> dict[str, Any]:
     """The leading columns of rows that start with a time and a job."""
-    jobs = np.array([row[1] for row in rows], dtype=np.intp)
+    jobs = _column(rows, 1, "int64").to_numpy()
     return {
         "time": _column(rows, 0, "int64"),
         "queue_name": _column(record.jobs, 2, "category").array.take(jobs),

@@ -65,10 +65,13 @@ class _Checks:
             scenario["flows"], _ = validate_trees(scenario["flows"], Root, Node, self._node)
         self._queues_options = {}
         self._workers()
-        for key, check in (("behaviors", self._behavior), ("flows", self._root)):
-            for index, item in enumerate(scenario[key]):
-                with _under(key, index):
-                    check(item)
+        for index, behavior in enumerate(scenario["behaviors"]):
+            with _under("behaviors", index):
+                self._behavior(behavior)
+        for index, root in enumerate(scenario["flows"]):
+            if self._is_closed and "parent" in root.get("opts", ()):
+                with _under("flows", index, "opts", "parent"):
+                    self._parent(root["opts"]["parent"])
         served = dict.fromkeys(workers["queueName"] for workers in self._all_workers)
         check_queue_names(self._used_queues, served)
         if self._is_closed and any("match" in behavior for behavior in scenario["behaviors"]):
@@ -123,15 +126,12 @@ class _Checks:
                 " A custom one needs a worker with opts.settings.backoffStrategy.",
             )
 
-    def _root(self, root: Json) -> None:
-        parent = root.get("opts", {}).get("parent")
-        if parent and self._is_closed:
-            queues = [f"{job.prefix}:{job.queue}" for job in self._jobs.with_id(parent["id"])]
-            if not queues:
-                raise self._never_added(parent["id"]).under("opts", "parent", "id")
-            if parent["queue"] not in queues:
-                problem = f"got {parent['queue']!r}; that job's queue is {queues[0]!r}."
-                raise Fault(("opts", "parent", "queue"), problem)
+    def _parent(self, parent: Json) -> None:
+        queues = [f"{job.prefix}:{job.queue}" for job in self._jobs.with_id(parent["id"])]
+        if not queues:
+            raise self._never_added(parent["id"]).under("id")
+        if parent["queue"] not in queues:
+            raise Fault(("queue",), f"got {parent['queue']!r}; that job's queue is {queues[0]!r}.")
 
     def _workers(self) -> None:
         names: set[str] = set()

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
@@ -34,9 +33,20 @@ def _with_ids(roots: Sequence[Json]) -> set[int]:
     return found
 
 
+def _has_copies(roots: Sequence[Json]) -> bool:
+    nodes = list(roots)
+    for node in nodes:  # grows as it goes
+        if "count" in node or "chain" in node:
+            return True
+        nodes += node["children"]
+    return False
+
+
 def expand(templates: Sequence[Json]) -> list[Json]:
     """FlowJobs for these validated nodes. Copies without any jobId are one shared object."""
-    with_ids = cache(lambda: _with_ids(templates))  # needed only where there are copies
+    if not _has_copies(templates):
+        return list(templates)
+    with_ids = _with_ids(templates)
     top: list[Json] = []
     pending = [(templates, top, "")]
     while pending:
@@ -46,7 +56,7 @@ def expand(templates: Sequence[Json]) -> list[Json]:
             if not (count or suffix or template["children"] or "chain" in template):
                 made.append(template)
                 continue
-            shared = not count or id(template) not in with_ids()
+            shared = not count or id(template) not in with_ids
             for own in [suffix] if shared else (f"{suffix}-{n}" for n in range(1, count + 1)):
                 head, children = _chain(template, own)
                 made += [head] * (count or 1) if shared else [head]

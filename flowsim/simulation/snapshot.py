@@ -1,7 +1,6 @@
 """Takes the record of a world as it stands."""
 
 from flowsim.client.connection import Connection
-from flowsim.client.tracker import JobTrace
 from flowsim.record import ENDED, JobRow, Outcome, Record, WorkerRow
 from flowsim.simulation.worker import WorkerProcess
 from flowsim.simulation.world import World
@@ -13,10 +12,7 @@ _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsucce
 def take_record(world: World) -> Record:
     connection = world.connection
     tracker = connection.tracker
-    stored = connection.engine.commands(
-        ("HMGET", job.key, "atm", "failedReason", "returnvalue", "defa") for job in tracker.jobs
-    )
-    jobs = [_row(job, *fields) for job, fields in zip(tracker.jobs, stored, strict=True)]
+    jobs = _job_rows(connection)
     logs = tracker.transitions, tracker.events, world.calls, world.errors
     end_time = max((log[-1][0] for log in logs if log), default=0)
 
@@ -88,22 +84,27 @@ def _orphans_keys(connection: Connection) -> dict[int, int]:
     return {job.index: sum(next(found) for _ in _KEY_ENDINGS) for job in left}
 
 
-def _row(
-    job: JobTrace, attempts: str | None, reason: str | None, value: str | None, deferred: str | None
-) -> JobRow:
-    attempts_made = int(attempts or 0)
-    if job.state == "removed":  # Redis has forgotten it, so give what was last seen
-        attempts_made = job.attempts_made
-        reason, value = (job.payload, None) if job.finish == "failed" else (None, job.payload)
-    parent = None if job.parent is None else job.parent.index
-    place = job.id, job.name, job.queue.name, job.queue.prefix, parent
-    return JobRow(
-        *place,
-        job.state or "unknown",
-        attempts_made,
-        reason,
-        value,
-        job.finish,
-        job.policy,
-        deferred,
-    )
+def _job_rows(connection: Connection) -> list[JobRow]:
+    traces = connection.tracker.jobs
+    # The events say all that there is to say of a leaf that completed at its first start.
+    unknown = [
+        job
+        for job in traces
+        if job.state != "removed" and (job.state != "completed" or job.starts > 1 or job.children)
+    ]
+    asked = (("HMGET", job.key, "atm", "failedReason", "returnvalue", "defa") for job in unknown)
+    stored = dict(zip(unknown, connection.engine.commands(asked), strict=True))
+    rows = []
+    for job in traces:
+        if job in stored:
+            attempts, reason, value, deferred = stored[job]
+        else:
+            attempts, deferred = job.attempts_made, None
+            reason, value = (job.payload, None) if job.finish == "failed" else (None, job.payload)
+        queue, parent = job.queue, job.parent and job.parent.index
+        row = (
+            *(job.id, job.name, queue.name, queue.prefix, parent, job.state or "unknown"),
+            *(int(attempts or 0), reason, value, job.finish, job.policy, deferred),
+        )
+        rows.append(JobRow._make(row))
+    return rows

@@ -175,8 +175,6 @@ class WorkerProcess(Owner):
     def _arrive(self, action: Callable[[], None], sent_at: int) -> None:
         if self._wake_up is not None:
             self.hold(partial(self._arrive, action, sent_at))
-        elif self.alive and sent_at == self._clock.now:
-            action()
         elif self.alive:
             self.world.connection.as_sent_at(max(sent_at, self._frozen_until), action)
 
@@ -196,7 +194,9 @@ class WorkerProcess(Owner):
             self._fetching = True
             self.round_trip(self._fetch)
             return
-        self._start_fetched()
+        while self._fetched:
+            attempt = self._fetched.popleft()
+            attempt.timer = self._clock.after(0, partial(attempt.resume, self._start))
         if limited and not (self._limited or self.closing):
             period = self.opts["maximumRateLimitDelay"]
             self._limited = Wait(self._clock.now, self._limit_until, period, self._limit_over)
@@ -261,17 +261,12 @@ class WorkerProcess(Owner):
 
     # Running
 
-    def _start_fetched(self) -> None:
-        while self._fetched:
-            attempt = self._fetched.popleft()
-            attempt.timer = self._clock.after(0, partial(attempt.resume, self._start))
-
     def _start(self, attempt: Attempt) -> None:
         self.world.guard.step(attempt.lease.job)
-        job, most_starts = attempt.job, self.opts.get("maxStartedAttempts")
-        if job.deferredFailure:
-            self.fail(attempt, UnrecoverableError(job.deferredFailure), None)
-        elif most_starts and job.attemptsStarted > most_starts:
+        job = attempt.job
+        if deferred_failure := job._fields.get("defa"):
+            self.fail(attempt, UnrecoverableError(deferred_failure), None)
+        elif (most := self.opts.get("maxStartedAttempts")) and job.attemptsStarted > most:
             self.fail(attempt, UnrecoverableError("job started more than allowable limit"), None)
         else:
             self.work(attempt)
