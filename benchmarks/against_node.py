@@ -7,6 +7,7 @@ concurrency. Needs redis-server on PATH and `npm install`.
 """
 
 import argparse
+import gc
 import json
 import subprocess
 import sys
@@ -45,6 +46,7 @@ SHAPES = {
 
 def time_flowsim(flows, jobs, engine="memory"):
     workers = [{"queueName": "work", "opts": {"concurrency": 100}}]
+    gc.collect()
     start = perf_counter()
     result = flowsim.run({"flows": flows, "workers": workers}, engine=engine, progress=False)
     timeline = result.timeline

@@ -151,6 +151,7 @@ def _keys_at(kind: Any, place: Place) -> list[str]:
 
 @cache
 def _parameters(method: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, Any]]:
+    method = inspect.unwrap(method)
     return inspect.signature(method), get_type_hints(method, include_extras=True)
 
 
@@ -158,7 +159,7 @@ def check_arguments(
     method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> inspect.BoundArguments:
     """Validate a call of `method`, whose first argument is `self`, without making it."""
-    signature, kinds = _parameters(inspect.unwrap(method))
+    signature, kinds = _parameters(method)
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:

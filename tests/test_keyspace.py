@@ -3,6 +3,7 @@
 import json
 import time
 import uuid
+from itertools import pairwise
 
 import msgpack
 import pytest
@@ -140,15 +141,18 @@ def in_our_order(command, reply):
 
 
 @pytest.mark.parametrize("family", [name for name in ARGUMENTS if name != "any"])
-@settings(max_examples=60)
+@settings(max_examples=50)
 @given(data=st.data())
 def test_commands_reply_as_redis_does(family, server, redis_url, data):
-    commands = FILLERS + data.draw(sequences(family))
+    drawn = data.draw(sequences(family))
+    # Each comes again after the next, when an answer that was kept may or may not still hold.
+    commands = FILLERS + [command for pair in pairwise(drawn) for command in pair * 2]
+    keys = sorted({command[1] for command in commands})
     packed = msgpack.packb(commands)
     replies = server.eval(PLAY, 0, packed, f"{uuid.uuid4()}:")
     expected = [(c, in_our_order(c, reply)) for c, reply in zip(commands, replies, strict=True)]
     for engine in [*map(MemoryEngine, DIALECTS), open_engine(redis_url)]:
-        got = engine.prepare(Script("play", PLAY), [])(["", packed, ""])
+        got = engine.prepare(Script("play", PLAY), keys)(["", packed, ""])
         engine.close()
         assert list(zip(commands, got, strict=True)) == expected
 
@@ -161,6 +165,16 @@ def test_the_keyspace_has_every_command_that_the_scripts_use(npm_bullmq):
     for scripts in (installed_scripts(), node_scripts(npm_bullmq)):
         used = set().union(*(commands_in(script.source) for script, _ in scripts.by_name.values()))
         assert {"HSET", "RPOPLPUSH", "LPOS"} <= used <= set(COMMANDS)
+
+
+def test_a_kept_answer_ends_with_a_write_from_outside_or_an_expiry():
+    store = MemoryEngine()
+    ask = store.prepare(Script("ask", 'return redis.call("HGET", KEYS[1], "f")'), ["meta"])
+    assert ask([""]) is None
+    store.commands([("HSET", "meta", "f", "1"), ("PEXPIRE", "meta", 5)])
+    assert ask([""]) == "1"
+    store.set_time(5)
+    assert ask([""]) is None
 
 
 def test_a_key_expires_at_its_deadline(engine):
@@ -209,7 +223,8 @@ def on_each_lua(server, source, argument, canonical):
     real = canonical(server.eval(source, 0, argument))
     for dialect in DIALECTS:
         assert (
-            canonical(MemoryEngine(dialect).prepare(Script("x", source), [])(["", argument])) == real
+            canonical(MemoryEngine(dialect).prepare(Script("x", source), [])(["", argument]))
+            == real
         )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from flowsim.client.ids import IdSource
@@ -103,11 +104,16 @@ class Backend:
         self.trace.changed()
 
     def _prepare(self, script: str, state: str) -> ScriptCall:
-        keys: list[KeyPattern] = []
         source, words = self.connection.scripts.by_name[script]
-        for word in words.split():
-            before, job, after = word.format(base="", state=state, job="{job}").partition("{job}")
-            keys.append((self.base + before, after) if job else self.base + before)
-        call = self.connection.engine.prepare(source, keys)
+        call = self.connection.engine.prepare(source, _keys(self.base, words, state))
         self._calls[script, state] = call
         return call
+
+
+@lru_cache(maxsize=1024)
+def _keys(base: str, words: str, state: str) -> list[KeyPattern]:
+    parts = (word.partition("{job}") for word in words.replace("{state}", state).split())
+    return [
+        (base + before, after) if job else base + before.removeprefix("{base}")
+        for before, job, after in parts
+    ]

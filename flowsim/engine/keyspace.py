@@ -144,6 +144,10 @@ class Keyspace(Store):
         fields = self.find(key, dict) or {}
         return [part for name in sorted(fields) for part in (name, fields[name])]
 
+    def hold_hash(self, key: str) -> None:
+        """HGETALL for a script that only passes the reply on: a copy stays on this side."""
+        self.held_hashes.append((self.find(key, dict) or {}).copy())
+
     def HEXISTS(self, key: str, field: str) -> int:
         return 1 if field in (self.find(key, dict) or ()) else 0
 

@@ -1,15 +1,17 @@
 """Lua interpreters, shared by all runs so that each script is compiled once."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.resources import files
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, get_origin
 
 import orjson
 
 from flowsim.engine.base import Argument, KeyPattern, RedisError, Reply, Script, ScriptCall
+from flowsim.engine.keyspace import Keyspace
 
 # Redis embeds Lua 5.1. LuaJIT is the same language and faster, but its stack is smaller.
 REFERENCE = "lua51"
@@ -18,16 +20,33 @@ FASTEST = "luajit21" if find_spec("lupa.luajit21") else REFERENCE
 _MOST_VALUES_ON_THE_STACK = 1000
 _PLAIN = frozenset([str, int])
 
+# Comments and function definitions. Making those afresh is a tenth of a script's time.
+_DEFINITIONS = re.compile(
+    r"""(?: --\[\[ .*? \]\] | --[^\n]*\n | \s | local\ rcall\ =\ redis\.call;?\n
+          | local\ (?:function\ |\w+\ =\ function\b) .*? \nend\n )*+""",
+    re.DOTALL | re.VERBOSE,
+)
+
 
 def lua_source(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-class Exchange:
-    """What the scripts over one store share on the Python side."""
+# A command that replies with a tuple has a list that is known to be short.
+_REPLY_TYPES = {
+    name: get_origin(method.__annotations__["return"])
+    for name, method in vars(Keyspace).items()
+    if name.isupper()
+}
 
-    def __init__(self) -> None:
-        self.held_hash: dict[str, str] | None = None  # left by a script that forwards one
+
+class Exchange:
+    """What the scripts over one keyspace share on the Python side."""
+
+    def __init__(self, keyspace: Keyspace, spares_repeats: bool) -> None:
+        self.keyspace = keyspace
+        self.spares_repeats = spares_repeats
+        self.libraries: dict[Interpreter, Any] = {}  # each interpreter's `redis` table
         self.last_library: Any = None  # None if something else may have written since
 
 
@@ -36,40 +55,21 @@ class Interpreter:
         lupa = import_module(f"lupa.{dialect}")
         self._error = lupa.LuaError
         self._lua = lupa.LuaRuntime(
-            register_eval=False, register_builtins=False, unpack_returned_tuples=True
+            encoding="utf8",
+            register_eval=False,
+            register_builtins=False,
+            unpack_returned_tuples=True,
         )
         msgpack = self._lua.execute(lua_source("cmsgpack.lua"))
         self._runtime = self._lua.execute(lua_source("runtime.lua"), self._decode_json, msgpack)
-        self._compile = cache(lambda script: self._runtime.compile(script.name, script.source))
+        self._compile = cache(self._compiled)
 
-    def library(
-        self, commands: Mapping[str, Callable[..., Any]], replies: Mapping[str, Any]
-    ) -> Any:
-        """The `redis` table for these commands, given the type that each replies with."""
-
-        def protected_call(name: str, *args: Any) -> Any:
-            try:
-                reply = commands[name.upper()](*args)
-            except RedisError as error:
-                reply = {"err": str(error)}
-            return self._to_lua(reply)
-
-        spread = {
-            name: self._spreading(command) if replies[name] is list else command
-            for name, command in commands.items()
-        }
-        lists = [name for name in commands if replies[name] in (list, tuple)]
-        table = self._lua.table_from
-        return self._runtime.library(table(spread), table(lists), protected_call)
-
-    def prepare(
-        self, script: Script, library: Any, keys: Sequence[KeyPattern], exchange: Exchange
-    ) -> ScriptCall:
-        fixed = [key if isinstance(key, str) else "" for key in keys]
-        slots = [[at, *key] for at, key in enumerate(keys, 1) if not isinstance(key, str)]
-        tables = self._to_lua(fixed), self._to_lua(slots)
-        enter = self._runtime.prepare(self._compile(script), library, *tables, script.forwards_hash)
-
+    def prepare(self, script: Script, keys: Sequence[KeyPattern], exchange: Exchange) -> ScriptCall:
+        if self not in exchange.libraries:
+            exchange.libraries[self] = self._library(exchange.keyspace, exchange.spares_repeats)
+        library, held = exchange.libraries[self], exchange.keyspace.held_hashes
+        parts = [key if type(key) is str else self._lua.table(*key) for key in keys]
+        enter = self._runtime.prepare(self._compile(script), library, script.forwards_hash, *parts)
         forget_answers = library.forget
 
         def call(subject_and_args: Sequence[Argument]) -> Reply:
@@ -80,14 +80,32 @@ class Interpreter:
                 reply = enter(*subject_and_args)
             except self._error as error:
                 raise RedisError(f"ERR {str(error).splitlines()[0]}") from None
-            if (held := exchange.held_hash) is not None:
-                exchange.held_hash = None
-                return [held, *reply[2:]]
+            if held:
+                return [held.pop(), *reply[2:]]
             if type(reply) is tuple:
                 return [item if type(item) in _PLAIN else self._reply(item) for item in reply[1:]]
             return reply if type(reply) in _PLAIN else self._reply(reply)
 
         return call
+
+    def _library(self, keyspace: Keyspace, spares_repeats: bool) -> Any:
+        def find_command(name: str) -> tuple[Any, bool]:
+            """A new object each time: lupa may mix up one that it is given twice."""
+            if (name := name.upper()) not in _REPLY_TYPES:
+                raise RedisError(f"ERR unknown command '{name}'")
+            command, kind = getattr(keyspace, name), _REPLY_TYPES[name]
+            return self._spreading(command) if kind is list else command, kind in (list, tuple)
+
+        def error_reply(error: BaseException) -> str:
+            if not isinstance(error, RedisError):
+                raise error
+            return str(error)
+
+        return self._runtime.library(find_command, error_reply, keyspace.hold_hash, spares_repeats)
+
+    def _compiled(self, script: Script) -> Any:
+        rest = _DEFINITIONS.sub("", script.source, count=1)
+        return self._runtime.compile(script.name, script.source.removesuffix(rest), rest)
 
     def _spreading(self, command: Callable[..., list[Any]]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
@@ -100,7 +118,7 @@ class Interpreter:
         return self._to_lua(orjson.loads(text))
 
     def _to_lua(self, value: Any) -> Any:
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, dict | list):
             return self._lua.table_from(value, recursive=True)
         return value
 

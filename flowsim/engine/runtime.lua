@@ -55,8 +55,12 @@ local cmsgpack = { unpack = remembered(msgpack.unpack) }
 
 local runtime = {}
 
-function runtime.compile(name, source)
-  return assert(loadstring("local redis, cjson, cmsgpack, KEYS, ARGV = ...; " .. source, "=" .. name))
+-- A script's opening definitions run once, and the rest of it at each call.
+function runtime.compile(name, definitions, rest)
+  if not loadstring(definitions) then definitions, rest = "", definitions .. rest end
+  local source = "local redis, cjson, cmsgpack, KEYS, ARGV = ...; " .. definitions
+    .. "return function(keys, args) KEYS, ARGV = keys, args; " .. rest .. "\nend"
+  return assert(loadstring(source, "=" .. name))
 end
 
 -- Scripts put the same questions to a queue's own keys for every job, and a call into Python is
@@ -65,7 +69,7 @@ end
 local REPEATABLE = { HGET = true, HMGET = true, XTRIM = true, ZADD = true, ZRANGEBYSCORE = true }
 local WRITES_SEVERAL = { DEL = true, RENAME = true, RPOPLPUSH = true }
 
-local function sparing(commands, protected_call)
+local function sparing(commands)
   local redis, queue_keys, answers = {}, {}, {}
 
   local function ask(name, key, ...)
@@ -99,52 +103,67 @@ local function sparing(commands, protected_call)
     return commands[name](key, ...)
   end
 
-  function redis.pcall(...)
-    answers = {}
-    return protected_call(...)
-  end
-
   function redis.forget() answers = {} end
 
-  function redis.spare(keys)
-    for _, key in ipairs(keys) do queue_keys[key] = true end
-  end
+  function redis.spare(key) queue_keys[key] = true end
 
   return redis
 end
 
--- The `redis` table for these commands. Those in `lists` return a list's items one by one.
-function runtime.library(commands, lists, protected_call)
-  for _, name in ipairs(lists) do
-    local command = commands[name]
-    commands[name] = function(...)
-      local items = { command(...) }
-      return type(items[1]) == "table" and items[1] or items
-    end
-  end
-  local add_entry = commands.XADD
-  function commands.XADD(key, first, ...)
-    local _, a, _, b, _, c = select(first == "*" and 1 or 4, ...) -- it may follow MAXLEN ~ N
-    return add_entry(key, a, b, c)
-  end
-  setmetatable(commands, {
-    __index = function(_, name)
-      return rawget(commands, name:upper()) or error("ERR unknown command '" .. name .. "'", 0)
+-- Commands by name, each fetched from Python when it is first used.
+local function commands_from(find_command)
+  return setmetatable({}, {
+    __index = function(commands, name)
+      local command, replies_with_list = find_command(name)
+      if replies_with_list then -- its items come one by one, unless there are very many
+        commands[name] = function(...)
+          local items = { command(...) }
+          return type(items[1]) == "table" and items[1] or items
+        end
+      elseif name == "XADD" then
+        commands[name] = function(key, first, ...)
+          local _, a, _, b, _, c = select(first == "*" and 1 or 4, ...) -- after MAXLEN ~ N
+          return command(key, a, b, c)
+        end
+      else
+        commands[name] = command
+      end
+      return commands[name]
     end,
   })
-  return sparing(commands, protected_call)
 end
 
--- A function of (subject, ...ARGV). Each of `slots` is {index, before, after}.
+-- The `redis` table.
+function runtime.library(find_command, error_reply, hold_hash, spares_repeats)
+  local commands = commands_from(find_command)
+  local redis, read_hash = sparing(commands), commands.HGETALL
+  function commands.HGETALL(key)
+    if redis.forwards_hash then return hold_hash(key) or {} end
+    return read_hash(key)
+  end
+  function redis.pcall(...)
+    local ok, reply = pcall(redis.call, ...)
+    if ok then return reply end
+    return { err = error_reply(reply) }
+  end
+  if not spares_repeats then redis.spare = function() end end
+  return redis
+end
+
+-- A function of (subject, ...ARGV). Each key is a string, or the parts around the subject.
 -- A short list is returned as true and its items, which spares Python a look at each.
-function runtime.prepare(script, redis, keys, slots, forwards_hash)
-  redis.spare(keys)
+function runtime.prepare(compiled, redis, forwards_hash, ...)
+  local script, keys, slots = compiled(redis, cjson, cmsgpack), { ... }, {}
+  for index, key in ipairs(keys) do
+    if type(key) == "table" then slots[#slots + 1] = { index, key[1], key[2] } else redis.spare(key) end
+  end
   return function(subject, ...)
     for index = 1, #slots do
       local slot = slots[index]
       keys[slot[1]] = slot[2] .. subject .. slot[3]
     end
-    local reply = script(redis, cjson, cmsgpack, keys, { ... })
+    redis.forwards_hash = forwards_hash
+    local reply = script(keys, { ... })
     if type(reply) ~= "table" or #reply == 0 or #reply > 1000 then return reply end
     if forwards_hash and type(reply[1]) == "table" then reply[1] = true end
     return true, unpack(reply)

@@ -54,6 +54,7 @@ class Store:
         self.data: dict[Any, Any] = {None: None}
         del self.data[None]
         self.now = 0
+        self.held_hashes: list[dict[str, str]] = []
         self.watched: set[str] = set()
         self.writes = Writes()
         self.deadlines: dict[str, int] = {}
