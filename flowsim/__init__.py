@@ -29,14 +29,20 @@ __all__ = [
     "WaitingChildrenError",
     "WaitingError",
     "Worker",
+    "bench",
     "compare",
     "explore",
+    "fewest_workers",
     "load",
     "load_result",
+    "redis_cost",
     "run",
+    "sweep",
+    "trees",
 ]
 
 if TYPE_CHECKING:
+    from flowsim import trees
     from flowsim.client.awaitable import AsyncJob
     from flowsim.client.flow_producer import FlowProducer
     from flowsim.client.job import Job
@@ -46,8 +52,12 @@ if TYPE_CHECKING:
     from flowsim.scenario.running import load, run
     from flowsim.simulation.handles import Worker
     from flowsim.simulation.simulation import Simulation
+    from flowsim.studies.cost.bench import bench
+    from flowsim.studies.cost.redis_cost import redis_cost
     from flowsim.studies.policies import compare
     from flowsim.studies.search.explore import explore
+    from flowsim.studies.sweeps.capacity import fewest_workers
+    from flowsim.studies.sweeps.sweep import sweep
 else:
     # Imported on first use, so that `flowsim --help` is quick.
     _HOMES = {
@@ -59,6 +69,10 @@ else:
         "Result": "results.result",
         "Simulation": "simulation.simulation",
         "Worker": "simulation.handles",
+        "bench": "studies.cost.bench",
+        "fewest_workers": "studies.sweeps.capacity",
+        "redis_cost": "studies.cost.redis_cost",
+        "sweep": "studies.sweeps.sweep",
         "compare": "studies.policies",
         "explore": "studies.search.explore",
         "load_result": "results.result",
@@ -67,6 +81,8 @@ else:
     }
 
     def __getattr__(name: str) -> Any:
+        if name == "trees":
+            return import_module("flowsim.trees")
         if name not in _HOMES:
             raise AttributeError(f"module 'flowsim' has no attribute {name!r}")
         return getattr(import_module(f"flowsim.{_HOMES[name]}"), name)

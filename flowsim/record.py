@@ -79,6 +79,15 @@ class BlockRow(NamedTuple):
     pending: list[tuple[int, str]]
 
 
+class RemovalRow(NamedTuple):
+    """One script that took many waiting children out of their lists, one by one."""
+
+    time: int
+    parent: int
+    waiting: int
+    scanned: int  # list entries that a real Redis would look at
+
+
 class CallRow(NamedTuple):
     time: int
     target: str
@@ -123,6 +132,7 @@ class Record:
     blocks: list[BlockRow]
     # time, job, and when it is due, for each time that a delay was set
     delays: list[tuple[int, int, int]]
+    removals: list[RemovalRow]
     # What each job that ended in waiting-children was waiting for.
     pending: dict[int, list[int]]
     # How many keys each job whose root has been removed still has in Redis.

@@ -1,5 +1,6 @@
-"""The `flowsim` command. Each part imports what it needs when called, so `--help` is quick."""
+"""The command line. It is thin, and imports nothing heavy until a command needs it."""
 
-from flowsim.cli.commands import app
+from flowsim.cli import commands, studies
+from flowsim.cli.root import app
 
-__all__ = ["app"]
+__all__ = ["app", "commands", "studies"]

@@ -1,16 +1,13 @@
-"""The commands."""
+"""The commands that look at single runs."""
 
 import json
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-import flowsim
+from flowsim.cli.root import app
 from flowsim.cli.session import (
-    INTERRUPTED,
     SAVED,
     UNMET,
     Bullmq,
@@ -25,30 +22,6 @@ from flowsim.cli.session import (
 )
 from flowsim.errors import InputError
 from flowsim.markup import printable
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        typer.echo(f"flowsim {version('bullmq-flowsim')}, scripts from bullmq {version('bullmq')}")
-        raise typer.Exit
-
-
-@app.callback()
-def main(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Simulate BullMQ flows in virtual time."""
 
 
 @app.command()
@@ -136,39 +109,6 @@ def report(
 
 
 @app.command()
-def compare(
-    file: File,
-    children: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--child", metavar="GLOB", help="Children to vary; by default those that fail."
-        ),
-    ] = None,
-    fail: Annotated[bool, typer.Option("--fail", help="Make those children fail.")] = False,
-    figure: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Save the figure as PNG, SVG or PDF.")
-    ] = None,
-    overwrite: Overwrite = False,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    progress: Progress = True,
-) -> None:
-    """Run a scenario under each failure policy, with the same random draws."""
-    session = Session(seed, engine, bullmq, processors, progress)
-    with session.reporting(file):
-        with redirect_stdout(sys.stderr):
-            comparison = flowsim.compare(file, children or (), fail=fail, **session.options)
-        echo(comparison)
-        if figure:
-            from flowsim.results.plots.style import save
-
-            save(comparison.plot, figure, overwrite)
-    session.exit()
-
-
-@app.command()
 def diff(
     left: File,
     right: File,
@@ -187,60 +127,6 @@ def diff(
     session.exit_if_failed()
     echo(difference := results[0].diff(results[1]))
     raise typer.Exit(UNMET if difference else 0)
-
-
-@app.command()
-def explore(
-    file: File,
-    save: Annotated[
-        Path | None, typer.Option(metavar="FOUND.yaml", help="Write the simplest find there.")
-    ] = None,
-    may_fail: Annotated[
-        list[str] | None,
-        typer.Option(metavar="GLOB", help="Jobs that may fail; by default all children."),
-    ] = None,
-    vary: Annotated[
-        str, typer.Option(help="What to vary, with commas between.")
-    ] = "failures,durations,order,crashes",
-    max_faults: Annotated[int, typer.Option(min=0, help="The most faults in one run.")] = 3,
-    max_runs: Annotated[int, typer.Option(min=1, help="The most runs, shrinking aside.")] = 1000,
-    processes: Annotated[int | None, typer.Option(min=1, help="By default, all cores.")] = None,
-    table: Annotated[
-        Path | None, typer.Option(metavar="FILE.csv", help="Write how each job's failure ends.")
-    ] = None,
-    overwrite: Overwrite = False,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    progress: Progress = True,
-) -> None:
-    """Search for a run that breaks `expect`, or else ends stuck. Exits 1 if there is one."""
-    from flowsim.results.export import check_free, write_csv
-
-    session = Session(seed, engine, bullmq, processors, progress)
-    with session.reporting(file):
-        for path in filter(None, (save, table)):
-            check_free(path, overwrite)
-        kinds: Any = [word.strip() for word in vary.split(",")]
-        with redirect_stdout(sys.stderr):
-            found = flowsim.explore(
-                file,
-                may_fail=may_fail or (),
-                vary=kinds,
-                max_faults=max_faults,
-                max_runs=max_runs,
-                processes=processes,
-                **session.options,
-            )
-        echo(found)
-        session.status = UNMET if found else INTERRUPTED * found.interrupted
-        if table:
-            write_csv(found.failures, table)
-        if save and found:
-            found.finds[0].save(save, overwrite=overwrite)
-            echo(f"\nWrote the first to {printable(str(save))}")
-    session.exit()
 
 
 @app.command()

@@ -178,13 +178,17 @@ def add_flows(
             parent = {"id": entry.id, "queue": entry.plan.backend.qualified_name}
             entry.children = plan_level(children, {"parent": parent})
             entries += entry.children
-    if connection.scripts.stand_in_for_node:
-        _send_holding_parents(connection, entries)
-    elif RELEASE_PARENT in connection.scripts.by_name:
-        send(entries, hold_parents=True)
-        _release_parents(connection, entries)
-    else:
-        send(entries)
+    connection.transaction = object()
+    try:
+        if connection.scripts.stand_in_for_node:
+            _send_holding_parents(connection, entries)
+        elif RELEASE_PARENT in connection.scripts.by_name:
+            send(entries, hold_parents=True)
+            _release_parents(connection, entries)
+        else:
+            send(entries)
+    finally:
+        connection.transaction = None
     return roots
 
 

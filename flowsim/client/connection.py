@@ -26,6 +26,8 @@ class Connection:
         self.ids = IdSource()
         self.scripts_run = 0
         self.pulse: Callable[[], None] | None = None  # called now and then, to show progress
+        self.after_script: Callable[[str], None] | None = None
+        self.transaction: object = None  # set while scripts run that Node sends as one MULTI
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
         self.set_time(0)
 
@@ -44,6 +46,9 @@ class Connection:
             calls()
         finally:
             self._stamp(self.time)
+
+    def call_name(self, script: str) -> str:
+        return script if self.transaction is None else "add (one transaction)"
 
     def _stamp(self, time: int) -> None:
         self.epoch_ms = EPOCH + time
@@ -89,6 +94,8 @@ class Backend:
         finally:
             # A script that fails keeps the writes that it has made.
             connection.tracker.absorb(connection.time, script)
+            if connection.after_script is not None:
+                connection.after_script(script)
 
     def command(self, name: str, key: str, *args: str | int) -> Reply:
         """Send a command for the key with this name in the queue."""

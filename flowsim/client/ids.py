@@ -1,11 +1,13 @@
 """In place of Node's UUIDs, ids that follow from a job's place in its tree."""
 
 from hashlib import blake2b
+from uuid import NAMESPACE_OID, uuid5
 
 
 class IdSource:
     def __init__(self) -> None:
         self.uses: dict[str, int] = {}
+        self.as_uuids = False
 
     @staticmethod
     def stem(parent_key: str | None, queue_base: str, name: str) -> str:
@@ -14,4 +16,5 @@ class IdSource:
 
     def next(self, stem: str) -> str:
         use = self.uses[stem] = self.uses.get(stem, 0) + 1
-        return stem if use == 1 else f"{stem}-{use}"
+        job_id = stem if use == 1 else f"{stem}-{use}"
+        return str(uuid5(NAMESPACE_OID, job_id)) if self.as_uuids else job_id

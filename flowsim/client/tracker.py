@@ -4,13 +4,13 @@ Neither source is enough alone: some moves emit no event, and a job that is remo
 finishes never enters the completed or failed set.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from sys import intern
 from typing import Literal
 
 from flowsim.engine.base import Engine
-from flowsim.record import EPOCH, BlockRow, DropRow, EventRow, HoldRow, TransitionRow
+from flowsim.record import EPOCH, BlockRow, DropRow, EventRow, HoldRow, RemovalRow, TransitionRow
 
 _STATE_OF_KEY = {
     "wait": "waiting",
@@ -22,6 +22,8 @@ _STATE_OF_KEY = {
 }
 
 _ALSO_IN_STATE_KEYS = frozenset(["waiting", "active", "waiting-children"])
+_REMOVE_ONE_BY_ONE = frozenset(["removeJob", "removeUnprocessedChildren"])
+_MANY_JOBS = 100
 
 PENDING, PROCESSED, IGNORED = 1, 2, 4
 
@@ -116,8 +118,9 @@ class Tracker:
         self.drops: list[DropRow] = []
         self.blocks: list[BlockRow] = []
         self.holds: list[HoldRow] = []
+        self.removals: list[RemovalRow] = []
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
-        self.added_jobs = self.finished_jobs = 0
+        self.added_jobs = self.finished_jobs = self._removed_jobs = 0
         self.fetcher: str | None = None  # the worker whose script is running
         self.generation = 0  # of the jobs that are being added
         self.on_move: Callable[[JobTrace, str], None] | None = None
@@ -126,6 +129,10 @@ class Tracker:
         self._queues: dict[str, QueueTrace] = {}
         self._streams: dict[str, QueueTrace] = {}
         self._containers: dict[str, tuple[QueueTrace, str]] = {}
+
+    @property
+    def live_jobs(self) -> int:
+        return len(self.jobs) - self._removed_jobs
 
     def follow(self, prefix: str, name: str) -> QueueTrace:
         queue = QueueTrace(prefix, name)
@@ -182,10 +189,13 @@ class Tracker:
                 job.reason = event
             elif event == "delayed":
                 self.delays.append((time, job.index, int(float(detail)) - EPOCH))
+        if script in _REMOVE_ONE_BY_ONE and len(changes) > _MANY_JOBS:
+            self._note_removal(time, [key for key, member in changes if member is None])
         for key, member in changes:
             if member is None:
                 gone = self.job_at(key)
                 if gone is not None and gone.state != "removed":
+                    self._removed_jobs += 1
                     self._move(gone, "removed", time, script)
                 continue
             queue, state = self._containers[key]
@@ -195,6 +205,17 @@ class Tracker:
                 self._move(job, state, time, script)
         entries.clear()
         changes.clear()
+
+    def _note_removal(self, time: int, keys: list[str]) -> None:
+        """Children come in hash order, so each is found half way along what is left of its list."""
+        gone = [job for job in map(self.job_at, keys) if job and job.state == "waiting"]
+        scanned = sum(
+            count * (2 * queue.counts["waiting"] - count) // 4
+            for queue, count in Counter(job.queue for job in gone).items()
+        )
+        if gone:
+            parent = gone[-1].parent or gone[-1]
+            self.removals.append(RemovalRow(time, parent.index, len(gone), scanned))
 
     def _finish(self, job: JobTrace, state: str, payload: str) -> None:
         if job.finish is None:
@@ -206,7 +227,9 @@ class Tracker:
         job.attempts_made += 1
 
     def _move(self, job: JobTrace, state: str, time: int, script: str) -> None:
-        before = None if job.state == "removed" else job.state
+        if (before := job.state) == "removed":
+            before = None
+            self._removed_jobs -= 1
         worker = reason = None
         if state == "active":
             job.starts += 1

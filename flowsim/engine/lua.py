@@ -12,6 +12,7 @@ import orjson
 
 from flowsim.engine.base import Argument, KeyPattern, RedisError, Reply, Script, ScriptCall
 from flowsim.engine.keyspace import Keyspace
+from flowsim.engine.meter import Meter
 
 # Redis embeds Lua 5.1. LuaJIT is the same language and faster, but its stack is smaller.
 REFERENCE = "lua51"
@@ -43,11 +44,16 @@ _REPLY_TYPES = {
 class Exchange:
     """What the scripts over one keyspace share on the Python side."""
 
-    def __init__(self, keyspace: Keyspace, spares_repeats: bool) -> None:
+    def __init__(self, keyspace: Keyspace) -> None:
         self.keyspace = keyspace
-        self.spares_repeats = spares_repeats
+        self.meter: Meter | None = None
         self.libraries: dict[Interpreter, Any] = {}  # each interpreter's `redis` table
         self.last_library: Any = None  # None if something else may have written since
+
+    def note_outside_change(self, key: str) -> None:
+        self.last_library = None
+        if self.meter is not None:
+            self.meter.changed[key] = None
 
 
 class Interpreter:
@@ -66,7 +72,7 @@ class Interpreter:
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern], exchange: Exchange) -> ScriptCall:
         if self not in exchange.libraries:
-            exchange.libraries[self] = self._library(exchange.keyspace, exchange.spares_repeats)
+            exchange.libraries[self] = self._library(exchange.keyspace, exchange.meter)
         library, held = exchange.libraries[self], exchange.keyspace.held_hashes
         parts = [key if type(key) is str else self._lua.table(*key) for key in keys]
         enter = self._runtime.prepare(self._compile(script), library, script.forwards_hash, *parts)
@@ -88,12 +94,22 @@ class Interpreter:
 
         return call
 
-    def _library(self, keyspace: Keyspace, spares_repeats: bool) -> Any:
+    def _library(self, keyspace: Keyspace, meter: Meter | None) -> Any:
+        def metered(name: str, command: Callable[..., Any]) -> Callable[..., Any]:
+            if meter is None:
+                return command
+
+            def call(*args: Any) -> Any:
+                meter.hear(name, args)
+                return command(*args)
+
+            return call
+
         def find_command(name: str) -> tuple[Any, bool]:
             """A new object each time: lupa may mix up one that it is given twice."""
             if (name := name.upper()) not in _REPLY_TYPES:
                 raise RedisError(f"ERR unknown command '{name}'")
-            command, kind = getattr(keyspace, name), _REPLY_TYPES[name]
+            command, kind = metered(name, getattr(keyspace, name)), _REPLY_TYPES[name]
             return self._spreading(command) if kind is list else command, kind in (list, tuple)
 
         def error_reply(error: BaseException) -> str:
@@ -101,7 +117,8 @@ class Interpreter:
                 raise error
             return str(error)
 
-        return self._runtime.library(find_command, error_reply, keyspace.hold_hash, spares_repeats)
+        hold_hash = metered("HGETALL", keyspace.hold_hash)
+        return self._runtime.library(find_command, error_reply, hold_hash, meter is None)
 
     def _compiled(self, script: Script) -> Any:
         rest = _DEFINITIONS.sub("", script.source, count=1)

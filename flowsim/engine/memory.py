@@ -5,23 +5,26 @@ from collections.abc import Iterable, Sequence
 from flowsim.engine import lua
 from flowsim.engine.base import Command, KeyPattern, Reply, Script, ScriptCall
 from flowsim.engine.keyspace import Keyspace
+from flowsim.engine.meter import Meter
 
 COMMANDS = [name for name in vars(Keyspace) if name.isupper()]
 
 
 class MemoryEngine:
-    def __init__(self, dialect: str = lua.FASTEST, keyspace: Keyspace | None = None) -> None:
-        """A `keyspace` that is given hears every command, even one whose answer is known."""
-        self._keyspace = keyspace or Keyspace()
+    def __init__(self, dialect: str = lua.FASTEST) -> None:
+        self._keyspace = Keyspace()
         self._dialect = dialect
-        self._exchange = lua.Exchange(self._keyspace, spares_repeats=keyspace is None)
+        self._exchange = lua.Exchange(self._keyspace)
         self.writes = self._keyspace.writes
 
     def set_time(self, epoch_ms: int) -> None:
-        keys = len(self._keyspace.data)
-        self._keyspace.set_time(epoch_ms)
-        if len(self._keyspace.data) != keys:
-            self._exchange.last_library = None
+        for key in self._keyspace.set_time(epoch_ms):
+            self._exchange.note_outside_change(key)
+
+    def start_meter(self) -> Meter:
+        """Call this before any script is prepared."""
+        self._exchange.meter = Meter(self._keyspace)
+        return self._exchange.meter
 
     def watch(self, keys: Iterable[str]) -> None:
         self._keyspace.watched.update(keys)
@@ -31,7 +34,7 @@ class MemoryEngine:
         return lua.interpreter(dialect).prepare(script, keys, self._exchange)
 
     def command(self, *command: str | int) -> Reply:
-        self._exchange.last_library = None
+        self._exchange.note_outside_change(str(command[1]))
         reply = getattr(self._keyspace, str(command[0]))(*command[1:])
         if type(reply) is list or type(reply) is tuple:
             return [None if item is False else item for item in reply]

@@ -6,8 +6,10 @@ local namespace, now = ARGV[1], tonumber(ARGV[2])
 local registry, deadlines = namespace .. "registry", namespace .. "deadlines"
 local stem = namespace .. ":"
 local entries, changes, written, written_keys = {}, {}, {}, {}
+local extra_commands = 0
 
 local function send(...)
+  extra_commands = extra_commands + 1
   local reply = server.pcall(...)
   if type(reply) == "table" and reply.err then error(reply.err, 0) end
   return reply
@@ -87,6 +89,7 @@ end
 function commands.RENAME(source, target)
   local reply = send("RENAME", stem .. source, stem .. target)
   local ttl = commands.PERSIST(target) and commands.PTTL(source)
+  commands.PERSIST(source)
   write("TYPE", target)
   if ttl > 0 then expire_in(target, ttl) end
   return reply
@@ -136,6 +139,7 @@ end
 local redis = {}
 
 function redis.call(name, key, ...)
+  extra_commands = extra_commands - 1
   local command = commands[name:upper()]
   if command then return command(key, ...) end
   return send(name, stem .. key, ...)
@@ -147,7 +151,7 @@ function redis.pcall(...)
   return { err = reply }
 end
 
--- Returns {error or false, reply, stream entries, changes}.
+-- Returns {error or false, reply, stream entries, changes, commands that this file added}.
 local function run(script)
   for _, key in ipairs(send("ZRANGEBYSCORE", deadlines, "-inf", now)) do
     commands.DEL(key:sub(#stem + 1))
@@ -157,5 +161,5 @@ local function run(script)
   for index = 1, #ARGV - 3 - key_count do args[index] = ARGV[3 + key_count + index] end
   local ok, reply = pcall(script, keys, args)
   for _, key in ipairs(written_keys) do send("SADD", registry, key) end
-  return { not ok and tostring(reply), ok and reply or false, entries, changes }
+  return { not ok and tostring(reply), ok and reply or false, entries, changes, extra_commands }
 end

@@ -5,12 +5,14 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
+from statistics import median
 from typing import Any
 from urllib.parse import urlsplit
 
 import ormsgpack
 import redis
 from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError
 from redis.retry import Retry
 
 from flowsim.engine.base import (
@@ -30,6 +32,8 @@ from flowsim.errors import InputError
 _SECONDS_TO_CONNECT = 3
 _SECONDS_TO_REPLY = 600  # removing a large flow blocks a server for minutes
 _COMMANDS_PER_CALL = 500
+_TIMINGS = 100
+_ELEMENTS_TO_SAMPLE = 100
 
 _BATCH = Script(
     "commands",
@@ -52,6 +56,9 @@ class RemoteEngine:
     def __init__(self, client: redis.Redis, label: str, prelude: str, cleanup: ExitStack) -> None:
         self.writes = Writes()
         self.namespace = f"flowsim:{secrets.token_hex(8)}:"
+        self.is_timing = False
+        self.last_call_seconds = 0.0
+        self.last_call_extra_commands = 0
         self._client = client
         self._label = label
         self._prelude = prelude + lua_source("prelude.lua")
@@ -88,6 +95,42 @@ class RemoteEngine:
     def close(self) -> None:
         self._finalizer()
 
+    def start_timing(self) -> float:
+        """Returns the seconds that the prelude adds to a script that does nothing."""
+        self.is_timing = True
+        bare, empty = self._client.register_script("return 0"), Script("nothing", "return 0")
+        differences = []
+        for _ in range(_TIMINGS):
+            self._run(empty, (), ())
+            with_prelude = self.last_call_seconds
+            with _explained(self._label):
+                self._timed(bare, [])
+            differences.append(with_prelude - self.last_call_seconds)
+        return max(median(differences), 0)
+
+    def memory_in_use(self) -> tuple[int, int]:
+        """The bytes of the run's keys, and those of the prelude's own keys and of its prefix."""
+        client, own = self._client, [self.namespace + name for name in ("registry", "deadlines")]
+        with _explained(self._label), client.pipeline(transaction=False) as pipeline:
+            keys = [*own, *set(client.sscan_iter(own[0], count=_COMMANDS_PER_CALL))]
+            for key in keys:
+                pipeline.memory_usage(key, samples=_ELEMENTS_TO_SAMPLE)
+            sizes = [size or 0 for size in pipeline.execute()]
+        prelude = sum(sizes[:2]) + (len(self.namespace) + 1) * sum(map(bool, sizes[2:]))
+        return sum(sizes) - prelude, prelude
+
+    def _timed(self, script: Any, args: Sequence[Any]) -> Any:
+        """By the server's own clock, so that the network and this process do not count."""
+        pipeline: Any = self._client.pipeline(transaction=False)
+        with pipeline:
+            try:
+                start, answer, end = pipeline.time().evalsha(script.sha, 0, *args).time().execute()
+            except NoScriptError:
+                self._client.script_load(script.script)
+                return self._timed(script, args)
+        self.last_call_seconds = end[0] - start[0] + (end[1] - start[1]) / 1e6
+        return answer
+
     def _run(self, script: Script, keys: Sequence[str], args: Sequence[Argument]) -> Reply:
         if not self._finalizer.alive:
             raise InputError("this simulation is closed, and its keys are gone. Make a new one.")
@@ -96,7 +139,9 @@ class RemoteEngine:
             self._loaded[script] = self._client.register_script(source)
         with _explained(self._label):
             argv = [self.namespace, self._now, len(keys), *keys, *args]
-            error, reply, entries, changes = self._loaded[script](args=argv)
+            loaded = self._loaded[script]
+            answer = self._timed(loaded, argv) if self.is_timing else loaded(args=argv)
+        error, reply, entries, changes, self.last_call_extra_commands = answer
         watched = self._watched
         self.writes.entries += [entry for entry in entries if entry[0] in watched]
         self.writes.changes += [

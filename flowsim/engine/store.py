@@ -60,13 +60,16 @@ class Store:
         self.deadlines: dict[str, int] = {}
         self._by_deadline: list[tuple[int, str]] = []  # a heap; it may hold outdated pairs
 
-    def set_time(self, now: int) -> None:
+    def set_time(self, now: int) -> list[str]:
+        """Returns the keys that expire."""
         self.now = now
-        heap = self._by_deadline
+        heap, expired = self._by_deadline, []
         while heap and heap[0][0] <= now:
             deadline, key = heappop(heap)
             if self.deadlines.get(key) == deadline:
                 self.drop(key)
+                expired.append(key)
+        return expired
 
     def expire_in(self, key: str, milliseconds: int) -> None:
         deadline = self.deadlines[key] = self.now + milliseconds

@@ -24,6 +24,14 @@ def templates_in(roots: Sequence[Json]) -> list[Json]:
     return order
 
 
+def count_jobs(roots: Sequence[Json]) -> int:
+    sizes: dict[int, int] = {}
+    for node in templates_in(roots):
+        below = sum(sizes[id(child)] for child in node["children"])
+        sizes[id(node)] = node.get("count", 1) * (node.get("chain", 1) + below)
+    return sum(sizes[id(root)] for root in roots)
+
+
 def _with_ids(roots: Sequence[Json]) -> set[int]:
     """The identities of the nodes that have a jobId on or under them."""
     found: set[int] = set()

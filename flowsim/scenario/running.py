@@ -66,10 +66,14 @@ def load(scenario: Source, **options: Unpack[Options]) -> Simulation:
         return staged(read_scenario(scenario, list(options.get("processors") or ())), options)
 
 
-def staged(scenario: Json, options: Options) -> Simulation:
+def check_option_names(options: Options) -> None:
     for name in options:
         if name not in Options.__annotations__:
             raise InputError(f"unknown option {name!r}. {suggest(name, Options.__annotations__)}")
+
+
+def staged(scenario: Json, options: Options) -> Simulation:
+    check_option_names(options)
     settings: Json = {
         key: scenario[key] for key in ("seed", "latency", "patience") if key in scenario
     }

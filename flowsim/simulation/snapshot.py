@@ -48,6 +48,7 @@ def take_record(world: World) -> Record:
         holds=list(tracker.holds),
         blocks=list(tracker.blocks),
         delays=list(tracker.delays),
+        removals=list(tracker.removals),
         pending=_pending(connection),
         orphans_keys=_orphans_keys(connection),
     )

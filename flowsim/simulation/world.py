@@ -37,7 +37,10 @@ _MOST_NAMES_TO_SUGGEST_FROM = 2000
 def collecting_rarely() -> Iterator[None]:
     """Nearly all that a run allocates stays alive, so frequent collections find nothing."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and _ALLOCATIONS_PER_COLLECTION, 50, 100)
+    if thresholds[0] in (0, _ALLOCATIONS_PER_COLLECTION):  # off, or another run has set it
+        yield
+        return
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, 50, 100)
     try:
         yield
     finally:

@@ -1,22 +1,31 @@
 """Spreads runs over processes, so that the answer is the same for any number of them."""
 
+import pickle
 import sys
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar
+from concurrent.futures import BrokenExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 from joblib import Parallel, delayed
+from joblib.parallel import LokyBackend, get_active_backend
 
+from flowsim.client.codec import Json
+from flowsim.client.options import PositiveCount
 from flowsim.errors import InputError
+from flowsim.scenario.running import Options, check_option_names, staged
 from flowsim.simulation.progress import progress_bar
+from flowsim.simulation.simulation import Simulation
+from flowsim.validation import validate
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 # In jobs simulated. Less work is over before other processes would have started.
 _WORTH_PROCESSES = 20_000
-_JOBS_PER_BATCH = 2000
+_COST_OF_A_RUN = 10
 
 
 def freeze(functions: Sequence[Any], whole: object) -> bytes:
@@ -38,8 +47,40 @@ def freeze(functions: Sequence[Any], whole: object) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _each(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    return [function(item) for item in items]
+class Setup:
+    """The options of a study's runs. Each run has its own copy of the user's functions."""
+
+    def __init__(self, options: Options, check: Callable[..., object] | None = None) -> None:
+        check_option_names(options)
+        processors = dict(options.get("processors") or {})
+        self.processed_queues = list(processors)
+        self._code = freeze([*processors.values(), check], (processors, check))
+        self._options: Options = {**options, "seed": None, "processors": None}
+
+    def stage(
+        self, scenario: Json, engine: str | None = None, progress: bool = False
+    ) -> tuple[Simulation, Any]:
+        """The simulation, and the check that shares its processors' variables."""
+        processors, check = pickle.loads(self._code)
+        options: Options = {**self._options, "processors": processors, "progress": progress}
+        return staged(scenario, {**options, "engine": engine} if engine else options), check
+
+
+@dataclass
+class Batch(Generic[R]):
+    """By the position of their items: what runs returned, and why others broke off."""
+
+    results: dict[int, R]
+    errors: dict[int, str]
+    stopped_by: str | None  # what kept the rest from running
+
+
+def _guarded(function: Callable[[T], R], number: int, item: T) -> tuple[int, R | None, str | None]:
+    try:
+        return number, function(item), None
+    except Exception as error:
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        return number, None, kind + str(error).partition("\n")[0]
 
 
 def run_all(
@@ -48,16 +89,25 @@ def run_all(
     jobs_per_run: int,
     processes: int | None,
     label: str | None,
-) -> list[R]:
-    """The results in order. After Ctrl-C, those that were finished."""
-    size = max(_JOBS_PER_BATCH // (jobs_per_run + 10), 1)
-    if processes is None:
-        processes = -1 if len(items) * (jobs_per_run + 10) > _WORTH_PROCESSES else 1
-    batches = (delayed(_each)(function, items[at : at + size]) for at in range(0, len(items), size))
-    results: list[R] = []
+) -> Batch[R]:
+    """Neither an error in one run nor Ctrl-C loses the runs that have finished."""
+    if validate(PositiveCount | None, processes, "processes") is None:
+        backend, chosen = get_active_backend()
+        is_small = len(items) * (jobs_per_run + _COST_OF_A_RUN) < _WORTH_PROCESSES
+        processes = chosen or (1 if is_small and isinstance(backend, LokyBackend) else -1)
+    tasks = (delayed(_guarded)(function, number, item) for number, item in enumerate(items))
+    done, stopped_by = [], None
     bar = progress_bar(len(items), f"runs ({label})", delay=1, disable=label is None)
-    with bar, suppress(KeyboardInterrupt):
-        for finished in Parallel(processes, return_as="generator")(batches):
-            results += finished
-            bar.update(len(finished))
-    return results
+    with bar, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* tasks .*", UserWarning)  # cancelled by Ctrl-C
+        try:
+            for ending in Parallel(processes, return_as="generator_unordered")(tasks):
+                done.append(ending)
+                bar.update()
+        except KeyboardInterrupt:
+            stopped_by = "Interrupted."
+        except BrokenExecutor:
+            stopped_by = "A process died, perhaps for lack of memory; try fewer processes."
+    done.sort()
+    results = {number: result for number, result, error in done if error is None}
+    return Batch(results, {number: error for number, _, error in done if error}, stopped_by)

@@ -4,30 +4,18 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from flowsim.client.codec import POLICIES, Json
 from flowsim.client.tracker import JobTrace
-from flowsim.errors import InputError
-from flowsim.globs import glob
 from flowsim.markup import html_block, html_table, text_table
 from flowsim.results.result import Result
-from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors, may_fail
-from flowsim.scenario.copies import templates_in
 from flowsim.scenario.running import Options, Source, finished, read_scenario, staged
 from flowsim.simulation.world import World
+from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
 from flowsim.times import readable
-from flowsim.validation import suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-_ORDER = (
-    "default",
-    "failParentOnFailure",
-    "ignoreDependencyOnFailure",
-    "removeDependencyOnFailure",
-    "continueParentOnFailure",
-)
 _SEEN = {"processed": "completed", "ignored": "failed", "unprocessed": "pending"}
 _COLUMNS = ("policy", "outcome", "end_time", "root_finished_at", "wasted_work", "parent_saw")
 
@@ -86,58 +74,18 @@ def compare(
     """
     valid = read_scenario(scenario, list(options.get("processors") or ()))
     valid.pop("expect", None)
-    nodes = _choose(valid, [children] if isinstance(children, str) else children)
+    nodes = choose_children(valid, [children] if isinstance(children, str) else children)
     if fail:
-        valid["behaviors"][:0] = _failing(valid, nodes)
+        make_fail(valid, nodes)
     names = {node["name"] for node in nodes}
     results, sights = {}, {}
-    for policy in _ORDER:
-        for node in nodes:
-            node["opts"] = {**node.get("opts", {}), **{each: each == policy for each in POLICIES}}
+    for policy in POLICY_CHOICES:
+        give_policy(nodes, policy)
         simulation = staged(valid, options)
         seen = _watch_parents(simulation._world)
         results[policy] = finished(simulation, valid)
         sights[policy] = _first_sight(simulation._world, names, seen)
     return Comparison(results, sights)
-
-
-def _id(node: Json) -> str:
-    return str(node.get("opts", {}).get("jobId", ""))
-
-
-def _choose(scenario: Json, patterns: Sequence[str]) -> list[Json]:
-    flows = scenario["flows"]
-    added = [node for behavior in scenario["behaviors"] for node in behavior.get("addChildren", ())]
-    joining = [flow for flow in flows if "chain" in flow or "parent" in flow.get("opts", {})]
-    nodes = templates_in(
-        [*(child for flow in flows for child in flow["children"]), *added, *joining]
-    )
-    if not nodes:
-        raise InputError("the scenario has no children, so no policy can matter. Add some.")
-    chosen = []
-    for pattern in patterns:
-        fits = glob(pattern)
-        if not (found := [node for node in nodes if fits(node["name"]) or fits(_id(node))]):
-            hint = suggest(pattern, [node["name"] for node in nodes[:2000]])
-            raise InputError(f"no child has the name or jobId {pattern!r}. {hint}")
-        chosen += found
-    behaviors = Behaviors(scenario["behaviors"])
-    failing = [
-        n for n in nodes if may_fail(behaviors.match(n["name"], n["queueName"], _id(n)) or {})
-    ]
-    return chosen or failing or nodes
-
-
-def _failing(scenario: Json, nodes: list[Json]) -> list[Json]:
-    behaviors, made = Behaviors(scenario["behaviors"]), []
-    for node in nodes:
-        match = {"name": node["name"], "queueName": node["queueName"]}
-        usual = behaviors.match(node["name"], node["queueName"], _id(node)) or {}
-        kept = {key: usual[key] for key in usual if key not in ("failAttempts", "failRate")}
-        # A jobId may get the suffix of a copy.
-        for job_id in [_id(node), f"{_id(node)}-[0-9]*"] if _id(node) else ["*"]:
-            made.append({"fail": DEFAULT_FAILURE, **kept, "match": {**match, "jobId": job_id}})
-    return made
 
 
 def _watch_parents(world: World) -> dict[JobTrace, str]:

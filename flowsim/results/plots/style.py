@@ -8,13 +8,14 @@ from typing import Any
 from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
 from flowsim.errors import InputError
-from flowsim.results.export import replacing
+from flowsim.results.export import check_free, replacing
 from flowsim.times import UNITS
 
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
@@ -49,9 +50,14 @@ def figure_size(rows: int) -> tuple[float, float]:
     return _WIDTH_INCHES, 1.5 + _INCHES_PER_ROW * max(rows, 3)
 
 
-def save(plot: Callable[..., Axes], path: Path, overwrite: bool) -> None:
+def check_figure_path(path: Path, overwrite: bool) -> None:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"cannot tell a format from {path}. End it in .png, .svg or .pdf.")
+    check_free(path, overwrite)
+
+
+def save(plot: Callable[..., Axes], path: Path, overwrite: bool) -> None:
+    check_figure_path(path, overwrite)
     figure = Figure(figure_size(10), layout="constrained")
     plot(ax=figure.add_subplot())
     with replacing(path, overwrite) as unfinished:
@@ -59,15 +65,20 @@ def save(plot: Callable[..., Axes], path: Path, overwrite: bool) -> None:
 
 
 def time_axis(ax: Axes, end: float, label: str = "virtual time") -> None:
-    """Data stay in milliseconds; the ticks are in the largest unit that fits a few times."""
+    end = max(end, 1)
+    ax.set_xlabel(f"{label} ({time_ticks(ax.xaxis, end)})")
+    ax.set_xlim(-0.015 * end, 1.025 * end)
+
+
+def time_ticks(axis: Axis, end: float) -> str:
+    """Data stay in milliseconds; ticks are in the largest unit that fits a few times, returned."""
     end = max(end, 1)
     unit = next((unit for unit, size in UNITS.items() if end >= 3 * size), "ms")
     size = UNITS[unit]
     ticks = MaxNLocator(8, steps=[1, 2, 5, 10], integer=size == 1).tick_values(0, end / size)
-    ax.xaxis.set_major_locator(MultipleLocator((ticks[1] - ticks[0]) * size))
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda time, _: f"{time / size:,.10g}"))
-    ax.set_xlabel(f"{label} ({_UNIT_NAMES[unit]})")
-    ax.set_xlim(-0.015 * end, 1.025 * end)
+    axis.set_major_locator(MultipleLocator((ticks[1] - ticks[0]) * size))
+    axis.set_major_formatter(FuncFormatter(lambda time, _: f"{time / size:,.10g}"))
+    return _UNIT_NAMES[unit]
 
 
 @cache

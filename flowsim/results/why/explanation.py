@@ -11,6 +11,7 @@ from flowsim.results.text import headline
 from flowsim.results.why.causes import Causes
 from flowsim.results.why.critical_path import Step, critical_path
 from flowsim.results.why.findings import Findings
+from flowsim.results.why.limits import find_limits
 from flowsim.results.why.surprises import find_surprises
 from flowsim.times import readable
 
@@ -27,6 +28,7 @@ class Explanation:
         findings = Findings(history)
         Causes(history, findings).find()
         find_surprises(history, findings)
+        find_limits(history, findings)
         self._found = findings.causes_first()
 
     @cached_property

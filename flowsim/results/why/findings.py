@@ -42,6 +42,10 @@ REMEDIES = {
         " children check its state before they work."
     ),
     "ran-twice": "Make the processor idempotent.",
+    "slow-removal": (
+        "Remove the children one at a time, newest first, or split the flow into smaller ones."
+    ),
+    "too-deep": "Add the flow in parts, each with the last job of the one before as its `parent`.",
     "leftovers": (
         "Set removeOnComplete and removeOnFail on the children too, or remove the root with"
         " job.remove() in place of its own retention."

@@ -1,7 +1,7 @@
 """What a search found, and what it covered."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from textwrap import indent
@@ -59,11 +59,12 @@ class Exploration:
 
     finds: list[Find]
     more_causes: int
+    errors: list[str]  # of runs that broke off, and so have no verdict
+    stopped_by: str | None
     _stages: Sequence[Stage]
     _jobs: int
     _kinds: int
-    _failure_rows: list[tuple[Any, ...]] = field(default_factory=list)
-    interrupted: bool = False
+    _failure_rows: list[tuple[Any, ...]]
 
     def __bool__(self) -> bool:
         return bool(self.finds)
@@ -76,7 +77,7 @@ class Exploration:
     def exhaustive(self) -> bool:
         """Whether every single fault and every pair was tried, with like siblings as one."""
         systematic = [stage for stage in self._stages if stage.name != "random"]
-        return not self.interrupted and all(stage.is_complete for stage in systematic)
+        return not self.stopped_by and all(stage.is_complete for stage in systematic)
 
     @cached_property
     def failures(self) -> "DataFrame":
@@ -100,10 +101,10 @@ class Exploration:
             else "single fault"
         )
         return (
-            f"{'Interrupted. ' * self.interrupted}Tried {', '.join(parts)}, treating"
+            f"{self.stopped_by or ''} Tried {', '.join(parts)}, treating"
             f" {self._jobs:,} jobs as {self._kinds:,} kinds. {verdict} {widest}"
             f"{'' if self.exhaustive else ' was tried'}."
-        )
+        ).lstrip()
 
     def __repr__(self) -> str:
         count = len(self.finds) + self.more_causes
@@ -116,6 +117,9 @@ class Exploration:
         parts += [f"{number}. {find!r}" for number, find in enumerate(self.finds, 1)]
         if self.more_causes:
             parts.append(f"{self.more_causes:,} more are not shown. Mend these and search again.")
+        if self.errors:
+            first = clipped(self.errors[0], 1000)
+            parts.append(f"{len(self.errors):,} runs broke off, the first {first}")
         if self.finds and self.finds[0]._how_to_attach:
             parts.append(clipped(self.finds[0]._how_to_attach, 1000))
         return "\n\n".join(parts)

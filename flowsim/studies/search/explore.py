@@ -15,7 +15,7 @@ from flowsim.results.expectations import NOT_STUCK
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, read_scenario
-from flowsim.studies.parallel import freeze, run_all
+from flowsim.studies.parallel import Setup, run_all
 from flowsim.studies.search.exploration import Exploration, Find, Stage
 from flowsim.studies.search.plan import Plan, kinds_of_job
 from flowsim.studies.search.shrinking import Shrinker
@@ -47,15 +47,12 @@ def explore(
     vary = validate(list[Vary], [vary] if isinstance(vary, str) else list(vary), "vary")
     validate(Count, max_faults, "max_faults")
     validate(PositiveCount, max_runs, "max_runs")
-    validate(PositiveCount | None, processes, "processes")
     processors = dict(options.get("processors") or {})
     valid = read_scenario(scenario, list(processors))
     if (seed := options.get("seed")) is not None:
         valid["seed"] = seed
     valid = written_out(valid)
-    code = freeze([*processors.values(), check], (processors, check))
-    each_run: Options = {**options, "seed": None, "processors": None, "progress": False}
-    trials = Trials(flatten(valid), code, each_run)
+    trials = Trials(flatten(valid), Setup(options, check))
     search = _Search(trials, valid, max_runs, processes, options.get("progress", True))
     search.run([may_fail] if isinstance(may_fail, str) else may_fail, vary, max_faults)
     return search.conclude(processors, check)
@@ -73,7 +70,8 @@ class _Search:
         self._ways: dict[Way, Variation] = {}
         self._stages: list[Stage] = []
         self._rows: list[tuple[Any, ...]] = []
-        self._interrupted = False
+        self._stopped_by: str | None = None
+        self._errors: list[str] = []
         self._jobs = self._kinds = 0
 
     def run(self, may_fail: Sequence[str], vary: Sequence[str], max_faults: int) -> None:
@@ -95,7 +93,8 @@ class _Search:
         singles = list(plan.singles) if max_faults else []
         verdicts = self._stage("single faults", (Variation((fault,)) for fault in singles))
         harmless = []
-        for fault, (outcome, end_time, way, problem) in zip(singles, verdicts, strict=False):
+        for number, (outcome, end_time, way, problem) in verdicts.items():
+            fault = singles[number]
             harmless += [fault] * (way is None)
             if fault.kind == "failure" and not fault.amount:
                 ending = fault.job.id, outcome, end_time, problem
@@ -106,17 +105,19 @@ class _Search:
             self._stage("pairs", plan.pairs(harmless))
         self._stage("random", plan.at_random(harmless, max_faults, self._scenario.get("seed", 0)))
 
-    def _stage(self, name: str, variations: Iterable[Variation]) -> list[Verdict]:
+    def _stage(self, name: str, variations: Iterable[Variation]) -> dict[int, Verdict]:
         wanted = list(islice(variations, self._runs_left + 1))
-        chosen = [] if self._interrupted else wanted[: self._runs_left]
+        chosen = [] if self._stopped_by else wanted[: self._runs_left]
         label = name if self._progress else None
-        verdicts = run_all(self._trials, chosen, self._jobs, self._processes, label)
-        self._interrupted |= len(verdicts) < len(chosen)
-        self._runs_left -= len(verdicts)
-        self._stages.append(Stage(name, len(verdicts), len(verdicts) == len(wanted)))
-        for variation, verdict in zip(chosen, verdicts, strict=False):
-            self._note(variation, verdict)
-        return verdicts
+        batch = run_all(self._trials, chosen, self._jobs, self._processes, label)
+        self._stopped_by = self._stopped_by or batch.stopped_by
+        self._runs_left -= len(chosen)
+        self._stages.append(Stage(name, len(batch.results), len(batch.results) == len(wanted)))
+        for number, error in batch.errors.items():
+            self._errors.append(f"if {' and '.join(chosen[number].describe())}: {error}")
+        for number, verdict in batch.results.items():
+            self._note(chosen[number], verdict)
+        return batch.results
 
     def _note(self, variation: Variation, verdict: Verdict) -> None:
         if verdict.way is not None:
@@ -127,7 +128,7 @@ class _Search:
         for way, variation in islice(self._ways.items(), _MOST_FINDS):
             shrinker = Shrinker(self._trials, self._scenario, variation, way, list(processors))
             with suppress(KeyboardInterrupt):
-                if not self._interrupted:
+                if not self._stopped_by:
                     shrinker.shrink()
             scenario = varied(shrinker.scenario, shrinker.variation)
             verdict, result = self._trials.run(scenario)
@@ -141,9 +142,8 @@ class _Search:
             finds.append(Find(verdict.problem or "", faults, scenario, result, attach))
         finds.sort(key=lambda find: (len(find.faults), find.size))
         more = len(self._ways) - len(finds)
-        return Exploration(
-            finds, more, self._stages, self._jobs, self._kinds, self._rows, self._interrupted
-        )
+        covered = self._stages, self._jobs, self._kinds, self._rows
+        return Exploration(finds, more, self._errors, self._stopped_by, *covered)
 
 
 def _fallible(history: History, patterns: Sequence[str]) -> Callable[[int], bool]:

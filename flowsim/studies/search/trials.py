@@ -1,6 +1,5 @@
 """Runs one variation, and says whether and how it went wrong."""
 
-import pickle
 import traceback
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +9,8 @@ from flowsim.flat import unflatten
 from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
 from flowsim.results.result import Result
-from flowsim.scenario.running import Options, finished, staged
+from flowsim.scenario.running import finished
+from flowsim.studies.parallel import Setup
 from flowsim.studies.search.variations import Variation, varied
 
 
@@ -32,18 +32,15 @@ class Verdict(NamedTuple):
 @dataclass(frozen=True)
 class Trials:
     flat_scenario: Json
-    code: bytes  # the processors and the check, which each run gets a fresh copy of
-    options: Options
+    setup: Setup
 
     def __call__(self, variation: Variation) -> Verdict:
         return self.run(varied(unflatten(self.flat_scenario), variation))[0]
 
     def run(self, scenario: Json) -> tuple[Verdict, Result | None]:
-        processors, check = pickle.loads(self.code)
+        simulation, check = self.setup.stage(scenario)
         try:
-            result = finished(
-                staged(scenario, {**self.options, "processors": processors}), scenario
-            )
+            result = finished(simulation, scenario)
         except (AssertionError, ExceptionGroup) as error:
             place, problem = _assertion(error)
             way = Way(("assertion", place), "stopped", ())

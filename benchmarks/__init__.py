@@ -1,0 +1,1 @@
+"""Times flowsim. `python -m benchmarks` prints the tables of docs/performance.md."""

@@ -1,0 +1,28 @@
+"""Prints tables in Markdown. `node` needs redis-server on PATH and `npm install`."""
+
+import argparse
+
+from benchmarks.against_node import against_node
+from benchmarks.features import features, start_up
+from benchmarks.scaling import engines, sizes, small_runs
+
+TABLES = {
+    "node": against_node,
+    "sizes": sizes,
+    "engines": engines,
+    "small-runs": small_runs,
+    "features": features,
+    "start-up": start_up,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--repeats", type=int, default=5, help="figures are medians of this many")
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        for number, row in enumerate(TABLES[name](arguments.repeats)):
+            print("|", " | ".join(row), "|", flush=True)
+            if not number:
+                print("| --- " * len(row) + "|")
+        print()

@@ -1,0 +1,295 @@
+"""The commands that make many runs."""
+
+import sys
+from collections.abc import Sized
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import flowsim
+from flowsim.cli.root import app
+from flowsim.cli.session import (
+    BAD_INPUT,
+    INTERRUPTED,
+    UNMET,
+    Bullmq,
+    Engine,
+    File,
+    Overwrite,
+    Processors,
+    Progress,
+    Seed,
+    Session,
+    complain,
+    echo,
+)
+from flowsim.errors import InputError
+from flowsim.markup import printable
+
+Figure = Annotated[
+    Path | None, typer.Option("--output", "-o", help="Save the figure as PNG, SVG or PDF.")
+]
+Processes = Annotated[int | None, typer.Option(min=1, help="By default, all cores.")]
+Seeds = Annotated[int, typer.Option(min=1, help="How many seeds to run each variant with.")]
+Table = Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write the table there.")]
+
+
+@app.command()
+def compare(
+    file: File,
+    children: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--child", metavar="GLOB", help="Children to vary; by default those that fail."
+        ),
+    ] = None,
+    fail: Annotated[bool, typer.Option("--fail", help="Make those children fail.")] = False,
+    figure: Figure = None,
+    overwrite: Overwrite = False,
+    seed: Seed = None,
+    engine: Engine = "memory",
+    bullmq: Bullmq = None,
+    processors: Processors = None,
+    progress: Progress = True,
+) -> None:
+    """Run a scenario under each failure policy, with the same random draws."""
+    session = Session(seed, engine, bullmq, processors, progress)
+    with session.reporting(file):
+        with redirect_stdout(sys.stderr):
+            comparison = flowsim.compare(file, children or (), fail=fail, **session.options)
+        echo(comparison)
+        if figure:
+            from flowsim.results.plots.style import save
+
+            save(comparison.plot, figure, overwrite)
+    session.exit()
+
+
+@app.command()
+def explore(
+    file: File,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FOUND.yaml", help="Write the simplest find there.")
+    ] = None,
+    may_fail: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Jobs that may fail; by default all children."),
+    ] = None,
+    vary: Annotated[
+        str, typer.Option(help="What to vary, with commas between.")
+    ] = "failures,durations,order,crashes",
+    max_faults: Annotated[int, typer.Option(min=0, help="The most faults in one run.")] = 3,
+    max_runs: Annotated[int, typer.Option(min=1, help="The most runs, shrinking aside.")] = 1000,
+    processes: Processes = None,
+    table: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write how each job's failure ends.")
+    ] = None,
+    overwrite: Overwrite = False,
+    seed: Seed = None,
+    engine: Engine = "memory",
+    bullmq: Bullmq = None,
+    processors: Processors = None,
+    progress: Progress = True,
+) -> None:
+    """Search for a run that breaks `expect`, or else ends stuck. Exits 1 if there is one."""
+    from flowsim.results.export import check_free, write_csv
+
+    session = Session(seed, engine, bullmq, processors, progress)
+    with session.reporting(file):
+        for path in filter(None, (save, table)):
+            check_free(path, overwrite)
+        kinds: Any = [word.strip() for word in vary.split(",")]
+        with redirect_stdout(sys.stderr):
+            found = flowsim.explore(
+                file,
+                may_fail=may_fail or (),
+                vary=kinds,
+                max_faults=max_faults,
+                max_runs=max_runs,
+                processes=processes,
+                **session.options,
+            )
+        echo(found)
+        session.status = UNMET if found else _status(found.errors, found.stopped_by)
+        if table:
+            write_csv(found.failures, table)
+        if save and found:
+            found.finds[0].save(save, overwrite=overwrite)
+            echo(f"\nWrote the first to {printable(str(save))}")
+    session.exit()
+
+
+@app.command()
+def sweep(
+    file: File,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=A,B,...",
+            help="width, depth, workers, concurrency, limiter, failure_rate or policy, with"
+            " @TARGET if need be; or a path such as behaviors[0].duration. May be repeated.",
+        ),
+    ] = None,
+    seeds: Seeds = 20,
+    csv: Table = None,
+    runs: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each run there.")
+    ] = None,
+    figure: Figure = None,
+    metric: Annotated[str, typer.Option(help="What the figure shows.")] = "end_time",
+    processes: Processes = None,
+    overwrite: Overwrite = False,
+    seed: Seed = None,
+    engine: Engine = "memory",
+    bullmq: Bullmq = None,
+    processors: Processors = None,
+    progress: Progress = True,
+) -> None:
+    """Run a scenario with each combination of some parameters, over the same seeds."""
+    from flowsim.results.export import check_free, write_csv
+    from flowsim.studies.sweeps.tables import Metric
+    from flowsim.validation import validate
+
+    session = Session(seed, engine, bullmq, processors, progress)
+    with session.reporting(file):
+        chosen = validate(Metric, metric, "--metric")
+        for path in filter(None, (csv, runs)):
+            check_free(path, overwrite)
+        if figure:
+            from flowsim.results.plots.style import check_figure_path, save
+
+            check_figure_path(figure, overwrite)
+        with redirect_stdout(sys.stderr):
+            found = flowsim.sweep(
+                file, _ranges(vary or []), seeds=seeds, processes=processes, **session.options
+            )
+        echo(found)
+        session.status = _status(found.runs["error"].dropna(), found.stopped_by)
+        if csv:
+            write_csv(found.table, csv)
+        if runs:
+            write_csv(found.runs, runs)
+        if figure:
+            save(partial(found.plot, chosen), figure, overwrite)
+    session.exit()
+
+
+@app.command()
+def fewest_workers(
+    file: File,
+    deadline: Annotated[str, typer.Option(metavar="TIME", help="Such as 30s, from a flow's add.")],
+    share: Annotated[float, typer.Option(help="The share of flows that must meet it.")] = 0.95,
+    queue: Annotated[str | None, typer.Option(help="Vary only this queue's workers.")] = None,
+    seeds: Seeds = 100,
+    processes: Processes = None,
+    seed: Seed = None,
+    engine: Engine = "memory",
+    bullmq: Bullmq = None,
+    processors: Processors = None,
+    progress: Progress = True,
+) -> None:
+    """Find how few workers complete the flows within a deadline. Exits 1 if no number does."""
+    session = Session(seed, engine, bullmq, processors, progress)
+    with session.reporting(file):
+        with redirect_stdout(sys.stderr):
+            answer = flowsim.fewest_workers(
+                file,
+                _value(deadline, "--deadline"),
+                share,
+                queue=queue,
+                seeds=seeds,
+                processes=processes,
+                **session.options,
+            )
+        echo(f"{answer.tried}\n\n{answer}")
+        stopped = _status(answer.tried.runs["error"].dropna(), answer.tried.stopped_by)
+        session.status = stopped or UNMET * (answer.workers is None)
+    session.exit()
+
+
+@app.command()
+def cost(
+    file: File,
+    seed: Seed = None,
+    engine: Engine = "memory",
+    bullmq: Bullmq = None,
+    processors: Processors = None,
+    progress: Progress = True,
+) -> None:
+    """Count what a scenario costs Redis. With a server for --engine, also measure it."""
+    session = Session(seed, engine, bullmq, processors, progress)
+    with session.reporting(file):
+        with redirect_stdout(sys.stderr):
+            found = flowsim.redis_cost(file, **session.options)
+        echo(found)
+    session.exit()
+
+
+@app.command()
+def bench(
+    shapes: Annotated[
+        str, typer.Option(help="With commas between.")
+    ] = "wide,balanced,random,chain",
+    sizes: Annotated[str, typer.Option(help="In jobs, with commas between.")] = "100,1000,10000",
+    workers: Annotated[int, typer.Option(min=1)] = 4,
+    concurrency: Annotated[int, typer.Option(min=1)] = 25,
+    duration: Annotated[str, typer.Option(metavar="TIME", help="Of each job.")] = "100ms",
+    csv: Table = None,
+    overwrite: Overwrite = False,
+    engine: Engine = "memory",
+    bullmq: Bullmq = None,
+    progress: Progress = True,
+) -> None:
+    """Study size and depth: virtual time, flowsim's own time and memory, and the cost to Redis."""
+    from flowsim.results.export import check_free, write_csv
+    from flowsim.studies.cost.bench import as_text
+
+    session = Session(None, engine, bullmq, None, progress)
+    with session.reporting():
+        if csv:
+            check_free(csv, overwrite)
+        table = flowsim.bench(
+            _value(f"[{shapes}]", "--shapes"),
+            _value(f"[{sizes}]", "--sizes"),
+            workers=workers,
+            concurrency=concurrency,
+            duration=_value(duration, "--duration"),
+            engine=engine,
+            bullmq=bullmq,
+            progress=progress,
+        )
+        echo(as_text(table))
+        for problem in table.attrs["missing"]:
+            complain(problem)
+            session.status = UNMET
+        if csv:
+            write_csv(table, csv)
+    session.exit()
+
+
+def _status(errors: Sized, stopped_by: str | None) -> int:
+    return BAD_INPUT if len(errors) else INTERRUPTED * bool(stopped_by)
+
+
+def _value(text: str, option: str) -> Any:
+    """Options are written as in a YAML file."""
+    from flowsim.scenario.yaml_reader import read_yaml
+
+    try:
+        return read_yaml(text)
+    except InputError as error:
+        raise InputError(f"{option}: cannot read {text!r}: {error}") from None
+
+
+def _ranges(options: list[str]) -> dict[str, list[Any]]:
+    ranges = {}
+    for option in options:
+        name, _, values = map(str.strip, option.partition("="))
+        if not values or name in ranges:
+            raise InputError(f"--vary {option}: write NAME=A,B,C, once for each name.")
+        listed = _value(f"[{values}]", f"--vary {name}")
+        ranges[name] = [None if value == "none" else value for value in listed]
+    return ranges

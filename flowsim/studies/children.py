@@ -1,0 +1,65 @@
+"""Picks children of a validated scenario, and changes how they fail."""
+
+from collections.abc import Sequence
+
+from flowsim.client.codec import POLICIES, Json
+from flowsim.errors import InputError
+from flowsim.globs import glob
+from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors, may_fail
+from flowsim.scenario.copies import templates_in
+from flowsim.validation import suggest
+
+POLICY_CHOICES = (
+    "default",
+    "failParentOnFailure",
+    "ignoreDependencyOnFailure",
+    "removeDependencyOnFailure",
+    "continueParentOnFailure",
+)
+
+
+def _id(node: Json) -> str:
+    return str(node.get("opts", {}).get("jobId", ""))
+
+
+def choose_children(scenario: Json, patterns: Sequence[str]) -> list[Json]:
+    """By globs for names or jobIds; with none, those that a behavior fails, or else all."""
+    flows = scenario["flows"]
+    added = [node for behavior in scenario["behaviors"] for node in behavior.get("addChildren", ())]
+    joining = [flow for flow in flows if "chain" in flow or "parent" in flow.get("opts", {})]
+    nodes = templates_in(
+        [*(child for flow in flows for child in flow["children"]), *added, *joining]
+    )
+    if not nodes:
+        raise InputError("the scenario has no children, so there is none to vary. Add some.")
+    chosen = []
+    for pattern in patterns:
+        fits = glob(pattern)
+        if not (found := [node for node in nodes if fits(node["name"]) or fits(_id(node))]):
+            hint = suggest(pattern, [node["name"] for node in nodes[:2000]])
+            raise InputError(f"no child has the name or jobId {pattern!r}. {hint}")
+        chosen += found
+    behaviors = Behaviors(scenario["behaviors"])
+    failing = [
+        n for n in nodes if may_fail(behaviors.match(n["name"], n["queueName"], _id(n)) or {})
+    ]
+    return chosen or failing or nodes
+
+
+def give_policy(nodes: list[Json], policy: str) -> None:
+    for node in nodes:
+        node["opts"] = {**node.get("opts", {}), **{each: each == policy for each in POLICIES}}
+
+
+def make_fail(scenario: Json, nodes: list[Json], rate: float | None = None) -> None:
+    """On every attempt, or at this rate. They behave as before in all else."""
+    behaviors, made = Behaviors(scenario["behaviors"]), []
+    for node in nodes:
+        match = {"name": node["name"], "queueName": node["queueName"]}
+        usual = behaviors.match(node["name"], node["queueName"], _id(node)) or {}
+        kept = {key: usual[key] for key in usual if key not in ("failAttempts", "failRate")}
+        kept |= {} if rate is None else {"failRate": rate}
+        # A jobId may get the suffix of a copy.
+        for job_id in [_id(node), f"{_id(node)}-[0-9]*"] if _id(node) else ["*"]:
+            made.append({"fail": DEFAULT_FAILURE, **kept, "match": {**match, "jobId": job_id}})
+    scenario["behaviors"] = [*made, *scenario["behaviors"]]

@@ -1,0 +1,1 @@
+"""What flows cost: Redis, and flowsim itself."""

@@ -1,0 +1,164 @@
+"""What a scenario costs Redis: counted in memory, and also measured if there is a server."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Unpack
+
+from flowsim.client.connection import Connection
+from flowsim.engine.memory import MemoryEngine
+from flowsim.errors import InputError
+from flowsim.markup import html_block, html_table, text_table
+from flowsim.results.why.limits import blocking_time
+from flowsim.scenario.running import Options, Source, finished, read_scenario
+from flowsim.simulation.simulation import Simulation
+from flowsim.studies.cost.on_server import ServerCost, measure_on_server
+from flowsim.studies.parallel import Setup
+from flowsim.times import readable
+
+_KEYS_PER_SCRIPT_UNSIZED = 200  # so a peak size is missed by under one part in this
+
+
+class Call(NamedTuple):
+    """A script or a transaction. Redis serves nobody else while it runs."""
+
+    name: str = ""
+    time: int = 0
+    commands: int = 0
+    scanned: int = 0  # list entries
+
+    @property
+    def blocks_for(self) -> float:
+        """An estimate, in real milliseconds."""
+        return blocking_time(self.commands, self.scanned)
+
+
+@dataclass(frozen=True, repr=False)
+class RedisCost:
+    """`stored_bytes` is the text of keys and values; `memory` estimates what Redis 7 allocates."""
+
+    jobs: int
+    peak_jobs: int
+    peak_keys: int
+    peak_stored_bytes: int
+    peak_memory: int
+    commands_per_job: float
+    heaviest: Call
+    measured: ServerCost | None = None
+
+    def __repr__(self) -> str:
+        first, *rest = self._rows()
+        return text_table(first, rest)
+
+    def _repr_html_(self) -> str:
+        return html_block(html_table((), self._rows()))
+
+    def _rows(self) -> list[tuple[str, str]]:
+        call = self.heaviest
+        rows = [
+            ("jobs", f"{self.jobs:,}, with at most {self.peak_jobs:,} in Redis at once"),
+            ("peak keys", f"{self.peak_keys:,}"),
+            ("peak stored bytes", size(self.peak_stored_bytes)),
+            ("peak memory", f"about {size(self.peak_memory)}"),
+            ("commands a job", f"{self.commands_per_job:.1f}"),
+            ("heaviest call", f"{call.name} at {readable(call.time)}"),
+            ("  its work", f"{call.commands:,} commands, {call.scanned:,} list entries scanned"),
+            ("  it blocks Redis", f"about {real_time(call.blocks_for)}"),
+        ]
+        if (real := self.measured) is None:
+            return rows
+        longest = f"{real_time(real.longest_block)} ({real.longest_call})"
+        prelude = (
+            f"{size(real.prelude_memory)} (left out above); {real.prelude_commands:,} commands and"
+            f" {real.prelude_time:.2f}ms a script (included)"
+        )
+        return [
+            *rows,
+            ("measured memory", size(real.memory)),
+            ("measured longest block", longest),
+            ("flowsim's prelude adds", prelude),
+        ]
+
+
+def size(count: float) -> str:
+    unit, scale = next(
+        u for u in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= u[1]
+    )
+    return f"{float(f'{count / max(scale, 1):.3g}'):g} {unit}"
+
+
+def real_time(milliseconds: float) -> str:
+    return (
+        f"{milliseconds:.2g}ms"
+        if milliseconds < 10
+        else readable(int(float(f"{milliseconds:.2g}")))
+    )
+
+
+class _Count:
+    def __init__(self, connection: Connection) -> None:
+        assert isinstance(connection.engine, MemoryEngine)
+        self._connection = connection
+        self._meter = connection.engine.start_meter()
+        self.heaviest = Call()
+        self._transaction: object = None
+        self._start = self._before = 0, 0  # commands and scans, by the start of this call
+        self.jobs = self.keys = self.stored_bytes = self.memory = self.fullest_at = 0
+        self._next_sizing, self._longest = 0, 0.0
+        connection.after_script = self._after_script
+
+    def _after_script(self, script: str) -> None:
+        connection, meter = self._connection, self._meter
+        meter.end_script()
+        self.jobs = max(self.jobs, connection.tracker.live_jobs)
+        self.keys = max(self.keys, keys := meter.keys)
+        if connection.scripts_run >= self._next_sizing:
+            self._next_sizing = connection.scripts_run + keys // _KEYS_PER_SCRIPT_UNSIZED
+            self._note_sizes()
+        if connection.transaction is None or connection.transaction is not self._transaction:
+            self._transaction, self._start = connection.transaction, self._before
+        self._before = meter.commands, meter.scanned
+        work = meter.commands - self._start[0], meter.scanned - self._start[1]
+        if (blocks_for := blocking_time(*work)) > self._longest:
+            self._longest = blocks_for
+            self.heaviest = Call(connection.call_name(script), connection.time, *work)
+
+    def _note_sizes(self) -> None:
+        meter = self._meter
+        meter.settle()
+        self.stored_bytes = max(self.stored_bytes, meter.stored_bytes)
+        if meter.memory >= self.memory:
+            self.memory, self.fullest_at = meter.memory, self._connection.scripts_run
+
+    def cost(self) -> RedisCost:
+        self._note_sizes()
+        jobs = self._connection.tracker.added_jobs
+        commands = self._meter.commands + self._connection.scripts_run
+        peaks = self.jobs, self.keys, self.stored_bytes, self.memory
+        return RedisCost(jobs, *peaks, commands / max(jobs, 1), self.heaviest)
+
+
+def redis_cost(scenario: Source, **options: Unpack[Options]) -> RedisCost:
+    """Count what a run costs Redis. With a server for `engine`, also measure it there."""
+    setup, engine = Setup(options), options.get("engine", "memory")
+    if engine == "fakeredis":
+        raise InputError("fakeredis has no cost to measure. Choose memory, redis or a URL.")
+    valid = read_scenario(scenario, setup.processed_queues)
+    valid.pop("expect", None)
+    if (seed := options.get("seed")) is not None:
+        valid["seed"] = seed
+
+    def staged_on(engine: str) -> tuple[Simulation, Connection]:
+        simulation = setup.stage(valid, engine, options.get("progress", True))[0]
+        simulation._world.connection.ids.as_uuids = True  # their length decides much
+        return simulation, simulation._world.connection
+
+    on_server = None if engine == "memory" else staged_on(engine)  # so that it fails early
+    simulation, connection = staged_on("memory")
+    count = _Count(connection)
+    finished(simulation, valid)
+    cost = count.cost()
+    if on_server is None:
+        return cost
+    measured = measure_on_server(
+        on_server[1], count.fullest_at, lambda: finished(on_server[0], valid)
+    )
+    return replace(cost, measured=measured)

@@ -1,0 +1,1 @@
+"""Runs a scenario over ranges of parameters and seeds."""
