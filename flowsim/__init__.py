@@ -30,6 +30,7 @@ __all__ = [
     "WaitingError",
     "Worker",
     "bench",
+    "capture",
     "compare",
     "explore",
     "fewest_workers",
@@ -37,19 +38,21 @@ __all__ = [
     "load_result",
     "redis_cost",
     "run",
+    "run_app",
     "sweep",
     "trees",
 ]
 
 if TYPE_CHECKING:
     from flowsim import trees
+    from flowsim.capturing.capture import capture
     from flowsim.client.awaitable import AsyncJob
     from flowsim.client.flow_producer import FlowProducer
     from flowsim.client.job import Job
     from flowsim.client.options import FlowJob
     from flowsim.client.queue import Queue
     from flowsim.results.result import Result, load_result
-    from flowsim.scenario.running import load, run
+    from flowsim.scenario.running import load, run, run_app
     from flowsim.simulation.handles import Worker
     from flowsim.simulation.simulation import Simulation
     from flowsim.studies.cost.bench import bench
@@ -73,10 +76,12 @@ else:
         "fewest_workers": "studies.sweeps.capacity",
         "redis_cost": "studies.cost.redis_cost",
         "sweep": "studies.sweeps.sweep",
+        "capture": "capturing.capture",
         "compare": "studies.policies",
         "explore": "studies.search.explore",
         "load_result": "results.result",
         "load": "scenario.running",
+        "run_app": "scenario.running",
         "run": "scenario.running",
     }
 

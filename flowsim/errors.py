@@ -1,5 +1,8 @@
 """The exceptions that flowsim raises, and those that processors raise to steer a job."""
 
+# A note on an error that came from `main`.
+APP_RAISED = "The application raised this, which ended the run."
+
 
 class InputError(ValueError):
     """Input that flowsim cannot use. It stops the run, even from inside a processor."""

@@ -4,10 +4,11 @@ pytest loads this in every project that has flowsim installed, so it imports not
 """
 
 import hashlib
+import inspect
 import os
 import re
 import shlex
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _ENDINGS = (".flow.yaml", ".flow.yml", ".flow.json")
 _SEED_IN_A_NAME = re.compile(r"\[seed-?\d+\]$|(?<=\[)seed-?\d+-|-seed-?\d+(?=\]$)")
+_TEST = pytest.StashKey[Callable[[], Awaitable[Any]]]()
 _SIMULATION = pytest.StashKey["Simulation"]()
 
 
@@ -51,6 +53,9 @@ def _seeds(config: pytest.Config) -> range | None:
 
 def pytest_configure(config: pytest.Config) -> None:
     _seeds(config)
+    config.addinivalue_line(
+        "markers", "flowsim: run this async test as an application, on a simulated Redis"
+    )
 
 
 def _settings(config: pytest.Config) -> dict[str, Any]:
@@ -124,6 +129,18 @@ class ScenarioTest(pytest.Item):
 # Tests in Python
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, obj: object) -> None:
+    """A test with the marker gets the fixture, whether it names it or not."""
+    marks = (
+        [*collector.iter_markers(), *getattr(obj, "pytestmark", ())]
+        if inspect.isfunction(obj)
+        else ()
+    )
+    if any(mark.name == "flowsim" for mark in marks):
+        pytest.mark.usefixtures("simulation")(obj)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "flowsim_seed" in metafunc.fixturenames and (seeds := _seeds(metafunc.config)):
         metafunc.parametrize("flowsim_seed", seeds, ids=[f"seed{seed}" for seed in seeds])
@@ -138,10 +155,33 @@ def flowsim_seed(pytestconfig: pytest.Config) -> int:
 @pytest.fixture
 def simulation(request: pytest.FixtureRequest, flowsim_seed: int) -> Iterator["Simulation"]:
     """A fresh flowsim Simulation, on the engine and seed that the command line chose."""
-    with flowsim.Simulation(seed=flowsim_seed, **_settings(request.config)) as fresh:
+
+    async def test() -> None:
+        await request.node.stash[_TEST]()
+
+    is_app = request.node.get_closest_marker("flowsim")
+    settings = {"app": test, "progress": False} if is_app else _settings(request.config)
+    with flowsim.Simulation(seed=flowsim_seed, **settings) as fresh:
         request.node.stash[_SIMULATION] = fresh
         yield fresh
     del request.node.stash[_SIMULATION]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    if not pyfuncitem.get_closest_marker("flowsim"):
+        return None
+    __tracebackhide__ = True
+    # Another plugin may have wrapped the test to run it on a real event loop.
+    test = inspect.unwrap(pyfuncitem.obj, stop=inspect.iscoroutinefunction)
+    if not inspect.iscoroutinefunction(test):
+        pytest.fail("the flowsim marker is for an `async def` test.", pytrace=False)
+    given, wanted = pyfuncitem.funcargs, inspect.signature(test).parameters
+    arguments = {name: given[name] for name in wanted if name in given}
+    pyfuncitem.stash[_TEST] = lambda: test(**arguments)
+    if reason := pyfuncitem.stash[_SIMULATION].run().stop_reason:
+        pytest.fail(f"The test never finished. {reason}", pytrace=False)
+    return True
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,6 +16,9 @@ ENDED = (*FINISHED, "removed")
 # clock can be told apart.
 EPOCH = 1_262_304_000_000
 
+# The target in `calls` of an application's `main`, with what it returned.
+APP = "(application)"
+
 # time, job, from, to, worker, attempt, reason, script
 TransitionRow = tuple[int, int, str | None, str, str | None, int, str | None, str]
 # time, job, event
@@ -137,3 +140,5 @@ class Record:
     pending: dict[int, list[int]]
     # How many keys each job whose root has been removed still has in Redis.
     orphans_keys: dict[int, int]
+    # The blocking reads of an application that outlasted their socket_timeout, in seconds.
+    socket_timeouts: dict[str, float]

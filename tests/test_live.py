@@ -12,8 +12,8 @@ from conformance.live import check, play
 
 pytestmark = pytest.mark.usefixtures("node_and_redis")
 
-TAKES_MINUTES = "random-load.flow.yaml"
-CASES = [path for path in [*EXAMPLES, *LIVE_CASES] if path.name != TAKES_MINUTES]
+TAKE_MINUTES = ("random-load.flow.yaml", "import.flow.yaml")
+CASES = [path for path in [*EXAMPLES, *LIVE_CASES] if path.name not in TAKE_MINUTES]
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.name.split(".")[0])

@@ -6,18 +6,22 @@ from typing import Annotated
 
 import typer
 
+import flowsim
 from flowsim.cli.root import app
 from flowsim.cli.session import (
     SAVED,
     UNMET,
+    App,
     Bullmq,
     Engine,
     File,
     Overwrite,
     Processors,
     Progress,
+    Runnable,
     Seed,
     Session,
+    complain,
     echo,
 )
 from flowsim.errors import InputError
@@ -26,7 +30,9 @@ from flowsim.markup import printable
 
 @app.command()
 def run(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="YAML or JSON scenarios.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Scenarios or applications.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON a file.")] = False,
     csv: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write the result's tables there.")
@@ -39,6 +45,7 @@ def run(
     engine: Engine = "memory",
     bullmq: Bullmq = None,
     processors: Processors = None,
+    application: App = None,
     progress: Progress = True,
 ) -> None:
     """Run scenarios and check their `expect`.
@@ -48,7 +55,7 @@ def run(
     """
     from flowsim.results.export import json_line
 
-    session = Session(seed, engine, bullmq, processors, progress)
+    session = Session(seed, engine, bullmq, processors, progress, application)
     with session.reporting():
         _check_outputs(files, csv, save, overwrite)
     session.exit_if_failed()
@@ -69,15 +76,16 @@ def run(
 
 @app.command()
 def explain(
-    file: File,
+    file: Runnable,
     seed: Seed = None,
     engine: Engine = "memory",
     bullmq: Bullmq = None,
     processors: Processors = None,
+    application: App = None,
     progress: Progress = True,
 ) -> None:
     """Say why a scenario ends as it does, and what to change. Exits as `run` does."""
-    session = Session(seed, engine, bullmq, processors, progress)
+    session = Session(seed, engine, bullmq, processors, progress, application)
     with session.reporting(file):
         result = session.run(file)
         echo(result.explain())
@@ -87,7 +95,7 @@ def explain(
 
 @app.command()
 def report(
-    file: File,
+    file: Runnable,
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path(
         "report.html"
     ),
@@ -96,10 +104,11 @@ def report(
     engine: Engine = "memory",
     bullmq: Bullmq = None,
     processors: Processors = None,
+    application: App = None,
     progress: Progress = True,
 ) -> None:
     """Write one self-contained HTML page about a run. Exits as `run` does."""
-    session = Session(seed, engine, bullmq, processors, progress)
+    session = Session(seed, engine, bullmq, processors, progress, application)
     with session.reporting(file):
         result = session.run(file)
         result.report(Path(file).name).save(output, overwrite=overwrite)
@@ -127,6 +136,35 @@ def diff(
     session.exit_if_failed()
     echo(difference := results[0].diff(results[1]))
     raise typer.Exit(UNMET if difference else 0)
+
+
+@app.command()
+def capture(
+    url: Annotated[str, typer.Argument(help="Such as redis://USER:PASSWORD@HOST:PORT/DB.")],
+    queue: Annotated[str, typer.Option(help="The queue of the job.")],
+    job: Annotated[str, typer.Option(metavar="ID", help="Any job of the flow.")],
+    prefix: Annotated[str, typer.Option(help="The prefix of the queue's keys.")] = "bull",
+    data: Annotated[bool, typer.Option("--data", help="Include data and return values.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write a file, in place of printing.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Read a flow from a live Redis, and print a scenario that replays it. It only reads."""
+    from flowsim.results.export import check_free
+
+    session = Session(None, "memory", None, None, False)
+    with session.reporting():
+        if output:
+            check_free(output, overwrite)
+        captured = flowsim.capture(url, queue, job, prefix=prefix, data=data)
+        if output:
+            captured.save(output, overwrite=overwrite)
+        else:
+            typer.echo(str(captured).encode(), nl=False)
+        if captured.differing:
+            complain(captured["description"].rpartition("\n")[2])
+    session.exit()
 
 
 @app.command()

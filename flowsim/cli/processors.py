@@ -1,4 +1,4 @@
-"""Imports the functions that `--processor` names."""
+"""Imports the functions that `--processor` and `--app` name."""
 
 import sys
 from importlib import import_module
@@ -9,29 +9,35 @@ from flowsim.errors import InputError
 
 
 def import_processors(specs: list[str]) -> dict[str, Any]:
-    from flowsim.validation import suggest
-
     processors = {}
     for spec in specs:
         queue, _, target = spec.partition("=")
-        source, _, name = target.rpartition(":")
-        if not (queue and source and name) or queue in processors:
+        if not (queue and target) or queue in processors:
             raise InputError(f"--processor {spec}: write QUEUE=FILE.py:FUNCTION, once a queue.")
-        folder, module_name = Path.cwd(), source
-        if source.endswith(".py"):
-            if not Path(source).is_file():
-                raise InputError(f"--processor {spec}: there is no file {source}. Check the path.")
-            folder, module_name = Path(source).resolve().parent, Path(source).stem
-        sys.path.insert(0, str(folder))  # as `python FILE` and `python -m MODULE` do
-        try:
-            module = import_module(module_name)
-        except Exception as error:
-            raise InputError(f"--processor {spec}: importing it raised {error!r}.") from None
-        found = getattr(module, "__file__", None)
-        if source.endswith(".py") and not (found and Path(found).samefile(source)):
-            raise InputError(f"--processor {spec}: another module has that name. Rename the file.")
-        if not callable(getattr(module, name, None)):
-            functions = [key for key, value in vars(module).items() if callable(value)]
-            raise InputError(f"--processor {spec}: no such function. {suggest(name, functions)}")
-        processors[queue] = getattr(module, name)
+        processors[queue] = import_function(target, f"--processor {spec}")
     return processors
+
+
+def import_function(target: str, option: str) -> Any:
+    from flowsim.validation import suggest
+
+    source, _, name = target.rpartition(":")
+    if not (source and name):
+        raise InputError(f"{option}: name the function as FILE.py:FUNCTION or MODULE:FUNCTION.")
+    folder, module_name = Path.cwd(), source
+    if source.endswith(".py"):
+        if not Path(source).is_file():
+            raise InputError(f"{option}: there is no file {source}. Check the path.")
+        folder, module_name = Path(source).resolve().parent, Path(source).stem
+    sys.path.insert(0, str(folder))  # as `python FILE` and `python -m MODULE` do
+    try:
+        module = import_module(module_name)
+    except Exception as error:
+        raise InputError(f"{option}: importing it raised {error!r}.") from None
+    found = getattr(module, "__file__", None)
+    if source.endswith(".py") and not (found and Path(found).samefile(source)):
+        raise InputError(f"{option}: another module has that name. Rename the file.")
+    if not callable(getattr(module, name, None)):
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{option}: no such function. {suggest(name, functions)}")
+    return getattr(module, name)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 import flowsim
-from flowsim.cli.processors import import_processors
-from flowsim.errors import InputError
+from flowsim.cli.processors import import_function, import_processors
+from flowsim.errors import APP_RAISED, InputError
 from flowsim.markup import printable
 
 if TYPE_CHECKING:
     from flowsim.results.result import Result
-    from flowsim.scenario.running import Options
+    from flowsim.scenario.running import Options, Source
 
 UNMET = 1
 BAD_INPUT = 2
@@ -25,6 +25,9 @@ INTERRUPTED = 130
 SAVED = ".result.json"
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="A YAML or JSON scenario.")]
+Runnable = Annotated[
+    str, typer.Argument(metavar="FILE", help="A scenario, or an application as FILE.py:FUNCTION.")
+]
 Seed = Annotated[int | None, typer.Option(help="Use this seed, not the file's.")]
 Engine = Annotated[
     str, typer.Option(help="Where the scripts run: memory, fakeredis, redis, or a Redis URL.")
@@ -40,6 +43,12 @@ Processors = Annotated[
         help="Process a queue with a function from a file or a module. May be repeated.",
     ),
 ]
+App = Annotated[
+    str | None,
+    typer.Option(
+        "--app", metavar="FILE.py:FUNCTION", help="Run this application with the scenario."
+    ),
+]
 Progress = Annotated[bool, typer.Option(help="Show the progress of a long run.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
@@ -52,6 +61,7 @@ class Session:
         bullmq: Path | None,
         processors: list[str] | None,
         progress: bool,
+        app: str | None = None,
     ) -> None:
         self.status = 0
         self.options: Options = {"seed": seed, "engine": engine, "bullmq": bullmq}
@@ -60,6 +70,7 @@ class Session:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with self.reporting(), redirect_stdout(sys.stderr):
             self.options["processors"] = import_processors(processors or [])
+            self.options["app"] = import_function(app, f"--app {app}") if app else None
         self.exit_if_failed()
 
     def run(self, file: str) -> "Result":
@@ -69,8 +80,18 @@ class Session:
                     "a saved result is not run again. Leave out --seed and --processor."
                 )
             return flowsim.load_result(file)
+        source, options = self.source(file)
         with redirect_stdout(sys.stderr):  # what a processor prints is not the command's output
-            return flowsim.run(file, **self.options)
+            return flowsim.run(source, **options)
+
+    def source(self, file: str) -> tuple["Source", "Options"]:
+        """FILE.py:FUNCTION is an application with no scenario."""
+        if file.endswith(".py"):
+            raise InputError(f"name the application's function too, as in {file}:main.")
+        if ".py:" not in file:
+            return file, self.options
+        with redirect_stdout(sys.stderr):
+            return {}, {**self.options, "app": import_function(file, file)}
 
     def judge(self, file: str, result: "Result", *, aloud: bool) -> None:
         problems = [*result.unmet_expectations, *[result.stop_reason] * result._record.endless]
@@ -90,7 +111,12 @@ class Session:
             complain(" ".join([str(error) if named else f"{file}: {error}", *notes]))
             self.status = BAD_INPUT
         except (AssertionError, ExceptionGroup) as error:
-            complain(f"{file}: an assertion in a processor failed.")
+            complain(f"{file}: an assertion in your code failed.")
+            sys.stderr.write(_users_traceback(error))
+            self.status = max(self.status, UNMET)
+        except Exception as error:
+            if APP_RAISED not in getattr(error, "__notes__", ()):
+                raise
             sys.stderr.write(_users_traceback(error))
             self.status = max(self.status, UNMET)
 

@@ -15,12 +15,14 @@ from flowsim.cli.session import (
     BAD_INPUT,
     INTERRUPTED,
     UNMET,
+    App,
     Bullmq,
     Engine,
     File,
     Overwrite,
     Processors,
     Progress,
+    Runnable,
     Seed,
     Session,
     complain,
@@ -70,7 +72,7 @@ def compare(
 
 @app.command()
 def explore(
-    file: File,
+    file: Runnable,
     save: Annotated[
         Path | None, typer.Option(metavar="FOUND.yaml", help="Write the simplest find there.")
     ] = None,
@@ -92,25 +94,27 @@ def explore(
     engine: Engine = "memory",
     bullmq: Bullmq = None,
     processors: Processors = None,
+    application: App = None,
     progress: Progress = True,
 ) -> None:
     """Search for a run that breaks `expect`, or else ends stuck. Exits 1 if there is one."""
     from flowsim.results.export import check_free, write_csv
 
-    session = Session(seed, engine, bullmq, processors, progress)
+    session = Session(seed, engine, bullmq, processors, progress, application)
     with session.reporting(file):
         for path in filter(None, (save, table)):
             check_free(path, overwrite)
         kinds: Any = [word.strip() for word in vary.split(",")]
+        source, options = session.source(file)
         with redirect_stdout(sys.stderr):
             found = flowsim.explore(
-                file,
+                source,
                 may_fail=may_fail or (),
                 vary=kinds,
                 max_faults=max_faults,
                 max_runs=max_runs,
                 processes=processes,
-                **session.options,
+                **options,
             )
         echo(found)
         session.status = UNMET if found else _status(found.errors, found.stopped_by)

@@ -121,7 +121,7 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
         added = tracker.added_jobs
         reply = backend.call(plan.script, "", ("", args, entry.data, plan.packed_opts))
         if tracker.added_jobs == added:
-            _note_drop(entry, reply, parent)
+            note_drop(backend, entry.id, entry.node["name"], reply, parent)
         if type(reply) is str:
             job = jobs[reply]  # another job, if this one was deduplicated
             entry.id = job.id
@@ -131,13 +131,16 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
             entry.reply = reply
 
 
-def _note_drop(entry: Entry, reply: Reply, parent: JobTrace | None) -> None:
-    connection, jobs = entry.plan.backend.connection, entry.plan.backend.trace.jobs
-    existing = jobs.get(reply if isinstance(reply, str) else entry.id)
+def note_drop(
+    backend: Backend, job_id: str, name: str, reply: Reply, parent: JobTrace | None
+) -> None:
+    """Record an add that made no job."""
+    connection = backend.connection
+    existing = backend.trace.jobs.get(reply if isinstance(reply, str) else job_id)
     row = DropRow(
         connection.time,
-        entry.id or entry.node["name"],
-        "duplicate" if reply == entry.id else "deduplicated",
+        job_id or name,
+        "duplicate" if reply == job_id else "deduplicated",
         None if existing is None else existing.index,
         None if parent is None else parent.index,
     )

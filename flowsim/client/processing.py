@@ -36,6 +36,15 @@ def _finishing_options(stored: str, state: str) -> tuple[int, Any]:
     return opts.get("attempts", 0), keep
 
 
+def note_pending_children(backend: Backend, job_id: str) -> None:
+    """Record why a completion was refused."""
+    tracker = backend.connection.tracker
+    children = map(tracker.job_at, backend.command("SMEMBERS", f"{job_id}:dependencies"))
+    pending = sorted((child.index, child.state or "") for child in children if child)
+    index = backend.trace.jobs[job_id].index
+    tracker.blocks.append(BlockRow(backend.connection.time, index, pending))
+
+
 class Processing:
     def __init__(self, backend: Backend, worker: str, opts: Json, lock_duration: int) -> None:
         self._backend = backend
@@ -121,16 +130,9 @@ class Processing:
         reply = self._backend.call("moveToFinished", state, args)
         if type(reply) is int and reply < 0:
             if reply == PENDING_CHILDREN:
-                self._note_pending_children(job)
+                note_pending_children(self._backend, job.id)
             raise script_refusal(reply, "moveToFinished", job.id)
         return self._fetched(reply, token)
-
-    def _note_pending_children(self, job: Job) -> None:
-        tracker = self._connection.tracker
-        children = map(tracker.job_at, self._backend.command("SMEMBERS", f"{job.id}:dependencies"))
-        pending = sorted((child.index, child.state or "") for child in children if child)
-        index = self._backend.trace.jobs[job.id].index
-        tracker.blocks.append(BlockRow(self._connection.time, index, pending))
 
     def _options(self, token: str, state: str = "", attempts: int = 0, keep: Any = None) -> bytes:
         """The options of any script that may fetch a job."""

@@ -70,7 +70,7 @@ _OLDER_KEYS = {
 }
 
 # These walk up or down a flow by recursion.
-_RECURSIVE = {"cleanJobsInSet", "drain", "obliterate", "removeJob", "removeUnprocessedChildren"}
+RECURSIVE = {"cleanJobsInSet", "drain", "obliterate", "removeJob", "removeUnprocessedChildren"}
 _FETCHING = {"moveToActive", "moveToDelayed", "moveToFinished"}
 
 # A job with one of these ids would share a key with its queue.
@@ -112,7 +112,7 @@ def _collect(
             raise InputError(
                 f"flowsim cannot drive {origin}: {path.name} uses {', '.join(unknown)}. {remedy}"
             )
-        found[name] = Script(name, source, name in _RECURSIVE, name in _FETCHING), paths[path]
+        found[name] = Script(name, source, name in RECURSIVE, name in _FETCHING), paths[path]
     return found
 
 
@@ -120,12 +120,14 @@ def commands_in(source: str) -> set[str]:
     return {name.upper() for name in re.findall(r"""call\(\s*["'](\w+)""", source)}
 
 
+def installed_folder() -> Path:
+    # Importing bullmq would load redis-py, which takes longer than most runs.
+    return Path(str(distribution("bullmq").locate_file("bullmq/commands")))
+
+
 @cache
 def installed_scripts() -> Scripts:
-    # Importing bullmq would load redis-py, which takes longer than most runs.
-    package = distribution("bullmq")
-    folder = Path(str(package.locate_file("bullmq/commands")))
-    origin = f"bullmq {package.version} (PyPI)"
+    folder, origin = installed_folder(), f"bullmq {distribution('bullmq').version} (PyPI)"
     remedy = "Install the version of bullmq that flowsim asks for."
     return Scripts(origin, _collect(origin, folder, ".lua", str, remedy), True)
 

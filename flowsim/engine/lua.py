@@ -6,13 +6,11 @@ from functools import cache
 from importlib import import_module
 from importlib.resources import files
 from importlib.util import find_spec
-from typing import Any, get_origin
+from typing import Any, Literal
 
 import orjson
 
 from flowsim.engine.base import Argument, KeyPattern, RedisError, Reply, Script, ScriptCall
-from flowsim.engine.keyspace import Keyspace
-from flowsim.engine.meter import Meter
 
 # Redis embeds Lua 5.1. LuaJIT is the same language and faster, but its stack is smaller.
 REFERENCE = "lua51"
@@ -33,27 +31,23 @@ def lua_source(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-# A command that replies with a tuple has a list that is known to be short.
-_REPLY_TYPES = {
-    name: get_origin(method.__annotations__["return"])
-    for name, method in vars(Keyspace).items()
-    if name.isupper()
-}
+# A command, and what it is like: it replies with a `value`, a `short list`, a `list` or `any` of
+# those, or it is an XADD that takes only an `entry`'s first three values.
+Binding = tuple[Callable[..., Any], Literal["value", "short list", "list", "any", "entry"]]
 
 
 class Exchange:
-    """What the scripts over one keyspace share on the Python side."""
+    """What the scripts over one store share on the Python side."""
 
-    def __init__(self, keyspace: Keyspace) -> None:
-        self.keyspace = keyspace
-        self.meter: Meter | None = None
+    def __init__(self, find_command: Callable[[str], Binding]) -> None:
+        """It must give a new object each time: lupa may mix up one that it is given twice."""
+        self.find_command = find_command
+        self.spares_repeats = False
+        # If a store has HOLD, it is used for an HGETALL whose reply a script only passes on,
+        # and leaves a copy here.
+        self.held_hashes: list[dict[str, str]] | None = None
         self.libraries: dict[Interpreter, Any] = {}  # each interpreter's `redis` table
         self.last_library: Any = None  # None if something else may have written since
-
-    def note_outside_change(self, key: str) -> None:
-        self.last_library = None
-        if self.meter is not None:
-            self.meter.changed[key] = None
 
 
 class Interpreter:
@@ -72,10 +66,11 @@ class Interpreter:
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern], exchange: Exchange) -> ScriptCall:
         if self not in exchange.libraries:
-            exchange.libraries[self] = self._library(exchange.keyspace, exchange.meter)
-        library, held = exchange.libraries[self], exchange.keyspace.held_hashes
+            exchange.libraries[self] = self._library(exchange)
+        library, held = exchange.libraries[self], exchange.held_hashes
         parts = [key if type(key) is str else self._lua.table(*key) for key in keys]
-        enter = self._runtime.prepare(self._compile(script), library, script.forwards_hash, *parts)
+        forwards_hash = script.forwards_hash and held is not None
+        enter = self._runtime.prepare(self._compile(script), library, forwards_hash, *parts)
         forget_answers = library.forget
 
         def call(subject_and_args: Sequence[Argument]) -> Reply:
@@ -94,31 +89,21 @@ class Interpreter:
 
         return call
 
-    def _library(self, keyspace: Keyspace, meter: Meter | None) -> Any:
-        def metered(name: str, command: Callable[..., Any]) -> Callable[..., Any]:
-            if meter is None:
-                return command
+    def _library(self, exchange: Exchange) -> Any:
+        find = exchange.find_command
 
-            def call(*args: Any) -> Any:
-                meter.hear(name, args)
-                return command(*args)
-
-            return call
-
-        def find_command(name: str) -> tuple[Any, bool]:
-            """A new object each time: lupa may mix up one that it is given twice."""
-            if (name := name.upper()) not in _REPLY_TYPES:
-                raise RedisError(f"ERR unknown command '{name}'")
-            command, kind = metered(name, getattr(keyspace, name)), _REPLY_TYPES[name]
-            return self._spreading(command) if kind is list else command, kind in (list, tuple)
+        def find_command(name: str) -> tuple[Any, str]:
+            command, kind = find(name.upper())
+            if kind == "any":
+                return lambda *args: self._to_lua(command(*args)), kind
+            return self._spreading(command) if kind == "list" else command, kind
 
         def error_reply(error: BaseException) -> str:
             if not isinstance(error, RedisError):
                 raise error
             return str(error)
 
-        hold_hash = metered("HGETALL", keyspace.hold_hash)
-        return self._runtime.library(find_command, error_reply, hold_hash, meter is None)
+        return self._runtime.library(find_command, error_reply, exchange.spares_repeats)
 
     def _compiled(self, script: Script) -> Any:
         rest = _DEFINITIONS.sub("", script.source, count=1)

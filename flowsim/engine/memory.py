@@ -1,30 +1,56 @@
 """The default engine: scripts run in this process, over a keyspace written in Python."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, get_origin
 
 from flowsim.engine import lua
-from flowsim.engine.base import Command, KeyPattern, Reply, Script, ScriptCall
+from flowsim.engine.base import Command, KeyPattern, RedisError, Reply, Script, ScriptCall
 from flowsim.engine.keyspace import Keyspace
 from flowsim.engine.meter import Meter
 
 COMMANDS = [name for name in vars(Keyspace) if name.isupper()]
+_LISTS: dict[Any, str] = {list: "list", tuple: "short list"}
+_KINDS: dict[str, Any] = {
+    name: _LISTS.get(get_origin(getattr(Keyspace, name).__annotations__["return"]), "value")
+    for name in COMMANDS
+} | {"XADD": "entry", "HOLD": "value"}
+
+
+def _find_command(keyspace: Keyspace, meter: Meter | None, name: str) -> lua.Binding:
+    if name not in _KINDS:
+        raise RedisError(f"ERR unknown command '{name}'")
+    command = keyspace.hold_hash if name == "HOLD" else getattr(keyspace, name)
+    if meter is None:
+        return command, _KINDS[name]
+
+    def metered(*args: Any) -> Any:
+        meter.hear(name, args)
+        return command(*args)
+
+    return metered, _KINDS[name]
 
 
 class MemoryEngine:
     def __init__(self, dialect: str = lua.FASTEST) -> None:
         self._keyspace = Keyspace()
         self._dialect = dialect
-        self._exchange = lua.Exchange(self._keyspace)
+        self._meter: Meter | None = None
+        self._exchange = lua.Exchange(partial(_find_command, self._keyspace, None))
+        self._exchange.spares_repeats = True
+        self._exchange.held_hashes = self._keyspace.held_hashes
         self.writes = self._keyspace.writes
-
-    def set_time(self, epoch_ms: int) -> None:
-        for key in self._keyspace.set_time(epoch_ms):
-            self._exchange.note_outside_change(key)
 
     def start_meter(self) -> Meter:
         """Call this before any script is prepared."""
-        self._exchange.meter = Meter(self._keyspace)
-        return self._exchange.meter
+        self._meter = Meter(self._keyspace)
+        self._exchange.find_command = partial(_find_command, self._keyspace, self._meter)
+        self._exchange.spares_repeats = False
+        return self._meter
+
+    def set_time(self, epoch_ms: int) -> None:
+        for key in self._keyspace.set_time(epoch_ms):
+            self._note_change(key)
 
     def watch(self, keys: Iterable[str]) -> None:
         self._keyspace.watched.update(keys)
@@ -34,7 +60,7 @@ class MemoryEngine:
         return lua.interpreter(dialect).prepare(script, keys, self._exchange)
 
     def command(self, *command: str | int) -> Reply:
-        self._exchange.note_outside_change(str(command[1]))
+        self._note_change(str(command[1]))
         reply = getattr(self._keyspace, str(command[0]))(*command[1:])
         if type(reply) is list or type(reply) is tuple:
             return [None if item is False else item for item in reply]
@@ -45,6 +71,12 @@ class MemoryEngine:
 
     def close(self) -> None:
         """There is nothing outside the process to release."""
+
+    def _note_change(self, key: str) -> None:
+        """For one that no script made."""
+        self._exchange.last_library = None
+        if self._meter is not None:
+            self._meter.changed[key] = None
 
     def __del__(self) -> None:
         # The shared interpreter refers to the keyspace until its own collector next runs.

@@ -103,7 +103,7 @@ class RemoteEngine:
         for _ in range(_TIMINGS):
             self._run(empty, (), ())
             with_prelude = self.last_call_seconds
-            with _explained(self._label):
+            with explained(self._label):
                 self._timed(bare, [])
             differences.append(with_prelude - self.last_call_seconds)
         return max(median(differences), 0)
@@ -111,7 +111,7 @@ class RemoteEngine:
     def memory_in_use(self) -> tuple[int, int]:
         """The bytes of the run's keys, and those of the prelude's own keys and of its prefix."""
         client, own = self._client, [self.namespace + name for name in ("registry", "deadlines")]
-        with _explained(self._label), client.pipeline(transaction=False) as pipeline:
+        with explained(self._label), client.pipeline(transaction=False) as pipeline:
             keys = [*own, *set(client.sscan_iter(own[0], count=_COMMANDS_PER_CALL))]
             for key in keys:
                 pipeline.memory_usage(key, samples=_ELEMENTS_TO_SAMPLE)
@@ -137,7 +137,7 @@ class RemoteEngine:
         if script not in self._loaded:
             source = f"{self._prelude}\nreturn run(function(KEYS, ARGV)\n{script.source}\nend)"
             self._loaded[script] = self._client.register_script(source)
-        with _explained(self._label):
+        with explained(self._label):
             argv = [self.namespace, self._now, len(keys), *keys, *args]
             loaded = self._loaded[script]
             answer = self._timed(loaded, argv) if self.is_timing else loaded(args=argv)
@@ -157,7 +157,7 @@ class RemoteEngine:
 
 
 @contextmanager
-def _explained(label: str) -> Iterator[None]:
+def explained(label: str, remedy: str = "Use another server.") -> Iterator[None]:
     """A server's trouble is not the simulated job's, so it stops the run."""
     try:
         yield
@@ -166,7 +166,7 @@ def _explained(label: str) -> Iterator[None]:
     except (redis.ConnectionError, redis.TimeoutError) as error:
         raise InputError(f"cannot reach {label}: {error} Check that it is running.") from None
     except redis.RedisError as error:
-        raise InputError(f"{label} refused a command: {error}. Use another server.") from None
+        raise InputError(f"{label} refused a command: {error}. {remedy}") from None
 
 
 def fake_engine() -> RemoteEngine:
@@ -205,8 +205,8 @@ def connect(url: str) -> tuple[redis.Redis, str]:
         options["socket_connect_timeout"] = _SECONDS_TO_CONNECT
         probe = redis.Redis.from_url(url, socket_timeout=_SECONDS_TO_CONNECT, **options)
         label = f"the Redis at {place}"
-        with probe, _explained(label):
-            probe.ping()
+        with probe, explained(label):
+            # Any user may send this, even one who may not PING.
             hello: Any = probe.execute_command("HELLO")  # type: ignore[no-untyped-call]
     except InputError:
         raise

@@ -114,13 +114,13 @@ end
 local function commands_from(find_command)
   return setmetatable({}, {
     __index = function(commands, name)
-      local command, replies_with_list = find_command(name)
-      if replies_with_list then -- its items come one by one, unless there are very many
+      local command, kind = find_command(name)
+      if kind == "list" or kind == "short list" then -- its items come one by one, unless there are very many
         commands[name] = function(...)
           local items = { command(...) }
           return type(items[1]) == "table" and items[1] or items
         end
-      elseif name == "XADD" then
+      elseif kind == "entry" then
         commands[name] = function(key, first, ...)
           local _, a, _, b, _, c = select(first == "*" and 1 or 4, ...) -- after MAXLEN ~ N
           return command(key, a, b, c)
@@ -134,11 +134,11 @@ local function commands_from(find_command)
 end
 
 -- The `redis` table.
-function runtime.library(find_command, error_reply, hold_hash, spares_repeats)
+function runtime.library(find_command, error_reply, spares_repeats)
   local commands = commands_from(find_command)
   local redis, read_hash = sparing(commands), commands.HGETALL
   function commands.HGETALL(key)
-    if redis.forwards_hash then return hold_hash(key) or {} end
+    if redis.forwards_hash then return commands.HOLD(key) or {} end
     return read_hash(key)
   end
   function redis.pcall(...)

@@ -10,11 +10,15 @@ from flowsim.markup import clipped
 from flowsim.record import ENDED, FINISHED, JobRow, Record, TransitionRow
 from flowsim.results.tree import Forest
 
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+
 
 def label(job: JobRow) -> str:
     """The job's name, and its id unless that was generated from the name."""
     stem = job.name[:40].replace(":", "-")
     if not job.id.startswith(stem):
+        if _UUID.fullmatch(job.id):
+            return f"{clipped(job.name, 40)} #{job.id[:8]}"
         return f"{clipped(job.name, 40)} #{clipped(job.id, 40)}"
     if generated := re.fullmatch(r"-[0-9a-f]{8}(-\d+)?", job.id[len(stem) :]):
         return clipped(job.name, 40) + (f" ({generated[1][1:]})" if generated[1] else "")

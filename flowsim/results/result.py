@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from flowsim.errors import InputError
 from flowsim.flat import Json
 from flowsim.markup import html_block, html_text
-from flowsim.record import Outcome, Record
+from flowsim.record import APP, Outcome, Record
 from flowsim.results import export, saving, text
 from flowsim.results.difference import Difference
 from flowsim.results.expect_model import Expect
@@ -65,6 +65,11 @@ class Result:
         self.unmet_expectations = [
             each.message for each in unmet_expectations(expect, self._history)
         ]
+
+    @property
+    def returned(self) -> Any:
+        """What an application's `main` returned, as JSON values."""
+        return next((row.result for row in self._record.calls if row.target == APP), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _decoded, (saving.encode(self._record, self.scenario),)

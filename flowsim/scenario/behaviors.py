@@ -1,5 +1,6 @@
 """Plays a scenario's `behaviors` in place of processors."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -8,11 +9,13 @@ from flowsim.client.adding import add_flows
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.job import Job
+from flowsim.client.tracker import JobTrace
 from flowsim.errors import BullMQError, UnrecoverableError, WaitingChildrenError
 from flowsim.globs import glob, is_glob
 from flowsim.scenario.calls import record_call
 from flowsim.scenario.copies import expand
 from flowsim.simulation.attempt import Attempt, Work
+from flowsim.simulation.chance import draw_for_start, quantile
 
 DEFAULT_FAILURE = "simulated failure"
 _ROUND_TRIP = object()
@@ -53,6 +56,19 @@ class Behaviors:
 
         return start
 
+    async def before_app_job(self, seed: int, job: JobTrace, attempts_made: int) -> None:
+        """The time that a behavior adds to an application's processor, and its failure."""
+        from bullmq import UnrecoverableError as OfficialUnrecoverableError
+
+        behavior = self.match(job.name, job.queue.name, job.id) or {}
+        draw = partial(draw_for_start, seed, job.key, job.starts)
+        if duration := behavior.get("duration"):
+            time = duration if isinstance(duration, int) else quantile(duration, draw("duration"))
+            await asyncio.sleep(time / 1000)
+        if _fails(behavior, lambda: attempts_made, draw):
+            kind = OfficialUnrecoverableError if behavior.get("unrecoverable") else Error
+            raise kind(behavior.get("fail", DEFAULT_FAILURE))
+
     def match(self, name: str, queue: str, job_id: str) -> Json | None:
         first = len(self._behaviors)
         for by_name, by_queue, by_id in self._shapes:
@@ -85,7 +101,7 @@ class Behaviors:
             except (BullMQError, WaitingChildrenError) as error:
                 attempt.fail(error)
                 return
-        if _fails(attempt, behavior):
+        if _fails(behavior, lambda: job.attemptsMade, attempt.draw):
             kind = UnrecoverableError if behavior.get("unrecoverable") else Error
             attempt.fail(kind(behavior.get("fail", DEFAULT_FAILURE)))
         elif processor:
@@ -114,9 +130,9 @@ def may_fail(behavior: Json) -> bool:
     return bool(given or behavior.get("unrecoverable"))
 
 
-def _fails(attempt: Attempt, behavior: Json) -> bool:
+def _fails(behavior: Json, attempts_made: Callable[[], int], draw: Callable[[str], float]) -> bool:
     if not may_fail(behavior):
         return False
-    if "failAttempts" in behavior and attempt.job.attemptsMade >= behavior["failAttempts"]:
+    if "failAttempts" in behavior and attempts_made() >= behavior["failAttempts"]:
         return False
-    return "failRate" not in behavior or bool(attempt.draw("failure") < behavior["failRate"])
+    return "failRate" not in behavior or bool(draw("failure") < behavior["failRate"])

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowsim.client.backoff import BUILT_IN
 from flowsim.client.codec import Json, to_json
@@ -32,19 +32,26 @@ def _under(*place: str | int) -> Iterator[None]:
         raise fault.under(*place) from None
 
 
-def check_scenario(source: Any, processed_queues: Collection[str]) -> Json:
+class Attached(NamedTuple):
+    """The Python code that runs with a scenario."""
+
+    processed_queues: Collection[str] = ()
+    has_app: bool = False
+
+
+def check_scenario(source: Any, attached: Attached) -> Json:
     """A validated copy, with times in milliseconds and every list present."""
     if isinstance(source, dict):  # a heading with nothing under it is an empty section
         source = {k: v for k, v in source.items() if v is not None or k not in (*_LISTS, "expect")}
     scenario: Json = {**{key: [] for key in _LISTS}, **validate(Scenario, source)}
-    _Checks(scenario, processed_queues).run()
+    _Checks(scenario, attached).run()
     return scenario
 
 
 class _Checks:
-    def __init__(self, scenario: Json, processed_queues: Collection[str]) -> None:
+    def __init__(self, scenario: Json, attached: Attached) -> None:
         self._scenario = scenario
-        self._processed_queues = processed_queues
+        self._processed_queues, self._has_app = attached
         self._all_workers: list[Json] = scenario["workers"]
         self._queues_options: Json = {}
         self._used_queues: dict[str, None] = {}
@@ -53,7 +60,7 @@ class _Checks:
             for workers in scenario["workers"]
         )
         # Where Python code or `add` may bring any job, a reference can only be judged later.
-        self._is_closed = not processed_queues and not any(
+        self._is_closed = not any(attached) and not any(
             action["call"] in ("add", "addBulk") for action in scenario["actions"]
         )
 
@@ -154,6 +161,9 @@ class _Checks:
 
     def _behavior(self, behavior: Json) -> None:
         check_data(behavior, "returns")
+        if self._has_app and not self._all_workers:
+            for key in filter(behavior.__contains__, ("calls", "addChildren", "returns")):
+                raise Fault((key,), "an application's own processor does this. Leave it out.")
         for index, name in enumerate(behavior.get("calls", ())):
             try:
                 check_call(Job, name, [])
@@ -183,7 +193,7 @@ class _Checks:
         if "worker" in action:
             pools = list(filter(None, map(pool_name, self._all_workers)))
             names = pools if kind is Pool else self._worker_names
-            if (name := action["worker"]) not in names:
+            if (name := action["worker"]) not in names and (kind is Pool or not self._has_app):
                 hint = suggest(name, sorted(names))
                 raise Fault(("worker",), f"no entry of `workers` has the name {name!r}. {hint}")
         if kind is Queue:

@@ -1,20 +1,21 @@
 """Runs a scenario from a file or a dict."""
 
+import inspect
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from flowsim.client.codec import Json
 from flowsim.errors import InputError
 from flowsim.results.result import Result
-from flowsim.scenario.checks import check_scenario
+from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
 from flowsim.scenario.yaml_reader import line_of
 from flowsim.simulation.attempt import Processor, processor_work
-from flowsim.simulation.simulation import Simulation
+from flowsim.simulation.simulation import App, Simulation
 from flowsim.simulation.snapshot import take_record
 from flowsim.simulation.world import collecting_rarely
 from flowsim.validation import Fault, suggest
@@ -33,21 +34,35 @@ class Options(TypedDict, total=False):
     progress: bool
     # Python functions for the workers of some queues, by queue name.
     processors: Mapping[str, Processor] | None
+    app: App | None
 
 
 def run(scenario: Source, **options: Unpack[Options]) -> Result:
     """Run a scenario to its end, or to its `until`, and compare it with its `expect`.
 
-    The options are `seed`, `engine`, `bullmq`, `progress` and `processors`.
+    The options are `seed`, `engine`, `bullmq`, `progress`, `processors` and `app`.
     """
     with collecting_rarely():
-        valid = read_scenario(scenario, list(options.get("processors") or ()))
+        valid = read_scenario(scenario, options)
         result = finished(staged(valid, options), valid)
-    if isinstance(scenario, str | os.PathLike) and not options.get("processors"):
+    if isinstance(scenario, str | os.PathLike) and not any(attached(options)):
         scripts = ["--bullmq", str(options["bullmq"])] if options.get("bullmq") else []
         command = ["flowsim", "run", os.fspath(scenario), "--seed", str(result.seed), *scripts]
         result._replay = shlex.join(command)
     return result
+
+
+def run_app(main: App, scenario: Source | None = None, **options: Unpack[Options]) -> Result:
+    """Await `main()` in virtual time, with the official `bullmq` client on a simulated Redis.
+
+    A scenario adds faults and expectations. If `main` has a parameter named `simulation`, it gets
+    the Simulation.
+    """
+    if inspect.iscoroutine(main):
+        main.close()
+        raise InputError("give the function, as in run_app(main), and not run_app(main()).")
+    with_app: Options = {**options, "app": main}
+    return run({} if scenario is None else scenario, **with_app)
 
 
 def finished(simulation: Simulation, scenario: Json) -> Result:
@@ -63,7 +78,7 @@ def finished(simulation: Simulation, scenario: Json) -> Result:
 def load(scenario: Source, **options: Unpack[Options]) -> Simulation:
     """A scenario as a Simulation at time 0, to step through. `until` and `expect` are unused."""
     with collecting_rarely():
-        return staged(read_scenario(scenario, list(options.get("processors") or ())), options)
+        return staged(read_scenario(scenario, options), options)
 
 
 def check_option_names(options: Options) -> None:
@@ -84,14 +99,19 @@ def staged(scenario: Json, options: Options) -> Simulation:
     return simulation
 
 
-def read_scenario(source: Source, processed_queues: Sequence[str] = ()) -> Json:
+def attached(options: Options) -> Attached:
+    return Attached(list(options.get("processors") or ()), options.get("app") is not None)
+
+
+def read_scenario(source: Source, options: Options | None = None) -> Json:
+    code = attached(options or {})
     if not isinstance(source, str | os.PathLike):
         plain = dict(source) if isinstance(source, Mapping) else source
-        return check_scenario(plain, processed_queues)
+        return check_scenario(plain, code)
     path = Path(source)
     try:
         text = read_text(path)
-        return check_scenario(parse(text, path), processed_queues)
+        return check_scenario(parse(text, path), code)
     except Fault as fault:
         line = line_of(text[:_MOST_CHARACTERS_TO_SEARCH], fault.place)
         raise InputError(f"{path}: {f'line {line}: ' if line else ''}{fault}") from None

@@ -62,6 +62,8 @@ def _add_flow(world: World, flow: Json) -> None:
 
 def _stage_workers(world: World, scenario: Json, processors: Mapping[str, Work]) -> dict[str, Pool]:
     behaviors = Behaviors(scenario["behaviors"])
+    if world.app is not None and scenario["behaviors"]:
+        world.app.workers.before_job = partial(behaviors.before_app_job, world.seed)
     pools: dict[int, Pool] = {}
     # Named workers are made first, so that no default name takes theirs.
     for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: not pool_name(w[1])):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -9,45 +10,59 @@ import yaml
 from flowsim.client.codec import Json, from_json, to_json
 from flowsim.errors import InputError
 from flowsim.flat import flatten, unflatten
-from flowsim.markup import printable
+from flowsim.results.export import replacing
 
-_ORDER = ("description", "seed", "shuffle", "flows", "workers", "behaviors", "actions")
+_ORDER = ("description", "seed", "shuffle", "until", "flows", "workers", "behaviors", "actions")
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
     """Also quotes text that only YAML 1.2 would read as a number."""
 
+    def ignore_aliases(self, data: object) -> bool:
+        return True
 
+    def represent_str(self, text: str) -> Any:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+
+    def represent_line(self, mapping: "_Line") -> Any:
+        return self.represent_mapping("tag:yaml.org,2002:map", mapping, flow_style=True)
+
+
+class _Line(dict[str, Any]):
+    """A mapping that is written on one line."""
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(_Line, _Dumper.represent_line)
 _Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]+([eE][-+]?\d+)?$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float",
+    re.compile(r"^([-+]?[\d.]+([eE][-+]?\d+)?|0o[0-7]+)$"),
+    list("-+.0123456789"),
 )
 
 
-def scenario_text(scenario: Json, as_json: bool, comment: str) -> str:
+def save_scenario(scenario: Json, path: Path, overwrite: bool) -> None:
+    text = scenario_text(scenario, as_json=path.suffix.lower() == ".json")
+    with replacing(path, overwrite) as unfinished:
+        unfinished.write_text(text, "utf-8")
+
+
+def scenario_text(scenario: Json, as_json: bool) -> str:
     try:
         plain = unflatten(from_json(to_json(flatten(scenario))))
     except TypeError:
         raise InputError("a file cannot hold a backoff function. Give a list of delays.") from None
-    pending: list[Any] = [*plain["flows"], *plain["actions"]]
-    for each in pending:  # grows as it goes
-        pending += each.get("children", ())
-        for key in ("children", "args"):
-            if each.get(key) == []:
-                del each[key]
+    lists = [plain[key] for key in ("flows", "workers", "behaviors", "actions")]
+    for items in lists:  # grows as it goes
+        for number, item in enumerate(items):
+            item = {key: item[key] for key in item if item[key] or key not in ("children", "args")}
+            items[number] = item if "children" in item else _Line(item)
+            lists += [item[key] for key in ("children", "addChildren") if key in item]
     ordered = {key: plain[key] for key in (*_ORDER, *plain) if plain.get(key) not in (None, [])}
     try:
         if as_json:
-            if comment:
-                ordered["description"] = f"{ordered.get('description', '')} {comment}"
             return json.dumps(ordered, indent=2, ensure_ascii=False) + "\n"
-        body = yaml.dump(
-            ordered,
-            Dumper=_Dumper,
-            sort_keys=False,
-            allow_unicode=True,
-            default_flow_style=None,
-            width=100,
-        )
+        style: Json = {"default_flow_style": False, "width": 2**20}
+        return str(yaml.dump(ordered, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **style))
     except RecursionError:
-        raise InputError("the flow is too deep to write out. Search a shorter chain.") from None
-    return f"# {printable(comment)}\n{body}" if comment else body
+        raise InputError("the flow is too deep to write out. Run it from Python.") from None

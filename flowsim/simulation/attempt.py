@@ -70,17 +70,25 @@ class Attempt:
 Work = Callable[[Attempt], None]
 
 
+def stopping_the_run(error: BaseException, time: int, job_id: str) -> BaseException:
+    error.add_note(f"It stopped the run at {time} ms, in job {job_id!r}.")
+    return error
+
+
+def users_traceback(error: BaseException) -> str:
+    """Without the frame that called the processor."""
+    users_frames = error.__traceback__ and error.__traceback__.tb_next
+    return "".join(traceback.format_exception(None, error, users_frames))
+
+
 def processor_work(processor: Callable[..., Any]) -> Work:
     """Work that calls `processor(job, token)` or `processor(job)`, plain or async."""
     arity = _arity(processor)
 
     def raised(attempt: Attempt, error: BaseException) -> None:
         if stops_the_run(error):
-            time = attempt.worker.world.clock.now
-            error.add_note(f"It stopped the run at {time} ms, in job {attempt.job.id!r}.")
-            raise error
-        users_frames = error.__traceback__ and error.__traceback__.tb_next
-        attempt.fail(error, "".join(traceback.format_exception(None, error, users_frames)))
+            raise stopping_the_run(error, attempt.worker.world.clock.now, attempt.job.id)
+        attempt.fail(error, users_traceback(error))
 
     def call(attempt: Attempt) -> None:
         if attempt.worker.world.network.is_down:  # a plain function cannot wait part way

@@ -1,14 +1,18 @@
 """An asyncio event loop whose timers run on the virtual clock."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from math import ceil
+from types import CodeType
 from typing import Any, NoReturn
 
 from flowsim.errors import InputError
-from flowsim.simulation.clock import Clock, Timer
+from flowsim.simulation.clock import Clock, Timer, next_tick
 from flowsim.times import LONGEST
 
 Callback = tuple[asyncio.Handle, Callable[..., object], tuple[Any, ...], Context]
@@ -17,13 +21,45 @@ Callback = tuple[asyncio.Handle, Callable[..., object], tuple[Any, ...], Context
 class Owner:
     """The process that some async code runs in. While it is dead or frozen, none does."""
 
+    name: str
     alive = True
     frozen = False
 
+    def woke(self) -> None:
+        """Called before each of its callbacks."""
 
-_owner: ContextVar[tuple[Owner, int]] = ContextVar("flowsim_owner")
+
+@dataclass(eq=False, slots=True)
+class Sleep:
+    """One of the loop's timers."""
+
+    timer: Timer
+    fire: Callable[[], None]
+    set_at: int
+    owner: Owner | None
+    code: CodeType | None  # of the coroutine whose task set it
+
+
+class _Task(asyncio.Task[Any]):
+    """Code may go through a set of tasks, as `asyncio.wait` returns, so the order must repeat."""
+
+    def __init__(self, number: int, coroutine: Any, **options: Any) -> None:
+        self._number = number
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+# With the generation of the jobs that the code adds.
+_owner: ContextVar[tuple[Owner | None, int]] = ContextVar("flowsim_owner", default=(None, 0))
+current_owner = _owner.get
 
 _MOST_ROUNDS_OF_CLEANUP = 100
+
+
+def set_generation(generation: int) -> None:
+    _owner.set((current_owner()[0], generation))
 
 
 def stops_the_run(error: BaseException) -> bool:
@@ -36,42 +72,76 @@ def stops_the_run(error: BaseException) -> bool:
 
 
 def _refuse(what: str) -> Any:
-    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
-        raise InputError(
-            f"a processor uses {what}, which cannot run in virtual time."
-            " Put `await asyncio.sleep(...)` and a made-up answer in its place."
-        )
+    def refuse(loop: "VirtualLoop", *_args: object, **_kwargs: object) -> NoReturn:
+        problem = f"async code uses {what}, which cannot run in virtual time."
+        remedy = "Put `await asyncio.sleep(...)` and a made-up answer in its place."
+        loop.stop_run(InputError(f"{problem} {remedy}"))
 
     return refuse
 
 
 class VirtualLoop(asyncio.AbstractEventLoop):
-    def __init__(self, clock: Clock, on_wake: Callable[[int], None]) -> None:
-        """`on_wake` is called with each callback's generation before it, and with 0 after."""
+    def __init__(self, clock: Clock, on_wake: Callable[[Owner | None, int], None]) -> None:
+        """`on_wake` gets each callback's owner and generation before it, and nothing after."""
+        self.slept_in_executor: int | None = None  # milliseconds, while a function runs there
         self._clock = clock
         self._on_wake = on_wake
         self._ready: list[Callback] = []
         self._held: dict[Owner, list[Callback]] = {}
-        self._timers: dict[asyncio.TimerHandle, tuple[Timer, Owner]] = {}
+        self._timers: dict[asyncio.TimerHandle, Sleep] = {}
         self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._task_numbers = count()
         self._fatal: BaseException | None = None
         self._closing = False
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None], owner: Owner, generation: int) -> None:
+    def spawn(
+        self, coroutine: Coroutine[Any, Any, None], owner: Owner, generation: int
+    ) -> asyncio.Task[None]:
         context = copy_context()
         context.run(_owner.set, (owner, generation))
-        self.create_task(coroutine, context=context)
+        return self.create_task(coroutine, context=context)
+
+    def stop_run(self, error: BaseException) -> NoReturn:
+        """Raise this here, and again from the run in case it is caught."""
+        self._fatal = self._fatal or error
+        raise error
 
     def drop_timers(self, owner: Owner) -> None:
-        for handle in [handle for handle, (_, its) in self._timers.items() if its is owner]:
-            self._timers.pop(handle)[0].cancel()
+        for handle in [handle for handle, sleep in self._timers.items() if sleep.owner is owner]:
+            self._timers.pop(handle).timer.cancel()
+
+    def suspend(self, is_chosen: Callable[[Sleep], bool]) -> list[Sleep]:
+        chosen = [
+            sleep for sleep in self._timers.values() if sleep.timer.is_set and is_chosen(sleep)
+        ]
+        for sleep in chosen:
+            sleep.timer.cancel()
+        return chosen
+
+    def resume(self, sleeps: Iterable[Sleep]) -> None:
+        """Each ends when it would if it had been set again and again in the meantime."""
+        still_wanted = set(self._timers.values())
+        for sleep in filter(still_wanted.__contains__, sleeps):
+            due = sleep.timer.time
+            period = max(due - sleep.set_at, 1)
+            sleep.timer = self._clock.at(next_tick(due, period, self._clock.now), sleep.fire)
+            sleep.set_at = sleep.timer.time - period
+
+    @property
+    def is_asleep(self) -> bool:
+        return not self._ready
+
+    def has_only(self, is_chosen: Callable[[Sleep], bool]) -> bool:
+        """Whether these sleeps are all that the clock holds."""
+        chosen = sum(sleep.timer.is_set and is_chosen(sleep) for sleep in self._timers.values())
+        return self._clock.pending == chosen
 
     def release(self, owner: Owner) -> None:
         """Run what came due while the owner was frozen."""
         for callback in self._held.pop(owner, ()):
             self._enqueue(callback)
 
-    def close(self) -> None:
+    def close(self, last: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
         """Cancel the tasks that are left, so that their `finally` blocks run now."""
         self._closing = True
         for owner in list(self._held):
@@ -82,6 +152,10 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             for task in list(self._tasks):
                 task.cancel()
             self._run_ready()
+        if last is not None:
+            self.create_task(last())
+            while self._ready:
+                self._run_ready()
 
     # asyncio's interface
 
@@ -113,19 +187,22 @@ class VirtualLoop(asyncio.AbstractEventLoop):
 
         if when * 1000 - self._clock.now <= LONGEST:  # a longer sleep is meant never to end
             timer = self._clock.at(ceil(round(when * 1000, 3)), fire)
-            self._timers[handle] = timer, context.get(_owner, (Owner(), 0))[0]
+            task = asyncio.current_task(self)
+            code = getattr(task and task.get_coro(), "cr_code", None)
+            owner = context.get(_owner, (None, 0))[0]
+            self._timers[handle] = Sleep(timer, fire, self._clock.now, owner, code)
         return handle
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
         if handle in self._timers:
-            self._timers.pop(handle)[0].cancel()
+            self._timers.pop(handle).timer.cancel()
 
     def create_future(self) -> asyncio.Future[Any]:
         return asyncio.Future(loop=self)
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         options.pop("eager_start", None)
-        task = asyncio.Task(coro, loop=self, **options)
+        task = _Task(next(self._task_numbers), coro, loop=self, **options)
         self._tasks[task] = None
         task.add_done_callback(self._task_done, context=Context())
         return task
@@ -134,12 +211,28 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self, executor: object, func: Callable[..., object], *args: Any
     ) -> asyncio.Future[Any]:
         """Call the function here and now: a thread would finish at no set virtual time."""
-        future = self.create_future()
+        future, self.slept_in_executor = self.create_future(), 0
         try:
-            future.set_result(func(*args))
+            finish = partial(future.set_result, func(*args))
         except Exception as error:
-            future.set_exception(error)
+            finish = partial(future.set_exception, error)
+        finally:
+            slept, self.slept_in_executor = self.slept_in_executor, None
+        if slept:
+            self._clock.move_to(self._clock.now)  # the process's clock goes back to it
+            self.call_later(slept / 1000, lambda: future.done() or finish())
+        else:
+            finish()
         return future
+
+    def add_signal_handler(self, *_args: Any) -> None:  # type: ignore[override]
+        """No signal comes in virtual time."""
+
+    def remove_signal_handler(self, sig: int) -> bool:
+        return True
+
+    def set_exception_handler(self, handler: object) -> None:
+        """See `call_exception_handler`."""
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Only the garbage collector calls this, about tasks that a crash left pending."""
@@ -179,12 +272,12 @@ class VirtualLoop(asyncio.AbstractEventLoop):
                 if owner is not None and (owner.frozen or not owner.alive) and not self._closing:
                     self._held.setdefault(owner, []).append((handle, callback, args, context))
                     continue
-                self._on_wake(generation)
+                self._on_wake(owner, generation)
                 try:
                     context.run(callback, *args)
                 except BaseException as error:
                     self._fatal = self._fatal or error
-        self._on_wake(0)
+        self._on_wake(None, 0)
         fatal, self._fatal = self._fatal, None
         if fatal is not None and not self._closing:
             raise fatal

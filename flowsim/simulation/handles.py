@@ -1,7 +1,7 @@
 """The worker as users see it."""
 
 from flowsim.client.options import PositiveCount, PositiveTime
-from flowsim.simulation.worker import WorkerProcess
+from flowsim.simulation.process import Process
 from flowsim.simulation.world import World
 from flowsim.times import milliseconds
 from flowsim.validation import checked, validate
@@ -18,7 +18,7 @@ class Worker:
         return f"<Worker {self.name!r} on {self._process.backend.name!r}>"
 
     @property
-    def _process(self) -> WorkerProcess:
+    def _process(self) -> Process:
         return self._world.workers[self.name]
 
     @property
@@ -63,7 +63,7 @@ class Worker:
 
     def restart(self) -> None:
         """Start afresh with the same options. A worker that is still running crashes first."""
-        if self._process.attempts or not self._process.closing:
+        if self._process.is_busy or not self._process.closing:
             self.crash()
         self._world.note_fault(self.name, "restart")
         self._world.replace_worker(self.name).run()

@@ -16,6 +16,11 @@ _WATCHDOG_GRACE = 1000
 _SCORES_PER_MILLISECOND = 0x1000
 
 
+def next_delayed(backend: Backend) -> int | None:
+    first = backend.command("ZRANGE", "delayed", 0, 0, "WITHSCORES")
+    return int(float(first[1]) / _SCORES_PER_MILLISECOND) - EPOCH if first else None
+
+
 class Wait:
     """A worker's wait, which ends at `until` unless that is 0.
 
@@ -101,7 +106,7 @@ class Marker:
     def _plan_poll(self) -> None:
         counts, now = self._trace.counts, self._clock.now
         ready = counts["waiting"] + counts["prioritized"] > 0
-        due = self._next_delayed() if counts["delayed"] else None
+        due = next_delayed(self._backend) if counts["delayed"] else None
         if not ready and due is None:
             return
         polls = self._blocked_polls(ready, due) if self._blocked else {}
@@ -125,7 +130,3 @@ class Marker:
                 return {}
             earliest = max(due, earliest)  # nothing can start, but a poll still promotes
         return {wait: wait.next_poll_when_blocked(earliest) for wait in self._blocked}
-
-    def _next_delayed(self) -> int | None:
-        first = self._backend.command("ZRANGE", "delayed", 0, 0, "WITHSCORES")
-        return int(float(first[1]) / _SCORES_PER_MILLISECOND) - EPOCH if first else None

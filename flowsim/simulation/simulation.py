@@ -1,10 +1,11 @@
 """The step-by-step interface."""
 
+import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -25,6 +26,7 @@ from flowsim.client.options import (
 from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.engine import open_engine
+from flowsim.engine.base import Engine
 from flowsim.errors import InputError
 from flowsim.markup import html_block, html_table, html_text
 from flowsim.record import STATES
@@ -36,12 +38,26 @@ from flowsim.simulation.snapshot import take_record
 from flowsim.simulation.triggers import Moment
 from flowsim.simulation.world import World, collecting_rarely
 from flowsim.times import Time, milliseconds, readable
-from flowsim.validation import checked, suggest, validate
+from flowsim.validation import brief, checked, suggest, validate
 
 _MOST_QUEUES_SHOWN = 30
 
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Patience = Annotated[float, Field(gt=0)]
+App = Callable[..., Awaitable[Any]]
+
+
+def _engine_for(app: App, engine: str, bullmq: str | Path | None) -> Engine:
+    from flowsim.engine.open_store import OpenStoreEngine
+
+    if not inspect.iscoroutinefunction(app):
+        raise InputError(f"an application is an `async def main()`; got {brief(app)}.")
+    if engine not in ("memory", "fakeredis") or bullmq is not None:
+        raise InputError(
+            "an application runs on fakeredis, with the scripts of its own client. Leave out"
+            " `engine` and `bullmq`."
+        )
+    return OpenStoreEngine()
 
 
 class Simulation:
@@ -49,7 +65,8 @@ class Simulation:
 
     Time passes only in the `run` methods. `bullmq` is the path of a Node package to take the
     scripts from, and `latency` is the time of a round trip to Redis. `patience` scales how long
-    a run may go on without getting anywhere before it is stopped as endless.
+    a run may go on without getting anywhere before it is stopped as endless. `app` is the
+    `main` of an application, as for `run_app`.
     """
 
     @checked
@@ -62,11 +79,19 @@ class Simulation:
         latency: Time = 0,
         patience: Patience = 1,
         progress: bool = True,
+        app: App | None = None,
     ) -> None:
         scripts = installed_scripts() if bullmq is None else node_scripts(Path(bullmq))
-        connection = Connection(open_engine(engine), scripts)
+        store = open_engine(engine) if app is None else _engine_for(app, engine, bullmq)
+        connection = Connection(store, scripts)
         self._world = World(connection, seed, milliseconds(latency), patience, progress)
         self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX)
+        if app is not None:
+            from flowsim.simulation.app.application import Application
+
+            wanted = inspect.signature(app).parameters.get("simulation")
+            args = [self] if wanted and wanted.default is wanted.empty else []
+            self._world.app = Application(self._world, app, args, patience)
 
     def __repr__(self) -> str:
         jobs, workers = len(self._world.connection.tracker.jobs), len(self._world.workers)

@@ -2,7 +2,7 @@
 
 from flowsim.client.connection import Connection
 from flowsim.record import ENDED, JobRow, Outcome, Record, WorkerRow
-from flowsim.simulation.worker import WorkerProcess
+from flowsim.simulation.process import Process
 from flowsim.simulation.world import World
 from flowsim.times import readable
 
@@ -30,6 +30,8 @@ def take_record(world: World) -> Record:
         outcome = "failed"
     else:
         outcome = "completed"
+    if world.app is not None and outcome != "unfinished":
+        stop_reason = world.app.waiting_in_vain
     return Record(
         seed=world.seed,
         scripts=connection.scripts.origin,
@@ -50,15 +52,16 @@ def take_record(world: World) -> Record:
         delays=list(tracker.delays),
         removals=list(tracker.removals),
         pending=_pending(connection),
+        socket_timeouts={} if world.app is None else dict(world.app.socket_timeouts),
         orphans_keys=_orphans_keys(connection),
     )
 
 
-def _worker_row(worker: WorkerProcess) -> WorkerRow:
+def _worker_row(worker: Process) -> WorkerRow:
     facts = worker.name, worker.backend.qualified_name, worker.concurrency
     row = WorkerRow(*facts, worker.started_at, worker.stopped_at, "running")
     if worker.closing:
-        return row._replace(status="closed" if worker.alive else "crashed")
+        return row._replace(status="crashed" if worker.has_crashed else "closed")
     if worker.paused or not worker.started:
         return row._replace(status="paused" if worker.paused else "not started")
     return row

@@ -12,9 +12,10 @@ from flowsim.errors import BullMQError, RateLimitError, UnrecoverableError
 from flowsim.record import ErrorRow
 from flowsim.simulation.attempt import Attempt, Work
 from flowsim.simulation.clock import Timer, next_tick
-from flowsim.simulation.event_loop import Owner, stops_the_run
+from flowsim.simulation.event_loop import stops_the_run
 from flowsim.simulation.locks import Locks, first_lock_duration
 from flowsim.simulation.marker import LONGEST_BLOCK, Wait
+from flowsim.simulation.process import Process
 from flowsim.simulation.stalls import Checker
 from flowsim.simulation.triggers import FINISHING
 
@@ -34,7 +35,7 @@ _NEVER = 2**63  # what Node expects after a pause has broken off its blocking re
 _MOVED_BY_PROCESSOR = ("DelayedError", "WaitingError", "WaitingChildrenError")
 
 
-class WorkerProcess(Owner):
+class WorkerProcess(Process):
     """Each round trip to Redis is an event of its own, so workers take turns within an instant."""
 
     def __init__(self, world: "World", name: str, queue: str, opts: Json, work: Work) -> None:
@@ -42,10 +43,10 @@ class WorkerProcess(Owner):
         self.name = name
         self.opts = opts = {**_DEFAULTS, **opts}
         self.backend = world.connection.backend(queue, opts["prefix"])
-        self.concurrency: int = opts["concurrency"]
-        self.started = self.paused = self.closing = False
-        self.started_at: int | None = None
-        self.stopped_at: int | None = None
+        self.concurrency = opts["concurrency"]
+        # Set here too, since an instance's attributes are quicker to read than a class's.
+        self.started = self.paused = self.closing = self.frozen = False
+        self.alive = True
         self.attempts: dict[Attempt, None] = {}
         self.work = work
         self._clock = world.clock
@@ -70,8 +71,14 @@ class WorkerProcess(Owner):
 
     # Life cycle
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.attempts)
+
+    def successor(self) -> "WorkerProcess":
+        return WorkerProcess(self.world, self.name, self.backend.name, self.opts, self.work)
+
     def run(self) -> None:
-        """Start, or go on after a pause."""
         if self.closing or (self.started and not self.paused):
             return
         if not self.started:

@@ -4,10 +4,11 @@ import asyncio
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from math import inf
+from typing import TYPE_CHECKING
 
 from flowsim.client.codec import Json
 from flowsim.client.connection import Backend, Connection
@@ -17,16 +18,20 @@ from flowsim.errors import InputError
 from flowsim.record import CallRow, ErrorRow, FaultRow
 from flowsim.simulation.attempt import Work
 from flowsim.simulation.clock import Clock
-from flowsim.simulation.event_loop import VirtualLoop
+from flowsim.simulation.event_loop import Owner, VirtualLoop
 from flowsim.simulation.guard import Guard
 from flowsim.simulation.marker import Marker
 from flowsim.simulation.network import Network
+from flowsim.simulation.process import Process
 from flowsim.simulation.progress import showing_progress
 from flowsim.simulation.stalls import StallWatch
 from flowsim.simulation.triggers import Triggers
 from flowsim.simulation.worker import WorkerProcess
 from flowsim.times import LONGEST
 from flowsim.validation import suggest
+
+if TYPE_CHECKING:
+    from flowsim.simulation.app.application import Application
 
 _END_OF_TIME = 10 * LONGEST
 _ALLOCATIONS_PER_COLLECTION = 100_000
@@ -59,17 +64,18 @@ class World:
         self.triggers = Triggers(self.clock, connection.tracker)
         self.token_numbers = count()
         self.loop_in_use: VirtualLoop | None = None
+        self.app: Application | None = None
         self.faults: list[FaultRow] = []
         self.guard = Guard(self.connection.tracker, patience)
-        self.workers: dict[str, WorkerProcess] = {}
-        self.replaced_workers: list[WorkerProcess] = []
+        self.workers: dict[str, Process] = {}
+        self.replaced_workers: list[Process] = []
         self.calls: list[CallRow] = []
         self.errors: list[ErrorRow] = []
         self._progress = progress
         self._watchers: dict[Backend, tuple[Marker, StallWatch]] = {}
         self._unnamed_workers: Counter[str] = Counter()
         self._horizon = inf
-        self._running = self._closed = False
+        self._running = self.is_closed = False
 
     @property
     def loop(self) -> VirtualLoop:
@@ -81,13 +87,17 @@ class World:
         """Make a worker from validated options, without starting it."""
         if name in self.workers:
             raise InputError(f"there is already a worker named {name!r}. Choose another name.")
-        while name is None or name in self.workers:
-            stem = opts.get("name") or f"{queue}-worker"
+        name = name or self.free_worker_name(queue, opts)
+        self.workers[name] = process = WorkerProcess(self, name, queue, opts, work)
+        return process
+
+    def free_worker_name(self, queue: str, opts: Json) -> str:
+        stem = opts.get("name") or f"{queue}-worker"
+        while True:
             self._unnamed_workers[stem] += 1
             number = self._unnamed_workers[stem]
-            name = stem if number == 1 else f"{stem}-{number}"
-        self.workers[name] = WorkerProcess(self, name, queue, opts, work)
-        return self.workers[name]
+            if (name := stem if number == 1 else f"{stem}-{number}") not in self.workers:
+                return name
 
     def queue_watchers(self, backend: Backend) -> tuple[Marker, StallWatch]:
         if backend not in self._watchers:
@@ -95,17 +105,19 @@ class World:
             backend.on_lock_extended = partial(self._lock_extended, backend)
         return self._watchers[backend]
 
-    def replace_worker(self, name: str) -> WorkerProcess:
+    def replace_worker(self, name: str) -> Process:
         old = self.workers[name]
         self.replaced_workers.append(old)
-        self.workers[name] = WorkerProcess(self, name, old.backend.name, old.opts, old.work)
+        self.workers[name] = old.successor()
         return self.workers[name]
 
     def cut_network(self, duration: int) -> None:
+        if self.app is not None:
+            raise InputError("flowsim does not model an outage for an application. Leave it out.")
         self.network.cut(duration)
         self.note_fault("redis", "outage", self.network.reconnects_at)
         for worker in self.workers.values():
-            if worker.alive:
+            if worker.alive and isinstance(worker, WorkerProcess):
                 worker.lose_touch()
         for marker, _ in self._watchers.values():
             marker.interrupt(self.network.reconnects_at)
@@ -145,7 +157,7 @@ class World:
 
         Returns True, at once, when `done()` holds.
         """
-        if self._closed:
+        if self.is_closed:
             raise InputError("this simulation is closed. Make a new one.")
         if self._running:
             raise InputError("a processor cannot run the simulation. Await asyncio.sleep instead.")
@@ -155,7 +167,7 @@ class World:
         last = min(horizon, _END_OF_TIME)
         progress = showing_progress(self.connection) if self._progress else nullcontext()
         try:
-            with collecting_rarely(), progress:
+            with collecting_rarely(), progress, self._with_app():
                 while clock.pending and guard.verdict is None:
                     if not clock.step(last):
                         if horizon == inf:
@@ -168,13 +180,19 @@ class World:
         return False
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            for worker in self.workers.values():
-                worker.alive = False
-            if self.loop_in_use:
-                self.loop_in_use.close()
+        if not self.is_closed:
+            self.is_closed = True
+            with self._with_app():
+                if self.app is not None:
+                    self.app.close()
+                for worker in self.workers.values():
+                    worker.alive = False
+                if self.loop_in_use:
+                    self.loop_in_use.close(self.app.release_connections if self.app else None)
             self.connection.engine.close()
+
+    def _with_app(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.app is None else self.app.running()
 
     async def _round_trip(self) -> None:
         await asyncio.sleep(self.network.latency / 1000)  # even 0 lets other tasks run
@@ -186,14 +204,18 @@ class World:
         if self._horizon < inf:
             self.guard.note_progress()  # the run is getting nearer to its end
 
-    def _async_code_woke(self, generation: int) -> None:
+    def _async_code_woke(self, owner: Owner | None, generation: int) -> None:
         self.connection.tracker.generation = generation
-        if generation:
-            self.guard.step(None)
+        if isinstance(owner, Process):
+            if generation:
+                self.guard.step(None)
+        elif owner is not None:
+            owner.woke()
 
     def _lock_extended(self, backend: Backend, job_id: str, duration: int) -> None:
         job = backend.trace.jobs[job_id]
         worker = self.workers[job.worker or ""]
-        for attempt in worker.attempts:
-            if attempt.lease.job is job and attempt.lease.start == job.starts:
-                worker.locks.extended(attempt.lease, duration)
+        if isinstance(worker, WorkerProcess):
+            for attempt in worker.attempts:
+                if attempt.lease.job is job and attempt.lease.start == job.starts:
+                    worker.locks.extended(attempt.lease, duration)

@@ -15,7 +15,7 @@ from joblib.parallel import LokyBackend, get_active_backend
 from flowsim.client.codec import Json
 from flowsim.client.options import PositiveCount
 from flowsim.errors import InputError
-from flowsim.scenario.running import Options, check_option_names, staged
+from flowsim.scenario.running import Options, attached, check_option_names, staged
 from flowsim.simulation.progress import progress_bar
 from flowsim.simulation.simulation import Simulation
 from flowsim.validation import validate
@@ -53,16 +53,21 @@ class Setup:
     def __init__(self, options: Options, check: Callable[..., object] | None = None) -> None:
         check_option_names(options)
         processors = dict(options.get("processors") or {})
-        self.processed_queues = list(processors)
-        self._code = freeze([*processors.values(), check], (processors, check))
-        self._options: Options = {**options, "seed": None, "processors": None}
+        self.attached, app = attached(options), options.get("app")
+        self._code = freeze([*processors.values(), app, check], (processors, app, check))
+        self._options: Options = {**options, "seed": None, "processors": None, "app": None}
 
     def stage(
         self, scenario: Json, engine: str | None = None, progress: bool = False
     ) -> tuple[Simulation, Any]:
         """The simulation, and the check that shares its processors' variables."""
-        processors, check = pickle.loads(self._code)
-        options: Options = {**self._options, "processors": processors, "progress": progress}
+        processors, app, check = pickle.loads(self._code)
+        options: Options = {
+            **self._options,
+            "processors": processors,
+            "app": app,
+            "progress": progress,
+        }
         return staged(scenario, {**options, "engine": engine} if engine else options), check
 
 

@@ -72,7 +72,7 @@ def compare(
     `children` are globs for names or jobIds. By default they are the children that a behavior
     fails, or all if there are none. With `fail`, they fail on every attempt.
     """
-    valid = read_scenario(scenario, list(options.get("processors") or ()))
+    valid = read_scenario(scenario, options)
     valid.pop("expect", None)
     nodes = choose_children(valid, [children] if isinstance(children, str) else children)
     if fail:

@@ -45,6 +45,7 @@ REMEDIES = {
     "slow-removal": (
         "Remove the children one at a time, newest first, or split the flow into smaller ones."
     ),
+    "socket-timeout": "Set socket_timeout to None, or above 10, in the connection's options.",
     "too-deep": "Add the flow in parts, each with the last job of the one before as its `parent`.",
     "leftovers": (
         "Set removeOnComplete and removeOnFail on the children too, or remove the root with"

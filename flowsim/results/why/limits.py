@@ -22,6 +22,7 @@ def blocking_time(commands: int, scanned: int) -> float:
 
 def find_limits(history: History, findings: Findings) -> None:
     _slow_removals(history, findings)
+    _socket_timeouts(history, findings)
     if len(history.jobs) > _DEEPEST_KNOWN_TO_WORK:
         _deep_flows(history, findings)
 
@@ -38,6 +39,18 @@ def _slow_removals(history: History, findings: Findings) -> None:
     for removal in sorted(history.record.removals, key=lambda removal: -removal.scanned):
         if blocking_time(0, removal.scanned) > _LONG_BLOCK:
             findings.add("slow-removal", None, removal.parent, partial(message, removal))
+
+
+def _socket_timeouts(history: History, findings: Findings) -> None:
+    def message(read: str, limit: float) -> str:
+        return (
+            f"A blocking read ({read}) outlasted its connection's socket_timeout of"
+            f" {limit:g}s. On a real Redis, redis-py then reconnects after a pause of up to"
+            " 20s, in which an idle worker sees no job. flowsim leaves that pause out."
+        )
+
+    for pair in history.record.socket_timeouts.items():
+        findings.add("socket-timeout", None, None, partial(message, *pair))
 
 
 def _deep_flows(history: History, findings: Findings) -> None:

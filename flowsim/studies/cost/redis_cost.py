@@ -141,7 +141,11 @@ def redis_cost(scenario: Source, **options: Unpack[Options]) -> RedisCost:
     setup, engine = Setup(options), options.get("engine", "memory")
     if engine == "fakeredis":
         raise InputError("fakeredis has no cost to measure. Choose memory, redis or a URL.")
-    valid = read_scenario(scenario, setup.processed_queues)
+    if setup.attached.has_app:
+        raise InputError(
+            "flowsim does not count an application's cost. Describe its flows instead."
+        )
+    valid = read_scenario(scenario, options)
     valid.pop("expect", None)
     if (seed := options.get("seed")) is not None:
         valid["seed"] = seed

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowsim.client.codec import Json
 from flowsim.markup import clipped, html_block, html_text, printable
-from flowsim.results.export import replacing
 from flowsim.results.result import Result
 from flowsim.scenario.copies import templates_in
-from flowsim.scenario.writing import scenario_text
+from flowsim.scenario.writing import save_scenario
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -41,10 +40,7 @@ class Find:
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a plain scenario, in YAML or else JSON, that replays this run."""
-        path = Path(path)
-        text = scenario_text(self.scenario, path.suffix == ".json", self._how_to_attach)
-        with replacing(path, overwrite) as unfinished:
-            unfinished.write_text(text, "utf-8")
+        save_scenario(self.scenario, Path(path), overwrite)
 
 
 class Stage(NamedTuple):

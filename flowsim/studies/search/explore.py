@@ -1,7 +1,7 @@
 """The search itself."""
 
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal, Unpack, get_args
@@ -15,6 +15,7 @@ from flowsim.results.expectations import NOT_STUCK
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, read_scenario
+from flowsim.simulation.simulation import App
 from flowsim.studies.parallel import Setup, run_all
 from flowsim.studies.search.exploration import Exploration, Find, Stage
 from flowsim.studies.search.plan import Plan, kinds_of_job
@@ -29,7 +30,7 @@ _MOST_FINDS = 5
 
 
 def explore(
-    scenario: Source,
+    scenario: Source | App,
     check: Callable[[Result], object] | None = None,
     *,
     may_fail: str | Sequence[str] = (),
@@ -42,20 +43,22 @@ def explore(
     """Look for a run that breaks `expect`, `check`, or else "no flow ends stuck", and shrink it.
 
     `check(result)` fails by returning false or by raising AssertionError. `may_fail` are globs
-    for the ids or names of jobs that may fail; by default, all children.
+    for the ids or names of jobs that may fail; by default, all children. `scenario` may be the
+    `main` of an application.
     """
     vary = validate(list[Vary], [vary] if isinstance(vary, str) else list(vary), "vary")
     validate(Count, max_faults, "max_faults")
     validate(PositiveCount, max_runs, "max_runs")
-    processors = dict(options.get("processors") or {})
-    valid = read_scenario(scenario, list(processors))
+    if callable(scenario):
+        options["app"], scenario = scenario, {}
+    valid = read_scenario(scenario, options)
     if (seed := options.get("seed")) is not None:
         valid["seed"] = seed
     valid = written_out(valid)
     trials = Trials(flatten(valid), Setup(options, check))
     search = _Search(trials, valid, max_runs, processes, options.get("progress", True))
     search.run([may_fail] if isinstance(may_fail, str) else may_fail, vary, max_faults)
-    return search.conclude(processors, check)
+    return search.conclude(options, check)
 
 
 class _Search:
@@ -89,7 +92,8 @@ class _Search:
         history = result._history
         kinds = kinds_of_job(self._scenario, history, _fallible(history, may_fail))
         self._jobs, self._kinds = len(history.jobs), len(kinds)
-        plan = Plan(kinds, vary, result.end_time)
+        # Another seed would give an application's jobs other ids, which faults would miss.
+        plan = Plan(kinds, vary, result.end_time, keeps_seed=self._trials.setup.attached.has_app)
         singles = list(plan.singles) if max_faults else []
         verdicts = self._stage("single faults", (Variation((fault,)) for fault in singles))
         harmless = []
@@ -123,22 +127,21 @@ class _Search:
         if verdict.way is not None:
             self._ways.setdefault(verdict.way, variation)
 
-    def conclude(self, processors: Mapping[str, Any], check: object) -> Exploration:
+    def conclude(self, options: Options, check: object) -> Exploration:
         finds = []
         for way, variation in islice(self._ways.items(), _MOST_FINDS):
-            shrinker = Shrinker(self._trials, self._scenario, variation, way, list(processors))
+            shrinker = Shrinker(self._trials, self._scenario, variation, way)
             with suppress(KeyboardInterrupt):
                 if not self._stopped_by:
                     shrinker.shrink()
             scenario = varied(shrinker.scenario, shrinker.variation)
             verdict, result = self._trials.run(scenario)
             faults = shrinker.variation.describe()
-            scenario["description"] = (
-                f"Found by a search: {'; '.join(faults) or 'no fault needed'}."
-            )
+            attach = _how_to_attach(options, way)
+            title = f"Found by a search: {'; '.join(faults) or 'no fault needed'}."
+            scenario["description"] = f"{title}\n{attach}".strip()
             if "expect" not in scenario and check is None:
                 scenario["expect"] = {"outcome": NOT_STUCK}
-            attach = _how_to_attach(processors, way)
             finds.append(Find(verdict.problem or "", faults, scenario, result, attach))
         finds.sort(key=lambda find: (len(find.faults), find.size))
         more = len(self._ways) - len(finds)
@@ -160,20 +163,24 @@ def _fallible(history: History, patterns: Sequence[str]) -> Callable[[int], bool
     return chosen.__contains__
 
 
-def _how_to_attach(processors: Mapping[str, Any], way: Way) -> str:
-    def option(queue: str, function: Any) -> str:
+def _how_to_attach(options: Options, way: Way) -> str:
+    def place(function: Any) -> str:
         module, name = (getattr(function, key, "") for key in ("__module__", "__qualname__"))
         is_importable = module != "__main__" and name.isidentifier()
-        return "--processor " + shlex.quote(
-            f"{queue}={f'{module}:{name}' if is_importable else 'FILE.py:FUNCTION'}"
-        )
+        return f"{module}:{name}" if is_importable else "FILE.py:FUNCTION"
 
     words = []
-    if processors:
-        options = " ".join(option(*pair) for pair in processors.items())
+    if app := options.get("app"):
         words.append(
-            f"To replay this, attach the processors: flowsim run FILE {options}; or in Python,"
-            " processors=; or in pytest, the hook pytest_flowsim_processors."
+            f"To replay this, attach the application: flowsim run FILE --app {place(app)}; or in"
+            " Python, flowsim.run_app(main, FILE)."
+        )
+    if processors := options.get("processors"):
+        pairs = (shlex.quote(f"{queue}={place(each)}") for queue, each in processors.items())
+        words.append(
+            f"To replay this, attach the processors: flowsim run FILE --processor"
+            f" {' --processor '.join(pairs)}; or in Python, processors=; or in pytest, the hook"
+            " pytest_flowsim_processors."
         )
     if way.broke[0] == "check":
         words.append("A file cannot hold the Python check, so call that on the replay's result.")

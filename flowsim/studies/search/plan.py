@@ -61,7 +61,8 @@ def kinds_of_job(scenario: Json, history: History, may_fail: Callable[[int], boo
             changes = list(history.changes(index))
             moments = ["active", "finishing", *(row[3] for row in changes if row[2] == "active")]
             times = [row[0] for row in changes if "active" in row[2:4]]
-            attempts = options.get((job.queue_key, job.id), {}).get("attempts", 0)
+            # A job that code added may have attempts that the scenario does not show.
+            attempts = options.get((job.queue_key, job.id), {"attempts": 2}).get("attempts", 0)
             run_time = times[1] - times[0] if len(times) > 1 else 0
             kinds[place] = Kind(
                 [], attempts, may_fail(index), list(dict.fromkeys(moments)), run_time
@@ -72,7 +73,10 @@ def kinds_of_job(scenario: Json, history: History, may_fail: Callable[[int], boo
 
 
 class Plan:
-    def __init__(self, kinds: list[Kind], vary: Collection[str], end_time: int) -> None:
+    def __init__(
+        self, kinds: list[Kind], vary: Collection[str], end_time: int, keeps_seed: bool
+    ) -> None:
+        self._keeps_seed = keeps_seed
         self._vary = vary
         self._longest = end_time + 1000  # so that the job outlasts all others
         # Each fault, on the first job of its kind.
@@ -124,8 +128,5 @@ class Plan:
                 if can_combine([*faults, fault]):
                     faults.append(fault)
             shuffle = chance.randrange(10**6) if "order" in self._vary else None
-            yield Variation(
-                tuple(faults),
-                shuffle,
-                chance.randrange(10**6) if "durations" in self._vary else None,
-            )
+            reseeds = "durations" in self._vary and not (faults and self._keeps_seed)
+            yield Variation(tuple(faults), shuffle, chance.randrange(10**6) if reseeds else None)

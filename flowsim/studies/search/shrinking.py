@@ -33,14 +33,12 @@ def _fewest(items: Sequence[T], will_do: Callable[[list[T]], bool]) -> list[T]:
 
 
 class Shrinker:
-    def __init__(
-        self, trials: Trials, scenario: Json, variation: Variation, way: Way, processed: list[str]
-    ) -> None:
+    def __init__(self, trials: Trials, scenario: Json, variation: Variation, way: Way) -> None:
         self.scenario = dict(scenario)
         self.variation = variation
         self._trials = trials
         self._way = way
-        self._processed = processed
+        self._attached = trials.setup.attached
         self._tries = 0
         if "expect" in scenario:  # the other parts may name jobs that are in the way
             self.scenario["expect"] = only_clause(scenario["expect"], way.broke)
@@ -65,7 +63,7 @@ class Shrinker:
         scenario = {**self.scenario, **changes}
         variation = self.variation if variation is None else variation
         try:
-            valid = check_scenario(varied(scenario, variation), self._processed)
+            valid = check_scenario(varied(scenario, variation), self._attached)
             if self._trials.run(valid)[0].way != self._way:
                 return False
             if changes and variation != Variation() and self._trials.run(scenario)[0].way:
@@ -129,7 +127,7 @@ class Shrinker:
         if (result := self.result()) is None:
             return
         jobs, behaviors = result._record.jobs, Behaviors(self.scenario["behaviors"])
-        queues = {job.queue for job in jobs} | set(self._processed)
+        queues = {job.queue for job in jobs} | set(self._attached.processed_queues)
         used = {id(behaviors.match(job.name, job.queue, job.id)) for job in jobs}
         self._try({"workers": [w for w in self.scenario["workers"] if w["queueName"] in queues]})
         self._try({"behaviors": [b for b in self.scenario["behaviors"] if id(b) in used]})

@@ -58,7 +58,7 @@ def fewest_workers(
     limit: int = validate(Time, deadline, "deadline")
     share, seeds = validate(Share, share, "share"), validate(PositiveCount, seeds, "seeds")
     setup, parameter = Setup(options), f"workers@{queue}" if queue else "workers"
-    valid = read_scenario(scenario, setup.processed_queues)
+    valid = read_scenario(scenario, options)
     entries = worker_entries(valid, queue or "")
     queues = {entry["queueName"] for entry in entries}
     most = (MAX_WORKERS - sum(each.get("count", 1) for each in valid["workers"])) // len(entries)

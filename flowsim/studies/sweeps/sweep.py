@@ -44,10 +44,7 @@ def sweep(
             f"that makes over {MAX_RUNS:,} runs, the limit. Use fewer values or seeds."
         )
     setup = Setup(options)
-    if callable(scenario):
-        build = scenario
-    else:
-        build = partial(varied, read_scenario(scenario, setup.processed_queues))
+    build = scenario if callable(scenario) else partial(varied, read_scenario(scenario, options))
     choices = [dict(zip(ranges, values, strict=True)) for values in product(*ranges.values())]
     return run_variants(build, choices, setup, seeds, processes, options)
 
@@ -72,7 +69,7 @@ def run_variants(
     scenarios = []
     for choice in choices:
         try:
-            scenarios.append(check_scenario(build(**choice), setup.processed_queues))
+            scenarios.append(check_scenario(build(**choice), setup.attached))
         except InputError as error:
             named = ", ".join(f"{name}={brief(value)}" for name, value in choice.items())
             raise InputError(f"with {named}: {error}" if named else str(error)) from None

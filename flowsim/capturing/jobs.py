@@ -1,0 +1,149 @@
+"""What one live job becomes in a scenario: a node, and a behavior."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median_low
+
+from flowsim.capturing.reader import LiveJob, LiveQueue
+from flowsim.client.backoff import BUILT_IN
+from flowsim.client.codec import POLICIES, Json, from_json, lengthen
+from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.options import DefaultJobOptions, JobOptions
+from flowsim.client.refusals import check_job_id
+from flowsim.errors import BullMQError, InputError
+from flowsim.globs import literally
+from flowsim.record import FINISHED
+from flowsim.validation import validate
+
+# These are given in other ways, or have no effect once a job is in its flow.
+_NOT_COPIED = ("jobId", "parent", "timestamp", "deduplication", "sizeLimit", *POLICIES)
+_LOST_CHILD = "the child was deleted from Redis"
+
+
+class Assumptions(Counter[str]):
+    """Sentences, each with the number of jobs that it is about, or 0."""
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{text} ({count:,} job{'s' * (count > 1)})" if count else text
+            for text, count in self.items()
+        ]
+
+
+def run_time(job: LiveJob) -> int | None:
+    if job.state not in FINISHED or "processedOn" not in job.fields:
+        return None
+    return max(job.number("finishedOn") - job.number("processedOn"), 0)
+
+
+def is_failed_by_a_child(job: LiveJob) -> bool:
+    reason = job.fields.get("failedReason", "")
+    return job.state == "failed" and any(reason == f"child {c.key} failed" for c in job.children)
+
+
+class Translator:
+    def __init__(self, jobs: Sequence[LiveJob], assumed: Assumptions) -> None:
+        self._assumed = assumed
+        self.ids = {job: self._usable_id(job) for job in jobs}
+        self._opts = {job: self._options(job) for job in jobs}
+        times: dict[LiveQueue, list[int]] = {}
+        for job in jobs:
+            if (time := run_time(job)) is not None and not is_failed_by_a_child(job):
+                times.setdefault(job.queue, []).append(time)
+        self._typical = {queue: median_low(each) for queue, each in times.items()}
+
+    def node(self, job: LiveJob, children: list[Json]) -> Json:
+        node: Json = {"name": job.fields.get("name", "removed"), "queueName": job.queue.name}
+        if job.queue.prefix != DEFAULT_PREFIX:
+            node["prefix"] = job.queue.prefix
+        if job.fields.get("data", "{}") != "{}":
+            node["data"] = from_json(job.fields["data"])
+        return {**node, "opts": {"jobId": self.ids[job], **self._opts[job]}, "children": children}
+
+    def failures(self, job: LiveJob) -> int:
+        """How many attempts fail in the replay."""
+        if job.state == "removed":
+            return int(job.listed_in != "processed")
+        made, allowed = job.number("atm", "attemptsMade"), self._opts[job].get("attempts") or 1
+        if job.state == "failed":
+            return allowed if made >= allowed else 1
+        return max(min(made - (job.state == "completed"), allowed - 1), 0)
+
+    def starts(self, job: LiveJob) -> int:
+        """How often a worker takes it in the replay, up to the moment of capture."""
+        if is_failed_by_a_child(job):
+            return 1
+        has_ended_well = job.state == "completed" or job.listed_in == "processed"
+        return self.failures(job) + (has_ended_well or job.state == "active")
+
+    def behavior(self, job: LiveJob) -> Json:
+        match = {"jobId": literally(self.ids[job]), "queueName": literally(job.queue.name)}
+        if is_failed_by_a_child(job):
+            return {"match": match}
+        if (duration := run_time(job)) is None:
+            self._assumed["A job with no recorded duration takes the median of its queue"] += 1
+            duration = self._typical.get(job.queue, 0)
+        behavior: Json = {"match": match, "duration": duration}
+        if failures := self.failures(job):
+            behavior |= self._failure(job, failures)
+        if job.number("stc"):
+            self._assumed["Stalls are left out; add a crash to see one"] += 1
+        value = job.fields.get("returnvalue") or (job.listed_in == "processed" and job.listed_with)
+        if value and value != "null":
+            behavior["returns"] = from_json(value)
+        return behavior
+
+    def _failure(self, job: LiveJob, failures: int) -> Json:
+        made, allowed = job.number("atm", "attemptsMade"), self._opts[job].get("attempts") or 1
+        reason = job.fields.get("failedReason") or job.listed_with
+        lost = _LOST_CHILD if job.listed_in == "dependencies" and not job.fields else None
+        failure = {"fail": reason or lost or "failed for a reason that is gone"}
+        if made > 1 or job.state not in ("failed", "removed"):
+            self._assumed["Earlier attempts took as long as the last, and had the last error"] += 1
+        if made > allowed:
+            self._assumed["Retries by an operator are left out"] += 1
+        if job.state == "failed":
+            self._assumed["A failed job succeeds if you retry it (see `failAttempts`)"] += 1
+        ended_early = {"unrecoverable": True} if job.state == "failed" and made < allowed else {}
+        return {**failure, "failAttempts": failures, **ended_early}
+
+    def _usable_id(self, job: LiveJob) -> str:
+        try:
+            check_job_id(validate(JobOptions, {"jobId": job.id})["jobId"])
+        except (BullMQError, InputError):
+            self._assumed["An id that a flow cannot be given has `job-` put before it"] += 1
+            return f"job-{job.id.replace(':', '-')}"
+        return job.id
+
+    def _options(self, job: LiveJob) -> Json:
+        if job.state == "removed":
+            return self._options_of_removed(job)
+        opts: Json = {}
+        stored = {**lengthen(job.json("opts")), "priority": job.number("priority")}
+        for name, value in stored.items():
+            if (
+                name in _NOT_COPIED
+                or value is None
+                or (value == 0 and name in ("attempts", "delay", "priority"))
+            ):
+                continue
+            if name == "backoff" and isinstance(value, dict) and value.get("type") not in BUILT_IN:
+                self._assumed["A custom backoff is fixed"] += 1
+                value = {"type": "fixed", "delay": value.get("delay") or 0}
+            try:
+                opts |= validate(DefaultJobOptions, {name: value})
+            except InputError:
+                self._assumed[f"The option {name!r} has no bearing, and is left out"] += 1
+        flags = job.json("parent")
+        policies = [name for name, flag in POLICIES.items() if flags.get(flag) or stored.get(name)]
+        return opts | dict.fromkeys(policies[:1], True)
+
+    def _options_of_removed(self, job: LiveJob) -> Json:
+        if job.listed_in == "dependencies":
+            self._assumed["A pending child that is gone from Redis fails with no policy"] += 1
+            return {}
+        self._assumed["A removed child is named `removed`, and had no children or retries"] += 1
+        if job.listed_in == "processed":
+            return {"removeOnComplete": True}
+        policy = "ignoreDependencyOnFailure" if job.listed_in == "failed" else "failParentOnFailure"
+        return {"removeOnFail": True, policy: True}

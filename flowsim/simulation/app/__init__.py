@@ -1,0 +1,1 @@
+"""Runs an application of the official Python client, unmodified, in a simulation."""

@@ -1,0 +1,184 @@
+"""Expected values are from arithmetic, probability and queueing theory."""
+
+import math
+import os
+import random
+import signal
+
+import joblib
+import pandas as pd
+import pytest
+from helpers import ROOT
+from matplotlib.figure import Figure
+from test_cli import flowsim_command
+
+import flowsim
+from flowsim import trees
+from flowsim.studies.sweeps import intervals
+
+IMPORT = ROOT / "scenarios" / "import.flow.yaml"
+
+
+def fan_out(count=12, flows=1, **behavior):
+    leaf = {"name": "leaf", "queueName": "q", "count": count}
+    return {
+        "flows": [
+            {"name": "root", "queueName": "top", "children": [leaf], "count": flows, "every": "1h"}
+        ],
+        "workers": [{"queueName": "q"}, {"queueName": "top"}],
+        "behaviors": [{"match": {"name": "leaf"}, "duration": 100, **behavior}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("flow", "jobs", "depth", "leaves"),
+    [
+        (trees.wide(50), 51, 1, 50),
+        (trees.chain(3000), 3000, 2999, 1),
+        (trees.chain(1), 1, 0, 0),
+        (trees.balanced(3, 4), 121, 4, 81),
+    ],
+    ids=["wide", "chain", "one", "balanced"],
+)
+def test_trees(flow, jobs, depth, leaves):
+    table = flowsim.run({"flows": [flow], "workers": [{"queueName": "work"}]}).jobs
+    assert (len(table), table.depth.max(), sum(table.name == "leaf")) == (jobs, depth, leaves)
+
+
+def test_random_trees(sim):
+    assert trees.random(50, 1) == trees.random(50, 1) != trees.random(50, 2)
+    sim.add_flow(trees.random(2000, opts={"failParentOnFailure": True}))
+    jobs = sim.result().jobs
+    # In a random recursive tree, half the nodes are leaves and the mean depth is H(n) - 1.
+    assert sum(jobs.name == "leaf") == pytest.approx(1000, abs=60)
+    assert jobs.depth.mean() == pytest.approx(math.log(2000) + 0.577 - 1, abs=1.8)
+    assert jobs.policy.isna().sum() == 1
+    with pytest.raises(flowsim.InputError, match="over 5,000,000 jobs"):
+        trees.balanced(10, 10**9)
+
+
+def test_width_workers_and_concurrency():
+    vary = {"width": [12, 25], "workers@q": [1, 3], "concurrency": [1, 2]}
+    for row in flowsim.sweep(fan_out(), vary, seeds=1).table.to_dict("records"):
+        slots = row["workers@q"] * row["concurrency"]
+        end = math.ceil(row["width"] / slots) * 100
+        assert (row["end_time"], row["latency_p95"]) == (end, end)
+        assert row["throughput"] == pytest.approx(1000 * (row["width"] + 1) / end)
+        all_slots = slots + row["concurrency"]
+        assert row["utilisation"] == pytest.approx(row["width"] * 100 / (all_slots * end))
+
+
+def test_depth_limiter_paths_and_functions():
+    def ends(scenario, vary):
+        return list(flowsim.sweep(scenario, vary, seeds=1).table.end_time)
+
+    def chain(links):
+        return {"flows": [trees.chain(links, queue="q")], "workers": [{"queueName": "q"}]} | {
+            "behaviors": [{"duration": 7}]
+        }
+
+    assert ends(fan_out(1), {"depth@leaf": [1, 5]}) == [100, 500]
+    assert ends(fan_out(), {"limiter@q": [None, "2/s"]}) == [1200, 5200]
+    assert ends(fan_out(), {"behaviors[0].duration": [10, "1s"]}) == [120, 12_000]
+    assert ends(chain, {"links": range(2, 4)}) == [14, 21]
+
+
+def test_failure_rates_and_policies_share_their_draws():
+    vary = {"policy": ["default", "failParentOnFailure"], "failure_rate": [0.05, 0.2]}
+    found = flowsim.sweep(fan_out(5, flows=10), vary, seeds=30)
+    default, failing = (found.table[found.table.policy == name] for name in vary["policy"])
+    assert list(default.stuck) == list(failing.failed)
+    for row in default.itertuples():
+        assert row.stuck_low < 1 - (1 - row.failure_rate) ** 5 < row.stuck_high
+    by_rate = found.runs.query("policy == 'default'").groupby("failure_rate").stuck
+    assert all(map(float.__le__, *(list(shares) for _, shares in by_rate)))
+    ax = found.plot("stuck", ax=Figure().add_subplot())
+    assert list(ax.lines[0].get_ydata()) == [default.stuck.iloc[0], 0]
+
+
+def test_intervals_cover_the_truth_even_when_the_flows_of_a_run_go_together():
+    chance, covered = random.Random(1), [0, 0, 0]
+    for _ in range(200):
+        # Each value is normal with variance 2, half of which is shared within its run.
+        shifts = [chance.gauss(10) for _ in range(30)]
+        runs = [[shift + chance.gauss() for _ in range(20)] for shift in shifts]
+        above = [sum(value > 10 for value in run) for run in runs]
+        found = intervals.mean(shifts), intervals.share(above, [20] * 30)
+        found += (intervals.percentile(runs, 0.5),)
+        for number, (truth, estimate) in enumerate(zip((10, 0.5, 10), found, strict=True)):
+            covered[number] += estimate.low <= truth <= estimate.high
+    assert all(182 <= count < 200 for count in covered), covered
+
+
+def test_fewest_workers():
+    # 100 jobs of 100 ms in ten rounds take ten workers; nine need twelve rounds.
+    answer = flowsim.fewest_workers(fan_out(100), "1s", queue="q", seeds=2)
+    assert answer.workers == 10
+    assert "With 9, 0% are on time" in repr(answer)
+    too_soon = flowsim.fewest_workers(fan_out(20), 99, queue="q", seeds=2)
+    assert (too_soon.workers, "The best deadline is 100ms" in repr(too_soon)) == (None, True)
+    lost = flowsim.fewest_workers(fan_out(failRate=0.2), "1h", seeds=10)
+    assert (lost.workers, "has no failure policy" in repr(lost)) == (None, True)
+
+
+def test_the_same_on_any_number_of_processes_and_on_dask():
+    from distributed import Client, LocalCluster
+
+    def runs(**options):
+        return flowsim.sweep(IMPORT, {"width": [2, 5]}, seeds=4, **options).runs
+
+    alone = runs(processes=1)
+    assert alone.end_time.nunique() >= 4
+    pd.testing.assert_frame_equal(runs(processes=2), alone)
+    local = {"host": "127.0.0.1", "dashboard_address": None, "processes": False}
+    with LocalCluster(n_workers=2, **local) as cluster, Client(cluster) as client:
+        with joblib.parallel_config(backend="dask"):
+            pd.testing.assert_frame_equal(runs(), alone)
+        assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) > 0
+
+
+def test_an_error_or_ctrl_c_keeps_the_finished_runs():
+    def breaks_on_the_third(job):
+        assert len(job.getChildrenValues()) != 3, "unlucky"
+
+    def interrupts_the_third(job):
+        if len(job.getChildrenValues()) == 3:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def sweep(processor):
+        options = {"seeds": 1, "processes": 1, "processors": {"top": processor}}
+        return flowsim.sweep(fan_out(), {"width": [1, 2, 3, 4]}, **options)
+
+    broken = sweep(breaks_on_the_third)
+    assert list(broken.table.runs) == [1, 1, 0, 1]
+    assert list(broken.runs.error.dropna()) == ["AssertionError: unlucky"]
+    stopped = sweep(interrupts_the_third)
+    assert (list(stopped.runs.end_time), stopped.stopped_by) == ([100, 200], "Interrupted.")
+
+
+@pytest.mark.parametrize(
+    ("vary", "message"),
+    [
+        ({"widht": [1]}, "Did you mean 'width'"),
+        ({"depth": [1]}, "`chain`, which no child has"),
+        ({"workers": [1, -1]}, r"with workers=-1: workers\[0\].count"),
+        ({"workers@qq": [1]}, "no worker serves 'qq'"),
+        ({"policy": ["failParent"]}, "Did you mean 'failParentOnFailure'"),
+        ({"flows[3].at": [1]}, "no '3' in a list of 1"),
+        ({"width": 3}, "give a list"),
+        ({"width": range(2000), "workers": range(2000)}, "over 1,000,000 runs"),
+    ],
+)
+def test_bad_parameters(vary, message):
+    with pytest.raises(flowsim.InputError, match=message):
+        flowsim.sweep(fan_out(), vary)
+
+
+def test_the_commands(tmp_path):
+    files = ["--csv", tmp_path / "t.csv", "-o", tmp_path / "f.png"]
+    sweep = ["sweep", IMPORT, "--vary", "limiter@shards=none,5/s", "--seeds=2", *files]
+    assert flowsim_command(*sweep).returncode == 0
+    assert list(pd.read_csv(tmp_path / "t.csv")["limiter@shards"]) == ["none", "5/s"]
+    assert "exists" in flowsim_command(*sweep).stderr
+    hopeless = flowsim_command("fewest-workers", IMPORT, "--deadline=400", "--seeds=2")
+    assert (hopeless.returncode, "No number of workers" in hopeless.stdout) == (1, True)
