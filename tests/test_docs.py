@@ -47,6 +47,12 @@ def test_commands(commands):
     assert subprocess.run(["sh", "-ec", commands], check=False).returncode == 0
 
 
+@pytest.mark.parametrize("code", blocks("python"))
+def test_tests(code, pytester):
+    pytester.makepyfile(code)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
 @pytest.mark.parametrize("text", blocks("yaml"))
 def test_scenarios(text, tmp_path):
     (tmp_path / "s.yaml").write_text(text, "utf-8")

@@ -168,6 +168,12 @@ def test_causes_are_apart_and_the_same_for_any_number_of_processes():
     assert one.failures.equals(two.failures)
 
 
+def test_a_job_that_is_made_slow_may_miss_the_deadline():
+    scenario = {**chain(missing=None), "expect": {"within": 100}}
+    assert not flowsim.explore(scenario, vary=["durations"], max_runs=30)
+    assert flowsim.explore(scenario, vary=["crashes"], max_runs=30)
+
+
 def test_bounds_and_coverage():
     scenario = chain(missing="d")
     assert not flowsim.explore(scenario, may_fail=["b", "c"], max_runs=100)

@@ -112,6 +112,8 @@ class _Search:
     def _stage(self, name: str, variations: Iterable[Variation]) -> dict[int, Verdict]:
         wanted = list(islice(variations, self._runs_left + 1))
         chosen = [] if self._stopped_by else wanted[: self._runs_left]
+        if name == "pairs" and len(chosen) < len(wanted):  # only random runs vary order and seed
+            chosen = chosen[: len(chosen) * 3 // 4]
         label = name if self._progress else None
         batch = run_all(self._trials, chosen, self._jobs, self._processes, label)
         self._stopped_by = self._stopped_by or batch.stopped_by

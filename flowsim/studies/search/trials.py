@@ -35,7 +35,12 @@ class Trials:
     setup: Setup
 
     def __call__(self, variation: Variation) -> Verdict:
-        return self.run(varied(unflatten(self.flat_scenario), variation))[0]
+        scenario = varied(unflatten(self.flat_scenario), variation)
+        is_slowed = any(fault.kind == "duration" for fault in variation.faults)
+        if is_slowed and "within" in (expect := scenario.get("expect", {})):
+            # That a job which is made slow enough misses a deadline is no find.
+            scenario["expect"] = {key: expect[key] for key in expect if key != "within"}
+        return self.run(scenario)[0]
 
     def run(self, scenario: Json) -> tuple[Verdict, Result | None]:
         simulation, check = self.setup.stage(scenario)
