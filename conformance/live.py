@@ -141,7 +141,8 @@ def check(source, bullmq=None, tries=5):
     """The differences, if real BullMQ differs each time: a busy machine can upset one run."""
     for _ in range(tries):
         real, simulated = play(source, bullmq)
-        found = differences(real, simulated, slack=lambda time: 60 + 0.03 * time)
+        base = 60 + 2 * len(real["jobs"])  # real jobs take time even when they do nothing
+        found = differences(real, simulated, slack=lambda time, base=base: base + 0.03 * time)
         if not found:
             break
     return found

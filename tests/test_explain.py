@@ -123,7 +123,7 @@ def test_many_jobs_with_one_cause_are_one_finding(sim):
 def test_a_long_chain_is_shortened():
     flow = job("top", {**job("link", failParentOnFailure=True), "chain": 5000})
     result = flowsim.run({"flows": [flow], "workers": WORKERS, "behaviors": [{"fail": "no"}]})
-    (chain,) = result.explain().findings.chain
+    (chain,) = result.explain().findings.query("flows > 0").chain
     assert chain.startswith("'top' (failed) → 'link-1' (failed)")
     assert chain.endswith(
         "4,995 more → 'link-4998' (failed) → 'link-4999' (failed) → 'link-5000' (failed)"

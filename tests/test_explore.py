@@ -48,7 +48,8 @@ def test_one_leaf_in_200_lacks_a_policy(tmp_path):
     assert_replays(find, tmp_path)
     assert len(found.failures) == 200
     assert list(found.failures.query("outcome == 'stuck'").job_id) == ["leaf137"]
-    assert_clean(flowsim.explore(two_hundred_leaves(careless=None)))
+    mended = flowsim.explore(two_hundred_leaves(careless=None), max_runs=100)
+    assert (bool(mended), mended.exhaustive) == (False, True)
 
 
 def chain(missing):

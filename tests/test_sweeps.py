@@ -130,8 +130,8 @@ def test_the_same_on_any_number_of_processes_and_on_dask():
     alone = runs(processes=1)
     assert alone.end_time.nunique() >= 4
     pd.testing.assert_frame_equal(runs(processes=2), alone)
-    local = {"host": "127.0.0.1", "dashboard_address": None, "processes": False}
-    with LocalCluster(n_workers=2, **local) as cluster, Client(cluster) as client:
+    local = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, processes=False, **local) as cluster, Client(cluster) as client:
         with joblib.parallel_config(backend="dask"):
             pd.testing.assert_frame_equal(runs(), alone)
         assert client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) > 0

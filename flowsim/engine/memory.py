@@ -10,6 +10,7 @@ from flowsim.engine.keyspace import Keyspace
 from flowsim.engine.meter import Meter
 
 COMMANDS = [name for name in vars(Keyspace) if name.isupper()]
+_FREQUENT_READS = frozenset(["HGET", "HGETALL", "HEXISTS", "ZRANGE"])
 _LISTS: dict[Any, str] = {list: "list", tuple: "short list"}
 _KINDS: dict[str, Any] = {
     name: _LISTS.get(get_origin(getattr(Keyspace, name).__annotations__["return"]), "value")
@@ -60,7 +61,8 @@ class MemoryEngine:
         return lua.interpreter(dialect).prepare(script, keys, self._exchange)
 
     def command(self, *command: str | int) -> Reply:
-        self._note_change(str(command[1]))
+        if command[0] not in _FREQUENT_READS:
+            self._note_change(str(command[1]))
         reply = getattr(self._keyspace, str(command[0]))(*command[1:])
         if type(reply) is list or type(reply) is tuple:
             return [None if item is False else item for item in reply]

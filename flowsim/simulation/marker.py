@@ -37,6 +37,10 @@ class Wait:
         self.period = period
         self.wake = wake
 
+    @property
+    def terms(self) -> tuple[int, int, int]:
+        return self.since, self.until, self.period
+
     def next_poll_when_blocked(self, earliest: int) -> int:
         if self.until >= earliest and self.until:
             return min(self.until, next_tick(self.since + LONGEST_BLOCK, LONGEST_BLOCK, earliest))
@@ -59,7 +63,8 @@ class Marker:
         self._backend = backend
         self._trace = backend.trace
         self._blocked: dict[Wait, None] = {}  # longest blocked first, as Redis serves them
-        self._limited: dict[Wait, None] = {}
+        # By `since`, `until` and `period`: many workers meet a limit together.
+        self._limited: dict[tuple[int, int, int], dict[Wait, None]] = {}
         self._review_due = False
         self._poll: Timer | None = None
 
@@ -68,12 +73,15 @@ class Marker:
         self._review_soon()
 
     def sleep_out_limit(self, wait: Wait) -> None:
-        self._limited[wait] = None
+        self._limited.setdefault(wait.terms, {})[wait] = None
         self._review_soon()
 
     def leave(self, wait: Wait) -> None:
         self._blocked.pop(wait, None)
-        self._limited.pop(wait, None)
+        if wait in (alike := self._limited.get(wait.terms, {})):
+            del alike[wait]
+            if not alike:
+                del self._limited[wait.terms]
         self._review_soon()
 
     def interrupt(self, reconnects_at: int) -> None:
@@ -99,7 +107,7 @@ class Marker:
 
     def _wake(self, waits: list[Wait], marker_time: int | None) -> None:
         for wait in waits:
-            if wait in self._blocked or wait in self._limited:
+            if wait in self._blocked or wait in self._limited.get(wait.terms, ()):
                 wait.wake(marker_time)
                 self.leave(wait)  # second, so that the next review follows the worker's fetch
 
@@ -110,7 +118,8 @@ class Marker:
         if not ready and due is None:
             return
         polls = self._blocked_polls(ready, due) if self._blocked else {}
-        for wait in self._limited:
+        for alike in self._limited.values():
+            wait = next(iter(alike))
             if self._backend.limits_changed_at >= wait.since:
                 polls[wait] = wait.next_poll_when_limited(now)
             else:
@@ -118,7 +127,13 @@ class Marker:
         if polls:
             time = min(polls.values())
             waits = [wait for wait in polls if polls[wait] == time]
-            self._poll = self._clock.at(time, lambda: self._wake(waits, None))
+            self._poll = self._clock.at(time, lambda: self._wake(self._with_the_like(waits), None))
+
+    def _with_the_like(self, waits: list[Wait]) -> list[Wait]:
+        groups = (
+            [wait] if wait in self._blocked else self._limited.get(wait.terms, ()) for wait in waits
+        )
+        return [wait for group in groups for wait in group]
 
     def _blocked_polls(self, ready: bool, due: int | None) -> dict[Wait, int]:
         backend, earliest = self._backend, self._clock.now
