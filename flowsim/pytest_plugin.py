@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -189,12 +190,13 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.failed and call.when == "call" and _SIMULATION in item.stash:
-        try:
-            result = item.stash[_SIMULATION].result()
-        except flowsim.InputError:  # the server has gone
-            return report
-        is_told = call.excinfo is not None and "Not as expected" in str(call.excinfo.value)
-        story = "" if is_told else f"{result._story()}\n\n"
-        report.sections.append(("flowsim", story + _replay_and_report(item, result)))
+    if report.failed and call.when == "call" and call.excinfo is not None:
+        error = call.excinfo.value
+        result = getattr(error, "flowsim_result", None)
+        if result is None and _SIMULATION in item.stash:
+            with suppress(flowsim.InputError):  # the server has gone
+                result = item.stash[_SIMULATION].result()
+        if result is not None:
+            story = "" if "Not as expected" in str(error) else f"{result._story()}\n\n"
+            report.sections.append(("flowsim", story + _replay_and_report(item, result)))
     return report

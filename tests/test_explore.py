@@ -175,6 +175,14 @@ def test_a_job_that_is_made_slow_may_miss_the_deadline():
     assert flowsim.explore(scenario, vary=["crashes"], max_runs=30)
 
 
+def test_a_check_that_cannot_fail_is_refused():
+    async def never_awaited(result):
+        raise AssertionError
+
+    with pytest.raises(flowsim.InputError, match="plain function"):
+        flowsim.explore(ORDER, never_awaited)
+
+
 def test_bounds_and_coverage():
     scenario = chain(missing="d")
     assert not flowsim.explore(scenario, may_fail=["b", "c"], max_runs=100)

@@ -84,7 +84,7 @@ def pytest_flowsim_processors(path):
 """
     outcome = project({"a.flow.json": FINE, "b.flow.json": FINE, "conftest.py": hook})()
     outcome.assert_outcomes(passed=1, failed=1)
-    outcome.stdout.fnmatch_lines(["*assert 'x' == 'y'"])
+    outcome.stdout.fnmatch_lines(["*assert 'x' == 'y'", "Timeline*", "Replay: pytest a.flow.json*"])
 
 
 @pytest.mark.asyncio

@@ -275,3 +275,10 @@ def test_a_trigger_acts_before_the_job_can_finish(sim):
     worker = sim.add_worker("q")
     sim.when("*", "active", worker.crash, parent="parent", nth=2)
     assert list(sim.run().jobs.state) == ["waiting-children", "completed", "active", "waiting"]
+
+
+def test_endless_retries_are_stopped():
+    flow = job("x", attempts=10**9, backoff=1000)
+    scenario = {"flows": [flow], "workers": [{"queueName": "q"}], "behaviors": [{"fail": "no"}]}
+    result = flowsim.run({**scenario, "patience": 0.1})
+    assert (result.outcome, len(result.errors) < 4000) == ("unfinished", True)

@@ -165,6 +165,7 @@ def test_an_error_or_ctrl_c_keeps_the_finished_runs():
         ({"workers@qq": [1]}, "no worker serves 'qq'"),
         ({"policy": ["failParent"]}, "Did you mean 'failParentOnFailure'"),
         ({"flows[3].at": [1]}, "no '3' in a list of 1"),
+        ({"failed": [1]}, "a column of the answer"),
         ({"width": 3}, "give a list"),
         ({"width": range(2000), "workers": range(2000)}, "over 1,000,000 runs"),
     ],

@@ -1,7 +1,7 @@
 """The commands that make many runs."""
 
 import sys
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -60,13 +60,11 @@ def compare(
     """Run a scenario under each failure policy, with the same random draws."""
     session = Session(seed, engine, bullmq, processors, progress)
     with session.reporting(file):
+        save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
             comparison = flowsim.compare(file, children or (), fail=fail, **session.options)
         echo(comparison)
-        if figure:
-            from flowsim.results.plots.style import save
-
-            save(comparison.plot, figure, overwrite)
+        save(comparison.plot)
     session.exit()
 
 
@@ -98,12 +96,11 @@ def explore(
     progress: Progress = True,
 ) -> None:
     """Search for a run that breaks `expect`, or else ends stuck. Exits 1 if there is one."""
-    from flowsim.results.export import check_free, write_csv
+    from flowsim.results.export import check_outputs, write_csv
 
     session = Session(seed, engine, bullmq, processors, progress, application)
     with session.reporting(file):
-        for path in filter(None, (save, table)):
-            check_free(path, overwrite)
+        check_outputs(overwrite, save, table)
         kinds: Any = [word.strip() for word in vary.split(",")]
         source, options = session.source(file)
         with redirect_stdout(sys.stderr):
@@ -153,19 +150,15 @@ def sweep(
     progress: Progress = True,
 ) -> None:
     """Run a scenario with each combination of some parameters, over the same seeds."""
-    from flowsim.results.export import check_free, write_csv
+    from flowsim.results.export import check_outputs, write_csv
     from flowsim.studies.sweeps.tables import Metric
     from flowsim.validation import validate
 
     session = Session(seed, engine, bullmq, processors, progress)
     with session.reporting(file):
         chosen = validate(Metric, metric, "--metric")
-        for path in filter(None, (csv, runs)):
-            check_free(path, overwrite)
-        if figure:
-            from flowsim.results.plots.style import check_figure_path, save
-
-            check_figure_path(figure, overwrite)
+        check_outputs(overwrite, csv, runs, figure)
+        save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
             found = flowsim.sweep(
                 file, _ranges(vary or []), seeds=seeds, processes=processes, **session.options
@@ -176,8 +169,7 @@ def sweep(
             write_csv(found.table, csv)
         if runs:
             write_csv(found.runs, runs)
-        if figure:
-            save(partial(found.plot, chosen), figure, overwrite)
+        save(partial(found.plot, chosen))
     session.exit()
 
 
@@ -248,13 +240,12 @@ def bench(
     progress: Progress = True,
 ) -> None:
     """Study size and depth: virtual time, flowsim's own time and memory, and the cost to Redis."""
-    from flowsim.results.export import check_free, write_csv
+    from flowsim.results.export import check_outputs, write_csv
     from flowsim.studies.cost.bench import as_text
 
     session = Session(None, engine, bullmq, None, progress)
     with session.reporting():
-        if csv:
-            check_free(csv, overwrite)
+        check_outputs(overwrite, csv)
         table = flowsim.bench(
             _value(f"[{shapes}]", "--shapes"),
             _value(f"[{sizes}]", "--sizes"),
@@ -266,12 +257,23 @@ def bench(
             progress=progress,
         )
         echo(as_text(table))
-        for problem in table.attrs["missing"]:
+        errors, stopped_by = table.attrs["errors"], table.attrs["stopped_by"]
+        for problem in filter(None, [*errors, stopped_by]):
             complain(problem)
-            session.status = UNMET
+        session.status = _status(errors, stopped_by)
         if csv:
             write_csv(table, csv)
     session.exit()
+
+
+def _figure_writer(path: Path | None, overwrite: bool) -> Callable[[Callable[..., Any]], None]:
+    """Checks the path now, and saves a plot later."""
+    if path is None:
+        return lambda plot: None
+    from flowsim.results.plots.style import check_figure_path, save
+
+    check_figure_path(path, overwrite)
+    return lambda plot: save(plot, path, overwrite)
 
 
 def _status(errors: Sized, stopped_by: str | None) -> int:

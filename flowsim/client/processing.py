@@ -13,6 +13,7 @@ from flowsim.engine.base import Argument, Reply
 from flowsim.record import EPOCH, BlockRow
 
 _MOST_CACHED_OPTIONS = 4096
+_MOST_STACKS = 100  # Node rewrites them all at each failure, which endless retries make slow
 
 
 # The next job, how long the rate limit lasts, and the virtual time of the next delayed job.
@@ -73,9 +74,8 @@ class Processing:
     ) -> Fetched | None:
         """Fail or retry the job. An immediate retry fetches nothing and returns None."""
         delay = self._retry_delay(job, error, draw)
-        stacks = [*job.stacktrace, stack]
-        if (limit := job.opts.get("stackTraceLimit")) is not None:
-            stacks = stacks[-limit:] if limit else []
+        limit = job.opts.get("stackTraceLimit", _MOST_STACKS)
+        stacks = [*job.stacktrace, stack][-limit:] if limit else []
         fields = pack(["failedReason", message, "stacktrace", to_json(stacks)])
         if delay == GIVE_UP:
             return self._finish(job, token, "failed", "failedReason", message, fetch_next, fields)

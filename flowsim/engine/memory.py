@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, get_origin
 
 from flowsim.engine import lua
@@ -80,6 +81,6 @@ class MemoryEngine:
         if self._meter is not None:
             self._meter.changed[key] = None
 
-    def __del__(self) -> None:
-        # The shared interpreter refers to the keyspace until its own collector next runs.
-        self._keyspace.data.clear()
+    # The shared interpreter refers to the keyspace until its own collector next runs. This is no
+    # method, since a Ctrl-C that arrives in a finalizer's Python code is lost.
+    __del__ = property(attrgetter("_keyspace.data.clear"))

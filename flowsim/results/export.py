@@ -58,7 +58,18 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
     )
 
 
+def check_outputs(overwrite: bool, *paths: Path | None) -> None:
+    """Before the work, for the files that one command will write."""
+    given = [path for path in paths if path is not None]
+    if len({path.resolve() for path in given}) < len(given):
+        raise InputError("two outputs have the same path. Give each its own.")
+    for path in given:
+        check_free(path, overwrite)
+
+
 def check_free(path: Path, overwrite: bool) -> None:
+    if file := next(filter(Path.is_file, path.parents), None):
+        raise InputError(f"cannot write {path}, since {file} is a file. Choose another place.")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another place, or ask to overwrite it.")
 

@@ -105,7 +105,13 @@ class Result:
         __tracebackhide__ = True
         own = (self.scenario or {}).get("expect", {})
         if failure := self._failure(validate(Expect, expected, "expect") or own):
-            raise AssertionError(failure + f"\n\nReplay: {self._replay}" * bool(self._replay))
+            replay = f"\n\nReplay: {self._replay}" * bool(self._replay)
+            raise self._attached_to(AssertionError(failure + replay))
+
+    def _attached_to(self, error: AssertionError) -> AssertionError:
+        """So that the pytest plugin can explain and report a run that it did not make."""
+        vars(error)["flowsim_result"] = self
+        return error
 
     def _failure(self, expect: Json) -> str:
         unmet = unmet_expectations(expect, self._history, as_test=True)

@@ -14,6 +14,7 @@ from flowsim.client.refusals import check_options, check_size
 from flowsim.client.trees import check_data, validate_trees
 from flowsim.errors import BullMQError
 from flowsim.globs import glob, is_glob
+from flowsim.results.saving import FORMAT
 from flowsim.scenario.calls import check_call, target_kind
 from flowsim.scenario.copies import Declarations
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
@@ -41,6 +42,8 @@ class Attached(NamedTuple):
 
 def check_scenario(source: Any, attached: Attached) -> Json:
     """A validated copy, with times in milliseconds and every list present."""
+    if isinstance(source, dict) and source.get("format") == FORMAT:
+        raise Fault((), "this is a saved result, and a scenario is needed here.")
     if isinstance(source, dict):  # a heading with nothing under it is an empty section
         source = {k: v for k, v in source.items() if v is not None or k not in (*_LISTS, "expect")}
     scenario: Json = {**{key: [] for key in _LISTS}, **validate(Scenario, source)}

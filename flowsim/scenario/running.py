@@ -67,10 +67,14 @@ def run_app(main: App, scenario: Source | None = None, **options: Unpack[Options
 
 def finished(simulation: Simulation, scenario: Json) -> Result:
     with simulation, collecting_rarely():
-        if "until" in scenario:
-            simulation.run_until(scenario["until"])
-        else:
-            simulation._world.advance()
+        try:
+            if "until" in scenario:
+                simulation.run_until(scenario["until"])
+            else:
+                simulation._world.advance()
+        except AssertionError as error:
+            simulation.result()._attached_to(error)
+            raise
         record = take_record(simulation._world)
     return Result(record, scenario)
 

@@ -5,6 +5,8 @@ from flowsim.client.tracker import JobTrace, Tracker
 # Starts and async wake-ups that may pass without any job finishing for the first time.
 _IDLE_STEPS = 100_000
 _IDLE_STEPS_PER_OPEN_JOB = 100
+_MANY_ATTEMPTS = 100
+_EXTRA_STEPS_PER_LATE_ATTEMPT = 4  # a failure costs several times what a wake-up does
 
 # Jobs that processors may add. One that descends from a long line of them counts for more,
 # so a wide fan-out passes while recursion is caught early.
@@ -37,6 +39,8 @@ class Guard:
     def step(self, job: JobTrace | None) -> None:
         self._latest = job or self._latest
         self._steps += 1
+        if job is not None and job.attempts_made > _MANY_ATTEMPTS:
+            self._progress_at -= _EXTRA_STEPS_PER_LATE_ATTEMPT
         if not self._steps % _CHECK_EVERY or len(self._tracker.jobs) > self._jobs_seen:
             self._check()
 
@@ -52,7 +56,7 @@ class Guard:
         open_jobs = len(tracker.jobs) - tracker.finished_jobs
         if idle_steps > self._patience * (_IDLE_STEPS + _IDLE_STEPS_PER_OPEN_JOB * open_jobs):
             latest = self._latest
-            self.verdict = f"processors ran {idle_steps:,} times and no job finished" + (
+            self.verdict = "processors ran again and again, and no job finished" + (
                 f"; the latest was {latest.id!r}, on start {latest.starts:,}" if latest else ""
             )
         elif self._offspring > self._patience * (

@@ -23,6 +23,8 @@ from flowsim.validation import validate
 T = TypeVar("T")
 R = TypeVar("R")
 
+INTERRUPTED = "Interrupted."
+
 # In jobs simulated. Less work is over before other processes would have started.
 _WORTH_PROCESSES = 20_000
 _COST_OF_A_RUN = 10
@@ -110,7 +112,7 @@ def run_all(
                 done.append(ending)
                 bar.update()
         except KeyboardInterrupt:
-            stopped_by = "Interrupted."
+            stopped_by = INTERRUPTED
         except BrokenExecutor:
             stopped_by = "A process died, perhaps for lack of memory; try fewer processes."
     done.sort()

@@ -85,6 +85,9 @@ def bench(
     """A row for each shape and size, with `virtual_`, `flowsim_` and `redis_` columns."""
     shapes = validate(list[Shape], [shapes] if isinstance(shapes, str) else list(shapes), "shapes")
     sizes = validate(list[PositiveCount], list(sizes), "sizes")
+    validate(Duration, duration, "duration")
+    for name, number in (("workers", workers), ("concurrency", concurrency)):
+        validate(PositiveCount, number, name)
     pool = {"queueName": "work", "count": workers, "opts": {"concurrency": concurrency}}
     rest = {"workers": [pool], "behaviors": [{"duration": duration}]}
     options: Options = {"engine": engine, "bullmq": bullmq, "progress": False}
@@ -124,7 +127,7 @@ def bench(
     batch = run_all(row, cases, 0, 1, "bench" if progress else None)  # timings need a quiet machine
     frame = pd.DataFrame(list(batch.results.values()))
     broken = (f"{cases[n][0]} of {cases[n][1]:,}: {error}" for n, error in batch.errors.items())
-    frame.attrs["missing"] = [*broken, *filter(None, [batch.stopped_by])]
+    frame.attrs = {"errors": list(broken), "stopped_by": batch.stopped_by}
     return frame
 
 

@@ -73,7 +73,7 @@ class Exploration:
     def exhaustive(self) -> bool:
         """Whether every single fault and every pair was tried, with like siblings as one."""
         systematic = [stage for stage in self._stages if stage.name != "random"]
-        return not self.stopped_by and all(stage.is_complete for stage in systematic)
+        return all(stage.is_complete for stage in systematic)
 
     @cached_property
     def failures(self) -> "DataFrame":
@@ -90,17 +90,15 @@ class Exploration:
         for name, runs, is_complete in self._stages:
             some = "" if name == "random" else "all " if is_complete else "only the first "
             parts += [f"{some}{runs:,} {'random runs' if name == 'random' else name}"] * bool(runs)
-        verdict = "That is every" if self.exhaustive else "It was not exhaustive, so not every"
-        widest = (
-            "single fault and pair"
-            if any(s.name == "pairs" for s in self._stages)
-            else "single fault"
-        )
-        return (
-            f"{self.stopped_by or ''} Tried {', '.join(parts)}, treating"
-            f" {self._jobs:,} jobs as {self._kinds:,} kinds. {verdict} {widest}"
-            f"{'' if self.exhaustive else ' was tried'}."
-        ).lstrip()
+        widest = "single fault" + " and pair" * any(stage.name == "pairs" for stage in self._stages)
+        sentences = [
+            self.stopped_by and self.stopped_by + " Finds may not be shrunk." * bool(self.finds),
+            f"Tried {', '.join(parts)}.",
+            self._kinds < self._jobs
+            and f"{self._jobs:,} jobs were taken as {self._kinds:,} kinds.",
+            f"That is every {widest}." if self.exhaustive else "That is not exhaustive.",
+        ]
+        return " ".join(sentence for sentence in sentences if sentence)
 
     def __repr__(self) -> str:
         count = len(self.finds) + self.more_causes

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal, Unpack, get_args
 
@@ -16,13 +15,13 @@ from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, read_scenario
 from flowsim.simulation.simulation import App
-from flowsim.studies.parallel import Setup, run_all
+from flowsim.studies.parallel import INTERRUPTED, Setup, run_all
 from flowsim.studies.search.exploration import Exploration, Find, Stage
 from flowsim.studies.search.plan import Plan, kinds_of_job
 from flowsim.studies.search.shrinking import Shrinker
 from flowsim.studies.search.trials import Trials, Verdict, Way
 from flowsim.studies.search.variations import Variation, varied, written_out
-from flowsim.validation import suggest, validate
+from flowsim.validation import brief, suggest, validate
 
 Vary = Literal["failures", "durations", "order", "crashes"]
 
@@ -49,6 +48,8 @@ def explore(
     vary = validate(list[Vary], [vary] if isinstance(vary, str) else list(vary), "vary")
     validate(Count, max_faults, "max_faults")
     validate(PositiveCount, max_runs, "max_runs")
+    if check is not None and not callable(check):
+        raise InputError(f"`check` is a plain function of the result; got {brief(check)}.")
     if callable(scenario):
         options["app"], scenario = scenario, {}
     valid = read_scenario(scenario, options)
@@ -101,8 +102,10 @@ class _Search:
             fault = singles[number]
             harmless += [fault] * (way is None)
             if fault.kind == "failure" and not fault.amount:
-                ending = fault.job.id, outcome, end_time, problem
-                self._rows += [(*job, *ending) for job in plan.singles[fault].members]
+                self._rows += [
+                    (*job, fault.job.id, outcome, end_time if job == fault.job else None, problem)
+                    for job in plan.singles[fault].members
+                ]
         if verdict.way is not None:
             return  # every other run would go wrong for the same reason
         if max_faults > 1:
@@ -133,9 +136,11 @@ class _Search:
         finds = []
         for way, variation in islice(self._ways.items(), _MOST_FINDS):
             shrinker = Shrinker(self._trials, self._scenario, variation, way)
-            with suppress(KeyboardInterrupt):
+            try:
                 if not self._stopped_by:
                     shrinker.shrink()
+            except KeyboardInterrupt:
+                self._stopped_by = INTERRUPTED
             scenario = varied(shrinker.scenario, shrinker.variation)
             verdict, result = self._trials.run(scenario)
             faults = shrinker.variation.describe()

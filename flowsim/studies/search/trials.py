@@ -1,10 +1,12 @@
 """Runs one variation, and says whether and how it went wrong."""
 
+import inspect
 import traceback
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from flowsim.client.codec import Json
+from flowsim.errors import InputError
 from flowsim.flat import unflatten
 from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
@@ -60,6 +62,9 @@ class Trials:
         if broken is None and check is not None:
             try:
                 passed = check(result)
+                if inspect.iscoroutine(passed):
+                    passed.close()
+                    raise InputError("`check` returned a coroutine. Make it a plain function.")
                 if passed is not None and not passed:
                     broken = ("check",), "the check returned false"
             except AssertionError as error:

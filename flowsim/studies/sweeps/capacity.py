@@ -59,6 +59,7 @@ def fewest_workers(
     share, seeds = validate(Share, share, "share"), validate(PositiveCount, seeds, "seeds")
     setup, parameter = Setup(options), f"workers@{queue}" if queue else "workers"
     valid = read_scenario(scenario, options)
+    valid.pop("until", None)  # a flow that it cut short would count as late
     entries = worker_entries(valid, queue or "")
     queues = {entry["queueName"] for entry in entries}
     most = (MAX_WORKERS - sum(each.get("count", 1) for each in valid["workers"])) // len(entries)

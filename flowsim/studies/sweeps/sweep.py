@@ -18,7 +18,7 @@ from flowsim.scenario.running import Options, Source, read_scenario
 from flowsim.studies.parallel import Setup, run_all
 from flowsim.studies.sweeps.measures import run_and_measure
 from flowsim.studies.sweeps.parameters import set_parameter
-from flowsim.studies.sweeps.tables import Sweep, Variant
+from flowsim.studies.sweeps.tables import METRICS, Sweep, Variant
 from flowsim.validation import brief, validate
 
 MAX_RUNS = 1_000_000
@@ -90,6 +90,9 @@ def run_variants(
 
 
 def _values(name: str, values: Iterable[Any]) -> list[Any]:
+    if name in (*METRICS, "runs", "seed", "outcome", "error"):
+        remedy = "Use `seeds` and `seed`." if name == "seed" else "Give it another name."
+        raise InputError(f"{name!r} is a column of the answer, so it cannot be varied. {remedy}")
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise InputError(f"vary[{name!r}]: got {brief(values)}; give a list of values.")
     if not (plain := [each.item() if isinstance(each, np.generic) else each for each in values]):
