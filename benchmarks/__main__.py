@@ -1,9 +1,10 @@
-"""Prints tables in Markdown. `node` needs redis-server on PATH and `npm install`."""
+"""Prints tables in Markdown. `node` and `live` need redis-server on PATH and `npm install`."""
 
 import argparse
 
 from benchmarks.against_node import against_node
 from benchmarks.features import features, start_up
+from benchmarks.live import applications, on_a_live_redis
 from benchmarks.scaling import engines, sizes, small_runs
 
 TABLES = {
@@ -13,6 +14,8 @@ TABLES = {
     "small-runs": small_runs,
     "features": features,
     "start-up": start_up,
+    "applications": applications,
+    "live": on_a_live_redis,
 }
 
 if __name__ == "__main__":

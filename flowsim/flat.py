@@ -26,7 +26,9 @@ def flatten(scenario: Json) -> Json:
 
     flat = _map_trees(scenario, to_indexes)
     # The list grows as it goes.
-    return flat | {"nodes": [{**node, "children": to_indexes(node["children"])} for node in nodes]}
+    return flat | {
+        "nodes": [{**node, "children": to_indexes(node.get("children", []))} for node in nodes]
+    }
 
 
 def unflatten(flat: Json) -> Json:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+import itertools
 import json
 import os
 import random
@@ -24,6 +25,7 @@ from test_cli import flowsim_command
 
 import flowsim
 from flowsim.engine.private_server import private_server
+from flowsim.simulation.app.idling import Main
 
 NOWHERE = "redis://:secret@redis.invalid:1"
 OPTS = {"connection": {"host": "redis.invalid", "socket_timeout": None}}
@@ -81,7 +83,8 @@ def test_the_result_is_the_usual_one():
     assert "flaky" in result.report().html
 
 
-def test_a_long_wait_costs_no_more_polls_than_a_short_one(monkeypatch):
+@pytest.mark.parametrize("scenario", [{}, {"shuffle": 1}, {"shuffle": 2}, {"shuffle": 3}])
+def test_a_long_wait_costs_no_more_polls_than_a_short_one(scenario, monkeypatch):
     polls = []
     original = bullmq.Worker.moveToActive
     monkeypatch.setattr(bullmq.Worker, "moveToActive", lambda *a: polls.append(1) or original(*a))
@@ -90,7 +93,7 @@ def test_a_long_wait_costs_no_more_polls_than_a_short_one(monkeypatch):
         await asyncio.sleep(7 * 86_400 * (job.name == "slow"))
 
     flow = job("root", job("late", delay=30 * DAY), job("slow"))
-    result = flowsim.run_app(serving(flow, takes_a_week))
+    result = flowsim.run_app(serving(flow, takes_a_week), scenario)
     assert history(result, "slow")[1:] == [(0, "active"), (7 * DAY, "completed")]
     # The Python client rounds the timeout of its blocking read up to whole seconds.
     assert 30 * DAY <= result.end_time <= 30 * DAY + 1000
@@ -303,3 +306,87 @@ async def test_hangs():
         outcome = pytester.runpytest_subprocess("--flowsim-seeds=2", *options)
         outcome.assert_outcomes(passed=2, failed=4)
         outcome.stdout.fnmatch_lines(["*never finished*test_the_marker.py:*", "*has no worker*"])
+
+
+def test_the_run_may_end_while_a_worker_is_closing():
+    async def main():
+        worker = bullmq.Worker("q", takes_a_second, OPTS)
+        await bullmq.Queue("q", OPTS).add("x", {})
+        await asyncio.sleep(0.5)
+        await worker.close()
+
+    assert flowsim.run_app(main, {"until": 700}).outcome == "unfinished"
+    crash = {"at": 700, "worker": "q-worker", "call": "crash"}
+    assert flowsim.run_app(main, {"actions": [crash]}).end_time == 700
+    with pytest.raises(flowsim.InputError, match="Did you mean 'q-worker'"):
+        flowsim.run_app(main, {"actions": [{**crash, "worker": "qworker"}]})
+
+
+def test_a_crash_frees_the_locks_that_its_processors_held():
+    lock = asyncio.Lock()
+
+    async def process(job, token):
+        async with lock:
+            await asyncio.sleep(1)
+
+    restart = {"actions": [{"at": 500, "worker": "q-worker", "call": "restart"}]}
+    assert flowsim.run_app(serving(job("root"), process), restart).outcome == "completed"
+
+
+def test_a_module_that_is_imported_in_the_run_gets_the_real_clock_back(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("from time import monotonic")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    async def main():
+        await asyncio.sleep(5)
+        return __import__("imported_late").monotonic()
+
+    assert [flowsim.run_app(main).returned for _ in range(2)] == [5, 5]
+    assert sys.modules.pop("imported_late").monotonic is time.monotonic
+
+
+def test_spinning_is_stopped():
+    async def spins():
+        while True:
+            await asyncio.sleep(0)
+
+    async def waits_in_a_thread():
+        await asyncio.to_thread(lambda: [sleep(1) for _ in itertools.count()])
+
+    assert "without letting time pass" in flowsim.run_app(spins, {"patience": 0.01}).stop_reason
+    with pytest.raises(flowsim.InputError, match="a thread that waits"):
+        flowsim.run_app(waits_in_a_thread)
+
+
+MAIL = bullmq.Queue("q", OPTS)
+
+
+def test_explore_copies_a_client_that_a_module_keeps():
+    async def main():
+        await MAIL.add("x", {})
+
+    assert flowsim.explore(main, max_runs=2).finds[0].result.outcome == "stuck"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_skipping_idle_time_changes_nothing(seed, monkeypatch):
+    async def process(job, token):
+        await asyncio.sleep(job.data["seconds"])
+        if job.attemptsMade < job.data["failures"]:
+            raise ValueError("down")
+
+    async def main():
+        pick = random.choice
+        limiter = pick([None, {"max": 1, "duration": 90_000}, {"max": 1, "duration": 200_000}])
+        bullmq.Worker("q", process, {**OPTS, "limiter": limiter})
+        for _ in range(3):
+            data = {"seconds": pick([0, 100, 333.3]), "failures": pick([0, 1])}
+            opts = {"attempts": 2, "backoff": 250_000, "delay": pick([0, 90_000, 412_345])}
+            await bullmq.Queue("q", OPTS).add("x", data, opts)
+            await asyncio.sleep(pick([0, 7, 200.5]))
+        await asyncio.sleep(3000)
+
+    skipping = flowsim.run_app(main, seed=seed)
+    monkeypatch.setattr(Main, "_rest_if_settled", lambda *_: None)
+    assert skipping.timeline_text() == flowsim.run_app(main, seed=seed).timeline_text()
+    assert skipping.outcome == "completed"

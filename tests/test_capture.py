@@ -56,6 +56,14 @@ FLOWS = {
         job("behind"),
         job("lowly", priority=5),
     ),
+    "retrying": root(
+        does(job("backing off", attempts=3, backoff=FOR_EVER), failures=1),
+        job("done"),
+        does(job("active again", attempts=3), failures=1, retryMs=FOR_EVER),
+        job("also done"),
+        does(job("slow"), ms=FOR_EVER),
+        job("lowly", priority=5),
+    ),
     "refused": root(
         does(job("flight", continueParentOnFailure=True), failures=1), does(job("hotel"), ms=450)
     ),
@@ -97,6 +105,7 @@ def test_the_replay_comes_to_the_states_that_were_seen(client, name, tmp_path):
         "failed": ("failed", {"failure"}),
         "stuck": ("stuck", {"failed-child", "no-worker"}),
         "running": ("unfinished", set()),
+        "retrying": ("unfinished", set()),
         "refused": ("failed", {"pending-sibling"}),
     }[name]
     assert result.outcome == outcome
@@ -146,6 +155,19 @@ def test_a_wide_flow_is_read_in_pages():
     assert captured["expect"]["counts"] == {"waiting-children": 1, "waiting": 3000}
     assert calls["cmdstat_sscan"]["calls"] > 3
     assert "cmdstat_smembers" not in calls
+
+
+def test_a_deep_flow_is_written_as_json(tmp_path):
+    flow = job("c0", queue="nobody")
+    for number in range(1, 400):
+        flow = job(f"c{number}", flow, queue="nobody")
+    with incident("node-6", flow) as (_, url, states, _):
+        captured = flowsim.capture(url, "nobody", "c0")
+    with pytest.raises(flowsim.InputError, match="too deep for YAML"):
+        captured.save(tmp_path / "deep.yaml")
+    captured["flows"] = [job("top", flowsim.trees.chain(1000), *captured["flows"])]
+    captured.save(tmp_path / "deep.json")
+    assert states_of(flowsim.run(tmp_path / "deep.json")).items() > states.items()
 
 
 def test_the_command(tmp_path):

@@ -13,6 +13,8 @@ from flowsim.markup import clipped
 from flowsim.scenario.writing import save_scenario, scenario_text
 from flowsim.validation import validate
 
+_REMEDY = "Give its user the ACL +@read on BullMQ's keys, and +select for a database other than 0."
+
 
 class Capture(dict[str, Any]):
     """A scenario. `assumptions` are what Redis no longer knew, and are in its description too.
@@ -42,15 +44,15 @@ def capture(
     Nothing is written to Redis. Jobs' data and return values are left out unless `data` is set.
     """
     queue, prefix = validate(QueueName, queue, "queue"), validate(Prefix, prefix, "prefix")
-    client, label = connect(url)
+    client, label = connect(url, _REMEDY)
     try:
-        with client, explained(label, "Give its user the ACL +@read on BullMQ's keys."):
+        with client, explained(label, _REMEDY):
             jobs = Reader(client, data).flow_of(prefix, queue, str(job), label)
         root = jobs[0]
         title = (
             f"The flow of job {root.id!r} in queue {root.queue.name!r}, with {len(jobs):,} jobs."
         )
-        replay = Replay(jobs, title)
+        replay = Replay(jobs)
     except InputError:
         raise
     except ValueError as error:
@@ -61,8 +63,8 @@ def capture(
     lines = [title, *(f"Assumed: {sentence}." for sentence in captured.assumptions)]
     if captured.differing:
         lines.append(
-            f"The replay does not meet its `expect`: {len(captured.differing):,} jobs end in"
-            f" another state, such as {captured.differing[0]!r}. Adjust durations or workers."
+            f"The replay does not meet its `expect` for {len(captured.differing):,} of the jobs,"
+            f" such as {captured.differing[0]!r}. If the flow was moving, capture it again."
         )
     captured["description"] = "\n".join(lines)
     return captured

@@ -12,7 +12,7 @@ from flowsim.client.options import DefaultJobOptions, JobOptions
 from flowsim.client.refusals import check_job_id
 from flowsim.errors import BullMQError, InputError
 from flowsim.globs import literally
-from flowsim.record import FINISHED
+from flowsim.record import ENDED, FINISHED
 from flowsim.validation import validate
 
 # These are given in other ways, or have no effect once a job is in its flow.
@@ -22,6 +22,9 @@ _LOST_CHILD = "the child was deleted from Redis"
 
 class Assumptions(Counter[str]):
     """Sentences, each with the number of jobs that it is about, or 0."""
+
+    def note(self, sentence: str) -> None:
+        self.setdefault(sentence, 0)
 
     def sentences(self) -> list[str]:
         return [
@@ -34,6 +37,17 @@ def run_time(job: LiveJob) -> int | None:
     if job.state not in FINISHED or "processedOn" not in job.fields:
         return None
     return max(job.number("finishedOn") - job.number("processedOn"), 0)
+
+
+def has_run(job: LiveJob) -> bool:
+    """Whether a worker starts it in the replay, by the moment of capture."""
+    return job.state in (*ENDED, "active") or _is_backing_off(job)
+
+
+def _is_backing_off(job: LiveJob) -> bool:
+    made = job.number("atm", "attemptsMade")
+    has_failed = "failedReason" in job.fields and 0 < made < (job.json("opts").get("attempts") or 0)
+    return job.state == "delayed" and has_failed
 
 
 def is_failed_by_a_child(job: LiveJob) -> bool:
@@ -50,15 +64,20 @@ class Translator:
         for job in jobs:
             if (time := run_time(job)) is not None and not is_failed_by_a_child(job):
                 times.setdefault(job.queue, []).append(time)
-        self._typical = {queue: median_low(each) for queue, each in times.items()}
+        self.typical = {queue: median_low(each) for queue, each in times.items()}
 
-    def node(self, job: LiveJob, children: list[Json]) -> Json:
+    def node(self, job: LiveJob, children: list[Json], held_for: int | None) -> Json:
+        """A job that is held stays in `delayed` for at least that long."""
+        opts = {"jobId": self.ids[job], **self._opts[job]}
+        if held_for is not None:
+            delay = max(held_for, job.number("delay"))
+            opts["backoff" if _is_backing_off(job) else "delay"] = delay
         node: Json = {"name": job.fields.get("name", "removed"), "queueName": job.queue.name}
         if job.queue.prefix != DEFAULT_PREFIX:
             node["prefix"] = job.queue.prefix
         if job.fields.get("data", "{}") != "{}":
             node["data"] = from_json(job.fields["data"])
-        return {**node, "opts": {"jobId": self.ids[job], **self._opts[job]}, "children": children}
+        return {**node, "opts": opts, "children": children}
 
     def failures(self, job: LiveJob) -> int:
         """How many attempts fail in the replay."""
@@ -67,25 +86,22 @@ class Translator:
         made, allowed = job.number("atm", "attemptsMade"), self._opts[job].get("attempts") or 1
         if job.state == "failed":
             return allowed if made >= allowed else 1
-        return max(min(made - (job.state == "completed"), allowed - 1), 0)
-
-    def starts(self, job: LiveJob) -> int:
-        """How often a worker takes it in the replay, up to the moment of capture."""
-        if is_failed_by_a_child(job):
-            return 1
-        has_ended_well = job.state == "completed" or job.listed_in == "processed"
-        return self.failures(job) + (has_ended_well or job.state == "active")
+        if job.state == "completed":
+            return max(min(made, allowed) - 1, 0)
+        return int(_is_backing_off(job))
 
     def behavior(self, job: LiveJob) -> Json:
         match = {"jobId": literally(self.ids[job]), "queueName": literally(job.queue.name)}
         if is_failed_by_a_child(job):
-            return {"match": match}
+            return {"match": match, "duration": self.typical.get(job.queue, 0)}
         if (duration := run_time(job)) is None:
             self._assumed["A job with no recorded duration takes the median of its queue"] += 1
-            duration = self._typical.get(job.queue, 0)
+            duration = self.typical.get(job.queue, 0)
         behavior: Json = {"match": match, "duration": duration}
         if failures := self.failures(job):
             behavior |= self._failure(job, failures)
+        if job.state not in ENDED and job.number("atm", "attemptsMade") > failures:
+            self._assumed["Earlier attempts of a job that has not finished are left out"] += 1
         if job.number("stc"):
             self._assumed["Stalls are left out; add a crash to see one"] += 1
         value = job.fields.get("returnvalue") or (job.listed_in == "processed" and job.listed_with)
@@ -120,6 +136,9 @@ class Translator:
             return self._options_of_removed(job)
         opts: Json = {}
         stored = {**lengthen(job.json("opts")), "priority": job.number("priority")}
+        if stored.get("delay") and job.state != "waiting-children":  # it may have been promoted
+            waited = job.number("processedOn") - job.number("timestamp")
+            stored["delay"] = max(min(stored["delay"], waited), 0)
         for name, value in stored.items():
             if (
                 name in _NOT_COPIED

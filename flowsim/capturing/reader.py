@@ -11,18 +11,18 @@ import redis
 from flowsim.client.codec import Json
 from flowsim.client.trees import MAX_JOBS
 from flowsim.errors import InputError
-from flowsim.record import FINISHED
+from flowsim.record import ENDED, FINISHED
 
 _PAGE = 500
 _FIELDS = (
     *("name", "opts", "timestamp", "processedOn", "finishedOn", "atm", "attemptsMade", "ats"),
-    *("stc", "failedReason", "parent", "parentKey", "pb", "defa", "priority"),
+    *("stc", "failedReason", "parent", "parentKey", "pb", "delay", "priority"),
 )
-_SORTED_STATES = ("completed", "failed", "waiting-children", "delayed", "prioritized")
+_BEFORE_ACTIVE = ("waiting-children", "delayed", "prioritized")
 _COLLECTIONS = ("dependencies", "processed", "failed", "unsuccessful")
 _MOST_FAILURES_TO_SEARCH = 20_000
 _MOST_PAGES_TO_FIND_A_PREFIX = 200
-_MOST_REREADS = 3
+_MOST_REREADS = 20
 
 
 @dataclass(eq=False)
@@ -66,6 +66,15 @@ def _pages(items: Iterable[Any]) -> Iterator[list[Any]]:
         yield page
 
 
+def _read_too_early(parent: LiveJob) -> list[LiveJob]:
+    """A running flow moves on while it is read, so a family's states may not fit together."""
+    pending = [child for child in parent.children if child.state not in ENDED]
+    if parent.state != "waiting-children":
+        return pending
+    has_failure = any(child.state == "failed" for child in parent.children)
+    return [parent] if has_failure or not pending else []
+
+
 class Reader:
     def __init__(self, client: redis.Redis, with_data: bool) -> None:
         self._client: Any = client
@@ -84,12 +93,11 @@ class Reader:
             job = parent
         jobs = self._descend([job])
         jobs += self._descend(self._detached_failures(jobs))
-        # A flow that is running has moved on while it was read.
         for _ in range(_MOST_REREADS):
-            moving = [job for job in reversed(jobs) if job.state not in (*FINISHED, "removed")]
-            before = [(job.state, job.fields) for job in moving]
-            self._read(moving)
-            if before == [(job.state, job.fields) for job in moving]:
+            stale = [job for parent in jobs for job in _read_too_early(parent)]
+            before = [job.state for job in stale]
+            self._read(stale)
+            if before == [job.state for job in stale]:
                 break
         return jobs
 
@@ -122,26 +130,39 @@ class Reader:
         return None if parent.state == "removed" else parent
 
     def _read(self, jobs: Sequence[LiveJob]) -> None:
-        active = {queue: self._active_ids(queue) for queue in {job.queue for job in jobs}}
-        for page in _pages(jobs):
-            pipeline = self._client.pipeline(transaction=False)
-            for job in page:
-                pipeline.hmget(job.key, self._fields).exists(f"{job.key}:lock")
-                for state in _SORTED_STATES:
-                    pipeline.zscore(job.queue.base + state, job.id)
-            replies = iter(pipeline.execute(raise_on_error=False))
-            for job in page:
-                values, job.is_locked, *scores = islice(replies, 2 + len(_SORTED_STATES))
-                for reply in (values, *scores):
-                    if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
-                        raise reply
-                pairs = zip(self._fields, values, strict=True) if isinstance(values, list) else ()
-                job.fields = {name: value for name, value in pairs if value is not None}
-                states = (s for s, at in zip(_SORTED_STATES, scores, strict=True) if at is not None)
-                is_active = job.is_locked or job.id in active[job.queue]
-                job.state = next(states, "active" if is_active else "waiting")
-                if "timestamp" not in job.fields:
-                    job.state = "removed"
+        by_queue: dict[LiveQueue, list[LiveJob]] = {}
+        for job in jobs:
+            by_queue.setdefault(job.queue, []).append(job)
+        for queue, its_jobs in by_queue.items():
+            for page in _pages(its_jobs):
+                self._read_page(queue, page)
+
+    def _read_page(self, queue: LiveQueue, jobs: Sequence[LiveJob]) -> None:
+        # Each state is read before those that follow it, so a job that moves on is not missed.
+        pipeline, ids = self._client.pipeline(transaction=False), [job.id for job in jobs]
+        for state in _BEFORE_ACTIVE:
+            pipeline.zmscore(queue.base + state, ids)
+        scores = pipeline.execute()
+        active = self._active_ids(queue)
+        for state in FINISHED:
+            pipeline.zmscore(queue.base + state, ids)
+        pipeline.mget([f"{job.key}:lock" for job in jobs])
+        *finishes, locks = pipeline.execute()
+        for job in jobs:
+            pipeline.hmget(job.key, self._fields)
+        for at, values in enumerate(pipeline.execute(raise_on_error=False)):
+            if isinstance(values, Exception) and "WRONGTYPE" not in str(values):
+                raise values
+            job = jobs[at]
+            pairs = zip(self._fields, values, strict=True) if isinstance(values, list) else ()
+            job.fields = {name: value for name, value in pairs if value is not None}
+            job.is_locked = locks[at] is not None
+            job.state = "active" if job.is_locked or job.id in active else "waiting"
+            for state, found in zip((*_BEFORE_ACTIVE, *FINISHED), scores + finishes, strict=True):
+                if found[at] is not None and (state in FINISHED or job.state == "waiting"):
+                    job.state = state
+            if "timestamp" not in job.fields:
+                job.state = "removed"
 
     def _active_ids(self, queue: LiveQueue) -> set[str]:
         ids: list[str] = []

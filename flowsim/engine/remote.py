@@ -32,6 +32,7 @@ from flowsim.errors import InputError
 _SECONDS_TO_CONNECT = 3
 _SECONDS_TO_REPLY = 600  # removing a large flow blocks a server for minutes
 _COMMANDS_PER_CALL = 500
+_REMEDY = "Use another server."
 _TIMINGS = 100
 _ELEMENTS_TO_SAMPLE = 100
 
@@ -157,7 +158,7 @@ class RemoteEngine:
 
 
 @contextmanager
-def explained(label: str, remedy: str = "Use another server.") -> Iterator[None]:
+def explained(label: str, remedy: str = _REMEDY) -> Iterator[None]:
     """A server's trouble is not the simulated job's, so it stops the run."""
     try:
         yield
@@ -190,7 +191,7 @@ def server_engine(url: str | None) -> RemoteEngine:
     return engine
 
 
-def connect(url: str) -> tuple[redis.Redis, str]:
+def connect(url: str, remedy: str = _REMEDY) -> tuple[redis.Redis, str]:
     """A client of a single server that has answered, and a name for it without the password."""
     try:
         parts = urlsplit(url)
@@ -205,7 +206,7 @@ def connect(url: str) -> tuple[redis.Redis, str]:
         options["socket_connect_timeout"] = _SECONDS_TO_CONNECT
         probe = redis.Redis.from_url(url, socket_timeout=_SECONDS_TO_CONNECT, **options)
         label = f"the Redis at {place}"
-        with probe, explained(label):
+        with probe, explained(label, remedy):
             # Any user may send this, even one who may not PING.
             hello: Any = probe.execute_command("HELLO")  # type: ignore[no-untyped-call]
     except InputError:

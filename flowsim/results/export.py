@@ -71,7 +71,9 @@ def check_free(path: Path, overwrite: bool) -> None:
     if file := next(filter(Path.is_file, path.parents), None):
         raise InputError(f"cannot write {path}, since {file} is a file. Choose another place.")
     if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Choose another place, or ask to overwrite it.")
+        raise InputError(
+            f"{path} exists. Choose another place, or pass --overwrite (overwrite=True)."
+        )
 
 
 @contextmanager

@@ -101,6 +101,8 @@ def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) ->
             return pools[action["worker"]].workers
         return [simulation.worker(action["worker"])]
     except InputError as error:  # there is none yet, which is a result and not a bad scenario
+        if "worker" in action and simulation._world.app is not None:  # it was not checked before
+            raise InputError(f"at {simulation.now} ms, {error}") from None
         target = action.get("workerOf") or action["worker"]
         simulation._world.calls.append(
             CallRow(simulation.now, target, action["call"], None, str(error))

@@ -65,4 +65,22 @@ def scenario_text(scenario: Json, as_json: bool) -> str:
         style: Json = {"default_flow_style": False, "width": 2**20}
         return str(yaml.dump(ordered, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **style))
     except RecursionError:
-        raise InputError("the flow is too deep to write out. Run it from Python.") from None
+        if not as_json:
+            raise InputError("the flow is too deep for YAML. Write it to a .json file.") from None
+    return _deep_json(ordered)
+
+
+def _deep_json(scenario: Json) -> str:
+    parts, pending = [], list[Any]([scenario])
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            parts.append(item)
+        elif key := next(filter(item.__contains__, ("flows", "children")), None):
+            rest = to_json({name: item[name] for name in item if name != key})
+            parts.append(f'{rest[:-1]},"{key}":[\n')
+            nested = [part for child in item[key] for part in (child, ",")]
+            pending += reversed([*nested[:-1], "]}"])
+        else:
+            parts.append(to_json(item))
+    return "".join(parts) + "\n"

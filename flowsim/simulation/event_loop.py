@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -80,16 +80,21 @@ def _refuse(what: str) -> Any:
     return refuse
 
 
+def _ignored() -> Any:
+    return lambda *_args: None
+
+
 class VirtualLoop(asyncio.AbstractEventLoop):
     def __init__(self, clock: Clock, on_wake: Callable[[Owner | None, int], None]) -> None:
         """`on_wake` gets each callback's owner and generation before it, and nothing after."""
         self.slept_in_executor: int | None = None  # milliseconds, while a function runs there
+        self.on_sleep: Callable[[Sleep], None] | None = None
         self._clock = clock
         self._on_wake = on_wake
         self._ready: list[Callback] = []
         self._held: dict[Owner, list[Callback]] = {}
         self._timers: dict[asyncio.TimerHandle, Sleep] = {}
-        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._tasks: dict[asyncio.Task[Any], Owner | None] = {}
         self._task_numbers = count()
         self._fatal: BaseException | None = None
         self._closing = False
@@ -109,6 +114,12 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def drop_timers(self, owner: Owner) -> None:
         for handle in [handle for handle, sleep in self._timers.items() if sleep.owner is owner]:
             self._timers.pop(handle).timer.cancel()
+
+    def unwind(self, owner: Owner) -> None:
+        """Leave a dead owner's `with` blocks, so that it holds no lock. It awaits nothing more."""
+        for task in [task for task, its in self._tasks.items() if its is owner]:
+            with suppress(Exception):  # such as from an `await` on the way out
+                task.get_coro().close()
 
     def suspend(self, is_chosen: Callable[[Sleep], bool]) -> list[Sleep]:
         chosen = [
@@ -190,7 +201,9 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             task = asyncio.current_task(self)
             code = getattr(task and task.get_coro(), "cr_code", None)
             owner = context.get(_owner, (None, 0))[0]
-            self._timers[handle] = Sleep(timer, fire, self._clock.now, owner, code)
+            self._timers[handle] = sleep = Sleep(timer, fire, self._clock.now, owner, code)
+            if self.on_sleep is not None:
+                self.on_sleep(sleep)
         return handle
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
@@ -203,7 +216,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         options.pop("eager_start", None)
         task = _Task(next(self._task_numbers), coro, loop=self, **options)
-        self._tasks[task] = None
+        self._tasks[task] = (options.get("context") or copy_context()).get(_owner, (None, 0))[0]
         task.add_done_callback(self._task_done, context=Context())
         return task
 
@@ -225,15 +238,6 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             finish()
         return future
 
-    def add_signal_handler(self, *_args: Any) -> None:  # type: ignore[override]
-        """No signal comes in virtual time."""
-
-    def remove_signal_handler(self, sig: int) -> bool:
-        return True
-
-    def set_exception_handler(self, handler: object) -> None:
-        """See `call_exception_handler`."""
-
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Only the garbage collector calls this, about tasks that a crash left pending."""
 
@@ -246,6 +250,9 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def is_closed(self) -> bool:
         return False
 
+    # No signal comes in virtual time, and the rest have no bearing on it.
+    add_signal_handler = remove_signal_handler = _ignored()
+    set_debug = set_default_executor = set_exception_handler = get_exception_handler = _ignored()
     getaddrinfo = create_connection = create_unix_connection = _refuse("the network")
     sock_connect = create_server = create_datagram_endpoint = _refuse("the network")
     add_reader = add_writer = _refuse("a socket or pipe")

@@ -32,18 +32,19 @@ def progress_bar(total: int, what: str, **options: Any) -> Any:
 
 @contextmanager
 def showing_progress(connection: Connection) -> Iterator[None]:
-    tracker, start = connection.tracker, monotonic()
+    tracker, due = connection.tracker, monotonic() + _QUIET_SECONDS
     bar: Any = None
 
     def pulse() -> None:
-        nonlocal bar
-        if monotonic() - start < _QUIET_SECONDS:
+        """tqdm's own pacing would go by virtual time in an application."""
+        nonlocal bar, due
+        if monotonic() < due:
             return
         if bar is None:
             bar = progress_bar(len(tracker.jobs), "jobs finished", initial=tracker.finished_jobs)
-        bar.total = len(tracker.jobs)
-        bar.set_postfix_str(f"virtual time {readable(connection.time)}", refresh=False)
-        bar.update(tracker.finished_jobs - bar.n)
+        due = monotonic() + bar.mininterval
+        bar.total, bar.n = len(tracker.jobs), tracker.finished_jobs
+        bar.set_postfix_str(f"virtual time {readable(connection.time)}")
 
     connection.pulse = pulse
     try:

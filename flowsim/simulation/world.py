@@ -206,11 +206,10 @@ class World:
 
     def _async_code_woke(self, owner: Owner | None, generation: int) -> None:
         self.connection.tracker.generation = generation
-        if isinstance(owner, Process):
-            if generation:
-                self.guard.step(None)
-        elif owner is not None:
+        if owner is not None:
             owner.woke()
+            if generation and isinstance(owner, Process):
+                self.guard.step(None)
 
     def _lock_extended(self, backend: Backend, job_id: str, duration: int) -> None:
         job = backend.trace.jobs[job_id]

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
+from functools import partial
+from io import BytesIO
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -28,6 +30,22 @@ INTERRUPTED = "Interrupted."
 # In jobs simulated. Less work is over before other processes would have started.
 _WORTH_PROCESSES = 20_000
 _COST_OF_A_RUN = 10
+_KEPT = {"host", "port", "db", "decode_responses", "encoding", "protocol", "socket_timeout"}
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        """An application's clients hold locks but no state, so each run gets new ones."""
+        kind: Any = type(obj)
+        match kind.__module__, kind.__name__:
+            case "bullmq.queue", "Queue":
+                return kind, (obj.name, obj.opts)
+            case "bullmq.flow_producer", "FlowProducer":
+                return kind, (obj.opts,)
+            case "redis.asyncio.client", "Redis":
+                options = obj.connection_pool.connection_kwargs
+                return partial(kind, **{key: options[key] for key in _KEPT & options.keys()}), ()
+        return super().reducer_override(obj)
 
 
 def freeze(functions: Sequence[Any], whole: object) -> bytes:
@@ -38,7 +56,8 @@ def freeze(functions: Sequence[Any], whole: object) -> bytes:
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(whole))
+        _Pickler(file := BytesIO()).dump(whole)
+        return file.getvalue()
     except Exception as error:
         raise InputError(
             f"each run needs its own copy of the functions and of what they use, but: {error}."
@@ -58,6 +77,10 @@ class Setup:
         self.attached, app = attached(options), options.get("app")
         self._code = freeze([*processors.values(), app, check], (processors, app, check))
         self._options: Options = {**options, "seed": None, "processors": None, "app": None}
+
+    def weigh(self, jobs: int) -> int:
+        """The work of a run, in jobs of a scenario."""
+        return 40 * (jobs + _COST_OF_A_RUN) if self.attached.has_app else jobs
 
     def stage(
         self, scenario: Json, engine: str | None = None, progress: bool = False

@@ -9,7 +9,7 @@ const { hostname: host, port, password } = new URL(url);
 const options = { connection: { host, port: Number(port), password }, prefix };
 
 async function processor(job) {
-  await sleep(job.data.ms ?? 20);
+  await sleep((job.attemptsMade && job.data.retryMs) || (job.data.ms ?? 20));
   if (job.data.hopeless) throw new UnrecoverableError('no use');
   if (job.attemptsMade < (job.data.failures ?? 0)) throw new Error(`${job.name} is down`);
   return 'confidential result';

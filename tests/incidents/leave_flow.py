@@ -9,7 +9,7 @@ from bullmq import FlowProducer, UnrecoverableError, Worker
 
 async def processor(job, token):
     data = job.data or {}
-    await asyncio.sleep(data.get("ms", 20) / 1000)
+    await asyncio.sleep(((job.attemptsMade and data.get("retryMs")) or data.get("ms", 20)) / 1000)
     if data.get("hopeless"):
         raise UnrecoverableError("no use")
     if job.attemptsMade < data.get("failures", 0):

@@ -3,14 +3,14 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from threading import RLock
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import bullmq
 import orjson
+from bullmq.event_emitter import EventEmitter
 from redis.asyncio import Redis
 from redis.asyncio.connection import AbstractConnection
 
@@ -19,7 +19,7 @@ from flowsim.errors import APP_RAISED
 from flowsim.record import APP, CallRow
 from flowsim.simulation.app.idling import Main
 from flowsim.simulation.app.links import Links
-from flowsim.simulation.app.surroundings import Surroundings, is_users
+from flowsim.simulation.app.surroundings import Surroundings, users_place
 from flowsim.simulation.event_loop import stops_the_run
 from flowsim.simulation.world import World
 
@@ -27,6 +27,17 @@ from flowsim.simulation.world import World
 _GENERATION = 10
 # The replacements hold for the whole process, so threads take turns.
 _PATCHING = RLock()
+
+
+def _no_shield(_awaitable: object) -> NoReturn:
+    raise RuntimeError("the simulation is closed")
+
+
+def _as_json(value: object) -> Any:
+    try:
+        return orjson.loads(orjson.dumps(value, repr, orjson.OPT_NON_STR_KEYS))
+    except TypeError:  # such as a tuple for a key
+        return repr(value)
 
 
 class Application:
@@ -61,6 +72,9 @@ class Application:
             patch.multiple(AbstractConnection, **self._links.replacements()),
             patch.multiple(Redis, **self._links.client_replacements()),
             patch.multiple(bullmq.Worker, **self.workers.replacements()),
+            patch.object(EventEmitter, "emit", lambda *args, **kw: self.workers.emit(*args, **kw)),
+            # At the end all tasks are cancelled, and the client would wait on shielded ones.
+            patch.object(asyncio, "shield", _no_shield) if self._world.is_closed else nullcontext(),
         ):
             yield
 
@@ -72,12 +86,12 @@ class Application:
         """Where `main` is, if it has not returned."""
         if self._task is None or self._task.done():
             return None
-        place = ""
+        frames = []
         awaited: Any = self._task.get_coro()
         while frame := getattr(awaited, "cr_frame", None):
-            if is_users(frame.f_globals):
-                place = f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+            frames.append(frame)
             awaited = getattr(awaited, "cr_await", None)
+        place = users_place(reversed(frames))
         if self._owner.gave_up:
             return (
                 f"The application kept polling{place} with nothing left to happen, and was"
@@ -97,6 +111,5 @@ class Application:
             self._owner.end()
             world.loop.stop_run(error)
         if not world.is_closed:
-            plain = orjson.loads(orjson.dumps(value, repr, orjson.OPT_NON_STR_KEYS))
-            world.calls.append(CallRow(world.clock.now, APP, "main", plain, None))
+            world.calls.append(CallRow(world.clock.now, APP, "main", _as_json(value), None))
             self._owner.end()  # as a process does

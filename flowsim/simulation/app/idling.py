@@ -5,6 +5,8 @@ without moving a job, it would go on so until something else happens. So those t
 rest, and come back at their next tick when a queue changes or a delayed job is nearly due.
 """
 
+from functools import partial
+
 import bullmq
 from bullmq.lock_manager import LockManager
 from bullmq.timer import Timer as RepeatingTimer
@@ -38,7 +40,7 @@ class Main(Owner):
     name = "app"
 
     def __init__(self, world: World, patience: float) -> None:
-        self.workers = AppWorkers(world, self.note_change)
+        self.workers = AppWorkers(world, self.note_change, self._notice_spinning)
         self.gave_up = False
         self._world = world
         self._patience = patience
@@ -62,14 +64,18 @@ class Main(Owner):
         if self._review is None and self.alive:
             self._review = self._world.clock.after(self._settling_time(), self._rest_if_settled)
 
-    def woke(self) -> None:
+    def _notice_spinning(self) -> None:
         world = self._world
-        self._wake_ups += 1
         if world.clock.now != self._instant:
             self._instant, self._wake_ups_in_instant = world.clock.now, 0
         self._wake_ups_in_instant += 1
         if self._wake_ups_in_instant > self._patience * _WAKE_UPS_IN_ONE_INSTANT:
             world.guard.verdict = "the application keeps running without letting time pass"
+
+    def woke(self) -> None:
+        world = self._world
+        self._notice_spinning()
+        self._wake_ups += 1
         effort = self._wake_ups + _WAKE_UPS_PER_REQUEST * self._requests
         if effort > self._patience * _IDLE_WAKE_UPS / 2:
             world.clock.after(0, self._give_up_if_in_vain)
@@ -87,21 +93,36 @@ class Main(Owner):
         lives = self.workers.lives.values()
         return max((worker.settling_time for worker in lives), default=LONGEST_BLOCK)
 
-    def _rest_if_settled(self) -> None:
-        clock, due = self._world.clock, self._next_due()
+    def _poll_time(self) -> int:
+        return max((worker.poll_time for worker in self.workers.lives.values()), default=0)
+
+    def _rest_if_settled(self, is_sure: bool = False) -> None:
+        """What came due just now has yet to be found by a poll, so it takes a second look."""
+        clock, due, poll = self._world.clock, self._next_due(), self._poll_time()
         settled_at = self._changed_at + self._settling_time()
-        if due is not None and due - LONGEST_BLOCK <= clock.now:
-            settled_at = max(settled_at, due + self._settling_time())
+        if due is not None and due <= clock.now + poll + LONGEST_BLOCK:
+            settled_at = max(settled_at, due)
         if clock.now < settled_at:
             self._review = clock.at(settled_at, self._rest_if_settled)
             return
+        # A renewal that is on its way would undo what follows.
+        if not (is_sure and self._changed_at < clock.now - poll and self._world.loop.is_asleep):
+            self._review = clock.after(poll + 1, partial(self._rest_if_settled, True))
+            return
         self._review = None if due is None else clock.at(due - LONGEST_BLOCK, self.note_change)
         self._resting = self._world.loop.suspend(lambda sleep: sleep.code in _HOUSEKEEPING)
+        self._world.loop.on_sleep = self._suspend_too
         engine, lives = self._world.connection.engine, self.workers.lives.values()
         keys = [key for worker in lives for key in worker.lock_keys()]
         self._locks = dict(zip(keys, engine.commands(("PTTL", key) for key in keys), strict=True))
         engine.commands(("PERSIST", key) for key in keys)
         self._counting_since = clock.now
+
+    def _suspend_too(self, sleep: Sleep) -> None:
+        """For a round of housekeeping that was under way."""
+        if self._resting is not None and sleep.code in _HOUSEKEEPING:
+            sleep.timer.cancel()
+            self._resting.append(sleep)
 
     def _resume(self) -> None:
         self._world.loop.resume(self._resting or ())

@@ -61,6 +61,8 @@ class ScriptCalls:
         if (question := tuple(words)) in self._answers:
             self._note_request(False)
             return self._answers[question]
+        if self._connection.pulse is not None:
+            self._connection.pulse()
         script, split = _scripts_by_digest()[words[1]], 3 + int(words[2])
         keys, args = [key.decode() for key in words[3:split]], words[split:]
         tracker, backend = self._tracker, self._queue_of(keys)

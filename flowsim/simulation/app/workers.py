@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import bullmq
@@ -10,13 +11,13 @@ from flowsim.client.processing import is_named
 from flowsim.record import ErrorRow
 from flowsim.simulation.attempt import stopping_the_run, users_traceback
 from flowsim.simulation.event_loop import set_generation, stops_the_run
+from flowsim.simulation.marker import LONGEST_BLOCK
 from flowsim.simulation.process import Process
 from flowsim.simulation.triggers import FINISHING
 from flowsim.simulation.world import World
 
-_LONGEST_BLOCK = 10_000
 # Kept before any is replaced.
-_run, _close = bullmq.Worker.run, bullmq.Worker.close
+_run, _close, _emit = bullmq.Worker.run, bullmq.Worker.close, bullmq.Worker.emit
 
 
 class AppWorker(Process):
@@ -62,11 +63,17 @@ class AppWorker(Process):
         return not self._was_closed and bool(not self.alive or self.worker.forceClosing)
 
     @property
+    def poll_time(self) -> int:
+        """The longest gap between its looks at the queue. The client rounds up to seconds."""
+        return int(max(self.worker.opts["drainDelay"] * 1000, LONGEST_BLOCK)) + 1000
+
+    @property
     def settling_time(self) -> int:
-        """How long its polls and stalled checks may take to find something."""
-        opts = self.worker.opts
-        poll = max(opts["drainDelay"] * 1000, _LONGEST_BLOCK)
-        return int(opts["lockDuration"] + 2 * opts["stalledInterval"] + poll)
+        """How long its stalled checks may take to find a job."""
+        return int(self.worker.opts["lockDuration"] + 2 * self.worker.opts["stalledInterval"])
+
+    def woke(self) -> None:
+        self._workers.on_wake()
 
     def lock_keys(self) -> list[str]:
         held = self.worker.lockManager.get_tracked_job_ids() if self.alive else ()
@@ -94,7 +101,12 @@ class AppWorker(Process):
         """A worker that dies is closed as far as the application can tell."""
         if self.alive:
             closing = self._world.loop.spawn(_close(self.worker, force), self, 0)
-            await asyncio.wait([closing, self.died], return_when=asyncio.FIRST_COMPLETED)
+            wait = partial(asyncio.wait, [closing, self.died], return_when=asyncio.FIRST_COMPLETED)
+            try:
+                await wait()
+            except asyncio.CancelledError:
+                await wait()  # as the client does
+                raise
             self.stopped_at = self.stopped_at or self._world.clock.now
             self._workers.on_change()
 
@@ -110,6 +122,7 @@ class AppWorker(Process):
             self._last_concurrency, self.alive = self.concurrency, False
             self.stopped_at = self._world.clock.now if self.stopped_at is None else self.stopped_at
             self.died.set_result(None)
+            self._world.loop.unwind(self)
             self._world.loop.drop_timers(self)
             self.worker.processor = self._processor
 
@@ -169,13 +182,16 @@ class AppWorker(Process):
                 )
             raise
         finally:
-            if world.triggers.watches_finishing and not world.is_closed:
+            if world.triggers.watches_finishing and self.alive:
                 world.triggers.notice(trace, FINISHING)
                 await asyncio.sleep(0)
 
 
 class AppWorkers:
-    def __init__(self, world: World, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, world: World, on_change: Callable[[], None], on_wake: Callable[[], None]
+    ) -> None:
+        self.on_wake = on_wake
         self.world = world
         self.on_change = on_change
         self.lives: dict[Any, AppWorker] = {}  # the latest of each Worker
@@ -196,3 +212,12 @@ class AppWorkers:
             await (_close(worker, force) if life is None else life.close_and_wait(force))
 
         return {"run": run, "close": close}
+
+    def emit(self, emitter: Any, *args: Any, **options: Any) -> None:
+        """The client would take a listener's failed assertion for a failed job."""
+        try:
+            _emit(emitter, *args, **options)
+        except Exception as error:
+            if stops_the_run(error):
+                self.world.loop.stop_run(error)
+            raise

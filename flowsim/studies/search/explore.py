@@ -118,7 +118,9 @@ class _Search:
         if name == "pairs" and len(chosen) < len(wanted):  # only random runs vary order and seed
             chosen = chosen[: len(chosen) * 3 // 4]
         label = name if self._progress else None
-        batch = run_all(self._trials, chosen, self._jobs, self._processes, label)
+        batch = run_all(
+            self._trials, chosen, self._trials.setup.weigh(self._jobs), self._processes, label
+        )
         self._stopped_by = self._stopped_by or batch.stopped_by
         self._runs_left -= len(chosen)
         self._stages.append(Stage(name, len(batch.results), len(batch.results) == len(wanted)))

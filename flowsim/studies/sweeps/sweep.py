@@ -80,7 +80,7 @@ def run_variants(
     runs = list(product(map(flatten, scenarios), range(first, first + seeds)))
     size = sum(count_jobs(each["flows"]) for each in scenarios) // len(scenarios)
     label = "sweep" if options.get("progress", True) else None
-    batch = run_all(partial(run_and_measure, setup), runs, size, processes, label)
+    batch = run_all(partial(run_and_measure, setup), runs, setup.weigh(size), processes, label)
     variants = [Variant(choice, {}, {}) for choice in choices]
     for number, measures in batch.results.items():
         variants[number // seeds].runs[runs[number][1]] = measures
