@@ -64,7 +64,12 @@ def validate_trees(
                     check(copy, is_root)
             except Fault as fault:
                 raise fail(fault) from None
-            path.append((source, copy, iter(copy.get("children", ()))))
+            if not copy.get("children"):
+                copy["children"], size = [], copy.get("count", 1) * copy.get("chain", 1)
+                done[id(source), is_root] = copy, size
+                adopt(copy, size)
+                continue
+            path.append((source, copy, iter(copy["children"])))
             copy["children"] = []
             sizes.append(0)
             open_ids.add(id(source))

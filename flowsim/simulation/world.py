@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from flowsim.simulation.app.application import Application
 
 _END_OF_TIME = 10 * LONGEST
-_ALLOCATIONS_PER_COLLECTION = 100_000
+_ALLOCATIONS_PER_COLLECTION = 300_000
 _MOST_NAMES_TO_SUGGEST_FROM = 2000
 
 
