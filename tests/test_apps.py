@@ -390,3 +390,23 @@ def test_skipping_idle_time_changes_nothing(seed, monkeypatch):
     monkeypatch.setattr(Main, "_rest_if_settled", lambda *_: None)
     assert skipping.timeline_text() == flowsim.run_app(main, seed=seed).timeline_text()
     assert skipping.outcome == "completed"
+
+
+def test_an_error_from_the_application_is_a_find():
+    async def main():
+        await asyncio.wait_for(serving(job("root"), takes_a_second)(), 30)
+
+    (find,) = flowsim.explore(main, vary=["crashes"], max_runs=3).finds
+    assert "raised TimeoutError" in find.problem
+
+
+def test_a_crash_leaves_a_shared_client_usable():
+    async def main():
+        client = redis.asyncio.Redis(host="redis.invalid", decode_responses=True)
+        bullmq.Worker("q", takes_a_second, {"connection": client})
+        await asyncio.sleep(2)
+        await bullmq.Queue("q", {"connection": client}).add("x", {})
+        await asyncio.sleep(2)
+
+    restart = {"actions": [{"at": 500, "worker": "q-worker", "call": "restart"}]}
+    assert list(flowsim.run_app(main, restart).jobs.state) == ["completed"]

@@ -247,7 +247,7 @@ class Links:
             while not link.replies:
                 if not await self._wait(connection, link, inf if timeout is None else timeout):
                     return None
-        except asyncio.CancelledError:
+        except BaseException:  # it was cancelled, or its worker has crashed
             if disconnect_on_error:
                 self._drop(connection)
             raise

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import bullmq
+from bullmq.custom_errors import DelayedError, WaitingChildrenError
 
-from flowsim.client.processing import is_named
 from flowsim.record import ErrorRow
 from flowsim.simulation.attempt import stopping_the_run, users_traceback
 from flowsim.simulation.event_loop import set_generation, stops_the_run
@@ -84,7 +84,7 @@ class AppWorker(Process):
         if self._task is None:
             self.worker.processor = self._process
             self._task = self._world.loop.spawn(_run(self.worker), self, 0)
-            self._task.add_done_callback(self._run_ended, context=None)
+            self._task.add_done_callback(self._run_ended)
         elif not self.closing:
             self.worker.resume()
 
@@ -154,9 +154,12 @@ class AppWorker(Process):
         return new
 
     def _run_ended(self, task: asyncio.Task[None]) -> None:
-        if not self._ended.done():
-            error = None if task.cancelled() else task.exception()
-            self._ended.set_exception(error) if error else self._ended.set_result(None)
+        if self._ended.done():
+            return
+        if not task.cancelled() and (error := task.exception()):
+            self._ended.set_exception(error)
+        else:
+            self._ended.set_result(None)
 
     async def _process(self, job: Any, *args: Any) -> Any:
         world, trace = self._world, self.backend.trace.jobs[job.id]
@@ -172,9 +175,7 @@ class AppWorker(Process):
                 raise
             if stops_the_run(error):
                 world.loop.stop_run(stopping_the_run(error, world.clock.now, job.id))
-            elif not any(
-                is_named(error, name) for name in ("DelayedError", "WaitingChildrenError")
-            ):
+            elif not isinstance(error, DelayedError | WaitingChildrenError):
                 trace.reason = str(error)
                 stack = users_traceback(error)
                 world.errors.append(
@@ -202,10 +203,10 @@ class AppWorkers:
 
         async def run(worker: Any) -> None:
             if worker.running:
-                return await _run(worker)  # type: ignore[no-any-return]
+                await _run(worker)  # which refuses
             name = self.world.free_worker_name(worker.name, worker.opts)
             self.lives[worker] = self.world.workers[name] = life = AppWorker(self, name, worker)
-            return await life.run_to_the_end()
+            await life.run_to_the_end()
 
         async def close(worker: Any, force: bool = False) -> None:
             life = self.lives.get(worker)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Find:
-    """A shrunken scenario that goes wrong. `result` is None if an assertion stopped its run."""
+    """A shrunken scenario that goes wrong. `result` is None if an error stopped its run."""
 
     problem: str
     faults: list[str]

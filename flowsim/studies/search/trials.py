@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flowsim.client.codec import Json
-from flowsim.errors import InputError
+from flowsim.errors import APP_RAISED, InputError
 from flowsim.flat import unflatten
 from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
@@ -48,12 +48,16 @@ class Trials:
         simulation, check = self.setup.stage(scenario)
         try:
             result = finished(simulation, scenario)
-        except (AssertionError, ExceptionGroup) as error:
+        except Exception as error:
+            if APP_RAISED in getattr(error, "__notes__", ()):
+                what = f"the application raised {type(error).__name__}"
+            elif isinstance(error, AssertionError | ExceptionGroup):
+                what = "an assertion failed"
+            else:
+                raise
             place, problem = _assertion(error)
             way = Way(("assertion", place), "stopped", ())
-            return Verdict(
-                "stopped", None, way, f"an assertion in a processor failed: {problem}"
-            ), None
+            return Verdict("stopped", None, way, f"{what}: {problem}"), None
         broken = None
         # A check takes the place of the default, but not of the scenario's own `expect`.
         if "expect" in scenario or check is None:
