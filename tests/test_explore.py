@@ -183,6 +183,12 @@ def test_a_check_that_cannot_fail_is_refused():
         flowsim.explore(ORDER, never_awaited)
 
 
+def test_five_causes_from_single_faults_end_the_search():
+    flow = job("root", *map(job, "abcdef"))
+    found = flowsim.explore({"flows": [flow], "workers": WORKERS}, vary=["failures"])
+    assert (len(found.finds), found.more_causes, found.runs, found.exhaustive) == (5, 1, 7, False)
+
+
 def test_bounds_and_coverage():
     scenario = chain(missing="d")
     assert not flowsim.explore(scenario, may_fail=["b", "c"], max_runs=100)

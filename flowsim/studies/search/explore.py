@@ -108,6 +108,9 @@ class _Search:
                 ]
         if verdict.way is not None:
             return  # every other run would go wrong for the same reason
+        if len(self._ways) >= _MOST_FINDS:  # no simpler one is to come
+            self._stages += [Stage("pairs", 0, False)] * (max_faults > 1)
+            return
         if max_faults > 1:
             self._stage("pairs", plan.pairs(harmless))
         self._stage("random", plan.at_random(harmless, max_faults, self._scenario.get("seed", 0)))
