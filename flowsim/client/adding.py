@@ -181,7 +181,7 @@ def add_flows(
             parent = {"id": entry.id, "queue": entry.plan.backend.qualified_name}
             entry.children = plan_level(children, {"parent": parent})
             entries += entry.children
-    connection.transaction = object()
+    connection.transaction_after = connection.scripts_run
     try:
         if connection.scripts.stand_in_for_node:
             _send_holding_parents(connection, entries)
@@ -191,7 +191,7 @@ def add_flows(
         else:
             send(entries)
     finally:
-        connection.transaction = None
+        connection.transaction_after = None
     return roots
 
 

@@ -27,7 +27,8 @@ class Connection:
         self.scripts_run = 0
         self.pulse: Callable[[], None] | None = None  # called now and then, to show progress
         self.after_script: Callable[[str], None] | None = None
-        self.transaction: object = None  # set while scripts run that Node sends as one MULTI
+        # While scripts run that Node sends as one MULTI, how many had run before it.
+        self.transaction_after: int | None = None
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
         self.set_time(0)
 
@@ -47,8 +48,13 @@ class Connection:
         finally:
             self._stamp(self.time)
 
+    @property
+    def began_a_call(self) -> bool:
+        """Whether the last script stood alone, or was the first of a transaction."""
+        return self.transaction_after in (None, self.scripts_run - 1)
+
     def call_name(self, script: str) -> str:
-        return script if self.transaction is None else "add (one transaction)"
+        return script if self.transaction_after is None else "add (one transaction)"
 
     def _stamp(self, time: int) -> None:
         self.epoch_ms = EPOCH + time

@@ -15,7 +15,7 @@ from flowsim import trees
 from flowsim.client.codec import Json
 from flowsim.client.options import FlowJob, PositiveCount
 from flowsim.markup import text_table
-from flowsim.scenario.running import Options, read_scenario, run
+from flowsim.scenario.running import Options, run
 from flowsim.simulation.chance import Duration
 from flowsim.studies.cost.redis_cost import real_time, redis_cost, size
 from flowsim.studies.parallel import run_all
@@ -31,7 +31,7 @@ _BUILDERS: dict[str, Callable[[int], FlowJob]] = {
     "chain": trees.chain,
 }
 _SECONDS_BETWEEN_LOOKS = 0.02
-_MOST_LEVELS_TO_REMOVE = 1000  # Lua's stack ends not far beyond
+_MOST_LEVELS_TO_REMOVE = 1000  # the script recurses, and a deep chain overflows Lua's stack
 
 
 class OwnCost(NamedTuple):
@@ -92,7 +92,7 @@ def bench(
     rest = {"workers": [pool], "behaviors": [{"duration": duration}]}
     options: Options = {"engine": engine, "bullmq": bullmq, "progress": False}
     trees._check_size(max(sizes, default=0))
-    redis_cost(read_scenario({"flows": [trees.wide(1)], **rest}), **options)  # checks the options
+    redis_cost({"flows": [trees.wide(1)], **rest}, **options)  # checks the options
 
     def row(case: tuple[str, int]) -> Json:
         def build() -> Json:
@@ -143,7 +143,7 @@ def as_text(frame: pd.DataFrame) -> str:
 
     groups, names = [], []
     for column in frame.columns:
-        group, _, name = column.rpartition("_") if "_" not in column else column.partition("_")
+        group, name = column.split("_", 1) if "_" in column else ("", column)
         groups.append("" if f"{group}:" in groups or not group else f"{group}:")
         names.append(name.replace("_per_job", "/job").replace("_", " "))
     rows = [list(map(cell, frame.columns, row)) for row in frame.itertuples(index=False)]

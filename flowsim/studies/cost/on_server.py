@@ -27,13 +27,12 @@ def measure_on_server(
     engine, cost = connection.engine, ServerCost()
     assert isinstance(engine, RemoteEngine)
     cost.prelude_time = 1000 * engine.start_timing()
-    transaction: object = None
     blocked = 0.0
 
     def after_script(script: str) -> None:
-        nonlocal transaction, blocked
-        if connection.transaction is None or connection.transaction is not transaction:
-            transaction, blocked = connection.transaction, 0
+        nonlocal blocked
+        if connection.began_a_call:
+            blocked = 0
         blocked += 1000 * engine.last_call_seconds
         if blocked > cost.longest_block:
             cost.longest_block, cost.longest_call = blocked, connection.call_name(script)

@@ -99,7 +99,6 @@ class _Count:
         self._connection = connection
         self._meter = connection.engine.start_meter()
         self.heaviest = Call()
-        self._transaction: object = None
         self._start = self._before = 0, 0  # commands and scans, by the start of this call
         self.jobs = self.keys = self.stored_bytes = self.memory = self.fullest_at = 0
         self._next_sizing, self._longest = 0, 0.0
@@ -113,8 +112,8 @@ class _Count:
         if connection.scripts_run >= self._next_sizing:
             self._next_sizing = connection.scripts_run + keys // _KEYS_PER_SCRIPT_UNSIZED
             self._note_sizes()
-        if connection.transaction is None or connection.transaction is not self._transaction:
-            self._transaction, self._start = connection.transaction, self._before
+        if connection.began_a_call:
+            self._start = self._before
         self._before = meter.commands, meter.scanned
         work = meter.commands - self._start[0], meter.scanned - self._start[1]
         if (blocks_for := blocking_time(*work)) > self._longest:
