@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.shapes import balanced, chain, scenario
-from flowsim.engine.private_server import private_server
+from flowsim.store.private_server import private_server
 from flowsim.studies.cost.bench import own_cost
 
 NODE_CONCURRENCIES = (10, 100, 1000)

@@ -11,7 +11,7 @@ import flowsim
 from benchmarks.against_node import time_node
 from benchmarks.features import seconds
 from benchmarks.shapes import balanced, scenario
-from flowsim.engine.private_server import private_server
+from flowsim.store.private_server import private_server
 
 DAY = 86_400_000
 

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import flowsim
 from conformance.compare import differences
-from flowsim.engine.private_server import private_server
 from flowsim.globs import glob
 from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors, may_fail
 from flowsim.scenario.copies import expand
 from flowsim.scenario.pools import worker_names
 from flowsim.scenario.running import read_scenario
 from flowsim.scenario.staging import timed_flows
-from flowsim.simulation.chance import draw_for_start, quantile
+from flowsim.store.private_server import private_server
+from flowsim.timing.chance import draw_for_start, quantile
 
 WATCH_AFTER_THE_END = 600
 SPARE_STARTS = 5
@@ -27,7 +27,7 @@ SPARE_STARTS = 5
 def _job_table(world, scenario):
     behaviors = Behaviors(scenario["behaviors"])
     table = {}
-    for job in world.connection.tracker.jobs:
+    for job in world.connection.recorder.jobs:
         behavior = dict(behaviors.match(job.name, job.queue.name, job.id) or {})
         if may_fail(behavior):
             behavior.setdefault("fail", DEFAULT_FAILURE)
@@ -48,7 +48,7 @@ def _job_table(world, scenario):
 
 def _generated_ids(world):
     ids = defaultdict(list)
-    for job in world.connection.tracker.jobs:
+    for job in world.connection.recorder.jobs:
         if any(stem in world.connection.ids.uses for stem in (job.id, job.id.rpartition("-")[0])):
             ids[f"{job.parent.key if job.parent else ''}\n{job.queue.name}\n{job.name}"].append(
                 job.id
@@ -97,7 +97,7 @@ def _action(world, action):
     if when := action.get("when"):
         keys = [
             job.key
-            for job in world.connection.tracker.jobs
+            for job in world.connection.recorder.jobs
             if fits(when.get("job", "*"), job)
             and ("parent" not in when or fits(when["parent"], job.parent))
             and when.get("queue") in (None, job.queue.name)
@@ -113,7 +113,7 @@ def play(source, bullmq=None):
         if "until" in scenario:
             simulation.run_until(scenario["until"])
         result = simulation.result() if "until" in scenario else simulation.run()
-    world = simulation._world
+    world = simulation.world
     script = {
         "flows": list(timed_flows(scenario["flows"], world.seed)),
         "workers": _workers(scenario),

@@ -197,7 +197,7 @@ def pytest_runtest_makereport(
             with suppress(flowsim.InputError):  # the server has gone
                 result = item.stash[_SIMULATION].result()
         if result is not None:
-            is_told = "Not as expected" in str(error) or not result._record.jobs
+            is_told = "Not as expected" in str(error) or not result.record.jobs
             story = "" if is_told else f"{result._story()}\n\n"
             report.sections.append(("flowsim", story + _replay_and_report(item, result)))
     return report

@@ -50,7 +50,7 @@ _brief.maxlevel, _brief.maxstring = 2, 60
 brief = _brief.repr
 
 
-class Fault(InputError):
+class BadValue(InputError):
     """Bad input at a known place in a nested value."""
 
     def __init__(self, place: Place, problem: str) -> None:
@@ -64,8 +64,8 @@ class Fault(InputError):
             steps[6:-6] = [f" (and {len(steps) - 12} more steps) "]
         return f"{''.join(steps).removeprefix('.')}: {self.problem}" if steps else self.problem
 
-    def under(self, *place: str | int) -> "Fault":
-        return Fault((*place, *self.place), self.problem)
+    def under(self, *place: str | int) -> "BadValue":
+        return BadValue((*place, *self.place), self.problem)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -103,7 +103,7 @@ def adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def validate(kind: Any, value: object, *place: str | int) -> Any:
-    """A copy of `value` with times in milliseconds, or a Fault."""
+    """A copy of `value` with times in milliseconds, or a BadValue."""
     try:
         return adapter(kind).validate_python(value, strict=True)
     except ValidationError as invalid:
@@ -111,7 +111,7 @@ def validate(kind: Any, value: object, *place: str | int) -> Any:
     # A misspelt key also shows as a missing one; the spelling is the better message.
     error = min(errors, key=lambda error: error["type"] not in ("extra_forbidden", "invalid_key"))
     inner = tuple(step for step in error["loc"] if not str(step).startswith(_VARIANT))
-    raise Fault((*place, *inner), _describe(error, kind, inner))
+    raise BadValue((*place, *inner), _describe(error, kind, inner))
 
 
 def _describe(error: Mapping[str, Any], kind: Any, place: Place) -> str:
@@ -164,7 +164,7 @@ def check_arguments(
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         usage = ", ".join(list(signature.parameters)[1:])
-        raise Fault((), f"{error}. The call is {method.__name__}({usage}).") from None
+        raise BadValue((), f"{error}. The call is {method.__name__}({usage}).") from None
     for name, value in list(bound.arguments.items())[1:]:
         if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
             bound.arguments[name] = tuple(validate(kinds[name], item, name) for item in value)
@@ -180,8 +180,8 @@ def checked(method: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             bound = check_arguments(method, args, kwargs)
-        except Fault as fault:
-            raise fault.under(method.__name__) from None
+        except BadValue as invalid:
+            raise invalid.under(method.__name__) from None
         return method(*bound.args, **bound.kwargs)
 
     return call

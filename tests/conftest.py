@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import flowsim
-from flowsim.engine.private_server import private_server
+from flowsim.store.private_server import private_server
 
 settings.register_profile(
     "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck

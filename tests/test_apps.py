@@ -24,8 +24,8 @@ from helpers import ROOT, assert_timeline_is_whole, history, job
 from test_cli import flowsim_command
 
 import flowsim
-from flowsim.engine.private_server import private_server
-from flowsim.simulation.app.idling import Main
+from flowsim.hosts.python.idling import Main
+from flowsim.store.private_server import private_server
 
 NOWHERE = "redis://:secret@redis.invalid:1"
 OPTS = {"connection": {"host": "redis.invalid", "socket_timeout": None}}

@@ -11,7 +11,7 @@ from helpers import ROOT, job
 from test_cli import flowsim_command
 
 import flowsim
-from flowsim.engine.private_server import free_port, private_server
+from flowsim.store.private_server import free_port, private_server
 
 pytestmark = pytest.mark.usefixtures("node_and_redis")
 

@@ -4,7 +4,7 @@ import sys
 
 from helpers import ROOT, job
 
-from flowsim.simulation import progress
+from flowsim import progress
 
 REPORT = "scenarios/report.flow.yaml"
 
@@ -107,7 +107,7 @@ def test_help_and_plain_runs_import_no_pandas():
 
 def test_a_long_run_shows_progress(sim, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    sim._world._progress = True
+    sim.world._progress = True
     sim.queue("q").addBulk([{"name": "x"}] * 2000)
     sim.add_worker("q")
     sim.run()

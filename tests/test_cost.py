@@ -10,7 +10,7 @@ from test_cli import flowsim_command
 
 import flowsim
 from flowsim import trees
-from flowsim.engine.private_server import private_server
+from flowsim.store.private_server import private_server
 
 WORKERS = [{"queueName": "work", "opts": {"concurrency": 10}}]
 

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from strategies import scenarios
 
 import flowsim
-from flowsim.engine import lua
-from flowsim.engine.memory import MemoryEngine
-from flowsim.engine.private_server import free_port, private_server
+from flowsim.store import lua
+from flowsim.store.memory import MemoryEngine
+from flowsim.store.private_server import free_port, private_server
 
 REPORT = ROOT / "scenarios" / "report.flow.yaml"
 

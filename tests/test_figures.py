@@ -103,7 +103,7 @@ def test_folding_keeps_each_job_once_within_the_limit(seed, size, reach, most_ro
         is_root = not nodes or chance.random() < 0.02
         (roots if is_root else chance.choice(nodes[-reach:])["children"]).append(node)
         nodes.append(node)
-    rows = fold(flowsim.run({"flows": roots})._history, most_rows)
+    rows = fold(flowsim.run({"flows": roots}).history, most_rows)
     assert sorted(job for row in rows for job in row.jobs) == list(range(size))
     assert len(rows) <= most_rows
     assert len(rows) == size or size > most_rows

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flowsim.client.scripts import commands_in, installed_scripts, node_scripts
-from flowsim.engine import lua, open_engine
-from flowsim.engine.base import RedisError, Script
-from flowsim.engine.memory import COMMANDS, MemoryEngine
+from flowsim.store import lua, open_engine
+from flowsim.store.base import RedisError, Script
+from flowsim.store.memory import COMMANDS, MemoryEngine
 
 DIALECTS = sorted({lua.REFERENCE, lua.FASTEST})
 

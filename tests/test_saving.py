@@ -14,7 +14,7 @@ def test_a_result_loads_whole(path, tmp_path):
     result = flowsim.run(path, seed=3)
     result.save(tmp_path / "r")
     loaded = flowsim.load_result(tmp_path / "r")
-    assert loaded._record == result._record
+    assert loaded.record == result.record
     assert (loaded.scenario, str(loaded)) == (result.scenario, str(result))
     assert flowsim.run(loaded.scenario, seed=loaded.seed).to_json() == result.to_json()
 

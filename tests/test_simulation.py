@@ -9,7 +9,7 @@ WEEK = 7 * 86_400_000
 
 
 def scripts_run(sim):
-    return sim._world.connection.scripts_run
+    return sim.world.connection.scripts_run
 
 
 def test_stepping_looking_and_acting(sim):
@@ -170,7 +170,7 @@ def test_a_page_of_a_large_parent_costs_a_page(sim, monkeypatch):
     sim.add_flow(job("parent", *[{"name": "c", "queueName": "q"}] * 40_000))
     sim.add_worker("q", duration=1)
     sim.run_until(20_000)
-    store, sizes = sim._world.connection.engine, []
+    store, sizes = sim.world.connection.engine, []
     send = store.command
 
     def counting(*command):

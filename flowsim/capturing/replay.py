@@ -173,7 +173,7 @@ class Replay:
 
 class _Run:
     def __init__(self, scenario: Json) -> None:
-        record: Record = run(scenario, progress=False)._record
+        record: Record = run(scenario, progress=False).record
         self.states = {f"{job.queue_key}:{job.id}": job.state for job in record.jobs}
         self.moment = record.transitions[-1][0] + 1
 

@@ -63,7 +63,7 @@ def run(
         with session.reporting(file):
             result = session.run(file)
             if as_json:
-                typer.echo(json_line(result._record, {"file": printable(file)}))
+                typer.echo(json_line(result.record, {"file": printable(file)}))
             else:
                 echo("\n" * (number > 0) + f"{printable(file)}\n\n{result}")
             session.judge(file, result, aloud=as_json)

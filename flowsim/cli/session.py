@@ -94,7 +94,7 @@ class Session:
             return {}, {**self.options, "app": import_function(file, file)}
 
     def judge(self, file: str, result: "Result", *, aloud: bool) -> None:
-        problems = [*result.unmet_expectations, *[result.stop_reason] * result._record.endless]
+        problems = [*result.unmet_expectations, *[result.stop_reason] * result.record.endless]
         for problem in problems:
             self.status = max(self.status, UNMET)
             if aloud:

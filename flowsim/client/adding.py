@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from flowsim.client.codec import POLICIES, Json, pack, shorten, to_json
-from flowsim.client.connection import Backend, Connection
+from flowsim.client.connection import Connection, QueueLink
 from flowsim.client.refusals import (
     PARENT_CANNOT_BE_REPLACED,
     check_options,
@@ -12,10 +12,10 @@ from flowsim.client.refusals import (
     script_refusal,
 )
 from flowsim.client.scripts import RELEASE_PARENT
-from flowsim.client.tracker import JobTrace
-from flowsim.engine.base import Reply
 from flowsim.errors import InputError
 from flowsim.record import DropRow
+from flowsim.recording.recorder import JobTrace
+from flowsim.store.base import Reply
 
 # A FlowJob that has been validated.
 Node = Mapping[str, Any]
@@ -23,11 +23,11 @@ Node = Mapping[str, Any]
 _NO_OPTIONS: Json = {}
 
 
-class Plan:
+class AddCall:
     """The script and the arguments that siblings with the same queue and options share."""
 
     __slots__ = (
-        "backend",
+        "link",
         "opts",
         "packed_opts",
         "parent_key",
@@ -37,12 +37,12 @@ class Plan:
         "timestamp",
     )
 
-    def __init__(self, backend: Backend, opts: Json, has_children: bool) -> None:
-        self.backend = backend
+    def __init__(self, link: QueueLink, opts: Json, has_children: bool) -> None:
+        self.link = link
         self.opts = opts = {"attempts": 0, **opts}
         parent, deduplication = opts.get("parent"), opts.get("deduplication")
         check_options(opts, has_parent=bool(parent), has_children=has_children)
-        scripts = backend.connection.scripts
+        scripts = link.connection.scripts
         if deduplication and deduplication.get("reschedule") and not scripts.mention("reschedule"):
             raise InputError(
                 f"the scripts of {scripts.origin} lack deduplication's `reschedule`. Leave it"
@@ -52,14 +52,14 @@ class Plan:
             opts["backoff"] = {"type": "fixed", "delay": opts["backoff"]}
         self.packed_opts = pack(shorten(opts))
         self.parent_key = parent and f"{parent['queue']}:{parent['id']}"
-        self.timestamp = backend.connection.epoch_ms
+        self.timestamp = link.connection.epoch_ms
         self.shared = (
             self.timestamp,
             self.parent_key,
             parent and f"{self.parent_key}:dependencies",
             parent and parent_data(opts),
             None,
-            deduplication and f"{backend.base}de:{deduplication['id']}",
+            deduplication and f"{link.base}de:{deduplication['id']}",
         )
         self.stems: dict[str, str] = {}
         if has_children:
@@ -70,9 +70,9 @@ class Plan:
             self.script = "addPrioritizedJob" if opts.get("priority") else "addStandardJob"
 
     def generate_id(self, name: str) -> str:
-        ids = self.backend.connection.ids
+        ids = self.link.connection.ids
         if (stem := self.stems.get(name)) is None:
-            stem = self.stems[name] = ids.stem(self.parent_key, self.backend.base, name)
+            stem = self.stems[name] = ids.stem(self.parent_key, self.link.base, name)
         return ids.next(stem)
 
 
@@ -87,41 +87,41 @@ def parent_data(opts: Json) -> Json:
 class Entry:
     """One job on its way in."""
 
-    __slots__ = ("children", "data", "id", "node", "plan", "reply")
+    __slots__ = ("call", "children", "data", "id", "node", "reply")
 
-    def __init__(self, plan: Plan, node: Node, job_id: str) -> None:
-        self.plan = plan
+    def __init__(self, call: AddCall, node: Node, job_id: str) -> None:
+        self.call = call
         self.node = node
         self.id = job_id
         self.data = to_json(node["data"]) if "data" in node else "{}"
         self.children: Sequence[Entry] = ()
         self.reply: Reply = None
-        if "sizeLimit" in plan.opts:
-            check_size(node["name"], self.data, plan.opts["sizeLimit"])
+        if "sizeLimit" in call.opts:
+            check_size(node["name"], self.data, call.opts["sizeLimit"])
 
     def raise_if_refused(self) -> None:
         if isinstance(self.reply, int) and self.reply < 0:
-            raise script_refusal(self.reply, "addJob", parent=self.plan.parent_key)
+            raise script_refusal(self.reply, "addJob", parent=self.call.parent_key)
 
 
 def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
     """Run each entry's script. A refusal stays in its `reply` and stops nothing."""
-    plan = None
+    call = None
     for entry in entries:
-        if entry.plan is not plan:
-            plan = entry.plan
-            backend, jobs = plan.backend, plan.backend.trace.jobs
-            tracker = backend.connection.tracker
-            parent = tracker.job_at(plan.parent_key or "")
-            policy = next(filter(plan.opts.get, POLICIES), None)
-            shared = (*plan.shared, 1) if hold_parents else plan.shared
-        if parent is not None and entry.id in jobs and backend.connection.scripts.stand_in_for_node:
-            _forget_missing_parent(backend, entry.id)
-        args = pack((backend.base, entry.id, entry.node["name"], *shared))
-        added = tracker.added_jobs
-        reply = backend.call(plan.script, "", ("", args, entry.data, plan.packed_opts))
-        if tracker.added_jobs == added:
-            note_drop(backend, entry.id, entry.node["name"], reply, parent)
+        if entry.call is not call:
+            call = entry.call
+            link, jobs = call.link, call.link.trace.jobs
+            recorder = link.connection.recorder
+            parent = recorder.job_at(call.parent_key or "")
+            policy = next(filter(call.opts.get, POLICIES), None)
+            shared = (*call.shared, 1) if hold_parents else call.shared
+        if parent is not None and entry.id in jobs and link.connection.scripts.stand_in_for_node:
+            _forget_missing_parent(link, entry.id)
+        args = pack((link.base, entry.id, entry.node["name"], *shared))
+        added = recorder.added_jobs
+        reply = link.call(call.script, "", ("", args, entry.data, call.packed_opts))
+        if recorder.added_jobs == added:
+            note_drop(link, entry.id, entry.node["name"], reply, parent)
         if type(reply) is str:
             job = jobs[reply]  # another job, if this one was deduplicated
             entry.id = job.id
@@ -132,11 +132,11 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
 
 
 def note_drop(
-    backend: Backend, job_id: str, name: str, reply: Reply, parent: JobTrace | None
+    link: QueueLink, job_id: str, name: str, reply: Reply, parent: JobTrace | None
 ) -> None:
     """Record an add that made no job."""
-    connection = backend.connection
-    existing = backend.trace.jobs.get(reply if isinstance(reply, str) else job_id)
+    connection = link.connection
+    existing = link.trace.jobs.get(reply if isinstance(reply, str) else job_id)
     row = DropRow(
         connection.time,
         job_id or name,
@@ -147,7 +147,7 @@ def note_drop(
     if not isinstance(reply, str):
         taken = reply == PARENT_CANNOT_BE_REPLACED
         row = row._replace(cause="other-parent" if taken else "missing-parent")
-    connection.tracker.drops.append(row)
+    connection.recorder.drops.append(row)
 
 
 def add_flows(
@@ -155,7 +155,7 @@ def add_flows(
 ) -> list[Entry]:
     """Add validated flows level by level, and return their roots."""
 
-    def plan_level(nodes: Sequence[Node], parent: Json) -> list[Entry]:
+    def entries_for(nodes: Sequence[Node], parent: Json) -> list[Entry]:
         level: list[Entry] = []
         previous = None
         for node in nodes:
@@ -170,16 +170,16 @@ def add_flows(
                 queue, its_prefix, opts, has_children = previous = kind
                 defaults = queues_options.get(queue, _NO_OPTIONS).get("defaultJobOptions", ())
                 opts = dict(defaults, **opts, **parent)
-                plan = Plan(connection.backend(queue, its_prefix), opts, has_children)
-            level.append(Entry(plan, node, opts.get("jobId") or plan.generate_id(node["name"])))
+                call = AddCall(connection.link(queue, its_prefix), opts, has_children)
+            level.append(Entry(call, node, opts.get("jobId") or call.generate_id(node["name"])))
         return level
 
-    roots = plan_level(flows, {})
+    roots = entries_for(flows, {})
     entries = list(roots)
     for entry in entries:  # grows as it goes
         if children := entry.node.get("children"):
-            parent = {"id": entry.id, "queue": entry.plan.backend.qualified_name}
-            entry.children = plan_level(children, {"parent": parent})
+            parent = {"id": entry.id, "queue": entry.call.link.qualified_name}
+            entry.children = entries_for(children, {"parent": parent})
             entries += entry.children
     connection.transaction_after = connection.scripts_run
     try:
@@ -196,11 +196,11 @@ def add_flows(
 
 
 def _release_parents(connection: Connection, entries: list[Entry]) -> None:
-    for key in dict.fromkeys(entry.plan.parent_key for entry in entries):
-        if key and (parent := connection.tracker.job_at(key)):
-            backend = connection.backend(parent.queue.name, parent.queue.prefix)
-            args = backend.qualified_name, parent.id, connection.timestamp
-            backend.run(RELEASE_PARENT, args, parent.id)
+    for key in dict.fromkeys(entry.call.parent_key for entry in entries):
+        if key and (parent := connection.recorder.job_at(key)):
+            link = connection.link(parent.queue.name, parent.queue.prefix)
+            args = link.qualified_name, parent.id, connection.timestamp
+            link.run(RELEASE_PARENT, args, parent.id)
 
 
 # Node's scripts are ahead of the Python package's. The functions below give Node's results.
@@ -214,32 +214,32 @@ def _send_holding_parents(connection: Connection, entries: list[Entry]) -> None:
     first: list[Entry] = []
     last: list[Entry] = []
     for entry in entries:
-        known = entry.plan.backend.trace.jobs.get(entry.id)
-        done = known is not None and known.state == "completed" and entry.plan.parent_key
+        known = entry.call.link.trace.jobs.get(entry.id)
+        done = known is not None and known.state == "completed" and entry.call.parent_key
         (last if done else first).append(entry)
     send(first)
     if not last:
         return
     refused = [e for e in first if e.reply == PARENT_CANNOT_BE_REPLACED]
     refused += [e for e in last if _other_parent(e)]
-    held = [f"{entry.plan.parent_key}:dependencies" for entry in refused]
+    held = [f"{entry.call.parent_key}:dependencies" for entry in refused]
     connection.engine.commands(("SADD", key, "held") for key in held)
     send(last)
     connection.engine.commands(("SREM", key, "held") for key in held)
 
 
 def _other_parent(entry: Entry) -> bool:
-    backend = entry.plan.backend
-    key = backend.command("HGET", entry.id, "parentKey")
-    return key not in (None, entry.plan.parent_key) and _exists(backend, key)
+    link = entry.call.link
+    key = link.command("HGET", entry.id, "parentKey")
+    return key not in (None, entry.call.parent_key) and _exists(link, key)
 
 
-def _forget_missing_parent(backend: Backend, job_id: str) -> None:
+def _forget_missing_parent(link: QueueLink, job_id: str) -> None:
     """Let a job whose parent has been removed take a new one."""
-    key = backend.command("HGET", job_id, "parentKey")
-    if key is not None and not _exists(backend, key):
-        backend.command("HDEL", job_id, "parentKey")
+    key = link.command("HGET", job_id, "parentKey")
+    if key is not None and not _exists(link, key):
+        link.command("HDEL", job_id, "parentKey")
 
 
-def _exists(backend: Backend, key: str) -> bool:
-    return bool(backend.connection.engine.command("EXISTS", key))
+def _exists(link: QueueLink, key: str) -> bool:
+    return bool(link.connection.engine.command("EXISTS", key))

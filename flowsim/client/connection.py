@@ -7,10 +7,10 @@ from typing import Any
 
 from flowsim.client.ids import IdSource
 from flowsim.client.scripts import Scripts
-from flowsim.client.tracker import Tracker
-from flowsim.engine.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
 from flowsim.errors import BullMQError
 from flowsim.record import EPOCH
+from flowsim.recording.recorder import Recorder
+from flowsim.store.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
 
 DEFAULT_PREFIX = "bull"
 
@@ -21,8 +21,8 @@ class Connection:
     def __init__(self, engine: Engine, scripts: Scripts) -> None:
         self.engine = engine
         self.scripts = scripts
-        self.tracker = Tracker(engine)
-        self.queues: dict[tuple[str, str], Backend] = {}
+        self.recorder = Recorder(engine)
+        self.queues: dict[tuple[str, str], QueueLink] = {}
         self.ids = IdSource()
         self.scripts_run = 0
         self.pulse: Callable[[], None] | None = None  # called now and then, to show progress
@@ -60,13 +60,13 @@ class Connection:
         self.epoch_ms = EPOCH + time
         self.timestamp = str(self.epoch_ms)
 
-    def backend(self, name: str, prefix: str = DEFAULT_PREFIX) -> "Backend":
+    def link(self, name: str, prefix: str = DEFAULT_PREFIX) -> "QueueLink":
         if (prefix, name) not in self.queues:
-            self.queues[prefix, name] = Backend(self, prefix, name)
+            self.queues[prefix, name] = QueueLink(self, prefix, name)
         return self.queues[prefix, name]
 
 
-class Backend:
+class QueueLink:
     """Calls scripts and commands with one queue's keys."""
 
     def __init__(self, connection: Connection, prefix: str, name: str) -> None:
@@ -75,7 +75,7 @@ class Backend:
         self.name = name
         self.qualified_name = f"{prefix}:{name}"
         self.base = f"{prefix}:{name}:"
-        self.trace = connection.tracker.follow(prefix, name)
+        self.trace = connection.recorder.follow(prefix, name)
         self.limits_changed_at = -1
         self.on_lock_extended: Callable[[str, int], None] | None = None
         self._calls: dict[tuple[str, str], ScriptCall] = {}
@@ -99,7 +99,7 @@ class Backend:
             raise BullMQError(f"{error} ({script})") from None
         finally:
             # A script that fails keeps the writes that it has made.
-            connection.tracker.absorb(connection.time, script)
+            connection.recorder.absorb(connection.time, script)
             if connection.after_script is not None:
                 connection.after_script(script)
 

@@ -12,9 +12,9 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from flowsim.client.codec import Json, from_json, pairs
-from flowsim.client.connection import Backend
+from flowsim.client.connection import QueueLink
 from flowsim.client.options import Count, PositiveCount
-from flowsim.client.tracker import IGNORED, PENDING, PROCESSED, Children
+from flowsim.recording.recorder import IGNORED, PENDING, PROCESSED, Children
 from flowsim.validation import closed
 
 # With its default settings, Redis returns a hash this small whole, whatever count is asked for.
@@ -50,8 +50,8 @@ class DependenciesCountOptions(TypedDict, total=False):
 
 
 class Dependencies:
-    def __init__(self, backend: Backend, job_id: str) -> None:
-        self._backend = backend
+    def __init__(self, link: QueueLink, job_id: str) -> None:
+        self._link = link
         self._id = job_id
 
     def values(self) -> Json:
@@ -63,7 +63,7 @@ class Dependencies:
     def counts(self, opts: DependenciesCountOptions) -> dict[str, int]:
         kinds = [kind for kind, wanted in opts.items() if wanted]
         kinds = kinds or ["processed", "unprocessed", "ignored", "failed"]
-        counts = self._backend.run("getDependencyCounts", kinds, self._id)
+        counts = self._link.run("getDependencyCounts", kinds, self._id)
         return dict(zip(kinds, counts, strict=True))
 
     def read(self, opts: DependenciesOptions) -> Json:
@@ -93,12 +93,12 @@ class Dependencies:
         return found
 
     def _command(self, name: str, suffix: str, *args: str | int) -> Any:
-        return self._backend.command(name, f"{self._id}:{suffix}", *args)
+        return self._link.command(name, f"{self._id}:{suffix}", *args)
 
     def _whole_hash(self, suffix: str) -> dict[str, str]:
         """In the order in which the children finished, as Redis returns a small hash."""
         fields = pairs(self._command("HGETALL", suffix))
-        job_at = self._backend.connection.tracker.job_at
+        job_at = self._link.connection.recorder.job_at
         ranks = {key: job.finish_rank for key in fields if (job := job_at(key))}
         return {key: fields[key] for key in sorted(fields, key=ranks.__getitem__)}
 
@@ -119,13 +119,13 @@ class Dependencies:
         return list(found), cursor
 
     def _scan(self, probe: str, suffix: str, cursor: int, count: int) -> tuple[Json, int]:
-        children = self._backend.trace.jobs[self._id].children or Children()
-        container = f"{self._backend.base}{self._id}:{suffix}"
+        children = self._link.trace.jobs[self._id].children or Children()
+        container = f"{self._link.base}{self._id}:{suffix}"
         candidates = (hit.start() for hit in _MAY_BE_IN[suffix].finditer(children.hints, cursor))
         found: Json = {}
         while positions := list(islice(candidates, count - len(found))):
             keys = [children.jobs[position].key for position in positions]
-            replies = self._backend.connection.engine.commands((probe, container, k) for k in keys)
+            replies = self._link.connection.engine.commands((probe, container, k) for k in keys)
             found |= {
                 k: reply for k, reply in zip(keys, replies, strict=True) if reply not in (None, 0)
             }

@@ -12,7 +12,7 @@ from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.options import FlowJob, FlowOptions, PositiveCount, Prefix, QueueName
 from flowsim.client.trees import validate_trees
-from flowsim.validation import Fault, checked, closed, validate
+from flowsim.validation import BadValue, checked, closed, validate
 
 J = TypeVar("J")
 
@@ -43,20 +43,20 @@ class JobNode(Generic[J]):
 
 def job_as_added(entry: Entry) -> Job:
     """As in Node, the job that was asked for, whatever Redis made of it."""
-    plan = entry.plan
+    call = entry.call
     fields = {
         "name": entry.node["name"],
         "data": entry.data,
-        "opts": to_json(plan.opts),
-        "timestamp": str(plan.timestamp),
-        "delay": str(plan.opts.get("delay", 0)),
-        "priority": str(plan.opts.get("priority", 0)),
+        "opts": to_json(call.opts),
+        "timestamp": str(call.timestamp),
+        "delay": str(call.opts.get("delay", 0)),
+        "priority": str(call.opts.get("priority", 0)),
     }
-    if plan.parent_key:
-        fields |= {"parentKey": plan.parent_key, "parent": to_json(parent_data(plan.opts))}
-    if "deduplication" in plan.opts:
-        fields["deid"] = plan.opts["deduplication"]["id"]
-    return Job(plan.backend, entry.id, fields)
+    if call.parent_key:
+        fields |= {"parentKey": call.parent_key, "parent": to_json(parent_data(call.opts))}
+    if "deduplication" in call.opts:
+        fields["deid"] = call.opts["deduplication"]["id"]
+    return Job(call.link, entry.id, fields)
 
 
 def _node_as_added(entry: Entry) -> JobNode[Job]:
@@ -73,8 +73,8 @@ class FlowProducer:
         queues_options = validate(FlowOptions, opts or {}, "opts").get("queuesOptions", {})
         try:
             flows, _ = validate_trees([flow], FlowJob, FlowJob)
-        except Fault as fault:
-            raise Fault(("flow", *fault.place[1:]), fault.problem) from None
+        except BadValue as invalid:
+            raise BadValue(("flow", *invalid.place[1:]), invalid.problem) from None
         (root,) = add_flows(self._connection, self._prefix, flows, queues_options)
         root.raise_if_refused()
         return _node_as_added(root)
@@ -83,16 +83,16 @@ class FlowProducer:
         """Add trees at one instant. As in BullMQ, a refusal by Redis raises nothing."""
         try:
             valid, _ = validate_trees(validate(list, flows), FlowJob, FlowJob)
-        except Fault as fault:
-            raise fault.under("flows") from None
+        except BadValue as invalid:
+            raise invalid.under("flows") from None
         return list(map(_node_as_added, add_flows(self._connection, self._prefix, valid, {})))
 
     @checked
     def getFlow(self, opts: NodeOptions) -> JobNode[Job] | None:
         """The tree under a job, to `depth` (10) and a page of `maxChildren` (20) of each kind."""
         connection = self._connection
-        backend = connection.backend(opts["queueName"], opts.get("prefix", self._prefix))
-        if (job := Job._read(backend, opts["id"])) is None:
+        link = connection.link(opts["queueName"], opts.get("prefix", self._prefix))
+        if (job := Job._read(link, opts["id"])) is None:
             return None
         root = JobNode(job, list)
         count = opts.get("maxChildren", 20)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 from typing_extensions import TypedDict
 
 from flowsim.client.codec import Json, from_json, from_lua_json, lengthen, pairs, to_json
-from flowsim.client.connection import Backend, Connection
+from flowsim.client.connection import Connection, QueueLink
 from flowsim.client.dependencies import (
     Dependencies,
     DependenciesCountOptions,
@@ -15,11 +15,11 @@ from flowsim.client.dependencies import (
 )
 from flowsim.client.options import Count, ParentOptions
 from flowsim.client.refusals import script_refusal
-from flowsim.engine.base import Argument, Reply
 from flowsim.errors import BullMQError
 from flowsim.markup import clipped, html_block, html_table
+from flowsim.store.base import Argument, Reply
 from flowsim.times import YEAR, Time, milliseconds
-from flowsim.validation import Fault, checked, closed
+from flowsim.validation import BadValue, checked, closed
 
 if TYPE_CHECKING:
     from flowsim.client.flow_producer import FlowProducer
@@ -97,16 +97,16 @@ class Job:
     parentKey = _Field[str | None]("parentKey", str)
     deduplicationId = _Field[str | None]("deid", str)
 
-    def __init__(self, backend: Backend, job_id: str, fields: dict[str, str]) -> None:
-        self._backend = backend
+    def __init__(self, link: QueueLink, job_id: str, fields: dict[str, str]) -> None:
+        self._link = link
         self._fields = fields
         self.id = job_id
         self.token: str | None = None
 
     @classmethod
-    def _read(cls, backend: Backend, job_id: str) -> Self | None:
-        fields = backend.command("HGETALL", job_id) if job_id in backend.trace.jobs else None
-        return cls(backend, job_id, pairs(fields)) if fields else None
+    def _read(cls, link: QueueLink, job_id: str) -> Self | None:
+        fields = link.command("HGETALL", job_id) if job_id in link.trace.jobs else None
+        return cls(link, job_id, pairs(fields)) if fields else None
 
     def __repr__(self) -> str:
         job_id, name, queue = (clipped(text, 60) for text in (self.id, self.name, self.queueName))
@@ -118,25 +118,25 @@ class Job:
 
     @property
     def _connection(self) -> Connection:
-        return self._backend.connection
+        return self._link.connection
 
     @property
     def queueName(self) -> str:
-        return self._backend.name
+        return self._link.name
 
     @property
     def prefix(self) -> str:
-        return self._backend.prefix
+        return self._link.prefix
 
     @property
     def queueQualifiedName(self) -> str:
-        return self._backend.qualified_name
+        return self._link.qualified_name
 
     @cached_property
     def queue(self) -> "Queue":
         from flowsim.client.queue import Queue
 
-        return Queue(self._backend)
+        return Queue(self._link)
 
     @cached_property
     def flow_producer(self) -> "FlowProducer":
@@ -159,7 +159,7 @@ class Job:
 
     def getState(self) -> str:
         """One of BullMQ's states, or `unknown` once the job is gone."""
-        return str(self._backend.run("getStateV2", [self.id]))
+        return str(self._link.run("getStateV2", [self.id]))
 
     def isCompleted(self) -> bool:
         return self.getState() == "completed"
@@ -183,29 +183,29 @@ class Job:
 
     def getChildrenValues(self) -> Json:
         """The completed children's return values, by full job key."""
-        return Dependencies(self._backend, self.id).values()
+        return Dependencies(self._link, self.id).values()
 
     def getIgnoredChildrenFailures(self) -> dict[str, str]:
-        return Dependencies(self._backend, self.id).failures()
+        return Dependencies(self._link, self.id).failures()
 
     def getFailedChildrenValues(self) -> dict[str, str]:
         return self.getIgnoredChildrenFailures()
 
     @checked
     def getDependencies(self, opts: DependenciesOptions | None = None) -> Json:
-        return Dependencies(self._backend, self.id).read(opts or {})
+        return Dependencies(self._link, self.id).read(opts or {})
 
     @checked
     def getDependenciesCount(self, opts: DependenciesCountOptions | None = None) -> dict[str, int]:
-        return Dependencies(self._backend, self.id).counts(opts or {})
+        return Dependencies(self._link, self.id).counts(opts or {})
 
     def removeUnprocessedChildren(self) -> None:
-        self._run("removeUnprocessedChildren", self._backend.base, self.id)
+        self._run("removeUnprocessedChildren", self._link.base, self.id)
 
     def removeChildDependency(self) -> bool:
         """Detach this job from its parent."""
-        key = self._backend.base + self.id
-        code = self._backend.run("removeChildDependency", [key, self.parentKey or ""])
+        key = self._link.base + self.id
+        code = self._link.run("removeChildDependency", [key, self.parentKey or ""])
         if code < 0:
             parent = self.parentKey or "undefined"
             raise script_refusal(code, "removeChildDependency", self.id, parent=parent)
@@ -220,7 +220,7 @@ class Job:
         """Park the job if it has pending children. If so, raise WaitingChildrenError next."""
         child = (opts or {}).get("child")
         child_key = f"{child['queue']}:{child['id']}" if child else ""
-        args = token, child_key, self.epoch_ms, self.id, self._backend.base
+        args = token, child_key, self.epoch_ms, self.id, self._link.base
         return bool(self._run("moveToWaitingChildren", *args) == 0)
 
     @checked
@@ -229,22 +229,22 @@ class Job:
         delay = max(round(timestamp) - self.epoch_ms, 0)
         if delay > 10 * YEAR:
             problem = f"{timestamp} is over ten years ahead. Add to job.epoch_ms, not to real time."
-            raise Fault(("moveToDelayed", "timestamp"), problem)
-        args = self._backend.base, self.epoch_ms, self.id, token, delay, 1, "", 0, ""
+            raise BadValue(("moveToDelayed", "timestamp"), problem)
+        args = self._link.base, self.epoch_ms, self.id, token, delay, 1, "", 0, ""
         self._run("moveToDelayed", *args)
         self.__dict__.update(delay=delay)
 
     @checked
     def moveToWait(self, token: str = NO_TOKEN) -> int:
         """Put the job back, and return the rate limit's time left. Raise WaitingError next."""
-        key = self._backend.base + self.id
+        key = self._link.base + self.id
         return int(self._run("moveJobFromActiveToWait", self.id, token, key))
 
     @checked
     def extendLock(self, token: str, duration: Time) -> int:
         extended = self._run("extendLock", token, str(duration), self.id)
-        if extended and self._backend.on_lock_extended:
-            self._backend.on_lock_extended(self.id, milliseconds(duration))
+        if extended and self._link.on_lock_extended:
+            self._link.on_lock_extended(self.id, milliseconds(duration))
         return int(extended)
 
     def updateData(self, data: Any) -> None:
@@ -283,34 +283,34 @@ class Job:
         self.__dict__.update(failedReason=None, finishedOn=None, processedOn=None, returnvalue=None)
         if made:
             self.__dict__.update(attemptsMade=0)
-            self._backend.trace.jobs[self.id].attempts_made = 0
+            self._link.trace.jobs[self.id].attempts_made = 0
         if started:
             self.__dict__.update(attemptsStarted=0)
 
     def promote(self) -> None:
-        self._run("promote", self._backend.base, self.id, state="delayed")
+        self._run("promote", self._link.base, self.id, state="delayed")
         self.__dict__.update(delay=0)
 
     @checked
     def changeDelay(self, delay: Time) -> None:
-        key = self._backend.base + self.id
+        key = self._link.base + self.id
         self._run("changeDelay", str(delay), self.epoch_ms, self.id, key, state="delayed")
         self.__dict__.update(delay=delay)
 
     @checked
     def changePriority(self, opts: PriorityOptions) -> None:
         priority, lifo = opts.get("priority", 0), opts.get("lifo", False)
-        self._run("changePriority", priority, self._backend.base, self.id, int(lifo))
+        self._run("changePriority", priority, self._link.base, self.id, int(lifo))
         self.__dict__.update(priority=priority)
 
     def removeDeduplicationKey(self) -> bool:
         if not self.deduplicationId:
             return False
-        return bool(self._backend.run("removeDeduplicationKey", [self.id], self.deduplicationId))
+        return bool(self._link.run("removeDeduplicationKey", [self.id], self.deduplicationId))
 
     def _run(self, script: str, *args: Argument | int, state: str = "active") -> Reply:
         """Run a script on this job. `state` is the one that the script expects it in."""
-        reply = self._backend.run(script, args, self.id, state)
+        reply = self._link.run(script, args, self.id, state)
         if type(reply) is int and reply < 0:
             raise script_refusal(reply, script, self.id, state)
         return reply

@@ -6,11 +6,11 @@ from typing import Any
 
 from flowsim.client.backoff import GIVE_UP, backoff_delay
 from flowsim.client.codec import Json, from_json, pack, pairs, to_json
-from flowsim.client.connection import Backend
+from flowsim.client.connection import QueueLink
 from flowsim.client.job import Job
 from flowsim.client.refusals import PENDING_CHILDREN, script_refusal
-from flowsim.engine.base import Argument, Reply
 from flowsim.record import EPOCH, BlockRow
+from flowsim.store.base import Argument, Reply
 
 _MOST_CACHED_OPTIONS = 4096
 _MOST_STACKS = 100  # Node rewrites them all at each failure, which endless retries make slow
@@ -37,27 +37,27 @@ def _finishing_options(stored: str, state: str) -> tuple[int, Any]:
     return opts.get("attempts", 0), keep
 
 
-def note_pending_children(backend: Backend, job_id: str) -> None:
+def note_pending_children(link: QueueLink, job_id: str) -> None:
     """Record why a completion was refused."""
-    tracker = backend.connection.tracker
-    children = map(tracker.job_at, backend.command("SMEMBERS", f"{job_id}:dependencies"))
+    recorder = link.connection.recorder
+    children = map(recorder.job_at, link.command("SMEMBERS", f"{job_id}:dependencies"))
     pending = sorted((child.index, child.state or "") for child in children if child)
-    index = backend.trace.jobs[job_id].index
-    tracker.blocks.append(BlockRow(backend.connection.time, index, pending))
+    index = link.trace.jobs[job_id].index
+    recorder.blocks.append(BlockRow(link.connection.time, index, pending))
 
 
 class Processing:
-    def __init__(self, backend: Backend, worker: str, opts: Json, lock_duration: int) -> None:
-        self._backend = backend
-        self._connection = backend.connection
+    def __init__(self, link: QueueLink, worker: str, opts: Json, lock_duration: int) -> None:
+        self._link = link
+        self._connection = link.connection
         self._worker = worker
         self._opts = opts
         self._lock_duration = lock_duration
         self._packed: dict[tuple[Any, ...], bytes] = {}
 
     def fetch(self, token: str) -> Fetched:
-        args = "", self._backend.base, self._connection.timestamp, self._options(token)
-        return self._fetched(self._backend.call("moveToActive", "", args), token)
+        args = "", self._link.base, self._connection.timestamp, self._options(token)
+        return self._fetched(self._link.call("moveToActive", "", args), token)
 
     def complete(self, job: Job, token: str, value: str, fetch_next: bool) -> Fetched:
         return self._finish(job, token, "completed", "returnvalue", value, fetch_next, "")
@@ -79,9 +79,9 @@ class Processing:
         fields = pack(["failedReason", message, "stacktrace", to_json(stacks)])
         if delay == GIVE_UP:
             return self._finish(job, token, "failed", "failedReason", message, fetch_next, fields)
-        trace = self._backend.trace.jobs[job.id]
+        trace = self._link.trace.jobs[job.id]
         trace.reason = message
-        base, now, fetched = self._backend.base, self._connection.timestamp, None
+        base, now, fetched = self._link.base, self._connection.timestamp, None
         if delay:
             rest = fields, int(fetch_next), self._options(token)
             reply = job._run("moveToDelayed", base, now, job.id, token, delay, 0, *rest)
@@ -94,13 +94,13 @@ class Processing:
 
     def extend_locks(self, ids: Sequence[str], tokens: Sequence[str], duration: int) -> list[str]:
         """Returns the ids whose locks were lost."""
-        args = self._backend.base, pack(list(tokens)), pack(list(ids)), duration
-        return list(self._backend.run("extendLocks", args))
+        args = self._link.base, pack(list(tokens)), pack(list(ids)), duration
+        return list(self._link.run("extendLocks", args))
 
     def recover_stalled(self) -> None:
         most, interval = self._opts["maxStalledCount"], self._opts["stalledInterval"]
-        args = most, self._backend.base, self._connection.timestamp, interval
-        self._backend.run("moveStalledJobsToWait", args)
+        args = most, self._link.base, self._connection.timestamp, interval
+        self._link.run("moveStalledJobsToWait", args)
 
     def _retry_delay(self, job: Job, error: BaseException, draw: Callable[[], float]) -> int:
         most_starts = self._opts.get("maxStartedAttempts")
@@ -124,24 +124,24 @@ class Processing:
         fields: Argument,
     ) -> Fetched:
         attempts, keep = _finishing_options(job._fields.get("opts", "{}"), state)
-        opts, base = self._options(token, state, attempts, keep), self._backend.base
+        opts, base = self._options(token, state, attempts, keep), self._link.base
         now, fetch = self._connection.timestamp, "1" if fetch_next else "0"
         args = job.id, job.id, now, field, value, state, fetch, base, opts, fields
-        reply = self._backend.call("moveToFinished", state, args)
+        reply = self._link.call("moveToFinished", state, args)
         if type(reply) is int and reply < 0:
             if reply == PENDING_CHILDREN:
-                note_pending_children(self._backend, job.id)
+                note_pending_children(self._link, job.id)
             raise script_refusal(reply, "moveToFinished", job.id)
         return self._fetched(reply, token)
 
     def _options(self, token: str, state: str = "", attempts: int = 0, keep: Any = None) -> bytes:
         """The options of any script that may fetch a job."""
-        self._connection.tracker.fetcher = self._worker
+        self._connection.recorder.fetcher = self._worker
         limiter = self._opts.get("limiter")
         window = limiter["duration"] if limiter else 0
         if limiter and self._connection.scripts.stand_in_for_node:
             # In Node's scripts a global rate limit's duration wins; in Python's the worker's does.
-            window = int(self._backend.command("HGET", "meta", "duration") or window)
+            window = int(self._link.command("HGET", "meta", "duration") or window)
         key = token, state, attempts, keep, window
         if packed := self._packed.get(key):
             return packed
@@ -167,8 +167,8 @@ class Processing:
         fields, job_id, limited_for, next_delayed = reply
         if not fields:
             now = self._connection.time
-            self._connection.tracker.hold(self._backend.trace, "rate limit", now, now + limited_for)
+            self._connection.recorder.hold(self._link.trace, "rate limit", now, now + limited_for)
             return None, limited_for, next_delayed and next_delayed - EPOCH
-        job = Job(self._backend, job_id, pairs(fields))
+        job = Job(self._link, job_id, pairs(fields))
         job.token = token
         return job, 0, 0

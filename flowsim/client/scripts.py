@@ -8,9 +8,9 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
-from flowsim.engine.base import Script
-from flowsim.engine.memory import COMMANDS
 from flowsim.errors import InputError
+from flowsim.store.base import Script
+from flowsim.store.memory import COMMANDS
 
 RELEASE_PARENT = "releaseParentIfNoPendingDependencies"  # only in newer Node packages
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flowsim.client.codec import Json, to_json
-from flowsim.validation import Fault, Place, validate
+from flowsim.validation import BadValue, Place, validate
 
 MAX_JOBS = 5_000_000
 
@@ -14,7 +14,7 @@ def check_data(node: Any, key: str = "data") -> None:
         try:
             to_json(node[key])
         except TypeError as error:
-            raise Fault((key,), f"this cannot be stored as JSON: {error}.") from None
+            raise BadValue((key,), f"this cannot be stored as JSON: {error}.") from None
 
 
 def validate_trees(
@@ -35,15 +35,15 @@ def validate_trees(
     sizes = [0]
     open_ids: set[int] = set()
 
-    def fail(fault: Fault) -> Fault:
+    def fail(invalid: BadValue) -> BadValue:
         place: Place = tuple(s for _, up, _ in path for s in ("children", len(up["children"])))
-        return fault.under(*place[1:])
+        return invalid.under(*place[1:])
 
     def adopt(copy: Json, size: int) -> None:
         sizes[-1] += size
         if sizes[-1] > MAX_JOBS:
             problem = f"this makes at least {sizes[-1]:,} jobs, and the limit is {MAX_JOBS:,}."
-            raise fail(Fault((), f"{problem} Use fewer copies."))
+            raise fail(BadValue((), f"{problem} Use fewer copies."))
         path[-1][1]["children"].append(copy)
 
     while True:
@@ -54,16 +54,16 @@ def validate_trees(
                 continue
             try:
                 if id(source) in open_ids:
-                    raise Fault((), "this job is its own ancestor. A flow must be a tree.")
+                    raise BadValue((), "this job is its own ancestor. A flow must be a tree.")
                 copy = validate(root_kind if is_root else child_kind, source)
                 check_data(copy)
                 if not is_root and "parent" in copy.get("opts", ()):
                     problem = "only a flow's root takes a parent; a child's is the job above it."
-                    raise Fault(("opts", "parent"), problem)
+                    raise BadValue(("opts", "parent"), problem)
                 if check:
                     check(copy, is_root)
-            except Fault as fault:
-                raise fail(fault) from None
+            except BadValue as invalid:
+                raise fail(invalid) from None
             if not copy.get("children"):
                 copy["children"], size = [], copy.get("count", 1) * copy.get("chain", 1)
                 done[id(source), is_root] = copy, size

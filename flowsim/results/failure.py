@@ -22,7 +22,7 @@ def failure_text(
     record: Record, explanation: Explanation, unmet: Sequence[str], jobs: Collection[int]
 ) -> str:
     """`jobs` are those that the unmet expectations are about."""
-    relevant = {*jobs, *(job for finding in explanation._found[:5] for job in finding.involved)}
+    relevant = {*jobs, *(job for finding in explanation.found[:5] for job in finding.involved)}
     rows = [row for row in record.transitions if not relevant or row[1] in relevant]
     scope = "of the jobs involved" if relevant else "of all jobs"
     if len(rows) > _MOST_LINES:

@@ -34,7 +34,7 @@ def _table(name: str, doc: str) -> "cached_property[DataFrame]":
     def build(result: "Result") -> "DataFrame":
         from flowsim.results import frames  # pandas takes longer to import than most runs
 
-        frame: DataFrame = getattr(frames, name)(result._record)
+        frame: DataFrame = getattr(frames, name)(result.record)
         return frame
 
     build.__doc__ = doc
@@ -53,7 +53,7 @@ class Result:
     faults = _table("faults", "Crashes, freezes, outages and other acts on workers.")
 
     def __init__(self, record: Record, scenario: Json | None = None) -> None:
-        self._record = record
+        self.record = record
         self.outcome: Outcome = record.outcome
         self.stop_reason = record.stop_reason
         self.end_time = record.end_time
@@ -63,35 +63,35 @@ class Result:
         self._replay = ""  # a command that runs it again
         expect = (scenario or {}).get("expect", {})
         self.unmet_expectations = [
-            each.message for each in unmet_expectations(expect, self._history)
+            each.message for each in unmet_expectations(expect, self.history)
         ]
 
     @property
     def returned(self) -> Any:
         """What an application's `main` returned, as JSON values."""
-        return next((row.result for row in self._record.calls if row.target == APP), None)
+        return next((row.result for row in self.record.calls if row.target == APP), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _decoded, (saving.encode(self._record, self.scenario),)
+        return _decoded, (saving.encode(self.record, self.scenario),)
 
     def __repr__(self) -> str:
-        return f"<Result: {text.headline(self._record)}>"
+        return f"<Result: {text.headline(self.record)}>"
 
     def __str__(self) -> str:
         """The tree of jobs and the findings in short, as `flowsim run` prints them."""
-        findings = [finding.sentence for finding in self._explanation._found]
-        return text.summary(self._history, findings, self.unmet_expectations)
+        findings = [finding.sentence for finding in self._explanation.found]
+        return text.summary(self.history, findings, self.unmet_expectations)
 
     def _repr_html_(self) -> str:
         return html_block(html_text("pre", str(self)))
 
     @cached_property
-    def _history(self) -> History:
-        return History(self._record)
+    def history(self) -> History:
+        return History(self.record)
 
     @cached_property
     def _explanation(self) -> Explanation:
-        return Explanation(self._history)
+        return Explanation(self.history)
 
     def explain(self) -> Explanation:
         """Why the run ended as it did, what else went wrong, and where the time went."""
@@ -114,58 +114,58 @@ class Result:
         return error
 
     def _failure(self, expect: Json) -> str:
-        unmet = unmet_expectations(expect, self._history, as_test=True)
+        unmet = unmet_expectations(expect, self.history, as_test=True)
         return self._story(unmet) if unmet else ""
 
     def _story(self, unmet: Sequence[Unmet] = ()) -> str:
         messages, jobs = [each.message for each in unmet], [j for each in unmet for j in each.jobs]
-        return failure_text(self._record, self._explanation, messages, jobs)
+        return failure_text(self.record, self._explanation, messages, jobs)
 
     def timeline_text(self) -> str:
         """The timeline with a line for each change, for snapshot tests."""
-        return timeline_text(self._record, self._record.transitions)
+        return timeline_text(self.record, self.record.transitions)
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write the whole result, with its scenario, for `flowsim.load_result`."""
         with export.replacing(Path(path), overwrite) as unfinished:
-            unfinished.write_bytes(saving.encode(self._record, self.scenario))
+            unfinished.write_bytes(saving.encode(self.record, self.scenario))
 
     def diff(self, other: "Result") -> Difference:
-        return Difference(self._record, other._record)
+        return Difference(self.record, other.record)
 
     def plot_gantt(self, by: Rows = "job", *, ax: "Axes | None" = None) -> "Axes":
         from flowsim.results.plots import gantt
 
         draw = gantt.by_job if validate(Rows, by, "by") == "job" else gantt.by_worker
-        return draw(self._history, self._explanation._steps, ax)
+        return draw(self.history, self._explanation.steps, ax)
 
     def plot_tree(self, at: Time | None = None, *, ax: "Axes | None" = None) -> "Axes":
         """The tree at a virtual time, by default the end."""
         from flowsim.results.plots import tree
 
         return tree.tree(
-            self._history, self.end_time if at is None else validate(Time, at, "at"), ax
+            self.history, self.end_time if at is None else validate(Time, at, "at"), ax
         )
 
     def plot_states(self, *, ax: "Axes | None" = None) -> "Axes":
         from flowsim.results.plots import load
 
-        return load.states(self._history, ax)
+        return load.states(self.history, ax)
 
     def plot_utilisation(self, *, ax: "Axes | None" = None) -> "Axes":
         from flowsim.results.plots import load
 
-        return load.utilisation(self._history, ax)
+        return load.utilisation(self.history, ax)
 
     def report(self, title: str = "flowsim report") -> "Report":
         """One self-contained page, to show in a notebook or to `save`."""
         from flowsim.results.page.report import Report
 
-        return Report(self._history, self._explanation, self.unmet_expectations, title)
+        return Report(self.history, self._explanation, self.unmet_expectations, title)
 
     def to_json(self) -> str:
         """One line of JSON, as `flowsim run --json` prints it, without `file`."""
-        return export.json_line(self._record, {}).decode()
+        return export.json_line(self.record, {}).decode()
 
     def to_csv(self, folder: str | Path, name: str = "run", *, overwrite: bool = False) -> None:
         """Write each table to `folder/NAME.TABLE.csv`."""

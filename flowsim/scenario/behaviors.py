@@ -9,13 +9,13 @@ from flowsim.client.adding import add_flows
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.job import Job
-from flowsim.client.tracker import JobTrace
 from flowsim.errors import BullMQError, UnrecoverableError, WaitingChildrenError
 from flowsim.globs import glob, is_glob
+from flowsim.hosts.model.attempt import Attempt, Work
+from flowsim.recording.recorder import JobTrace
 from flowsim.scenario.calls import record_call
 from flowsim.scenario.copies import expand
-from flowsim.simulation.attempt import Attempt, Work
-from flowsim.simulation.chance import draw_for_start, quantile
+from flowsim.timing.chance import draw_for_start, quantile
 
 DEFAULT_FAILURE = "simulated failure"
 _ROUND_TRIP = object()

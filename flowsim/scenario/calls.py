@@ -8,12 +8,12 @@ from flowsim.client.codec import Json
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError
+from flowsim.hosts.world import World
 from flowsim.record import CallRow
 from flowsim.scenario.pools import Pool
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
-from flowsim.simulation.world import World
-from flowsim.validation import Fault, check_arguments, suggest
+from flowsim.validation import BadValue, check_arguments, suggest
 
 
 def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
@@ -36,7 +36,9 @@ _CALLS: dict[type, dict[str, Callable[..., Any]]] = {
 def target_kind(action: Json) -> type:
     targets = [key for key in ("job", "worker", "workerOf") if key in action]
     if len(targets) > 1 or (targets == ["worker"] and "queue" in action):
-        raise Fault((), "an action has one target: a `job`, a `queue`, a `worker` or `workerOf`.")
+        raise BadValue(
+            (), "an action has one target: a `job`, a `queue`, a `worker` or `workerOf`."
+        )
     if targets == ["job"]:
         return Job
     if targets:
@@ -44,22 +46,26 @@ def target_kind(action: Json) -> type:
     if "queue" in action:
         return Queue
     if action["call"] not in _CALLS[Simulation]:
-        raise Fault((), "every call but `outage` needs a target. Add `job`, `queue` or `worker`.")
+        raise BadValue(
+            (), "every call but `outage` needs a target. Add `job`, `queue` or `worker`."
+        )
     return Simulation
 
 
 def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:
-    """The validated arguments, or a Fault whose place starts with `call` or `args`."""
+    """The validated arguments, or a BadValue whose place starts with `call` or `args`."""
     known = _CALLS[kind]
     if name not in known:
         hint = suggest(name, [*known, *(_CALLS[Pool] if kind is Worker else ())])
-        raise Fault(("call",), f"flowsim has no call {name!r} on a {kind.__name__.lower()}. {hint}")
+        raise BadValue(
+            ("call",), f"flowsim has no call {name!r} on a {kind.__name__.lower()}. {hint}"
+        )
     try:
         return list(check_arguments(known[name], [None, *args], {}).args[1:])
-    except Fault as fault:
+    except BadValue as invalid:
         names = list(inspect.signature(known[name]).parameters)[1:]
-        inner = (names.index(str(fault.place[0])), *fault.place[1:]) if fault.place else ()
-        raise Fault(("args", *inner), fault.problem) from None
+        inner = (names.index(str(invalid.place[0])), *invalid.place[1:]) if invalid.place else ()
+        raise BadValue(("args", *inner), invalid.problem) from None
 
 
 def record_call(world: World, target: str, name: str, call: Callable[[], Any]) -> None:

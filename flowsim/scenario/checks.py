@@ -20,7 +20,7 @@ from flowsim.scenario.copies import Declarations
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
 from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
 from flowsim.scenario.pools import Pool, pool_name, worker_names
-from flowsim.validation import Fault, suggest, validate
+from flowsim.validation import BadValue, suggest, validate
 
 _LISTS = ("flows", "workers", "behaviors", "actions")
 
@@ -29,8 +29,8 @@ _LISTS = ("flows", "workers", "behaviors", "actions")
 def _under(*place: str | int) -> Iterator[None]:
     try:
         yield
-    except Fault as fault:
-        raise fault.under(*place) from None
+    except BadValue as invalid:
+        raise invalid.under(*place) from None
 
 
 class Attached(NamedTuple):
@@ -43,7 +43,7 @@ class Attached(NamedTuple):
 def check_scenario(source: Any, attached: Attached) -> Json:
     """A validated copy, with times in milliseconds and every list present."""
     if isinstance(source, dict) and source.get("format") == FORMAT:
-        raise Fault((), "this is a saved result, and a scenario is needed here.")
+        raise BadValue((), "this is a saved result, and a scenario is needed here.")
     if isinstance(source, dict):  # a heading with nothing under it is an empty section
         source = {k: v for k, v in source.items() if v is not None or k not in (*_LISTS, "expect")}
     scenario: Json = {**{key: [] for key in _LISTS}, **validate(Scenario, source)}
@@ -70,7 +70,7 @@ class _Checks:
     def run(self) -> None:
         scenario = self._scenario
         if self._is_closed and not scenario["flows"]:
-            raise Fault(("flows",), "there is no job to run. Add a flow.")
+            raise BadValue(("flows",), "there is no job to run. Add a flow.")
         with _under("flows"):
             scenario["flows"], _ = validate_trees(scenario["flows"], Root, Node, self._node)
         self._queues_options = {}
@@ -106,7 +106,7 @@ class _Checks:
         if is_root:
             self._queues_options = node.get("queuesOptions", {})
             if "every" in node and "count" not in node:
-                raise Fault(("every",), "this is the gap between copies. Add `count`.")
+                raise BadValue(("every",), "this is the gap between copies. Add `count`.")
         self._job(node, has_parent=not is_root)
 
     def _job(self, node: Json, has_parent: bool) -> None:
@@ -126,11 +126,11 @@ class _Checks:
                 check_size(node["name"], to_json(node.get("data", {})), opts["sizeLimit"])
         except BullMQError as error:
             problem = f"BullMQ refuses job {opts.get('jobId') or node['name']!r}: {error}."
-            raise Fault(("opts",), f"{problem} Change its options.") from None
+            raise BadValue(("opts",), f"{problem} Change its options.") from None
         backoff = opts.get("backoff")
         kind = backoff["type"] if isinstance(backoff, dict) else "fixed"
         if kind not in BUILT_IN and not self._has_custom_backoff:
-            raise Fault(
+            raise BadValue(
                 ("opts", "backoff", "type"),
                 f"unknown backoff {kind!r}. {suggest(kind, BUILT_IN)}"
                 " A custom one needs a worker with opts.settings.backoffStrategy.",
@@ -141,7 +141,9 @@ class _Checks:
         if not queues:
             raise self._never_added(parent["id"]).under("id")
         if parent["queue"] not in queues:
-            raise Fault(("queue",), f"got {parent['queue']!r}; that job's queue is {queues[0]!r}.")
+            raise BadValue(
+                ("queue",), f"got {parent['queue']!r}; that job's queue is {queues[0]!r}."
+            )
 
     def _workers(self) -> None:
         names: set[str] = set()
@@ -150,28 +152,30 @@ class _Checks:
             total += workers.get("count", 1)
             if total > MAX_WORKERS:
                 problem = f"this makes {total:,} workers, and the limit is {MAX_WORKERS:,}."
-                raise Fault(("workers", index), f"{problem} Raise `concurrency` instead.")
+                raise BadValue(("workers", index), f"{problem} Raise `concurrency` instead.")
             for name in filter(None, dict.fromkeys([pool_name(workers), *worker_names(workers)])):
                 if name in names:
-                    raise Fault(("workers", index, "name"), f"{name!r} is taken. Choose another.")
+                    raise BadValue(
+                        ("workers", index, "name"), f"{name!r} is taken. Choose another."
+                    )
                 names.add(name)
         self._worker_names = names
         served = [workers["queueName"] for workers in self._all_workers]
         for queue in self._processed_queues:
             if queue not in served:
                 problem = f"a processor was given for {queue!r}, which no worker serves."
-                raise Fault(("workers",), f"{problem} {suggest(queue, served)}")
+                raise BadValue(("workers",), f"{problem} {suggest(queue, served)}")
 
     def _behavior(self, behavior: Json) -> None:
         check_data(behavior, "returns")
         if self._has_app and not self._all_workers:
             for key in filter(behavior.__contains__, ("calls", "addChildren", "returns")):
-                raise Fault((key,), "an application's own processor does this. Leave it out.")
+                raise BadValue((key,), "an application's own processor does this. Leave it out.")
         for index, name in enumerate(behavior.get("calls", ())):
             try:
                 check_call(Job, name, [])
-            except Fault as fault:
-                raise Fault(("calls", index), fault.problem) from None
+            except BadValue as invalid:
+                raise BadValue(("calls", index), invalid.problem) from None
         if "addChildren" in behavior:
             with _under("addChildren"):
                 behavior["addChildren"], _ = validate_trees(
@@ -180,17 +184,21 @@ class _Checks:
 
     def _added_child(self, node: Json, _is_top: bool) -> None:
         if "parent" in node.get("opts", {}):
-            raise Fault(("opts", "parent"), "the job that adds it is its parent. Leave this out.")
+            raise BadValue(
+                ("opts", "parent"), "the job that adds it is its parent. Leave this out."
+            )
         self._job(node, has_parent=True)
 
     def _action(self, action: Json) -> None:
         kind = target_kind(action)
         action["args"] = check_call(kind, action["call"], action.get("args", []))
         if "prefix" in action and kind is not Queue:
-            raise Fault(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
+            raise BadValue(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
         if "when" in action:
             if "at" in action:
-                raise Fault(("at",), "an action comes `at` a time or `when`, not both. Keep one.")
+                raise BadValue(
+                    ("at",), "an action comes `at` a time or `when`, not both. Keep one."
+                )
             with _under("when"):
                 self._when(action["when"])
         if "worker" in action:
@@ -198,7 +206,7 @@ class _Checks:
             names = pools if kind is Pool else self._worker_names
             if (name := action["worker"]) not in names and (kind is Pool or not self._has_app):
                 hint = suggest(name, sorted(names))
-                raise Fault(("worker",), f"no entry of `workers` has the name {name!r}. {hint}")
+                raise BadValue(("worker",), f"no entry of `workers` has the name {name!r}. {hint}")
         if kind is Queue:
             with _under("queue"):
                 self._queue_target(action)
@@ -226,7 +234,7 @@ class _Checks:
         prefixes = [prefix for prefix, queue in queues if queue == name]
         if not prefixes and self._is_closed:
             hint = suggest(name, [queue for _, queue in queues])
-            raise Fault((), f"no job or worker uses the queue {name!r}. {hint}")
+            raise BadValue((), f"no job or worker uses the queue {name!r}. {hint}")
         if "prefix" not in action and len(prefixes) == 1:
             action["prefix"] = prefixes[0]
 
@@ -234,13 +242,15 @@ class _Checks:
         by_id = [job for job in self._jobs.with_id(reference) if queue in (None, job.queue)]
         by_name = [j for j in self._jobs.by_name.get(reference, ()) if queue in (None, j.queue)]
         if len({(job.prefix, job.queue) for job in by_id}) > 1:
-            raise Fault((), f"several queues have a job {reference!r}. Add `queue` to the action.")
+            raise BadValue(
+                (), f"several queues have a job {reference!r}. Add `queue` to the action."
+            )
         if not by_id and not by_name:
             raise self._never_added(reference)
         if not by_id and (len(by_name) > 1 or not by_name[0].is_single):
             example = by_name[0].first_id
             remedy = f"Use an id, such as {example!r}." if example else "Give the one a jobId."
-            raise Fault((), f"several jobs are named {reference!r}. {remedy}")
+            raise BadValue((), f"several jobs are named {reference!r}. {remedy}")
 
     def _some_job(self, reference: str) -> None:
         jobs = self._jobs
@@ -254,6 +264,6 @@ class _Checks:
         ):
             raise self._never_added(reference)
 
-    def _never_added(self, reference: str) -> Fault:
+    def _never_added(self, reference: str) -> BadValue:
         hint = suggest(reference, self._jobs.examples())
-        return Fault((), f"the scenario never adds a job {reference!r}. {hint}")
+        return BadValue((), f"the scenario never adds a job {reference!r}. {hint}")

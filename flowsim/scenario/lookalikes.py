@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from flowsim.client.codec import Json
 from flowsim.globs import is_glob
 from flowsim.scenario.copies import Declarations
-from flowsim.validation import Fault
+from flowsim.validation import BadValue
 
 _MOST_NAMES_TO_COMPARE = 2000
 
@@ -28,7 +28,7 @@ def check_queue_names(used: Collection[str], served: Collection[str]) -> None:
         first = spellings.setdefault(_folded(name), name)
         if first != name and not all(each in used and each in served for each in (first, name)):
             problem = f"{_both(first, name)} are two queues to BullMQ. Spell them alike."
-            raise Fault(("workers",), problem)
+            raise BadValue(("workers",), problem)
 
 
 def check_behavior_names(behaviors: list[Json], jobs: Declarations) -> None:
@@ -49,4 +49,4 @@ def check_behavior_names(behaviors: list[Json], jobs: Declarations) -> None:
             }
             if near := get_close_matches(_folded(pattern), others, 1, 0.85):
                 problem = f"this fits no job: {_both(pattern, others[near[0]])} differ. Correct it."
-                raise Fault(("behaviors", patterns.index(pattern), "match", key), problem)
+                raise BadValue(("behaviors", patterns.index(pattern), "match", key), problem)

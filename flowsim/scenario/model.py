@@ -15,10 +15,10 @@ from flowsim.client.options import (
     WorkerOptions,
 )
 from flowsim.results.expect_model import Expect
-from flowsim.simulation.chance import Duration
 from flowsim.simulation.simulation import Patience, Seed
-from flowsim.simulation.triggers import Moment
 from flowsim.times import Time
+from flowsim.timing.chance import Duration
+from flowsim.timing.triggers import Moment
 from flowsim.validation import adapter, closed
 
 MAX_WORKERS = 100_000

@@ -1,10 +1,10 @@
 """The workers that one entry of a scenario's `workers` stands for."""
 
 from flowsim.client.codec import Json
+from flowsim.hosts.model.attempt import Work
+from flowsim.hosts.world import World
 from flowsim.scenario.model import WorkerCount
-from flowsim.simulation.attempt import Work
 from flowsim.simulation.handles import Worker
-from flowsim.simulation.world import World
 from flowsim.validation import checked
 
 

@@ -9,16 +9,16 @@ from typing import Any, TypedDict, Unpack
 
 from flowsim.client.codec import Json
 from flowsim.errors import InputError
+from flowsim.hosts.model.attempt import Processor, processor_work
+from flowsim.hosts.world import collecting_rarely
 from flowsim.results.result import Result
 from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
 from flowsim.scenario.yaml_reader import line_of
-from flowsim.simulation.attempt import Processor, processor_work
 from flowsim.simulation.simulation import App, Simulation
 from flowsim.simulation.snapshot import take_record
-from flowsim.simulation.world import collecting_rarely
-from flowsim.validation import Fault, suggest
+from flowsim.validation import BadValue, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -71,11 +71,11 @@ def finished(simulation: Simulation, scenario: Json) -> Result:
             if "until" in scenario:
                 simulation.run_until(scenario["until"])
             else:
-                simulation._world.advance()
+                simulation.world.advance()
         except AssertionError as error:
             simulation.result()._attached_to(error)
             raise
-        record = take_record(simulation._world)
+        record = take_record(simulation.world)
     return Result(record, scenario)
 
 
@@ -116,8 +116,8 @@ def read_scenario(source: Source, options: Options | None = None) -> Json:
     try:
         text = read_text(path)
         return check_scenario(parse(text, path), code)
-    except Fault as fault:
-        line = line_of(text[:_MOST_CHARACTERS_TO_SEARCH], fault.place)
-        raise InputError(f"{path}: {f'line {line}: ' if line else ''}{fault}") from None
+    except BadValue as invalid:
+        line = line_of(text[:_MOST_CHARACTERS_TO_SEARCH], invalid.place)
+        raise InputError(f"{path}: {f'line {line}: ' if line else ''}{invalid}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -10,21 +10,21 @@ from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError, InputError
+from flowsim.hosts.model.attempt import Work
+from flowsim.hosts.world import World
 from flowsim.record import CallRow
 from flowsim.scenario.behaviors import Behaviors
 from flowsim.scenario.calls import record_call, target_kind
 from flowsim.scenario.copies import expand
 from flowsim.scenario.pools import Pool, pool_name
-from flowsim.simulation.attempt import Work
-from flowsim.simulation.chance import draw, quantile
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
-from flowsim.simulation.world import World
+from flowsim.timing.chance import draw, quantile
 
 
 def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Work]) -> None:
     """Timers for one instant fire in order: flows, workers, actions, then workers' own."""
-    world = simulation._world
+    world = simulation.world
     for time, flow in timed_flows(scenario["flows"], world.seed):
         world.clock.at(time, partial(world.when_reachable, partial(_add_flow, world, flow), time))
     pools = _stage_workers(world, scenario, processors)
@@ -75,7 +75,7 @@ def _stage_workers(world: World, scenario: Json, processors: Mapping[str, Work])
 
 
 def _act(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> None:
-    world, name, args = simulation._world, action["call"], action.get("args", ())
+    world, name, args = simulation.world, action["call"], action.get("args", ())
     kind = target_kind(action)
     if kind is Simulation:
         getattr(simulation, name)(*args)
@@ -101,10 +101,10 @@ def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) ->
             return pools[action["worker"]].workers
         return [simulation.worker(action["worker"])]
     except InputError as error:  # there is none yet, which is a result and not a bad scenario
-        if "worker" in action and simulation._world.app is not None:  # it was not checked before
+        if "worker" in action and simulation.world.app is not None:  # it was not checked before
             raise InputError(f"at {simulation.now} ms, {error}") from None
         target = action.get("workerOf") or action["worker"]
-        simulation._world.calls.append(
+        simulation.world.calls.append(
             CallRow(simulation.now, target, action["call"], None, str(error))
         )
         return []
@@ -112,9 +112,7 @@ def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) ->
 
 def _target(world: World, action: Json) -> object:
     if "job" not in action:
-        return Queue(
-            world.connection.backend(action["queue"], action.get("prefix", DEFAULT_PREFIX))
-        )
+        return Queue(world.connection.link(action["queue"], action.get("prefix", DEFAULT_PREFIX)))
     try:
         job = world.read_job(world.find_job(action["job"], action.get("queue")))
     except InputError as error:  # not added yet, which is a result and not a bad scenario

@@ -1,1 +1,1 @@
-"""Virtual time, and the workers that live in it."""
+"""The public face of a run: it joins the hosts, the clock and the record."""

@@ -1,8 +1,8 @@
 """The worker as users see it."""
 
 from flowsim.client.options import PositiveCount, PositiveTime
-from flowsim.simulation.process import Process
-from flowsim.simulation.world import World
+from flowsim.hosts.process import Process
+from flowsim.hosts.world import World
 from flowsim.times import milliseconds
 from flowsim.validation import checked, validate
 
@@ -15,7 +15,7 @@ class Worker:
         self.name = name
 
     def __repr__(self) -> str:
-        return f"<Worker {self.name!r} on {self._process.backend.name!r}>"
+        return f"<Worker {self.name!r} on {self._process.link.name!r}>"
 
     @property
     def _process(self) -> Process:

@@ -25,19 +25,19 @@ from flowsim.client.options import (
 )
 from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
-from flowsim.engine import open_engine
-from flowsim.engine.base import Engine
 from flowsim.errors import InputError
+from flowsim.hosts.model.attempt import Attempt, Processor, processor_work
+from flowsim.hosts.world import World, collecting_rarely
 from flowsim.markup import html_block, html_table, html_text
 from flowsim.record import STATES
 from flowsim.results.result import Result
-from flowsim.simulation.attempt import Attempt, Processor, processor_work
-from flowsim.simulation.chance import Duration
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.snapshot import take_record
-from flowsim.simulation.triggers import Moment
-from flowsim.simulation.world import World, collecting_rarely
+from flowsim.store import open_engine
+from flowsim.store.base import Engine
 from flowsim.times import Time, milliseconds, readable
+from flowsim.timing.chance import Duration
+from flowsim.timing.triggers import Moment
 from flowsim.validation import brief, checked, suggest, validate
 
 _MOST_QUEUES_SHOWN = 30
@@ -48,7 +48,7 @@ App = Callable[..., Awaitable[Any]]
 
 
 def _engine_for(app: App, engine: str, bullmq: str | Path | None) -> Engine:
-    from flowsim.engine.open_store import OpenStoreEngine
+    from flowsim.store.open_store import OpenStoreEngine
 
     if not inspect.iscoroutinefunction(app):
         raise InputError(f"an application is an `async def main()`; got {brief(app)}.")
@@ -84,22 +84,22 @@ class Simulation:
         scripts = installed_scripts() if bullmq is None else node_scripts(Path(bullmq))
         store = open_engine(engine) if app is None else _engine_for(app, engine, bullmq)
         connection = Connection(store, scripts)
-        self._world = World(connection, seed, milliseconds(latency), patience, progress)
+        self.world = World(connection, seed, milliseconds(latency), patience, progress)
         self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX)
         if app is not None:
-            from flowsim.simulation.app.application import Application
+            from flowsim.hosts.python.application import Application
 
             wanted = inspect.signature(app).parameters.get("simulation")
             args = [self] if wanted and wanted.default is wanted.empty else []
-            self._world.app = Application(self._world, app, args, patience)
+            self.world.app = Application(self.world, app, args, patience)
 
     def __repr__(self) -> str:
-        jobs, workers = len(self._world.connection.tracker.jobs), len(self._world.workers)
+        jobs, workers = len(self.world.connection.recorder.jobs), len(self.world.workers)
         return f"<Simulation at {readable(self.now)}: {jobs:,} jobs, {workers:,} workers>"
 
     def _repr_html_(self) -> str:
-        workers = Counter(w.backend for w in self._world.workers.values() if not w.closing)
-        queues = list(self._world.connection.queues.values())[:_MOST_QUEUES_SHOWN]
+        workers = Counter(w.link for w in self.world.workers.values() if not w.closing)
+        queues = list(self.world.connection.queues.values())[:_MOST_QUEUES_SHOWN]
         states = [state for state in STATES if any(q.trace.counts[state] for q in queues)]
         rows = [[q.name, workers[q], *(q.trace.counts[state] for state in states)] for q in queues]
         title = html_text("p", repr(self).strip("<>"))
@@ -113,12 +113,12 @@ class Simulation:
 
     def close(self) -> None:
         """Cancel async processors that are still waiting, and release the engine."""
-        self._world.close()
+        self.world.close()
 
     @property
     def now(self) -> int:
         """Virtual milliseconds since the start."""
-        return self._world.clock.now
+        return self.world.clock.now
 
     # Setting up and looking
 
@@ -147,29 +147,29 @@ class Simulation:
         work = Attempt.complete if processor is None else processor_work(processor)
         if duration:
             work = partial(Attempt.after, duration=duration, then=work)
-        process = self._world.add_worker(name, queue, valid_opts, work)
+        process = self.world.add_worker(name, queue, valid_opts, work)
         if valid_opts.get("autorun", True):
             process.run()
-        return Worker(self._world, process.name)
+        return Worker(self.world, process.name)
 
     @checked
     def worker(self, name: str) -> Worker:
-        if name not in self._world.workers:
-            raise InputError(f"no worker is named {name!r}. {suggest(name, self._world.workers)}")
-        return Worker(self._world, name)
+        if name not in self.world.workers:
+            raise InputError(f"no worker is named {name!r}. {suggest(name, self.world.workers)}")
+        return Worker(self.world, name)
 
     @checked
     def queue(
         self, name: QueueName, opts: QueueOptions | None = None, *, prefix: Prefix = DEFAULT_PREFIX
     ) -> Queue:
         """BullMQ's Queue. As there, its `defaultJobOptions` do not reach the jobs of a flow."""
-        backend = self._world.connection.backend(name, prefix)
-        return Queue(backend, (opts or {}).get("defaultJobOptions"))
+        link = self.world.connection.link(name, prefix)
+        return Queue(link, (opts or {}).get("defaultJobOptions"))
 
     @checked
     def job(self, reference: str, queue: str | None = None) -> Job:
         """The job with this id, or else with this name, read afresh."""
-        job = self._world.read_job(self._world.find_job(reference, queue))
+        job = self.world.read_job(self.world.find_job(reference, queue))
         if job is None:
             raise InputError(f"job {reference!r} has been removed. The result has its history.")
         return job
@@ -177,27 +177,27 @@ class Simulation:
     def result(self) -> Result:
         """What has happened so far."""
         with collecting_rarely():
-            return Result(take_record(self._world))
+            return Result(take_record(self.world))
 
     @checked
     def worker_of(self, job: str, queue: str | None = None) -> Worker:
         """The worker that last started this job."""
-        name = self._world.find_job(job, queue).worker
+        name = self.world.find_job(job, queue).worker
         if name is None:
             raise InputError(f"no worker has started job {job!r} yet. Run until it is active.")
-        return Worker(self._world, name)
+        return Worker(self.world, name)
 
     # Faults, and acting later
 
     @checked
     def outage(self, duration: PositiveTime) -> None:
         """Make Redis unreachable for workers. Its keys go on expiring."""
-        self._world.cut_network(milliseconds(duration))
+        self.world.cut_network(milliseconds(duration))
 
     @checked
     def at(self, time: Time, action: Callable[[], object]) -> None:
         """Call `action()` at this time, counted from the start."""
-        self._world.clock.at(self._not_past(time), action)
+        self.world.clock.at(self._not_past(time), action)
 
     @checked
     def when(
@@ -216,7 +216,7 @@ class Simulation:
         `job` and `parent` are globs for an id or a name.
         """
         delay = milliseconds(after)
-        self._world.triggers.add(lambda _: action(), becomes, job, parent, queue, nth, delay)
+        self.world.triggers.add(lambda _: action(), becomes, job, parent, queue, nth, delay)
 
     def _not_past(self, time: Time) -> int:
         if (when := milliseconds(time)) < self.now:
@@ -227,16 +227,16 @@ class Simulation:
 
     def run(self) -> Result:
         """Run until nothing more can happen."""
-        self._world.advance()
+        self.world.advance()
         return self.result()
 
     @checked
     def run_until(self, time: Time) -> None:
         """Run up to and including this time, counted from the start."""
         horizon = self._not_past(time)
-        self._world.advance(horizon)
-        if not self._world.guard.verdict:
-            self._world.clock.move_to(horizon)
+        self.world.advance(horizon)
+        if not self.world.guard.verdict:
+            self.world.clock.move_to(horizon)
 
     @checked
     def run_for(self, duration: Time) -> None:
@@ -250,19 +250,19 @@ class Simulation:
 
         Raises AssertionError if the run ends first.
         """
-        world, tracker = self._world, self._world.connection.tracker
-        seen = len(tracker.transitions)
+        world, recorder = self.world, self.world.connection.recorder
+        seen = len(recorder.transitions)
 
         def fits(index: int) -> bool:
-            trace = tracker.jobs[index]
+            trace = recorder.jobs[index]
             return job in (trace.id, trace.name) and queue in (None, trace.queue.name)
 
         def reached() -> bool:
             nonlocal seen
-            new, seen = tracker.transitions[seen:], len(tracker.transitions)
+            new, seen = recorder.transitions[seen:], len(recorder.transitions)
             return any(row[3] == state and fits(row[1]) for row in new)
 
-        if any(trace.state == state and fits(trace.index) for trace in tracker.jobs):
+        if any(trace.state == state and fits(trace.index) for trace in recorder.jobs):
             return
         if not world.advance(done=reached):
             last_state = world.find_job(job, queue).state

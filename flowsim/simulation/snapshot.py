@@ -1,9 +1,9 @@
 """Takes the record of a world as it stands."""
 
 from flowsim.client.connection import Connection
+from flowsim.hosts.process import Process
+from flowsim.hosts.world import World
 from flowsim.record import ENDED, JobRow, Outcome, Record, WorkerRow
-from flowsim.simulation.process import Process
-from flowsim.simulation.world import World
 from flowsim.times import readable
 
 _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
@@ -11,9 +11,9 @@ _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsucce
 
 def take_record(world: World) -> Record:
     connection = world.connection
-    tracker = connection.tracker
+    recorder = connection.recorder
     jobs = _job_rows(connection)
-    logs = tracker.transitions, tracker.events, world.calls, world.errors
+    logs = recorder.transitions, recorder.events, world.calls, world.errors
     end_time = max((log[-1][0] for log in logs if log), default=0)
 
     outcome: Outcome
@@ -40,17 +40,17 @@ def take_record(world: World) -> Record:
         endless=world.guard.verdict is not None,
         end_time=end_time,
         jobs=jobs,
-        transitions=list(tracker.transitions),
-        events=list(tracker.events),
+        transitions=list(recorder.transitions),
+        events=list(recorder.events),
         calls=list(world.calls),
         errors=list(world.errors),
         faults=list(world.faults),
         workers=list(map(_worker_row, [*world.replaced_workers, *world.workers.values()])),
-        drops=list(tracker.drops),
-        holds=list(tracker.holds),
-        blocks=list(tracker.blocks),
-        delays=list(tracker.delays),
-        removals=list(tracker.removals),
+        drops=list(recorder.drops),
+        holds=list(recorder.holds),
+        blocks=list(recorder.blocks),
+        delays=list(recorder.delays),
+        removals=list(recorder.removals),
         pending=_pending(connection),
         socket_timeouts={} if world.app is None else dict(world.app.socket_timeouts),
         orphans_keys=_orphans_keys(connection),
@@ -58,7 +58,7 @@ def take_record(world: World) -> Record:
 
 
 def _worker_row(worker: Process) -> WorkerRow:
-    facts = worker.name, worker.backend.qualified_name, worker.concurrency
+    facts = worker.name, worker.link.qualified_name, worker.concurrency
     row = WorkerRow(*facts, worker.started_at, worker.stopped_at, "running")
     if worker.closing:
         return row._replace(status="crashed" if worker.has_crashed else "closed")
@@ -68,17 +68,17 @@ def _worker_row(worker: Process) -> WorkerRow:
 
 
 def _pending(connection: Connection) -> dict[int, list[int]]:
-    tracker = connection.tracker
-    parents = [job for job in tracker.jobs if job.state == "waiting-children"]
+    recorder = connection.recorder
+    parents = [job for job in recorder.jobs if job.state == "waiting-children"]
     sets = connection.engine.commands(("SMEMBERS", f"{job.key}:dependencies") for job in parents)
     return {
-        job.index: sorted(child.index for child in map(tracker.job_at, keys) if child)
+        job.index: sorted(child.index for child in map(recorder.job_at, keys) if child)
         for job, keys in zip(parents, sets, strict=True)
     }
 
 
 def _orphans_keys(connection: Connection) -> dict[int, int]:
-    below = [job for job in connection.tracker.jobs if job.state == "removed" and not job.parent]
+    below = [job for job in connection.recorder.jobs if job.state == "removed" and not job.parent]
     for job in below:  # grows as it goes
         if job.children is not None:
             below += dict.fromkeys(child for child in job.children.jobs if child.parent is job)
@@ -89,7 +89,7 @@ def _orphans_keys(connection: Connection) -> dict[int, int]:
 
 
 def _job_rows(connection: Connection) -> list[JobRow]:
-    traces = connection.tracker.jobs
+    traces = connection.recorder.jobs
     # The events say all that there is to say of a leaf that completed at its first start.
     unknown = [
         job

@@ -17,8 +17,8 @@ from joblib.parallel import LokyBackend, get_active_backend
 from flowsim.client.codec import Json
 from flowsim.client.options import PositiveCount
 from flowsim.errors import InputError
+from flowsim.progress import progress_bar
 from flowsim.scenario.running import Options, attached, check_option_names, staged
-from flowsim.simulation.progress import progress_bar
 from flowsim.simulation.simulation import Simulation
 from flowsim.validation import validate
 

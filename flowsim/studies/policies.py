@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from flowsim.client.tracker import JobTrace
+from flowsim.hosts.world import World
 from flowsim.markup import html_block, html_table, text_table
+from flowsim.recording.recorder import JobTrace
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, finished, read_scenario, staged
-from flowsim.simulation.world import World
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
 from flowsim.times import readable
 
@@ -27,7 +27,7 @@ class Comparison:
         self.results = results
         self._rows: list[tuple[Any, ...]] = []
         for policy, result in results.items():
-            history = result._history
+            history = result.history
             finishes = list(map(history.last_finish, history.forest.roots))
             times = [history.record.transitions[p][0] for p in finishes if p is not None]
             root = max(times) if times and len(times) == len(finishes) else None
@@ -82,9 +82,9 @@ def compare(
     for policy in POLICY_CHOICES:
         give_policy(nodes, policy)
         simulation = staged(valid, options)
-        seen = _watch_parents(simulation._world)
+        seen = _watch_parents(simulation.world)
         results[policy] = finished(simulation, valid)
-        sights[policy] = _first_sight(simulation._world, names, seen)
+        sights[policy] = _first_sight(simulation.world, names, seen)
     return Comparison(results, sights)
 
 
@@ -109,7 +109,7 @@ def _watch_parents(world: World) -> dict[JobTrace, str]:
 
 def _first_sight(world: World, names: set[str], seen: dict[JobTrace, str]) -> str:
     """What the parent of the first chosen child to fail saw, or else that of the first."""
-    chosen = [job for job in world.connection.tracker.jobs if job.name in names and job.parent]
+    chosen = [job for job in world.connection.recorder.jobs if job.name in names and job.parent]
     chosen.sort(key=lambda job: (job.finish != "failed", job.finish_rank))
     sight = seen.get(chosen[0].parent) if chosen and chosen[0].parent else None
     return sight or "nothing: never started"

@@ -95,7 +95,7 @@ def _gantt(
     """The chart as SVG, and where the page finds its times and its rows."""
     groups = fold(history, gantt.MOST_ROWS)
     figure, output = Figure(style.figure_size(len(groups)), layout="constrained"), io.StringIO()
-    ax = gantt.by_job(history, explanation._steps, figure.add_subplot(), groups)
+    ax = gantt.by_job(history, explanation.steps, figure.add_subplot(), groups)
     for number, text in enumerate(ax.get_yticklabels()):
         text.set_gid(f"row-{number}")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "flowsim"}), warnings.catch_warnings():

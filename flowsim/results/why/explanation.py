@@ -29,10 +29,10 @@ class Explanation:
         Causes(history, findings).find()
         find_surprises(history, findings)
         find_limits(history, findings)
-        self._found = findings.causes_first()
+        self.found = findings.causes_first()
 
     @cached_property
-    def _steps(self) -> list[Step]:
+    def steps(self) -> list[Step]:
         return critical_path(self._history)
 
     @cached_property
@@ -42,7 +42,7 @@ class Explanation:
 
         rows = [
             (f.kind, len(f.jobs), len(f.roots), f.sentence, f.chain or None, f.remedy)
-            for f in self._found
+            for f in self.found
         ]
         kinds = {"kind": "string", "jobs": "int64", "flows": "int64"}
         kinds |= dict.fromkeys(["message", "chain", "remedy"], "string")
@@ -54,7 +54,7 @@ class Explanation:
         import pandas as pd
 
         jobs = self._history.jobs
-        rows = [(jobs[j].id, jobs[j].name, phase, a, b, b - a) for j, phase, a, b in self._steps]
+        rows = [(jobs[j].id, jobs[j].name, phase, a, b, b - a) for j, phase, a, b in self.steps]
         kinds = dict.fromkeys(["job_id", "name", "phase"], "string")
         kinds |= dict.fromkeys(["start", "end", "duration"], "int64")
         return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
@@ -83,24 +83,24 @@ class Explanation:
     def _paragraphs(self) -> list[list[str]]:
         record = self._history.record
         opening = f"Outcome: {headline(record)}. {record.stop_reason or ''}"
-        paragraphs = [[opening.strip() + " No warnings." * (not self._found)]]
-        for finding in self._found[:_MOST_FINDINGS]:
+        paragraphs = [[opening.strip() + " No warnings." * (not self.found)]]
+        for finding in self.found[:_MOST_FINDINGS]:
             chain = [f"Chain: {finding.chain}"] * ("→" in finding.chain)
             kind = "Cause" if finding.roots else "Warning"
             paragraphs.append([f"{kind}: {finding.sentence}", *chain, f"Remedy: {finding.remedy}"])
-        if len(self._found) > _MOST_FINDINGS:
+        if len(self.found) > _MOST_FINDINGS:
             paragraphs.append(
-                [f"The table has {len(self._found) - _MOST_FINDINGS:,} more findings."]
+                [f"The table has {len(self.found) - _MOST_FINDINGS:,} more findings."]
             )
-        if self._steps:
+        if self.steps:
             paragraphs.append(self._path_lines())
         return paragraphs
 
     def _path_lines(self) -> list[str]:
         phases: Counter[str] = Counter()
-        for step in self._steps:
+        for step in self.steps:
             phases[step.phase] += step.end - step.start
-        jobs = list(dict.fromkeys(step.job for step in self._steps))
+        jobs = list(dict.fromkeys(step.job for step in self.steps))
         if len(jobs) > _MOST_JOBS_ON_PATH:
             first, last = map(self._history.name, jobs[:3]), map(self._history.name, jobs[-2:])
             names = [*first, f"{len(jobs) - 5:,} more", *last]

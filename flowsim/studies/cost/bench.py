@@ -16,10 +16,10 @@ from flowsim.client.codec import Json
 from flowsim.client.options import FlowJob, PositiveCount
 from flowsim.markup import text_table
 from flowsim.scenario.running import Options, run
-from flowsim.simulation.chance import Duration
 from flowsim.studies.cost.redis_cost import real_time, redis_cost, size
 from flowsim.studies.parallel import run_all
 from flowsim.times import readable
+from flowsim.timing.chance import Duration
 from flowsim.validation import validate
 
 Shape = Literal["wide", "balanced", "random", "chain"]
@@ -67,7 +67,7 @@ def _timed(build: Callable[[], Json], options: Options) -> OwnCost:
     seconds = perf_counter() - start
     over.set()
     memory = max(*resident, process.memory_info().rss) - resident[0]
-    forest = result._history.forest
+    forest = result.history.forest
     return OwnCost(len(forest.depth), max(forest.depth), result.end_time, seconds, memory)
 
 

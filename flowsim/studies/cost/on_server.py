@@ -22,7 +22,7 @@ def measure_on_server(
     connection: Connection, fullest_at: int, run: Callable[[], object]
 ) -> ServerCost:
     """`fullest_at` is the number of the script after which Redis holds the most."""
-    from flowsim.engine.remote import RemoteEngine
+    from flowsim.store.remote import RemoteEngine
 
     engine, cost = connection.engine, ServerCost()
     assert isinstance(engine, RemoteEngine)

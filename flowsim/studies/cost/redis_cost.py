@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Unpack
 
 from flowsim.client.connection import Connection
-from flowsim.engine.memory import MemoryEngine
 from flowsim.errors import InputError
 from flowsim.markup import html_block, html_table, text_table
 from flowsim.results.why.limits import blocking_time
 from flowsim.scenario.running import Options, Source, finished, read_scenario
 from flowsim.simulation.simulation import Simulation
+from flowsim.store.memory import MemoryEngine
 from flowsim.studies.cost.on_server import ServerCost, measure_on_server
 from flowsim.studies.parallel import Setup
 from flowsim.times import readable
@@ -107,7 +107,7 @@ class _Count:
     def _after_script(self, script: str) -> None:
         connection, meter = self._connection, self._meter
         meter.end_script()
-        self.jobs = max(self.jobs, connection.tracker.live_jobs)
+        self.jobs = max(self.jobs, connection.recorder.live_jobs)
         self.keys = max(self.keys, keys := meter.keys)
         if connection.scripts_run >= self._next_sizing:
             self._next_sizing = connection.scripts_run + keys // _KEYS_PER_SCRIPT_UNSIZED
@@ -129,7 +129,7 @@ class _Count:
 
     def cost(self) -> RedisCost:
         self._note_sizes()
-        jobs = self._connection.tracker.added_jobs
+        jobs = self._connection.recorder.added_jobs
         commands = self._meter.commands + self._connection.scripts_run
         peaks = self.jobs, self.keys, self.stored_bytes, self.memory
         return RedisCost(jobs, *peaks, commands / max(jobs, 1), self.heaviest)
@@ -151,8 +151,8 @@ def redis_cost(scenario: Source, **options: Unpack[Options]) -> RedisCost:
 
     def staged_on(engine: str) -> tuple[Simulation, Connection]:
         simulation = setup.stage(valid, engine, options.get("progress", True))[0]
-        simulation._world.connection.ids.as_uuids = True  # their length decides much
-        return simulation, simulation._world.connection
+        simulation.world.connection.ids.as_uuids = True  # their length decides much
+        return simulation, simulation.world.connection
 
     on_server = None if engine == "memory" else staged_on(engine)  # so that it fails early
     simulation, connection = staged_on("memory")

@@ -90,7 +90,7 @@ class _Search:
         if result is None:
             self._stages.append(Stage("single faults", 0, False))
             return
-        history = result._history
+        history = result.history
         kinds = kinds_of_job(self._scenario, history, _fallible(history, may_fail))
         self._jobs, self._kinds = len(history.jobs), len(kinds)
         # Another seed would give an application's jobs other ids, which faults would miss.

@@ -126,7 +126,7 @@ class Shrinker:
         """Leave out the workers and behaviors that no job uses."""
         if (result := self.result()) is None:
             return
-        jobs, behaviors = result._record.jobs, Behaviors(self.scenario["behaviors"])
+        jobs, behaviors = result.record.jobs, Behaviors(self.scenario["behaviors"])
         queues = {job.queue for job in jobs} | set(self._attached.processed_queues)
         used = {id(behaviors.match(job.name, job.queue, job.id)) for job in jobs}
         self._try({"workers": [w for w in self.scenario["workers"] if w["queueName"] in queues]})

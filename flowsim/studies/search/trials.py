@@ -61,7 +61,7 @@ class Trials:
         broken = None
         # A check takes the place of the default, but not of the scenario's own `expect`.
         if "expect" in scenario or check is None:
-            for unmet in unmet_expectations(scenario.get("expect", {}), result._history, True)[:1]:
+            for unmet in unmet_expectations(scenario.get("expect", {}), result.history, True)[:1]:
                 broken = unmet.clause, unmet.message
         if broken is None and check is not None:
             try:
@@ -89,10 +89,10 @@ def _assertion(error: BaseException) -> tuple[str, str]:
 
 def _finding(result: Result) -> tuple[str, ...]:
     """The first cause's kind, and the names of its job and of that job's parent."""
-    causes = [finding for finding in result.explain()._found if finding.roots]
+    causes = [finding for finding in result.explain().found if finding.roots]
     if not causes:
         return ()
-    jobs, index = result._record.jobs, next(iter(causes[0].jobs))
+    jobs, index = result.record.jobs, next(iter(causes[0].jobs))
     assert isinstance(index, int)
     job = jobs[index]
     # A job's own failure or refusal is the same under any parent.

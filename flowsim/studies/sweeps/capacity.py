@@ -131,11 +131,11 @@ def _limit(scenario: Json, variant: Variant, share: float, setup: Setup) -> str:
         seed = max(runs, key=lambda seed: max(runs[seed].latencies, default=0))
     why = finished(setup.stage({**scenario, "seed": seed})[0], scenario).explain()
     if too_many_are_lost:
-        cause = next((f" With seed {seed}: {f.sentence}" for f in why._found if f.roots), "")
+        cause = next((f" With seed {seed}: {f.sentence}" for f in why.found if f.roots), "")
         return f" {_percent(1 - len(times) / flows)} never complete.{cause}"
     best = next(time for count, time in enumerate(times, 1) if count >= share * flows)
     phases = Counter[str]()
-    for _, phase, start, end in why._steps:
+    for _, phase, start, end in why.steps:
         phases[phase] += end - start
     split = ", ".join(f"{readable(time)} {phase}" for phase, time in phases.most_common(3))
     return f" The best deadline is {readable(best)}. With seed {seed}, the last flow had {split}."

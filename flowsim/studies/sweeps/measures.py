@@ -27,7 +27,7 @@ def run_and_measure(setup: Setup, flat_scenario_and_seed: tuple[Json, int]) -> M
     flat, seed = flat_scenario_and_seed
     scenario = {**unflatten(flat), "seed": seed}
     scenario.pop("expect", None)
-    history = finished(setup.stage(scenario)[0], scenario)._history
+    history = finished(setup.stage(scenario)[0], scenario).history
     record, jobs = history.record, history.jobs
     roots = history.forest.roots
     added, completed = dict.fromkeys(roots, -1), dict[int, int]()

@@ -1,0 +1,1 @@
+"""Whoever talks to Redis in a run, and the world that they share."""

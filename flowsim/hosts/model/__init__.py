@@ -1,0 +1,1 @@
+"""Simulated workers, which behave as those of Node BullMQ do."""

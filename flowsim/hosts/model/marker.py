@@ -1,0 +1,147 @@
+"""Wakes the idle workers of one queue.
+
+Node's workers block on the queue's marker, or sleep out a rate limit, and poll every few
+seconds in case they missed something. Only a poll that could find something is made here,
+at the time when Node would make it, so idle time is free.
+"""
+
+from collections.abc import Callable
+
+from flowsim.client.connection import QueueLink
+from flowsim.record import EPOCH
+from flowsim.timing.clock import Clock, Timer, next_tick
+
+LONGEST_BLOCK = 10_000
+_WATCHDOG_GRACE = 1000
+_SCORES_PER_MILLISECOND = 0x1000
+
+
+def next_delayed(link: QueueLink) -> int | None:
+    first = link.command("ZRANGE", "delayed", 0, 0, "WITHSCORES")
+    return int(float(first[1]) / _SCORES_PER_MILLISECOND) - EPOCH if first else None
+
+
+class Wait:
+    """A worker's wait, which ends at `until` unless that is 0.
+
+    `wake` gets the time that the marker names, or None after a poll.
+    """
+
+    __slots__ = ("period", "since", "until", "wake")
+
+    def __init__(
+        self, since: int, until: int, period: int, wake: Callable[[int | None], None]
+    ) -> None:
+        self.since = since
+        self.until = until
+        self.period = period
+        self.wake = wake
+
+    @property
+    def terms(self) -> tuple[int, int, int]:
+        return self.since, self.until, self.period
+
+    def next_poll_when_blocked(self, earliest: int) -> int:
+        if self.until >= earliest and self.until:
+            return min(self.until, next_tick(self.since + LONGEST_BLOCK, LONGEST_BLOCK, earliest))
+        return next_tick((self.until or self.since) + self.period, self.period, earliest)
+
+    def interrupt(self, now: int, reconnects_at: int) -> None:
+        """A read that an outage cuts is sent again whole, unless Node's watchdog ends it first."""
+        end = self.next_poll_when_blocked(now)
+        length = self.period if end > self.until else (end - self.since - 1) % LONGEST_BLOCK + 1
+        self.since = reconnects_at
+        self.until = max(reconnects_at, min(reconnects_at + length, end + _WATCHDOG_GRACE))
+
+    def next_poll_when_limited(self, earliest: int) -> int:
+        return min(self.until, next_tick(self.since + self.period, self.period, earliest))
+
+
+class Marker:
+    def __init__(self, clock: Clock, link: QueueLink) -> None:
+        self._clock = clock
+        self._link = link
+        self._trace = link.trace
+        self._blocked: dict[Wait, None] = {}  # longest blocked first, as Redis serves them
+        # By `since`, `until` and `period`: many workers meet a limit together.
+        self._limited: dict[tuple[int, int, int], dict[Wait, None]] = {}
+        self._review_due = False
+        self._poll: Timer | None = None
+
+    def block(self, wait: Wait) -> None:
+        self._blocked[wait] = None
+        self._review_soon()
+
+    def sleep_out_limit(self, wait: Wait) -> None:
+        self._limited.setdefault(wait.terms, {})[wait] = None
+        self._review_soon()
+
+    def leave(self, wait: Wait) -> None:
+        self._blocked.pop(wait, None)
+        if wait in (alike := self._limited.get(wait.terms, {})):
+            del alike[wait]
+            if not alike:
+                del self._limited[wait.terms]
+        self._review_soon()
+
+    def interrupt(self, reconnects_at: int) -> None:
+        for wait in self._blocked:
+            wait.interrupt(self._clock.now, reconnects_at)
+        self._review_soon()
+
+    def _review_soon(self) -> None:
+        if not self._review_due:
+            self._review_due = True
+            self._clock.after(0, self._review)
+
+    def _review(self) -> None:
+        self._review_due = False
+        if self._poll is not None:
+            self._poll.cancel()
+            self._poll = None
+        if self._blocked and (popped := self._link.command("ZPOPMIN", "marker")):
+            self._wake([next(iter(self._blocked))], max(int(float(popped[1])) - EPOCH, 0))
+        elif self._blocked or self._limited:
+            self._trace.on_next_change = self._review_soon
+            self._plan_poll()
+
+    def _wake(self, waits: list[Wait], marker_time: int | None) -> None:
+        for wait in waits:
+            if wait in self._blocked or wait in self._limited.get(wait.terms, ()):
+                wait.wake(marker_time)
+                self.leave(wait)  # second, so that the next review follows the worker's fetch
+
+    def _plan_poll(self) -> None:
+        counts, now = self._trace.counts, self._clock.now
+        ready = counts["waiting"] + counts["prioritized"] > 0
+        due = next_delayed(self._link) if counts["delayed"] else None
+        if not ready and due is None:
+            return
+        polls = self._blocked_polls(ready, due) if self._blocked else {}
+        for alike in self._limited.values():
+            wait = next(iter(alike))
+            if self._link.limits_changed_at >= wait.since:
+                polls[wait] = wait.next_poll_when_limited(now)
+            else:
+                polls[wait] = wait.next_poll_when_limited(wait.until if due is None else due)
+        if polls:
+            time = min(polls.values())
+            waits = [wait for wait in polls if polls[wait] == time]
+            self._poll = self._clock.at(time, lambda: self._wake(self._with_the_like(waits), None))
+
+    def _with_the_like(self, waits: list[Wait]) -> list[Wait]:
+        groups = (
+            [wait] if wait in self._blocked else self._limited.get(wait.terms, ()) for wait in waits
+        )
+        return [wait for group in groups for wait in group]
+
+    def _blocked_polls(self, ready: bool, due: int | None) -> dict[Wait, int]:
+        link, earliest = self._link, self._clock.now
+        expecting = (wait for wait in reversed(self._blocked) if wait.until == due)
+        if not ready and due is not None and (wait := next(expecting, None)):
+            return {wait: due}
+        if link.command("HEXISTS", "meta", "paused") or link.run("isMaxed", ()):
+            if due is None:
+                return {}
+            earliest = max(due, earliest)  # nothing can start, but a poll still promotes
+        return {wait: wait.next_poll_when_blocked(earliest) for wait in self._blocked}

@@ -1,0 +1,103 @@
+"""The stalled checks of one queue.
+
+Every worker checks on its own timer, but a check silences the others for one interval, so
+the worker that checked last goes on checking until it stops. A check can only recover a job
+whose lock has lapsed, so the script runs only while there is such a job; at other times the
+checks are merely counted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flowsim.client.connection import QueueLink
+from flowsim.recording.recorder import JobTrace
+from flowsim.timing.clock import Clock, Timer, next_tick
+
+
+@dataclass(eq=False)
+class Checker:
+    since: int
+    interval: int
+    check: Callable[[], None]
+
+
+class StallWatch:
+    def __init__(self, clock: Clock, link: QueueLink) -> None:
+        self._clock = clock
+        self._link = link
+        self._checkers: dict[Checker, None] = {}
+        self._next: tuple[int, Checker] | None = None
+        self._last_check = -1
+        self._quiet_until = 0
+        self._at_risk: dict[JobTrace, tuple[int, int]] = {}  # last renewal and expiry
+        self._first_expiry = 0  # or earlier
+        self._timer: Timer | None = None
+
+    def join(self, checker: Checker) -> None:
+        self._count_past_checks()
+        self._checkers[checker] = None
+        self._consider(checker)
+        self._set_timer()
+
+    def leave(self, checker: Checker) -> None:
+        self._count_past_checks()
+        del self._checkers[checker]
+        if self._next is not None and self._next[1] is checker:
+            self._next = None
+            for other in self._checkers:
+                self._consider(other)
+        self._set_timer()
+
+    def endanger(self, job: JobTrace, renewed_at: int, expiry: int) -> None:
+        """Watch an active job whose lock is not being renewed."""
+        self._count_past_checks()
+        self._first_expiry = min(self._first_expiry, expiry) if self._at_risk else expiry
+        self._at_risk[job] = renewed_at, expiry
+        self._set_timer()
+
+    def forget(self, job: JobTrace) -> None:
+        if job in self._at_risk:
+            del self._at_risk[job]
+            self._set_timer()
+
+    def _consider(self, checker: Checker) -> None:
+        time = next_tick(checker.since, checker.interval, max(self._quiet_until, self._clock.now))
+        if self._next is None or time < self._next[0]:
+            self._next = time, checker
+
+    def _count_past_checks(self) -> None:
+        if self._next is not None and self._next[0] < self._clock.now:
+            time, checker = self._next
+            last = next_tick(time, checker.interval, self._clock.now) - checker.interval
+            self._checked(last, checker)
+
+    def _checked(self, time: int, checker: Checker) -> None:
+        self._last_check = time
+        self._quiet_until = time + checker.interval
+        self._next = self._quiet_until, checker
+
+    def _set_timer(self) -> None:
+        time = None
+        if self._next is not None and self._at_risk:
+            earliest = max(self._first_expiry, self._clock.now)
+            time = next_tick(self._next[0], self._next[1].interval, earliest)
+        if self._timer is not None and self._timer.time != time:
+            self._timer.cancel()
+            self._timer = None
+        if self._timer is None and time is not None:
+            self._timer = self._clock.at(time, self._check)
+
+    def _check(self) -> None:
+        self._timer = None
+        self._count_past_checks()
+        assert self._next is not None
+        # A job stalls only if it still has the mark that the check before this one left on it.
+        marked = [job.id for job, (at, _) in self._at_risk.items() if at < self._last_check]
+        if marked:
+            self._link.command("SADD", "stalled", *marked)
+        _, checker = self._next
+        self._checked(self._clock.now, checker)
+        checker.check()
+        self._at_risk = {j: lock for j, lock in self._at_risk.items() if j.state == "active"}
+        self._first_expiry = min((expiry for _, expiry in self._at_risk.values()), default=0)
+        self._set_timer()

@@ -1,0 +1,1 @@
+"""Derives what happened to each job from the writes to the store."""

@@ -1,0 +1,115 @@
+"""Counts what a real Redis would do and hold for a keyspace's commands."""
+
+from collections.abc import Sequence
+from operator import indexOf
+from typing import Any
+
+from flowsim.store.keyspace import Keyspace, Stream
+from flowsim.store.lists import RedisList, span
+from flowsim.store.sorted_sets import SortedSet
+
+# Bytes that Redis 7.0 spends beside the text, for a key and for each element of a value.
+_PER_KEY = 80
+_PER_ELEMENT: dict[type, int] = {
+    str: 0,
+    dict: 62,
+    set: 50,
+    SortedSet: 100,
+    RedisList: 2,
+    Stream: 50,
+}
+_PER_PACKED_FIELD = 5
+_LONGEST_PACKED_VALUE = 64
+_MOST_FIELDS_TO_ADD_UP = 32
+_STREAM_LENGTH = 10_000  # BullMQ's default
+
+# For a command that adds elements: where they start in its arguments, and how many make one.
+_ADDS = {"HSET": (1, 2), "HMSET": (1, 2), "SADD": (1, 1), "LPUSH": (1, 1), "RPUSH": (1, 1)}
+_ADDS |= {"ZADD": (2, 1), "XADD": (1, 3)}
+_CHANGES_ALL_ITS_KEYS = {"DEL", "RENAME", "RPOPLPUSH"}
+_CHANGES = {"SET", "INCR", "HINCRBY", "HDEL", "SREM", "LPOP", "RPOP", "LREM", "LTRIM", "ZREM"}
+_CHANGES |= {"ZPOPMIN", "ZREMRANGEBYRANK", "ZREMRANGEBYSCORE", "PEXPIRE"}
+_SCANS = {"LREM", "LPOS", "LRANGE", "SMEMBERS"}
+_TYPICAL_ELEMENT = 36  # a job's id
+
+
+class Meter:
+    def __init__(self, keyspace: Keyspace) -> None:
+        self.commands = self.scanned = self.stored_bytes = self.memory = 0
+        self.changed: dict[str, None] = {}
+        self._data = keyspace.data
+        self._sizes: dict[str, tuple[int, int]] = {}
+        self._added: dict[str, list[int]] = {}  # bytes and elements, for a mean size
+        self._in_hash_order = False
+
+    @property
+    def keys(self) -> int:
+        return len(self._data)
+
+    def hear(self, name: str, args: Sequence[Any]) -> None:
+        """Called before a script's command."""
+        self.commands += 1
+        if name in _ADDS:
+            self.changed[key := args[0]] = None
+            if name[0] != "H" or len(self._data.get(key, ())) >= _MOST_FIELDS_TO_ADD_UP:
+                start, parts = _ADDS[name]
+                added = self._added.get(key) or self._added.setdefault(key, [0, 0])
+                added[1] += (len(args) - start) // parts
+                for word in args[start:]:
+                    added[0] += len(word) if type(word) is str else 0
+        elif name in _CHANGES:
+            self.changed[args[0]] = None
+        elif name in _CHANGES_ALL_ITS_KEYS:
+            self.changed.update(dict.fromkeys(args))
+        if name in _SCANS:
+            self._scan(name, *args)
+
+    def end_script(self) -> None:
+        self._in_hash_order = False
+
+    def settle(self) -> None:
+        """Bring `stored_bytes` and `memory` up to date."""
+        for key in self.changed:
+            stored, memory = self._sizes.pop(key, (0, 0))
+            if key in self._data:
+                self._sizes[key] = now = self._size(key, self._data[key])
+                stored, memory = stored - now[0], memory - now[1]
+            else:
+                self._added.pop(key, None)
+            self.stored_bytes -= stored
+            self.memory -= memory
+        self.changed.clear()
+
+    def _size(self, key: str, value: Any) -> tuple[int, int]:
+        kind = type(value)
+        overhead = _PER_ELEMENT[kind]
+        if kind is str:
+            count, text = 1, len(value.encode())
+        elif kind is dict and len(value) <= _MOST_FIELDS_TO_ADD_UP:
+            count, text = len(value), len("".join([*value, *value.values()]).encode())
+            if max(map(len, value.values())) <= _LONGEST_PACKED_VALUE:
+                overhead = _PER_PACKED_FIELD
+        else:
+            size, added = self._added.get(key, (_TYPICAL_ELEMENT, 1))
+            if kind is Stream:
+                count = min(added, _STREAM_LENGTH)
+            else:
+                count = len(value.scores if kind is SortedSet else value)
+            text = count * size // added
+        return len(key) + text, _PER_KEY + len(key) + text + count * overhead
+
+    def _scan(self, name: str, key: str, *args: Any) -> None:
+        entries = self._data.get(key)
+        if name == "SMEMBERS":
+            self._in_hash_order = True
+        elif type(entries) is not RedisList:
+            return
+        elif name == "LRANGE":
+            self.scanned += len(span(int(args[0]), int(args[1]), len(entries)))
+        elif args[-1] not in entries or (name == "LREM" and not int(args[0])):
+            self.scanned += len(entries)
+        elif self._in_hash_order:  # which on a server is as good as random
+            self.scanned += (len(entries) + 1) // 2
+        else:
+            order = reversed(entries) if name == "LREM" and int(args[0]) < 0 else entries
+            self.scanned += indexOf(order, args[-1]) + 1

@@ -1,0 +1,229 @@
+"""Engines that send scripts to a redis-py client: fakeredis, or a real server."""
+
+import secrets
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from statistics import median
+from typing import Any
+from urllib.parse import urlsplit
+
+import ormsgpack
+import redis
+from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError
+from redis.retry import Retry
+
+from flowsim.errors import InputError
+from flowsim.store.base import (
+    Argument,
+    Command,
+    KeyPattern,
+    RedisError,
+    Reply,
+    Script,
+    ScriptCall,
+    Writes,
+)
+from flowsim.store.lua import lua_source
+from flowsim.store.private_server import private_server
+
+_SECONDS_TO_CONNECT = 3
+_SECONDS_TO_REPLY = 600  # removing a large flow blocks a server for minutes
+_COMMANDS_PER_CALL = 500
+_REMEDY = "Use another server."
+_TIMINGS = 100
+_ELEMENTS_TO_SAMPLE = 100
+
+_BATCH = Script(
+    "commands",
+    """local replies = {}
+    for index, command in ipairs(cmsgpack.unpack(ARGV[1])) do
+      replies[index] = redis.call(unpack(command))
+    end
+    return replies""",
+)
+_DELETE_SOME = """
+    local keys = redis.call("SPOP", ARGV[1] .. "registry", 1000)
+    redis.call("UNLINK", ARGV[1] .. "deadlines", unpack(keys))
+    return #keys"""
+_CLIENT_OPTIONS: dict[str, Any] = {"decode_responses": True, "protocol": 2}
+
+
+class RemoteEngine:
+    """Every command goes through the prelude, so nothing outside the namespace is touched."""
+
+    def __init__(self, client: redis.Redis, label: str, prelude: str, cleanup: ExitStack) -> None:
+        self.writes = Writes()
+        self.namespace = f"flowsim:{secrets.token_hex(8)}:"
+        self.is_timing = False
+        self.last_call_seconds = 0.0
+        self.last_call_extra_commands = 0
+        self._client = client
+        self._label = label
+        self._prelude = prelude + lua_source("prelude.lua")
+        self._watched: set[str] = set()
+        self._now = 0
+        self._loaded: dict[Script, Any] = {}
+        # This also runs if the engine is dropped, or the process exits, without `close`.
+        self._finalizer = weakref.finalize(self, cleanup.close)
+
+    def set_time(self, epoch_ms: int) -> None:
+        self._now = epoch_ms
+
+    def watch(self, keys: Iterable[str]) -> None:
+        self._watched.update(keys)
+
+    def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
+        def call(subject_and_args: Sequence[Any]) -> Reply:
+            subject, *args = subject_and_args
+            filled = [key if isinstance(key, str) else subject.join(key) for key in keys]
+            return self._run(script, filled, args)
+
+        return call
+
+    def command(self, *command: str | int) -> Reply:
+        return self.commands([command])[0]
+
+    def commands(self, batch: Iterable[Command]) -> list[Reply]:
+        replies: list[Reply] = []
+        remaining = ([str(word) for word in command] for command in batch)
+        while some := list(islice(remaining, _COMMANDS_PER_CALL)):
+            replies += self._run(_BATCH, (), [ormsgpack.packb(some)])
+        return replies
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def start_timing(self) -> float:
+        """Returns the seconds that the prelude adds to a script that does nothing."""
+        self.is_timing = True
+        bare, empty = self._client.register_script("return 0"), Script("nothing", "return 0")
+        differences = []
+        for _ in range(_TIMINGS):
+            self._run(empty, (), ())
+            with_prelude = self.last_call_seconds
+            with explained(self._label):
+                self._timed(bare, [])
+            differences.append(with_prelude - self.last_call_seconds)
+        return max(median(differences), 0)
+
+    def memory_in_use(self) -> tuple[int, int]:
+        """The bytes of the run's keys, and those of the prelude's own keys and of its prefix."""
+        client, own = self._client, [self.namespace + name for name in ("registry", "deadlines")]
+        with explained(self._label), client.pipeline(transaction=False) as pipeline:
+            keys = [*own, *set(client.sscan_iter(own[0], count=_COMMANDS_PER_CALL))]
+            for key in keys:
+                pipeline.memory_usage(key, samples=_ELEMENTS_TO_SAMPLE)
+            sizes = [size or 0 for size in pipeline.execute()]
+        prelude = sum(sizes[:2]) + (len(self.namespace) + 1) * sum(map(bool, sizes[2:]))
+        return sum(sizes) - prelude, prelude
+
+    def _timed(self, script: Any, args: Sequence[Any]) -> Any:
+        """By the server's own clock, so that the network and this process do not count."""
+        pipeline: Any = self._client.pipeline(transaction=False)
+        with pipeline:
+            try:
+                start, answer, end = pipeline.time().evalsha(script.sha, 0, *args).time().execute()
+            except NoScriptError:
+                self._client.script_load(script.script)
+                return self._timed(script, args)
+        self.last_call_seconds = end[0] - start[0] + (end[1] - start[1]) / 1e6
+        return answer
+
+    def _run(self, script: Script, keys: Sequence[str], args: Sequence[Argument]) -> Reply:
+        if not self._finalizer.alive:
+            raise InputError("this simulation is closed, and its keys are gone. Make a new one.")
+        if script not in self._loaded:
+            source = f"{self._prelude}\nreturn run(function(KEYS, ARGV)\n{script.source}\nend)"
+            self._loaded[script] = self._client.register_script(source)
+        with explained(self._label):
+            argv = [self.namespace, self._now, len(keys), *keys, *args]
+            loaded = self._loaded[script]
+            answer = self._timed(loaded, argv) if self.is_timing else loaded(args=argv)
+        error, reply, entries, changes, self.last_call_extra_commands = answer
+        watched = self._watched
+        self.writes.entries += [entry for entry in entries if entry[0] in watched]
+        self.writes.changes += [
+            (key, member[0] if member else None)
+            for key, *member in changes
+            if not member or key in watched
+        ]
+        if error is None:
+            return reply
+        if error.startswith(("OOM", "READONLY", "NOPERM", "MISCONF")) or "can't " in error:
+            raise InputError(f"{self._label} refused a write: {error}. Use another server.")
+        raise RedisError(error)
+
+
+@contextmanager
+def explained(label: str, remedy: str = _REMEDY) -> Iterator[None]:
+    """A server's trouble is not the simulated job's, so it stops the run."""
+    try:
+        yield
+    except redis.AuthenticationError:
+        raise InputError(f"{label} did not accept the password. Check the URL.") from None
+    except (redis.ConnectionError, redis.TimeoutError) as error:
+        raise InputError(f"cannot reach {label}: {error} Check that it is running.") from None
+    except redis.RedisError as error:
+        raise InputError(f"{label} refused a command: {error}. {remedy}") from None
+
+
+def fake_engine() -> RemoteEngine:
+    import fakeredis
+
+    client = fakeredis.FakeRedis(server=fakeredis.FakeServer(), **_CLIENT_OPTIONS)
+    cleanup = ExitStack()
+    cleanup.callback(client.close)
+    cmsgpack = f"local cmsgpack = (function()\n{lua_source('cmsgpack.lua')}\nend)()\n"
+    return RemoteEngine(client, "fakeredis", cmsgpack, cleanup)
+
+
+def server_engine(url: str | None) -> RemoteEngine:
+    """An engine on the server at this URL, or else on a private one."""
+    with ExitStack() as on_failure:
+        client, label = connect(url or on_failure.enter_context(private_server()))
+        on_failure.callback(client.close)
+        cleanup = on_failure.pop_all()
+    engine = RemoteEngine(client, label, "", cleanup)
+    cleanup.callback(_delete_keys, client, engine.namespace)
+    return engine
+
+
+def connect(url: str, remedy: str = _REMEDY) -> tuple[redis.Redis, str]:
+    """A client of a single server that has answered, and a name for it without the password."""
+    try:
+        parts = urlsplit(url)
+        # With a bare / ? or # in a password, part of it would pass for the host and be printed.
+        if "@" in parts.path + parts.query + parts.fragment and parts.scheme != "unix":
+            raise ValueError
+        place = parts.path if parts.scheme == "unix" else f"{parts.hostname}:{parts.port or 6379}"
+        if not (parts.path if parts.scheme == "unix" else parts.hostname):
+            raise ValueError
+        # A script must never run twice, so there are no retries.
+        options = {**_CLIENT_OPTIONS, "retry": Retry(NoBackoff(), 0)}
+        options["socket_connect_timeout"] = _SECONDS_TO_CONNECT
+        probe = redis.Redis.from_url(url, socket_timeout=_SECONDS_TO_CONNECT, **options)
+        label = f"the Redis at {place}"
+        with probe, explained(label, remedy):
+            # Any user may send this, even one who may not PING.
+            hello: Any = probe.execute_command("HELLO")  # type: ignore[no-untyped-call]
+    except InputError:
+        raise
+    except (ValueError, TypeError):
+        raise InputError(
+            "that Redis URL is not valid. Write redis://USER:PASSWORD@HOST:PORT/DB or"
+            " unix:///PATH, with special characters in the password percent-encoded."
+        ) from None
+    if (mode := hello[hello.index("mode") + 1]) != "standalone":
+        raise InputError(f"{label} runs in {mode} mode. flowsim needs a single server.")
+    return redis.Redis.from_url(url, socket_timeout=_SECONDS_TO_REPLY, **options), label
+
+
+def _delete_keys(client: redis.Redis, namespace: str) -> None:
+    # After Ctrl-C, a reply may still be on its way down the old connection.
+    client.connection_pool.disconnect()
+    with suppress(redis.ConnectionError, redis.ResponseError):  # then nothing can be done
+        while client.eval(_DELETE_SOME, 0, namespace):
+            pass

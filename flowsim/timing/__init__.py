@@ -1,0 +1,1 @@
+"""Virtual time: the clock, chance, outages and triggers."""
