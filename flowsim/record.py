@@ -1,6 +1,6 @@
 """All that a run leaves behind: flat and picklable. Rows name a job by its index in `jobs`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Outcome = Literal["completed", "failed", "stuck", "unfinished"]
@@ -38,6 +38,7 @@ class JobRow(NamedTuple):
     last_finish: str | None
     policy: str | None  # its failure policy's option
     deferred_failure: str | None  # what it will fail with when a worker fetches it
+    options: str = "{}"  # JSON of the options that it was last added with, but for jobId and parent
 
     @property
     def queue_key(self) -> str:
@@ -53,6 +54,7 @@ class WorkerRow(NamedTuple):
     started_at: int | None
     stopped_at: int | None
     status: Literal["not started", "running", "paused", "closed", "crashed"]
+    options: str = "{}"  # JSON of the options that can change a result, with their defaults
 
 
 class DropRow(NamedTuple):
@@ -89,6 +91,33 @@ class RemovalRow(NamedTuple):
     parent: int
     waiting: int
     scanned: int  # list entries that a real Redis would look at
+
+
+class SlotsRow(NamedTuple):
+    """A change of a running worker's concurrency. Its WorkerRow has the last value."""
+
+    time: int
+    worker: str
+    before: int
+    after: int
+
+
+class RefusalRow(NamedTuple):
+    """A script that refused to act on a job, with BullMQ's negative error code."""
+
+    time: int
+    job: int
+    script: str
+    code: int
+
+
+class SignalRow(NamedTuple):
+    """A processor that ended with an error that steers the worker, such as DelayedError."""
+
+    time: int
+    job: int
+    worker: str
+    signal: str
 
 
 class CallRow(NamedTuple):
@@ -142,3 +171,9 @@ class Record:
     orphans_keys: dict[int, int]
     # The blocking reads of an application that outlasted their socket_timeout, in seconds.
     socket_timeouts: dict[str, float]
+    # The rest is empty in a result that was saved as version 1.
+    slots: list[SlotsRow] = field(default_factory=list)
+    refusals: list[RefusalRow] = field(default_factory=list)
+    signals: list[SignalRow] = field(default_factory=list)
+    # The `defaultJobOptions` of each Queue that was given some, by its qualified name.
+    queue_defaults: dict[str, dict[str, Any]] = field(default_factory=dict)

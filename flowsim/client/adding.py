@@ -125,6 +125,8 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
         if type(reply) is str:
             job = jobs[reply]  # another job, if this one was deduplicated
             entry.id = job.id
+            if recorder.added_jobs != added:
+                job.options = link.command("HGET", job.id, "opts")
             if parent is not None:
                 job.attach_to(parent, policy)
         else:

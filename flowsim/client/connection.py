@@ -8,7 +8,7 @@ from typing import Any
 from flowsim.client.ids import IdSource
 from flowsim.client.scripts import Scripts
 from flowsim.errors import BullMQError
-from flowsim.record import EPOCH
+from flowsim.record import EPOCH, RefusalRow
 from flowsim.recording.recorder import Recorder
 from flowsim.store.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
 
@@ -94,7 +94,7 @@ class QueueLink:
         if not connection.scripts_run % _SCRIPTS_PER_PULSE and connection.pulse:
             connection.pulse()
         try:
-            return call(job_and_args)
+            reply = call(job_and_args)
         except RedisError as error:
             raise BullMQError(f"{error} ({script})") from None
         finally:
@@ -102,6 +102,11 @@ class QueueLink:
             connection.recorder.absorb(connection.time, script)
             if connection.after_script is not None:
                 connection.after_script(script)
+        if type(reply) is int and reply < 0 and (job := self.trace.jobs.get(job_and_args[0])):
+            connection.recorder.refusals.append(
+                RefusalRow(connection.time, job.index, script, reply)
+            )
+        return reply
 
     def command(self, name: str, key: str, *args: str | int) -> Reply:
         """Send a command for the key with this name in the queue."""

@@ -57,6 +57,8 @@ class Queue:
         self.name = link.name
         self.qualifiedName = link.qualified_name
         self.defaultJobOptions = defaults or {}
+        if defaults:
+            self._connection.recorder.queue_defaults[link.qualified_name] = dict(defaults)
 
     def __repr__(self) -> str:
         return f"<Queue {self.qualifiedName!r}>"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from flowsim.client.codec import Json
 from flowsim.client.connection import QueueLink
 from flowsim.timing.event_loop import Owner
 
@@ -9,6 +10,7 @@ from flowsim.timing.event_loop import Owner
 class Process(Owner, ABC):
     link: QueueLink
     concurrency: int
+    opts: Json
     started = paused = closing = False
     started_at: int | None = None
     stopped_at: int | None = None

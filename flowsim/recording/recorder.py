@@ -7,9 +7,20 @@ finishes never enters the completed or failed set.
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from sys import intern
-from typing import Literal
+from typing import Any, Literal
 
-from flowsim.record import EPOCH, BlockRow, DropRow, EventRow, HoldRow, RemovalRow, TransitionRow
+from flowsim.record import (
+    EPOCH,
+    BlockRow,
+    DropRow,
+    EventRow,
+    HoldRow,
+    RefusalRow,
+    RemovalRow,
+    SignalRow,
+    SlotsRow,
+    TransitionRow,
+)
 from flowsim.store.base import Engine
 
 _STATE_OF_KEY = {
@@ -49,7 +60,7 @@ class JobTrace:
     __slots__ = (
         *("attempts_made", "children", "finish", "finish_rank", "generation", "policy", "id"),
         *("index", "lives", "name", "parent", "payload", "position", "queue", "reason", "starts"),
-        *("state", "worker"),
+        *("state", "worker", "options"),
     )
 
     def __init__(self, index: int, queue: QueueTrace, job_id: str) -> None:
@@ -62,6 +73,7 @@ class JobTrace:
         self.children: Children | None = None
         self.position = 0  # among its parent's children
         self.policy: str | None = None
+        self.options = "{}"  # as stored
         self.lives = 0  # how often this id has been added
         self.generation = 0  # how many processors in a row it took to add this job
         self.starts = 0
@@ -119,6 +131,10 @@ class Recorder:
         self.blocks: list[BlockRow] = []
         self.holds: list[HoldRow] = []
         self.removals: list[RemovalRow] = []
+        self.slots: list[SlotsRow] = []
+        self.refusals: list[RefusalRow] = []
+        self.signals: list[SignalRow] = []
+        self.queue_defaults: dict[str, dict[str, Any]] = {}
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
         self.added_jobs = self.finished_jobs = self._removed_jobs = 0
         self.fetcher: str | None = None  # the worker whose script is running

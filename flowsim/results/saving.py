@@ -12,7 +12,7 @@ from flowsim.results.expect_model import Expect
 from flowsim.validation import adapter
 
 FORMAT = "flowsim result"
-VERSION = 1
+VERSION = 2  # version 1 lacks the fields of Record that have defaults
 
 
 def _plain(value: object) -> Any:
@@ -38,10 +38,10 @@ def decode(data: bytes) -> tuple[Record, Json | None]:
         document = orjson.loads(data.removeprefix(b"\xef\xbb\xbf"))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise InputError("this is not a saved result. Give a file that `save` wrote.")
-        if document["version"] != VERSION:
+        if document["version"] not in (1, VERSION):
             raise InputError(
                 f"it has format version {document['version']!r}, and this flowsim reads"
-                f" version {VERSION}. Upgrade flowsim."
+                f" versions up to {VERSION}. Upgrade flowsim."
             )
         record = adapter(Record).validate_python(document["record"])
         _check_references(record)

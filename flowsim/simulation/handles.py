@@ -3,6 +3,7 @@
 from flowsim.client.options import PositiveCount, PositiveTime
 from flowsim.hosts.process import Process
 from flowsim.hosts.world import World
+from flowsim.record import SlotsRow
 from flowsim.times import milliseconds
 from flowsim.validation import checked, validate
 
@@ -27,7 +28,10 @@ class Worker:
 
     @concurrency.setter
     def concurrency(self, concurrency: int) -> None:
-        self._process.concurrency = validate(PositiveCount, concurrency, "concurrency")
+        after, process = validate(PositiveCount, concurrency, "concurrency"), self._process
+        row = SlotsRow(self._world.clock.now, self.name, process.concurrency, after)
+        self._world.connection.recorder.slots.append(row)
+        process.concurrency = after
 
     def run(self) -> None:
         """Start a worker that was given `autorun: false`."""

@@ -1,5 +1,8 @@
 """Takes the record of a world as it stands."""
 
+from functools import lru_cache
+
+from flowsim.client.codec import from_lua_json, lengthen, to_json
 from flowsim.client.connection import Connection
 from flowsim.hosts.process import Process
 from flowsim.hosts.world import World
@@ -7,6 +10,16 @@ from flowsim.record import ENDED, JobRow, Outcome, Record, WorkerRow
 from flowsim.times import readable
 
 _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
+_WORKER_OPTIONS = (
+    *("lockDuration", "lockRenewTime", "skipLockRenewal", "limiter", "maxStartedAttempts"),
+    *("maxStalledCount", "stalledInterval", "skipStalledCheck", "removeOnComplete", "removeOnFail"),
+)
+
+
+@lru_cache(maxsize=256)
+def _job_options(stored: str) -> str:
+    options = lengthen(from_lua_json(stored))
+    return to_json({name: options[name] for name in options if name not in ("jobId", "parent")})
 
 
 def take_record(world: World) -> Record:
@@ -54,12 +67,17 @@ def take_record(world: World) -> Record:
         pending=_pending(connection),
         socket_timeouts={} if world.app is None else dict(world.app.socket_timeouts),
         orphans_keys=_orphans_keys(connection),
+        slots=list(recorder.slots),
+        refusals=list(recorder.refusals),
+        signals=list(recorder.signals),
+        queue_defaults=dict(recorder.queue_defaults),
     )
 
 
 def _worker_row(worker: Process) -> WorkerRow:
     facts = worker.name, worker.link.qualified_name, worker.concurrency
-    row = WorkerRow(*facts, worker.started_at, worker.stopped_at, "running")
+    options = {name: worker.opts[name] for name in _WORKER_OPTIONS if name in worker.opts}
+    row = WorkerRow(*facts, worker.started_at, worker.stopped_at, "running", to_json(options))
     if worker.closing:
         return row._replace(status="crashed" if worker.has_crashed else "closed")
     if worker.paused or not worker.started:
@@ -109,6 +127,7 @@ def _job_rows(connection: Connection) -> list[JobRow]:
         row = (
             *(job.id, job.name, queue.name, queue.prefix, parent, job.state or "unknown"),
             *(int(attempts or 0), reason, value, job.finish, job.policy, deferred),
+            _job_options(job.options),
         )
         rows.append(JobRow._make(row))
     return rows

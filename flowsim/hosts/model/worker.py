@@ -14,7 +14,7 @@ from flowsim.hosts.model.locks import Locks, first_lock_duration
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Wait
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.process import Process
-from flowsim.record import ErrorRow
+from flowsim.record import ErrorRow, SignalRow
 from flowsim.timing.clock import Timer, next_tick
 from flowsim.timing.event_loop import stops_the_run
 from flowsim.timing.triggers import FINISHING
@@ -318,7 +318,9 @@ class WorkerProcess(Process):
                 self._limit_until = now + wait if wait else 0
                 self.world.connection.recorder.hold(lease.job.queue, "rate limit", now, now + wait)
                 self.locks.finished(lease)
-            elif any(is_named(error, name) for name in _MOVED_BY_PROCESSOR):
+            elif signal := next((n for n in _MOVED_BY_PROCESSOR if is_named(error, n)), None):
+                row = SignalRow(self._clock.now, lease.job.index, self.name, signal)
+                self.world.connection.recorder.signals.append(row)
                 self.locks.abandon(lease)
                 fetched = self._calls.fetch(lease.token) if self._wants_next() else None
             else:

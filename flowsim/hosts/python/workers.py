@@ -26,6 +26,7 @@ class AppWorker(Process):
     def __init__(self, workers: "AppWorkers", name: str, worker: Any) -> None:
         self.name = name
         self.worker = worker
+        self.opts = worker.opts
         self.link = workers.world.connection.link(worker.name, worker.prefix)
         self.started = True
         self.started_at = workers.world.clock.now
