@@ -10,7 +10,7 @@ from flowsim.client.options import Prefix, QueueName
 from flowsim.errors import InputError
 from flowsim.markup import clipped
 from flowsim.scenario.writing import save_scenario, scenario_text
-from flowsim.store.remote import connect, explained
+from flowsim.store.connecting import connect, explained
 from flowsim.validation import validate
 
 _REMEDY = "Give its user the ACL +@read on BullMQ's keys, and +select for a database other than 0."

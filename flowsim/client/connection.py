@@ -103,9 +103,8 @@ class QueueLink:
             if connection.after_script is not None:
                 connection.after_script(script)
         if type(reply) is int and reply < 0 and (job := self.trace.jobs.get(job_and_args[0])):
-            connection.recorder.refusals.append(
-                RefusalRow(connection.time, job.index, script, reply)
-            )
+            row = RefusalRow(connection.time, job.index, script, reply)
+            connection.recorder.refusals.append(row)
         return reply
 
     def command(self, name: str, key: str, *args: str | int) -> Reply:
