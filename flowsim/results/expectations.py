@@ -1,9 +1,9 @@
 """Compares a run with what was expected of it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import orjson
@@ -14,6 +14,7 @@ from flowsim.markup import clipped
 from flowsim.record import JobRow
 from flowsim.results.history import History
 from flowsim.results.why.surprises import repeated_jobs
+from flowsim.selector import Selector
 from flowsim.times import readable
 
 NOT_STUCK = ["completed", "failed"]
@@ -67,26 +68,20 @@ class _Judge:
         self._history = history
         self._record = history.record
         self._jobs = history.jobs
+        self._find = Selector(history.jobs).positions
 
     def unmet(self) -> Iterator[Unmet]:
         for key, wanted in self._expect.items():
             yield from getattr(self, f"_check_{key}")(wanted)
 
     @cached_property
-    def _index(self) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
-        by_id, by_name = dict[str, list[int]](), dict[str, list[int]]()
-        for index, job in enumerate(self._jobs):
-            by_id.setdefault(job.id, []).append(index)
-            by_name.setdefault(job.name, []).append(index)
-        return by_id, by_name
-
-    def _find(self, reference: str) -> list[int]:
-        """The jobs with this id, or else this name, or else a fitting id or name."""
-        by_id, by_name = self._index
-        if found := by_id.get(reference) or by_name.get(reference):
-            return found
-        fits = glob(reference)
-        return [index for index, job in enumerate(self._jobs) if fits(job.id) or fits(job.name)]
+    def _calls(self) -> dict[tuple[str, str | None], list[int]]:
+        """The positions of the calls of each method: on each target, and on any (None)."""
+        calls = defaultdict(list)
+        for position, row in enumerate(self._record.calls):
+            calls[row.call, row.target].append(position)
+            calls[row.call, None].append(position)
+        return calls
 
     def _check_outcome(self, wanted: str | list[str]) -> Iterator[Unmet]:
         allowed, outcome = [wanted] if isinstance(wanted, str) else wanted, self._record.outcome
@@ -147,19 +142,17 @@ class _Judge:
     def _check_calls(self, expected: list[Json]) -> Iterator[Unmet]:
         for wanted in expected:
             target = wanted.get("target")
-            targets = {target, *(self._jobs[i].id for i in self._find(target))} if target else ()
-            made = [
-                row
-                for row in self._record.calls
-                if row.call == wanted["call"] and (not targets or row.target in targets)
-            ]
+            made = self._calls.get((wanted["call"], target or None), [])
+            if target and (others := {self._jobs[i].id for i in self._find(target)} - {target}):
+                by_job = (self._calls.get((wanted["call"], job_id), ()) for job_id in others)
+                made = sorted(chain(made, *by_job))
             call = f"{target + '.' if target else ''}{wanted['call']}()"
             if len(made) < wanted.get("nth", 1):
                 yield Unmet(
                     ("calls", "missing"), f"{call} was called {len(made)} times, which is too few"
                 )
                 continue
-            row = made[wanted.get("nth", 0) - 1]
+            row = self._record.calls[made[wanted.get("nth", 0) - 1]]
             found = f"gave {_shown(row.result)}" if row.error is None else f"failed: {row.error}"
             if "error" in wanted:
                 if row.error is None or not glob(wanted["error"])(row.error):

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from flowsim.client.codec import POLICIES, Json
 from flowsim.errors import InputError
-from flowsim.globs import glob
 from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors, may_fail
 from flowsim.scenario.copies import templates_in
-from flowsim.validation import suggest
+from flowsim.selector import Selector
 
 POLICY_CHOICES = (
     "default",
@@ -23,7 +22,7 @@ def _id(node: Json) -> str:
 
 
 def choose_children(scenario: Json, patterns: Sequence[str]) -> list[Json]:
-    """By globs for names or jobIds; with none, those that a behavior fails, or else all."""
+    """By jobId, name or glob. With no pattern, those that a behavior fails, or else all."""
     flows = scenario["flows"]
     added = [node for behavior in scenario["behaviors"] for node in behavior.get("addChildren", ())]
     joining = [flow for flow in flows if "chain" in flow or "parent" in flow.get("opts", {})]
@@ -32,11 +31,10 @@ def choose_children(scenario: Json, patterns: Sequence[str]) -> list[Json]:
     )
     if not nodes:
         raise InputError("the scenario has no children, so there is none to vary. Add some.")
-    chosen = []
+    chosen, selector = [], Selector(nodes, lambda node: (_id(node), node["name"]))
     for pattern in patterns:
-        fits = glob(pattern)
-        if not (found := [node for node in nodes if fits(node["name"]) or fits(_id(node))]):
-            hint = suggest(pattern, [node["name"] for node in nodes[:2000]])
+        if not (found := selector.select(pattern)):
+            hint = selector.suggestion(pattern)
             raise InputError(f"no child has the name or jobId {pattern!r}. {hint}")
         chosen += found
     behaviors = Behaviors(scenario["behaviors"])

@@ -9,11 +9,11 @@ from flowsim.client.codec import Json
 from flowsim.client.options import Count, PositiveCount
 from flowsim.errors import InputError
 from flowsim.flat import flatten
-from flowsim.globs import glob
 from flowsim.results.expectations import NOT_STUCK
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, read_scenario
+from flowsim.selector import Selector
 from flowsim.simulation.simulation import App
 from flowsim.studies.parallel import INTERRUPTED, Setup, run_all
 from flowsim.studies.search.exploration import Exploration, Find, Stage
@@ -21,7 +21,7 @@ from flowsim.studies.search.plan import Plan, kinds_of_job
 from flowsim.studies.search.shrinking import Shrinker
 from flowsim.studies.search.trials import Trials, Verdict, Way
 from flowsim.studies.search.variations import Variation, varied, written_out
-from flowsim.validation import brief, suggest, validate
+from flowsim.validation import brief, validate
 
 Vary = Literal["failures", "durations", "order", "crashes"]
 
@@ -166,12 +166,12 @@ def _fallible(history: History, patterns: Sequence[str]) -> Callable[[int], bool
     if not patterns:
         return lambda index: jobs[index].parent is not None
     chosen: set[int] = set()
+    selector = Selector(jobs)
     for pattern in patterns:
-        fits = glob(pattern)
-        if not (found := {i for i, job in enumerate(jobs) if fits(job.id) or fits(job.name)}):
-            hint = suggest(pattern, [job.name for job in jobs[:2000]])
+        if not (found := selector.positions(pattern)):
+            hint = selector.suggestion(pattern)
             raise InputError(f"no job has the id or name {pattern!r}, so it cannot fail. {hint}")
-        chosen |= found
+        chosen.update(found)
     return chosen.__contains__
 
 
