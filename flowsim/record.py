@@ -65,6 +65,7 @@ class DropRow(NamedTuple):
     cause: Literal["duplicate", "deduplicated", "other-parent", "missing-parent"]
     existing: int | None
     parent: int | None
+    parent_key: str | None = None  # as the add gave it, even if there is no such job
 
 
 class HoldRow(NamedTuple):

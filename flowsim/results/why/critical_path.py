@@ -1,17 +1,23 @@
-"""The chain of waits and work that set when the last flow finished."""
+"""The chain of waits and work that set when a flow finished."""
 
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from flowsim.record import ENDED, HoldRow, TransitionRow
+from flowsim.record import ENDED, Record, TransitionRow
 from flowsim.results.history import History
+
+
+PHASES = (
+    *("running", "waiting for a worker", "rate limit", "backoff", "delay", "paused"),
+    *("lost to a stall", "waiting for an operator", "waiting for children"),
+)
 
 
 class Step(NamedTuple):
     job: int
-    phase: str
+    phase: str  # one of PHASES
     start: int
     end: int
 
@@ -20,21 +26,23 @@ def critical_path(history: History) -> list[Step]:
     """The steps, in order, from the adding of the root that finished last. Empty if none did."""
     finishes = [history.last_finish(root) for root in history.forest.roots]
     last = max((position for position in finishes if position is not None), default=None)
-    return [] if last is None else _Walk(history).back_from(last)
+    return [] if last is None else CriticalPaths(history).back_from(last)
 
 
-class _Walk:
+class CriticalPaths:
+    """Finds the critical path of any flow in a run."""
+
     def __init__(self, history: History) -> None:
         self._history = history
         self._rows = history.record.transitions
-        self._holds: dict[str, list[HoldRow]] = defaultdict(list)
-        for hold in history.record.holds:
-            self._holds[hold.queue_key].append(hold)
+        self._holds = _disjoint_holds(history.record)
         self._delays: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for time, job, due in history.record.delays:
             self._delays[job].append((time, due))
+        self._child_ends: dict[int, dict[int, int]] = {}
 
     def back_from(self, position: int) -> list[Step]:
+        """The steps, in order, from a job's add to its change at this position in the timeline."""
         steps: list[Step] = []
         # A change to go back from, and the time before which this job was not being waited for.
         pending = [(position, 0)]
@@ -61,14 +69,15 @@ class _Walk:
         return [step for step in reversed(steps) if step.end > step.start]
 
     def _releasing_change(self, parent: int, time: int) -> int | None:
-        positions = self._history.positions
-        ends = (
-            position
-            for child in self._history.forest.children.get(parent, ())
-            for position in positions[child]
-            if self._rows[position][0] == time and self._rows[position][3] in ENDED
-        )
-        return max(ends, default=None)
+        """The position of the last end of a child at this time."""
+        if parent not in self._child_ends:
+            children = self._history.forest.children.get(parent, ())
+            changes = (
+                position for child in children for position in self._history.positions[child]
+            )
+            ends = sorted(position for position in changes if self._rows[position][3] in ENDED)
+            self._child_ends[parent] = {self._rows[position][0]: position for position in ends}
+        return self._child_ends[parent].get(time)
 
     def _split(self, entered: TransitionRow, left: TransitionRow, start: int) -> Iterator[Step]:
         job, state, end = left[1], entered[3], left[0]
@@ -87,10 +96,31 @@ class _Walk:
             yield from self._waits(job, start, end)
 
     def _waits(self, job: int, start: int, end: int) -> Iterator[Step]:
-        for hold in self._holds[self._history.jobs[job].queue_key] if start < end else ():
-            first, last = max(hold.start, start), min(end if hold.end is None else hold.end, end)
-            if first < last:
-                yield Step(job, "waiting for a worker", start, first)
-                yield Step(job, hold.cause, first, last)
-                start = last
+        holds = self._holds.get(self._history.jobs[job].queue_key, ())
+        for index in range(bisect_right(holds, start, key=lambda hold: hold.end), len(holds)):
+            hold = holds[index]
+            if hold.start >= end:
+                break
+            first, last = max(hold.start, start), min(hold.end, end)
+            yield Step(job, "waiting for a worker", start, first)
+            yield Step(job, hold.cause, first, last)
+            start = last
         yield Step(job, "waiting for a worker", start, end)
+
+
+class _Hold(NamedTuple):
+    cause: str
+    start: int
+    end: int
+
+
+def _disjoint_holds(record: Record) -> dict[str, list[_Hold]]:
+    """Each queue's holds in order. Where two overlap, the time goes to the earlier one."""
+    by_queue: dict[str, list[_Hold]] = defaultdict(list)
+    for hold in sorted(record.holds, key=lambda hold: hold.start):
+        holds = by_queue[hold.queue_key]
+        start = max(hold.start, holds[-1].end) if holds else hold.start
+        end = record.end_time if hold.end is None else hold.end
+        if start < end:
+            holds.append(_Hold(hold.cause, start, end))
+    return by_queue
