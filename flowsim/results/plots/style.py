@@ -1,21 +1,19 @@
 """What all figures share: the palette, time axes, and labels that show text as typed."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
 from flowsim.errors import InputError
 from flowsim.results.export import check_free, replacing
+from flowsim.results.plots.fonts import as_typed as as_typed
 from flowsim.times import UNITS
 
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
@@ -79,37 +77,6 @@ def time_ticks(axis: Axis, end: float) -> str:
     axis.set_major_locator(MultipleLocator((ticks[1] - ticks[0]) * size))
     axis.set_major_formatter(FuncFormatter(lambda time, _: f"{time / size:,.10g}"))
     return _UNIT_NAMES[unit]
-
-
-@cache
-def _font_with(characters: frozenset[str]) -> str | None:
-    # The system is asked, since matplotlib's own list misses fonts that were installed after it.
-    for path in sorted(font_manager.findSystemFonts(), key=lambda path: ("Bold" in path, path)):
-        try:
-            font = font_manager.get_font(path)
-        except (OSError, RuntimeError):  # such as a bitmap font
-            continue
-        if all(font.get_char_index(ord(character)) for character in characters):
-            return str(path)
-    return None
-
-
-def as_typed(texts: Iterable[Text]) -> None:
-    """No mathematics between dollar signs, and a font that has the characters."""
-    usual = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    lacking = []
-    for text in texts:
-        text.set(parse_math=False, usetex=False)
-        if not all(usual.get_char_index(ord(character)) for character in text.get_text()):
-            lacking.append(text)
-    shared = (
-        _font_with(frozenset("".join(text.get_text() for text in lacking))) if lacking else None
-    )
-    for text in lacking:
-        if path := shared or _font_with(frozenset(text.get_text())):
-            text.set_fontproperties(
-                font_manager.FontProperties(fname=path, size=text.get_fontsize())
-            )
 
 
 def name_rows(ax: Axes, labels: Sequence[str]) -> None:
