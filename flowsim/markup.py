@@ -16,6 +16,14 @@ def clipped(text: str, width: int = 100) -> str:
     return printable(text if len(text) <= width else text[: width - 1] + "…")
 
 
+def shortened(name: str, width: int) -> str:
+    """Cut out the middle, since long names often differ only at the end."""
+    if len(name) <= width:
+        return printable(name)
+    tail = (width - 1) // 2
+    return printable(f"{name[: width - 1 - tail]}…{name[-tail:]}")
+
+
 def text_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (heading, *rows)]

@@ -6,12 +6,14 @@ import pytest
 from helpers import ROOT, job
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from playwright.sync_api import sync_playwright
 
 import flowsim
 from flowsim.results.folding import fold
+from flowsim.results.plots import fonts
 
 NAMES = ["<script>", "$x^$", "=1+1", "[red]", "销售报告"]
 REASON = "</script><img src=x onerror=alert(1)>"
@@ -51,10 +53,21 @@ def words(ax):
 @pytest.mark.usefixtures("cjk_font")
 @pytest.mark.parametrize("kind", ["jobs", "workers", "tree", "utilisation"])
 def test_names_appear_as_typed(odd, kind):
-    fonts = list(matplotlib.rcParams["font.family"])
+    families = list(matplotlib.rcParams["font.family"])
     text = words(drawn(PLOTS[kind], odd))
     assert [name for name in NAMES if name not in text] == []
-    assert matplotlib.rcParams["font.family"] == fonts
+    assert matplotlib.rcParams["font.family"] == families
+
+
+@pytest.mark.usefixtures("cjk_font")
+def test_a_font_that_is_newer_than_matplotlibs_list_is_used(monkeypatch):
+    manager = font_manager.fontManager
+    bundled = [font for font in manager.ttflist if matplotlib.get_data_path() in font.fname]
+    monkeypatch.setattr(manager, "ttflist", bundled)
+    fonts._families.cache_clear()
+    name = "月结 ⊕ 😀 ქ"  # no one font has all of these
+    assert name in words(drawn(PLOTS["jobs"], flowsim.run({"flows": [job(name)]})))
+    fonts._families.cache_clear()
 
 
 @pytest.mark.usefixtures("cjk_font")
@@ -107,6 +120,12 @@ def test_folding_keeps_each_job_once_within_the_limit(seed, size, reach, most_ro
     assert sorted(job for row in rows for job in row.jobs) == list(range(size))
     assert len(rows) <= most_rows
     assert len(rows) == size or size > most_rows
+
+
+def test_names_that_differ_only_at_the_end_get_different_labels():
+    names = [f"{'a-long-name-' * 8}{end}" for end in ("eu", "us")]
+    result = flowsim.run({"flows": [{"name": name, "queueName": "q"} for name in names]})
+    assert [row.label[-7:] for row in fold(result.history, 10)] == ["name-eu", "name-us"]
 
 
 def test_html_reprs_escape(sim, odd):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from flowsim.markup import clipped
+from flowsim.markup import shortened
 from flowsim.record import ENDED, FINISHED, JobRow, Record, TransitionRow
 from flowsim.results.tree import Forest
 
@@ -18,11 +18,11 @@ def label(job: JobRow) -> str:
     stem = job.name[:40].replace(":", "-")
     if not job.id.startswith(stem):
         if _UUID.fullmatch(job.id):
-            return f"{clipped(job.name, 40)} #{job.id[:8]}"
-        return f"{clipped(job.name, 40)} #{clipped(job.id, 40)}"
+            return f"{shortened(job.name, 40)} #{job.id[:8]}"
+        return f"{shortened(job.name, 40)} #{shortened(job.id, 40)}"
     if generated := re.fullmatch(r"-[0-9a-f]{8}(-\d+)?", job.id[len(stem) :]):
-        return clipped(job.name, 40) + (f" ({generated[1][1:]})" if generated[1] else "")
-    return clipped(job.id, 60)
+        return shortened(job.name, 40) + (f" ({generated[1][1:]})" if generated[1] else "")
+    return shortened(job.id, 60)
 
 
 class Stint(NamedTuple):

@@ -1,5 +1,7 @@
 """The shape of the flows in a record."""
 
+from collections.abc import Collection
+
 from flowsim.record import Record
 
 
@@ -23,6 +25,16 @@ class Forest:
             if self.depth[index] < 0:
                 self.roots.append(index)
                 self._descend(index)
+
+    def restricted_to(self, jobs: Collection[int]) -> tuple[list[int], dict[int, list[int]]]:
+        """The roots and children among some jobs. One whose parent is left out is a root."""
+        chosen = set(jobs)
+        children = {
+            job: below
+            for job in chosen & self.children.keys()
+            if (below := [child for child in self.children[job] if child in chosen])
+        }
+        return sorted(chosen.difference(*children.values())), children
 
     def _descend(self, root: int) -> None:
         self.depth[root], self.root[root] = 0, root
