@@ -121,6 +121,14 @@ class SignalRow(NamedTuple):
     signal: str
 
 
+class ReuseRow(NamedTuple):
+    """The name and parent that a job had before its id was removed and added again."""
+
+    job: int
+    name: str
+    parent: int | None
+
+
 class CallRow(NamedTuple):
     time: int
     target: str
@@ -176,5 +184,6 @@ class Record:
     slots: list[SlotsRow] = field(default_factory=list)
     refusals: list[RefusalRow] = field(default_factory=list)
     signals: list[SignalRow] = field(default_factory=list)
+    reuses: list[ReuseRow] = field(default_factory=list)
     # The `defaultJobOptions` of each Queue that was given some, by its qualified name.
     queue_defaults: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -5,6 +5,7 @@ changing one part of a scenario leaves the rest as it was.
 """
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from hashlib import blake2b
 from math import exp, log, log1p, sqrt
 from statistics import NormalDist
@@ -18,6 +19,9 @@ from flowsim.times import Time
 from flowsim.validation import closed, one_of, suggest
 
 _NORMAL = NormalDist()
+
+# The seed of a Simulation that is given none. A study sets it while a user's function builds one.
+DEFAULT_SEED = ContextVar("DEFAULT_SEED", default=0)
 
 
 def draw(seed: int, purpose: str) -> float:
