@@ -89,3 +89,21 @@ def test_a_folded_tree_still_shows_the_job_that_failed(sim):
     text = str(sim.run())
     assert "child321 [q]  failed at 0ms: division by zero" in text
     assert "495 more: 495 completed" in text
+
+
+def test_diff_sees_what_an_application_or_a_call_returned():
+    def app_returning(value):
+        async def main():
+            return value
+
+        return flowsim.run_app(main)
+
+    def reading(data):
+        flow = {**job("j"), "data": data}
+        return flowsim.run(
+            {"flows": [flow], "actions": [{"queue": "q", "call": "getJob", "args": ["j"]}]}
+        )
+
+    assert not app_returning({"a": 1, "b": 2}).diff(app_returning({"b": 2, "a": 1}))
+    assert "returned 1 → returned true" in repr(app_returning(1).diff(app_returning(True)))
+    assert reading({"n": 1}).diff(reading({"n": 2}))

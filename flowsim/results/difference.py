@@ -1,11 +1,14 @@
 """How two runs differ."""
 
+from collections import Counter
 from functools import cached_property
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import orjson
+
 from flowsim.markup import clipped
-from flowsim.record import Record
+from flowsim.record import APP, Record
 from flowsim.results.history import label
 from flowsim.results.text import headline
 from flowsim.times import readable
@@ -46,6 +49,8 @@ def _ends(record: Record) -> dict[tuple[str, str], dict[str, Any]]:
     return {
         (job.queue_key, job.id): {
             "job": job,
+            "name": job.name,
+            "parent_id": None if job.parent is None else record.jobs[job.parent].id,
             "state": job.state,
             "attempts_made": job.attempts_made,
             "failed_reason": job.failed_reason,
@@ -56,8 +61,24 @@ def _ends(record: Record) -> dict[tuple[str, str], dict[str, Any]]:
     }
 
 
+def _facts(record: Record) -> dict[str, str]:
+    """What a run shows apart from its jobs, as text, in which true is not 1."""
+    facts: dict[str, str] = {"outcome": record.outcome}
+    counts = Counter[str]()
+    for _, target, call, result, error in record.calls:
+        what = "the application" if target == APP else f"{target}.{call}()"
+        counts[what] += 1
+        value = orjson.dumps(result, repr, orjson.OPT_NON_STR_KEYS | orjson.OPT_SORT_KEYS).decode()
+        nth = f", call {counts[what]:,}" * (counts[what] > 1)
+        facts[what + nth] = f"returned {value}" if error is None else f"failed with {error}"
+    return facts
+
+
 class Difference:
-    """False if the two runs have the same timeline and the same end for each job."""
+    """False if two runs agree in their timelines, their jobs' ends and the results of calls.
+
+    What an application's `main` returned counts as the result of a call.
+    """
 
     def __init__(self, left: Record, right: Record) -> None:
         self._records = left, right
@@ -73,9 +94,15 @@ class Difference:
                     self._rows.append(
                         ((one or other)[job], field, one.get(field), other.get(field))
                     )
+        before, after = _facts(left), _facts(right)
+        self._other = [
+            (what, before.get(what), after.get(what))
+            for what in before | after
+            if before.get(what) != after.get(what)
+        ]
 
     def __bool__(self) -> bool:
-        return self.first_divergence is not None or bool(self._rows)
+        return self.first_divergence is not None or bool(self._rows or self._other)
 
     @cached_property
     def jobs(self) -> "DataFrame":
@@ -98,8 +125,13 @@ class Difference:
             row, left, right = self.first_divergence
             lines += ["", f"They first differ in row {row} of the timeline:"]
             lines += [f"  left:  {_describe(left)}", f"  right: {_describe(right)}"]
-        if self._rows:
+        if self._rows or self._other:
             lines.append("")
+        for what, *facts in self._other[:_MOST_LINES]:
+            one, other = (clipped(fact or "(absent)") for fact in facts)
+            lines.append(f"{clipped(what)}: {one} → {other}")
+        if len(self._other) > _MOST_LINES:
+            lines.append(f"… and {len(self._other) - _MOST_LINES:,} more calls")
         for job, field, *values in self._rows[:_MOST_LINES]:
             show = readable if field == "last_change" else str
             one, other = ("(absent)" if value is None else clipped(show(value)) for value in values)

@@ -1,17 +1,39 @@
 """A record as pandas DataFrames. Each has the same columns and types when it is empty."""
 
 from collections.abc import Sequence
+from math import nan
 from operator import itemgetter
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import orjson
 import pandas as pd
 
+from flowsim.errors import InputError
 from flowsim.record import FINISHED, STATES, Record
-from flowsim.results.tree import Forest
+from flowsim.results.flows import FlowState
+from flowsim.results.history import History
+from flowsim.results.percentiles import percentile
+from flowsim.results.queues import QueueFigures, queue_figures
+from flowsim.results.why.critical_path import CriticalPaths
+from flowsim.times import readable
 
 STATE = pd.CategoricalDtype(list(STATES))
+FLOW_STATE = pd.CategoricalDtype(list(get_args(FlowState)))
+
+# The column of `flows` for each phase of a critical path.
+_PHASE_COLUMNS = {
+    "running": "running",
+    "waiting for a worker": "waiting",
+    "rate limit": "rate_limited",
+    "backoff": "backing_off",
+    "delay": "delayed",
+    "paused": "paused",
+    "lost to a stall": "stalled",
+    "waiting for an operator": "other",
+    "waiting for children": "other",
+}
+_MOST_ROWS_OVER_TIME = 1_000_000
 
 
 def _column(rows: Sequence[Sequence[Any]], position: int, dtype: Any) -> "pd.Series[Any]":
@@ -20,7 +42,7 @@ def _column(rows: Sequence[Sequence[Any]], position: int, dtype: Any) -> "pd.Ser
         return pd.Series(np.fromiter(values, np.int64, len(rows)))
     if dtype not in ("category", STATE) or not rows:
         return pd.Series(list(values), dtype=dtype)
-    # pandas would look at the type of each value, several times.
+    # Factorizing first is much quicker than letting pandas inspect each value.
     codes, distinct = pd.factorize(np.fromiter(values, object, len(rows)))
     return pd.Series(pd.Series(distinct.tolist(), dtype=dtype).array.take(codes, allow_fill=True))
 
@@ -36,7 +58,8 @@ def _about_jobs(record: Record, rows: Sequence[Sequence[Any]]) -> dict[str, Any]
     }
 
 
-def timeline(record: Record) -> pd.DataFrame:
+def timeline(history: History) -> pd.DataFrame:
+    record = history.record
     rows = record.transitions
     return pd.DataFrame(
         {
@@ -51,7 +74,8 @@ def timeline(record: Record) -> pd.DataFrame:
     )
 
 
-def completion_order(record: Record) -> pd.DataFrame:
+def completion_order(history: History) -> pd.DataFrame:
+    record = history.record
     rows = [row for row in record.transitions if row[3] in FINISHED]
     return pd.DataFrame(
         {
@@ -63,12 +87,14 @@ def completion_order(record: Record) -> pd.DataFrame:
     )
 
 
-def events(record: Record) -> pd.DataFrame:
+def events(history: History) -> pd.DataFrame:
+    record = history.record
     rows = record.events
     return pd.DataFrame({**_about_jobs(record, rows), "event": _column(rows, 2, "category")})
 
 
-def errors(record: Record) -> pd.DataFrame:
+def errors(history: History) -> pd.DataFrame:
+    record = history.record
     rows = record.errors
     return pd.DataFrame(
         {
@@ -85,18 +111,25 @@ def _plain(rows: Sequence[Sequence[Any]], **kinds: Any) -> pd.DataFrame:
     return pd.DataFrame({name: _column(rows, i, kinds[name]) for i, name in enumerate(kinds)})
 
 
-def calls(record: Record) -> pd.DataFrame:
+def calls(history: History) -> pd.DataFrame:
     return _plain(
-        record.calls, time="int64", target="string", call="string", result=object, error="string"
+        history.record.calls,
+        time="int64",
+        target="string",
+        call="string",
+        result=object,
+        error="string",
     )
 
 
-def faults(record: Record) -> pd.DataFrame:
-    return _plain(record.faults, time="int64", target="string", fault="string", until="Int64")
+def faults(history: History) -> pd.DataFrame:
+    return _plain(
+        history.record.faults, time="int64", target="string", fault="string", until="Int64"
+    )
 
 
-def jobs(record: Record) -> pd.DataFrame:
-    rows, forest = record.jobs, Forest(record)
+def jobs(history: History) -> pd.DataFrame:
+    rows, forest = history.jobs, history.forest
     values = [None if job.return_json is None else orjson.loads(job.return_json) for job in rows]
     parents = [None if job.parent is None else rows[job.parent].id for job in rows]
     return pd.DataFrame(
@@ -113,12 +146,13 @@ def jobs(record: Record) -> pd.DataFrame:
             "attempts_made": _column(rows, 6, "int64"),
             "failed_reason": _column(rows, 7, "string"),
             "return_value": pd.Series(values, dtype=object),
-            **_times(record),
+            **_times(history.record),
         }
     )
 
 
 def _times(record: Record) -> "dict[str, pd.Series[Any]]":
+    """Like a job's other columns, these are of the last use of its id."""
     count = len(record.jobs)
     added: list[int | None] = [None] * count
     started: list[int | None] = [None] * count
@@ -127,8 +161,8 @@ def _times(record: Record) -> "dict[str, pd.Series[Any]]":
     clocks = {"waiting": waited, "prioritized": waited, "active": ran}
     since = [0] * count
     for time, job, before, state, *_ in record.transitions:
-        if added[job] is None:
-            added[job] = time
+        if before is None:
+            added[job], started[job], waited[job], ran[job] = time, None, 0, 0
         if before in clocks:
             clocks[before][job] += time - since[job]
         since[job] = time
@@ -146,3 +180,62 @@ def _times(record: Record) -> "dict[str, pd.Series[Any]]":
         "wait_time": pd.Series(waited, dtype="int64"),
         "run_time": pd.Series(ran, dtype="int64"),
     }
+
+
+def flows(history: History) -> pd.DataFrame:
+    rows, paths = [], CriticalPaths(history)
+    phases = dict.fromkeys(_PHASE_COLUMNS.values(), 0)
+    for flow in history.flows:
+        root, spent = history.jobs[flow.job], phases.copy()
+        if has_finished := flow.finished_at is not None:
+            for _, phase, start, end in paths.back_from(flow.position):
+                spent[_PHASE_COLUMNS[phase]] += end - start
+        about = root.id, flow.name, root.queue, flow.state, flow.size
+        times = flow.added_at, flow.finished_at, flow.latency
+        rows.append((*about, *times, *(spent.values() if has_finished else [None] * len(spent))))
+    return _plain(
+        rows,
+        **{"job_id": "string", "name": "string", "queue_name": "category", "state": FLOW_STATE},
+        **{"jobs": "int64", "added_at": "int64"},
+        **dict.fromkeys(["finished_at", "latency", *phases], "Int64"),
+    )
+
+
+def queues(history: History) -> pd.DataFrame:
+    return _queues(queue_figures(history)).drop(columns="time")
+
+
+def queues_over_time(history: History, interval: int) -> pd.DataFrame:
+    record = history.record
+    count = len({each.queue_key for each in (*record.jobs, *record.workers)})
+    if not interval or count * record.end_time > _MOST_ROWS_OVER_TIME * interval:
+        raise InputError(
+            f"interval: got {readable(interval)}, which makes over {_MOST_ROWS_OVER_TIME:,} rows."
+            " Give a longer one."
+        )
+    edges = [*range(0, max(record.end_time, 1), interval), record.end_time]
+    return _queues(sorted(queue_figures(history, edges), key=lambda row: row.start))
+
+
+def _queues(figures: Sequence[QueueFigures]) -> pd.DataFrame:
+    rows = []
+    for row in figures:
+        waits = sorted(row.waits)
+        rows.append(
+            (
+                *(row.start, row.queue_name, row.queue_key.rpartition(":")[0]),
+                *(row.added, row.completed, row.failed, row.utilisation, row.throughput),
+                sum(waits) / len(waits) if waits else nan,
+                *(percentile(waits, share) for share in (0.5, 0.95, 1)),
+                *(row.peak_backlog, row.backlog, row.busy_time, row.slot_time, row.worker_time),
+            )
+        )
+    return _plain(
+        rows,
+        **{"time": "int64", "queue_name": "category", "prefix": "category"},
+        **dict.fromkeys(["added", "completed", "failed"], "int64"),
+        **dict.fromkeys(["utilisation", "throughput"], "float64"),
+        **dict.fromkeys(["wait_mean", "wait_p50", "wait_p95", "wait_max"], "float64"),
+        **dict.fromkeys(["peak_backlog", "backlog"], "int64"),
+        **dict.fromkeys(["busy_time", "slot_time", "worker_time"], "int64"),
+    )

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from flowsim.flat import Json
 from flowsim.markup import shortened
 from flowsim.record import ENDED, FINISHED, JobRow, Record, TransitionRow
+from flowsim.results.flows import Flow, find_flows
 from flowsim.results.tree import Forest
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
@@ -38,13 +40,18 @@ class Stint(NamedTuple):
 
 
 class History:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, scenario: Json | None = None) -> None:
         self.record = record
+        self._scenario = scenario
         self.jobs = record.jobs
 
     @cached_property
     def forest(self) -> Forest:
         return Forest(self.record)
+
+    @cached_property
+    def flows(self) -> list[Flow]:
+        return find_flows(self.record, self.forest, self._scenario)
 
     @cached_property
     def positions(self) -> list[list[int]]:

@@ -27,14 +27,17 @@ if TYPE_CHECKING:
 
 Rows = Literal["job", "worker"]
 
-TABLES = ("timeline", "jobs", "completion_order", "events", "calls", "errors", "faults")
+TABLES = (
+    *("timeline", "jobs", "flows", "queues", "completion_order"),
+    *("events", "calls", "errors", "faults"),
+)
 
 
 def _table(name: str, doc: str) -> "cached_property[DataFrame]":
     def build(result: "Result") -> "DataFrame":
         from flowsim.results import frames  # pandas takes longer to import than most runs
 
-        frame: DataFrame = getattr(frames, name)(result.record)
+        frame: DataFrame = getattr(frames, name)(result.history)
         return frame
 
     build.__doc__ = doc
@@ -46,6 +49,8 @@ class Result:
 
     timeline = _table("timeline", "Every state change, in order.")
     jobs = _table("jobs", "One row for each job that was ever added.")
+    flows = _table("flows", "One row for each root: its latency, end state, size and phases.")
+    queues = _table("queues", "One row for each queue: utilisation, throughput, waits, backlog.")
     completion_order = _table("completion_order", "Each time that a job completed or failed.")
     events = _table("events", "BullMQ's stream events that name a job, untrimmed.")
     calls = _table("calls", "A scenario's calls and actions, with their results.")
@@ -87,7 +92,7 @@ class Result:
 
     @cached_property
     def history(self) -> History:
-        return History(self.record)
+        return History(self.record, self.scenario)
 
     @cached_property
     def _explanation(self) -> Explanation:
@@ -120,6 +125,12 @@ class Result:
     def _story(self, unmet: Sequence[Unmet] = ()) -> str:
         messages, jobs = [each.message for each in unmet], [j for each in unmet for j in each.jobs]
         return failure_text(self.record, self._explanation, messages, jobs)
+
+    def queues_over_time(self, interval: Time) -> "DataFrame":
+        """The `queues` table for each interval of this length. `time` is the interval's start."""
+        from flowsim.results import frames
+
+        return frames.queues_over_time(self.history, validate(Time, interval, "interval"))
 
     def timeline_text(self) -> str:
         """The timeline with a line for each change, for snapshot tests."""

@@ -1,0 +1,114 @@
+"""The flows of a run. A root whose id is removed and added again makes a new flow each time."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Literal
+
+from flowsim.flat import Json
+from flowsim.record import ENDED, FINISHED, Record, ReuseRow
+from flowsim.results.tree import Forest
+
+FlowState = Literal["completed", "failed", "removed", "stuck", "open"]
+
+# Under these policies a child's failure releases its parent, whatever its siblings do.
+_RELEASING = ("failParentOnFailure", "continueParentOnFailure")
+_REVIVING_CALLS = ("run", "resume", "restart", "scale")
+
+
+@dataclass(slots=True)
+class Flow:
+    job: int  # its root
+    name: str
+    added_at: int
+    position: int  # in the timeline, of its finish or else of its root's last change
+    state: FlowState = "open"
+    finished_at: int | None = None
+    size: int = 0
+
+    @property
+    def latency(self) -> int | None:
+        return None if self.finished_at is None else self.finished_at - self.added_at
+
+
+def find_flows(record: Record, forest: Forest, scenario: Json | None) -> list[Flow]:
+    """The flows in the order in which they were added."""
+    earlier_uses: dict[int, deque[ReuseRow]] = defaultdict(deque)
+    for reuse in record.reuses:
+        earlier_uses[reuse.job].append(reuse)
+    flows: list[Flow] = []
+    flow_of: list[Flow | None] = [None] * len(record.jobs)  # of each job's latest use
+    adopted = []  # jobs that were added before their parents
+    for position, row in enumerate(record.transitions):
+        time, job, before, state = row[:4]
+        if before is None:
+            earlier = earlier_uses[job].popleft() if earlier_uses.get(job) else None
+            use = earlier or record.jobs[job]
+            if use.parent is None or (earlier is None and forest.root[job] == job):
+                flows.append(Flow(job, use.name, time, position))
+                flow_of[job] = flows[-1]
+            else:
+                flow_of[job] = flow_of[use.parent]
+            if (joined := flow_of[job]) is None:
+                adopted.append(job)
+            else:
+                joined.size += 1
+        if (flow := flow_of[job]) is None or flow.job != job:
+            continue
+        if state in FINISHED:
+            flow.state = "completed" if state == "completed" else "failed"
+            flow.position, flow.finished_at = position, time
+        elif state != "removed" or flow.finished_at is None:
+            flow.state = "removed" if state == "removed" else "open"
+            flow.position, flow.finished_at = position, None
+    for job in adopted:
+        if (flow := flow_of[forest.root[job]]) is not None:
+            flow.size += 1
+    if still_open := [flow for flow in flows if flow.state == "open"]:
+        stuck = _stuck_jobs(record, forest, scenario)
+        for flow in still_open:
+            flow.state = "stuck" if stuck[flow.job] else "open"
+    return flows
+
+
+def _stuck_jobs(record: Record, forest: Forest, scenario: Json | None) -> list[bool]:
+    """For each job, whether it cannot finish unless someone steps in."""
+    jobs = record.jobs
+    if record.outcome != "unfinished":
+        return [job.state not in ENDED for job in jobs]
+    served = _served_queues(record, scenario)
+    stuck = [False] * len(jobs)
+    for index in reversed(forest.top_down):
+        job = jobs[index]
+        if job.state in ENDED:
+            continue
+        stuck[index] = job.queue_key not in served
+        if job.state == "waiting-children" and not stuck[index]:
+            pending = record.pending[index]
+            moving = [i for i in pending if jobs[i].state not in ENDED and not stuck[i]]
+            is_blocked = not pending or len(moving) < len(pending)
+            stuck[index] = is_blocked and not any(jobs[i].policy in _RELEASING for i in moving)
+    return stuck
+
+
+def _served_queues(record: Record, scenario: Json | None) -> set[str]:
+    """The queues whose jobs workers take, or may take once the run goes on."""
+    entries = scenario["workers"] if scenario else []
+    actions = scenario["actions"] if scenario else []
+    # Without a scenario's workers, the user's code decides what happens next.
+    may_revive = not entries or any(
+        action["call"] in _REVIVING_CALLS
+        and ("when" in action or action.get("at", 0) > record.end_time)
+        for action in actions
+    )
+    able = {
+        worker.queue_key
+        for worker in record.workers
+        if may_revive or worker.status in ("running", "not started")
+    }
+    able |= {
+        f"{entry.get('opts', {}).get('prefix', 'bull')}:{entry['queueName']}"
+        for entry in entries
+        if may_revive or "autoscale" in entry
+    }
+    paused = {hold.queue_key for hold in record.holds if hold.end is None}
+    return able if may_revive else able - paused

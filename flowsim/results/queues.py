@@ -1,0 +1,154 @@
+"""How busy each queue was, over a whole run or in intervals of it."""
+
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from math import inf, nan
+from operator import itemgetter
+
+from flowsim.record import Record, SlotsRow, WorkerRow
+from flowsim.results.history import History
+
+_WAITING = ("waiting", "prioritized")
+
+# What a queue has a number of at each instant. A change is a time, one of these and an amount.
+_BUSY, _SLOTS, _WORKERS, _BACKLOG = range(4)
+_Change = tuple[int, int, int]
+
+
+@dataclass(slots=True)
+class QueueFigures:
+    """One queue in one interval. Times are in milliseconds."""
+
+    queue_key: str
+    start: int
+    end: int
+    added: int = 0
+    completed: int = 0
+    failed: int = 0
+    # How long each job that started had waited. The last interval also has those still waiting.
+    waits: list[int] = field(default_factory=list)
+    peak_backlog: int = 0
+    backlog: int = 0  # at the end
+    busy_time: int = 0
+    slot_time: int = 0
+    worker_time: int = 0
+    was_full: bool = False  # at some time every slot was in use
+
+    @property
+    def queue_name(self) -> str:
+        return self.queue_key.rpartition(":")[2]
+
+    @property
+    def utilisation(self) -> float:
+        return self.busy_time / self.slot_time if self.slot_time else nan
+
+    @property
+    def throughput(self) -> float:
+        """Jobs completed a second."""
+        return 1000 * self.completed / (self.end - self.start) if self.end > self.start else nan
+
+
+def queue_figures(history: History, edges: Sequence[int] | None = None) -> list[QueueFigures]:
+    """A row for each queue and each interval between `edges`, by default for the whole run.
+
+    An interval includes its start. The last one also includes its end.
+    """
+    record = history.record
+    edges = (0, record.end_time) if edges is None else edges
+    keys = [job.queue_key for job in record.jobs]
+    rows = {
+        key: [QueueFigures(key, start, end) for start, end in pairwise(edges)]
+        for key in dict.fromkeys([*keys, *(worker.queue_key for worker in record.workers)])
+    }
+    changes: dict[str, list[_Change]] = {key: [] for key in rows}
+    waiting_since: dict[int, int] = {}
+    last = len(edges) - 1
+    for time, job, before, state, _, _, _, _ in record.transitions:
+        key, waited = keys[job], 0
+        if before in _WAITING and state not in _WAITING:
+            waited = time - waiting_since.pop(job)
+            changes[key].append((time, _BACKLOG, -1))
+        elif state in _WAITING and before not in _WAITING:
+            waiting_since[job] = time
+            changes[key].append((time, _BACKLOG, 1))
+        if edges[0] <= time <= edges[-1]:
+            row = rows[key][bisect_right(edges, time, 0, last) - 1]
+            if before is None:
+                row.added += 1
+            if state == "active":
+                row.waits.append(waited)
+            elif state == "completed":
+                row.completed += 1
+            elif state == "failed":
+                row.failed += 1
+    # Leaving these out would make an overloaded queue look good.
+    for job, since in waiting_since.items() if edges[-1] >= record.end_time else ():
+        rows[keys[job]][-1].waits.append(record.end_time - since)
+    for stint in history.stints:
+        changes[keys[stint.job]] += (stint.start, _BUSY, 1), (history.busy_until(stint), _BUSY, -1)
+    for key, change in _worker_changes(record):
+        changes[key].append(change)
+    for key in rows:
+        _integrate(sorted(changes[key], key=itemgetter(0)), rows[key])
+    return [row for own in rows.values() for row in own]
+
+
+def _integrate(changes: list[_Change], rows: list[QueueFigures]) -> None:
+    """Add up each level over time. A level counts once all that happens at an instant is over."""
+    levels, following = [0, 0, 0, 0], 0
+    for row in rows:
+        now = row.start
+        while True:
+            while following < len(changes) and changes[following][0] <= now:
+                _, level, amount = changes[following]
+                levels[level] += amount
+                following += 1
+            busy, slots, workers, row.backlog = levels
+            row.peak_backlog = max(row.peak_backlog, row.backlog)
+            row.was_full |= busy >= max(slots, 1)
+            upcoming = changes[following][0] if following < len(changes) else inf
+            span = int(min(upcoming, row.end)) - now
+            row.busy_time += busy * span
+            # Jobs keep their slots when concurrency is lowered under them.
+            row.slot_time += max(slots, busy) * span
+            row.worker_time += workers * span
+            now += span
+            if upcoming > row.end or (upcoming == row.end and row is not rows[-1]):
+                break
+
+
+def _worker_changes(record: Record) -> Iterator[tuple[str, _Change]]:
+    resizes: dict[str, deque[SlotsRow]] = defaultdict(deque)
+    for resize in record.slots:
+        resizes[resize.worker].append(resize)
+    lives: dict[str, list[WorkerRow]] = defaultdict(list)  # a restart keeps the name
+    for worker in record.workers:
+        lives[worker.name].append(worker)
+    for name, own_lives in lives.items():
+        for life, successor in zip(own_lives, [*own_lives[1:], None], strict=True):
+            own = list(_take_resizes(resizes[name], life, successor))
+            if (start := life.started_at) is None:
+                continue
+            key, stop = life.queue_key, life.stopped_at
+            yield key, (start, _WORKERS, 1)
+            yield key, (start, _SLOTS, own[0].before if own else life.concurrency)
+            for time, _, before, after in own:
+                time = max(time, start)
+                yield key, (time if stop is None else min(time, stop), _SLOTS, after - before)
+            if stop is not None:
+                yield key, (stop, _WORKERS, -1)
+                yield key, (stop, _SLOTS, -life.concurrency)
+
+
+def _take_resizes(
+    resizes: deque[SlotsRow], life: WorkerRow, successor: WorkerRow | None
+) -> Iterator[SlotsRow]:
+    """At the instant of a restart, a change is the old process's until that has its last value."""
+    restart = inf if successor is None or successor.started_at is None else successor.started_at
+    value = resizes[0].before if resizes and resizes[0].time <= restart else life.concurrency
+    while resizes and (resizes[0].time < restart or value != life.concurrency):
+        value = resizes[0].after
+        yield resizes.popleft()
