@@ -8,7 +8,6 @@ from typing import NamedTuple
 from flowsim.record import ENDED, Record, TransitionRow
 from flowsim.results.history import History
 
-
 PHASES = (
     *("running", "waiting for a worker", "rate limit", "backoff", "delay", "paused"),
     *("lost to a stall", "waiting for an operator", "waiting for children"),
