@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from itertools import pairwise
 from numbers import Real
 from typing import Annotated
 
@@ -11,22 +12,37 @@ UNITS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 YEAR = 365 * UNITS["d"]
 LONGEST = 100 * YEAR
 
-_WRITTEN = r"^\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*$"
+_WRITTEN_UNITS = {"w": 7 * UNITS["d"], **UNITS}
+_PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d|w)"
+_WRITTEN = rf"^\s*-?(?:{_PART}\s*)+$"
+
+
+def _signed_milliseconds(value: object) -> Real | float:
+    if isinstance(value, str) and re.match(_WRITTEN, value):
+        parts = [(float(number), _WRITTEN_UNITS[unit]) for number, unit in re.findall(_PART, value)]
+        if any(earlier[1] <= later[1] for earlier, later in pairwise(parts)):
+            raise ValueError("write each unit once and the largest first, as in 1h 30m")
+        return sum(number * unit for number, unit in parts) * (-1 if "-" in value else 1)
+    if isinstance(value, timedelta):
+        return value / timedelta(milliseconds=1)
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError(
+            "write a number of milliseconds, or a time such as 250ms, 2s, 5m, 1h30m, 3d or 1w"
+        )
+    return value
 
 
 def milliseconds(value: object) -> int:
-    """Whole milliseconds, from a number, a timedelta or a text such as `2s`."""
-    if isinstance(value, str) and (written := re.match(_WRITTEN, value)):
-        value = float(written[1]) * UNITS[written[2]]
-    elif isinstance(value, timedelta):
-        value = value / timedelta(milliseconds=1)
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise ValueError(
-            "write a number of milliseconds, or a time such as 250ms, 2s, 5m, 1h or 7d"
-        )
-    if not 0 <= float(value) <= LONGEST:
+    """Whole milliseconds, from a number, a timedelta or a text such as `2s` or `1h 30m`."""
+    time = value if type(value) is int else _signed_milliseconds(value)
+    if time < 0 or not time <= LONGEST:  # the second test also catches NaN
         raise ValueError("write a time between 0 and 100 years")
-    return round(float(value))
+    return round(float(time))
+
+
+def _delay(value: object) -> int:
+    """BullMQ runs a job at once if its delay is negative, as `runAt - Date.now()` may be."""
+    return 0 if _signed_milliseconds(value) < 0 else milliseconds(value)
 
 
 def readable(span: int) -> str:
@@ -40,9 +56,10 @@ def readable(span: int) -> str:
     return f"{whole}{large} {rest // UNITS[small]}{small}".removesuffix(f" 0{small}")
 
 
-_SCHEMA = {"anyOf": [{"type": "number", "minimum": 0}, {"type": "string", "pattern": _WRITTEN}]}
+_SCHEMA = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": _WRITTEN}]}
 
 # A time as users give it. Validation turns it into an int.
 Time = Annotated[
     int | float | str | timedelta, PlainValidator(milliseconds), WithJsonSchema(_SCHEMA)
 ]
+Delay = Annotated[int | float | str | timedelta, PlainValidator(_delay), WithJsonSchema(_SCHEMA)]

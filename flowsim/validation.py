@@ -1,6 +1,7 @@
-"""Checks input against type annotations, and words the first fault for the person who wrote it."""
+"""Checks input against type annotations, and describes each mistake for the person who wrote it."""
 
 import inspect
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
@@ -18,6 +19,9 @@ from pydantic import (
 )
 
 from flowsim.errors import InputError
+from flowsim.markup import printable
+from flowsim.option_names import STORED_NAMES
+from flowsim.passwords import without_passwords
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,6 +30,7 @@ Place = tuple[str | int, ...]
 closed = with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 
 _VARIANT = "variant:"
+_REQUIRED = "this key is required."
 _PLAIN_WORDS = {
     "string_type": "write text here (put a number or true/false in quotes)",
     "dict_type": "write a mapping of keys and values here",
@@ -34,38 +39,63 @@ _PLAIN_WORDS = {
     "float_type": "write a number here",
     "bool_type": "write true or false here",
 }
-_NOT_MODELLED = {
-    "connection": "simulated clients need no connection",
-    "debounce": "BullMQ has replaced it with deduplication",
-    "repeat": "job schedulers are not simulated",
-    "group": "BullMQ Pro's groups are not simulated",
+# Options that could change a result, and so cannot be ignored.
+NOT_MODELLED = {
+    **dict.fromkeys(["repeat", "repeatJobKey", "prevMillis"], "job schedulers are not simulated"),
+    **dict.fromkeys(["group", "batch"], "BullMQ Pro's features are not simulated"),
     "timestamp": "jobs are stamped by the virtual clock",
-    **dict.fromkeys(["metrics", "telemetry", "useWorkerThreads"], "it has no bearing on a flow"),
-    **dict.fromkeys(["repeatJobKey", "prevMillis"], "job schedulers are not simulated"),
-    "runRetryDelay": "calls wait out an outage, as under BullMQ's default connection",
 }
+MOST_MISTAKES = 20
 
-_brief = reprlib.Repr()
+
+class _Brief(reprlib.Repr):
+    """Quotes a user's value in a message, shortened and with no credential."""
+
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(without_passwords(text), level)
+
+    def repr_dict(self, mapping: dict[Any, Any], level: int) -> str:
+        hidden = {key: "***" for key in mapping if key in ("password", "connection", "redis")}
+        return super().repr_dict(mapping | hidden, level)
+
+
+_brief = _Brief()
 _brief.maxlevel, _brief.maxstring = 2, 60
 brief = _brief.repr
 
 
 class BadValue(InputError):
-    """Bad input at a known place in a nested value."""
+    """Bad input at a known place in a nested value, with any other mistakes found beside it."""
 
-    def __init__(self, place: Place, problem: str) -> None:
+    def __init__(self, place: Place, problem: str, others: Sequence["BadValue"] = ()) -> None:
         super().__init__(place, problem)
         self.place = place
         self.problem = problem
+        self.others = others
+
+    @property
+    def mistakes(self) -> list["BadValue"]:
+        return [BadValue(self.place, self.problem), *self.others]
 
     def __str__(self) -> str:
         steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in self.place]
         if len(steps) > 16:
             steps[6:-6] = [f" (and {len(steps) - 12} more steps) "]
-        return f"{''.join(steps).removeprefix('.')}: {self.problem}" if steps else self.problem
+        first = f"{''.join(steps).removeprefix('.')}: {self.problem}" if steps else self.problem
+        return "\n".join([printable(without_passwords(first)), *map(str, self.others)])
 
-    def under(self, *place: str | int) -> "BadValue":
-        return BadValue((*place, *self.place), self.problem)
+    def moved(self, move: Callable[[Place], Place]) -> "BadValue":
+        """The same mistakes, each at the place that `move` gives for its old one."""
+        return BadValue(move(self.place), self.problem, [each.moved(move) for each in self.others])
+
+    def under(self, *outer: str | int) -> "BadValue":
+        return self.moved(lambda place: (*outer, *place))
+
+
+def combined(found: Sequence[BadValue]) -> BadValue:
+    """One BadValue for all of these."""
+    first, *others = [mistake for each in found for mistake in each.mistakes][:MOST_MISTAKES]
+    return BadValue(first.place, first.problem, others)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -108,27 +138,48 @@ def validate(kind: Any, value: object, *place: str | int) -> Any:
         return adapter(kind).validate_python(value, strict=True)
     except ValidationError as invalid:
         errors = invalid.errors(include_url=False)
-    # A misspelt key also shows as a missing one; the spelling is the better message.
-    error = min(errors, key=lambda error: error["type"] not in ("extra_forbidden", "invalid_key"))
-    inner = tuple(step for step in error["loc"] if not str(step).startswith(_VARIANT))
-    raise BadValue((*place, *inner), _describe(error, kind, inner))
+    raise combined(_mistakes(kind, errors[: 2 * MOST_MISTAKES], place))
+
+
+def _mistakes(kind: Any, errors: Sequence[Mapping[str, Any]], outer: Place) -> list[BadValue]:
+    problems: dict[Place, str] = {}
+    for error in errors:
+        place = tuple(step for step in error["loc"] if not str(step).startswith(_VARIANT))
+        problems.setdefault(place, _describe(error, kind, place))
+    # A misspelt key also shows as a missing one. The spelling is the better message.
+    for place, problem in list(problems.items()):
+        if meant := re.search(r"^unknown key .* Did you mean '(\w+)'\?$", problem):
+            missing = (*place[:-1], meant[1])
+            if problems.get(missing, "").startswith(_REQUIRED):
+                del problems[missing]
+    return [BadValue((*outer, *place), problem) for place, problem in problems.items()]
 
 
 def _describe(error: Mapping[str, Any], kind: Any, place: Place) -> str:
     key = str(place[-1]) if place else ""
     if error["type"] == "missing":
-        return f"this key is required. Add {key!r}."
+        return f"{_REQUIRED} Add {key!r}."
     if error["type"] in ("extra_forbidden", "invalid_key"):
-        if key in _NOT_MODELLED:
-            return f"flowsim does not model {key!r}: {_NOT_MODELLED[key]}. Leave it out."
+        if key in NOT_MODELLED:
+            return f"flowsim does not model {key!r}: {NOT_MODELLED[key]}. Leave it out."
         known = [name for name in _keys_at(kind, place[:-1]) if name != key]
-        return f"unknown key {key!r}. {suggest(key, known)}"
+        for holder in ("opts", "defaultJobOptions"):
+            if key in _keys_at(kind, (*place[:-1], holder)):
+                return f"BullMQ would not see {key!r} here. Move it under {holder!r}."
+        if len(place) > 1 and key in _keys_at(kind, place[:-2]):
+            return f"{key!r} does nothing inside {place[-2]!r}. Move it one level up."
+        return f"unknown key {key!r}. {suggest(STORED_NAMES.get(key, key), known)}"
     remedy = _PLAIN_WORDS.get(error["type"], error["msg"].removeprefix("Value error, "))
     return f"got {brief(error['input'])}; {remedy.replace('Input should', 'it should')}."
 
 
+@cache
+def _json_schema(kind: Any) -> dict[str, Any]:
+    return adapter(kind).json_schema()
+
+
 def _keys_at(kind: Any, place: Place) -> list[str]:
-    root = adapter(kind).json_schema()
+    root = _json_schema(kind)
 
     def branches(schema: Any) -> list[dict[str, Any]]:
         if not isinstance(schema, dict):

@@ -46,6 +46,16 @@ YAML_CASES = {
         "flows: [{name: a, queueName: q, opts: {backoff: {type: exponental}}}]",
         "'exponential'?",
     ),
+    "beside opts": ("flows: [{name: a, queueName: q, attempts: 2}]", "under 'opts'"),
+    "inside opts": ("flows: [{name: a, queueName: q, opts: {count: 2}}]", "one level up"),
+    "swapped letters": ("flows: [{name: a, queueName: q, opts: {lfio: true}}]", "'lifo'?"),
+    "snake case": ("flows: [{name: a, queueName: q, opts: {job_id: x}}]", "'jobId'?"),
+    "stored name": ("flows: [{name: a, queueName: q, opts: {fpof: true}}]", "'failParentOnF"),
+    "no space": ("flows: [{name: a, queueName: q, opts: {attempts:3}}]", "'attempts'?"),
+    "worker's option": (FLOW + "workers: [{queueName: q, opts: {concurency: 2}}]", "'concurrency"),
+    "units out of order": (FLOW + "until: 30m1h", "largest first"),
+    "bare flow": ("{name: a, queueName: q}", "under `flows`"),
+    "bare flows": ("- {name: a, queueName: q}", "under `flows`"),
     "not modelled": ("flows: [{name: a, queueName: q, opts: {repeat: {}}}]", "does not model"),
     "refused id": ("flows: [{name: a, queueName: q, opts: {jobId: 'a:b'}}]", "cannot contain :"),
     "reserved id": ("flows: [{name: a, queueName: q, opts: {jobId: wait}}]", "another jobId"),
@@ -164,3 +174,31 @@ def test_json_as_deep_as_node_can_add(tmp_path):
     flow = '{"name": "x", "queueName": "q", "children": [' * 5000 + "]}" * 5000
     (tmp_path / "s.json").write_text(f'{{"flows": [{flow}], "workers": [{{"queueName": "q"}}]}}')
     assert flowsim.run(tmp_path / "s.json").jobs.depth.max() == 4999
+
+
+def test_all_mistakes_are_named_in_the_order_of_the_file(tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "flows:\n"
+        "  - name: a\n"
+        "    queueName: q\n"
+        "    opts: {atempts: 2, delay: soon}\n"
+        "    children:\n"
+        "      - {name: b, queue: q}\n"
+        "workers: [{queueName: q, count: two}]\n"
+        "actions: [{job: b, call: retyr}]\n"
+    )
+    with pytest.raises(flowsim.InputError) as caught:
+        flowsim.run(tmp_path / "s.yaml")
+    assert [line.split(": ")[1:3] for line in str(caught.value).splitlines()] == [
+        ["line 4", "flows[0].opts.delay"],
+        ["line 4", "flows[0].opts.atempts"],
+        ["line 6", "flows[0].children[0].queue"],
+        ["line 7", "workers[0].count"],
+        ["line 8", "actions[0].call"],
+    ]
+
+
+def test_a_mistake_in_every_job_is_named_twenty_times():
+    with pytest.raises(flowsim.InputError) as caught:
+        flowsim.run({"flows": [{"name": "a", "queue": "q"} for _ in range(10_000)]})
+    assert len(str(caught.value).splitlines()) == 20

@@ -1,4 +1,4 @@
-"""BullMQ's option types, as far as flowsim models them. Any other key is refused by name."""
+"""BullMQ's option types, for jobs, flows, queues and workers."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, Required
@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, Required
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 from typing_extensions import TypedDict
 
+from flowsim.client.codec import Json
+from flowsim.client.leniency import Unused, as_stored, lenient, name_only
 from flowsim.client.scripts import QUEUE_KEY_NAMES
-from flowsim.times import Time, milliseconds
-from flowsim.validation import closed, one_of
+from flowsim.times import Delay, Time, milliseconds
+from flowsim.validation import one_of
 
 
 def _queue_name(name: str) -> str:
@@ -39,9 +41,27 @@ def _backoff_strategy(strategy: object) -> Callable[..., Any] | list[int]:
     return [-1 if delay == -1 else milliseconds(delay) for delay in strategy]
 
 
-# To JavaScript, 3.0 is 3.
-_WHOLE = BeforeValidator(lambda n: int(n) if isinstance(n, float) and n.is_integer() else n)
+def _whole(number: object) -> object:
+    """To JavaScript, 3.0 is 3."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
+
+def _number_as_text(name: object) -> object:
+    return str(_whole(name)) if type(name) in (int, float) else name
+
+
+def _debounce_as_deduplication(opts: Json) -> Json:
+    """BullMQ 5 still takes the older name."""
+    if (debounce := opts.pop("debounce", None)) and not opts.get("deduplication"):
+        opts["deduplication"] = debounce
+    return opts
+
+
+_WHOLE = BeforeValidator(_whole)
+
+Name = Annotated[str, BeforeValidator(_number_as_text, json_schema_input_type=str | float)]
+# -1 keeps every job.
+_JobsToKeep = Annotated[int, Field(ge=-1, lt=2**53), _WHOLE]
 Count = Annotated[int, Field(ge=0, lt=2**53), _WHOLE]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**53), _WHOLE]
 PositiveTime = Annotated[Time, AfterValidator(_not_zero)]
@@ -52,29 +72,29 @@ State = Literal[
 ]
 
 
-@closed
+@lenient(as_stored)
 class KeepJobs(TypedDict, total=False):
-    age: Annotated[float, Field(ge=0, description="In seconds, as in BullMQ.")]
-    count: Annotated[int, Field(ge=-1)]
+    age: Annotated[float, Field(ge=0, lt=2**53, description="In seconds, as in BullMQ.")]
+    count: _JobsToKeep
     limit: PositiveCount
 
 
-@closed
+@lenient(as_stored)
 class BackoffOptions(TypedDict, total=False):
     type: Required[str]
     delay: Time
     jitter: float
 
 
-@closed
+@lenient(as_stored)
 class ParentOptions(TypedDict):
-    id: str
+    id: Name
     queue: Annotated[str, Field(description="The qualified name, such as bull:reports.")]
 
 
-@closed
+@lenient(as_stored)
 class DeduplicationOptions(TypedDict, total=False):
-    id: Required[str]
+    id: Required[Name]
     ttl: Time
     extend: bool
     replace: bool
@@ -92,19 +112,19 @@ else:
         options=BackoffOptions,
     )
     Retention = one_of(
-        lambda value: {dict: "options", int: "count"}.get(type(value), "flag"),
+        lambda value: {dict: "options", int: "count", float: "count"}.get(type(value), "flag"),
         flag=bool,
-        count=Annotated[int, Field(ge=-1)],
+        count=_JobsToKeep,
         options=KeepJobs,
     )
 
 
-@closed
+@lenient(as_stored, then=_debounce_as_deduplication)
 class DefaultJobOptions(TypedDict, total=False):
     attempts: Count
     backoff: Backoff
-    delay: Time
-    priority: Count
+    delay: Delay
+    priority: Annotated[int, Field(gt=-(2**53), lt=2**53), _WHOLE]
     lifo: bool
     removeOnComplete: Retention
     removeOnFail: Retention
@@ -116,22 +136,28 @@ class DefaultJobOptions(TypedDict, total=False):
     ignoreDependencyOnFailure: bool
     removeDependencyOnFailure: bool
     deduplication: DeduplicationOptions
+    debounce: DeduplicationOptions
+    telemetry: Unused
 
 
-@closed
+# As in Node, a job's `attempts: undefined` cancels its queue's default. Adding drops the nulls.
+_CANCELLABLE = DefaultJobOptions.__annotations__.keys()
+
+
+@lenient(as_stored, keep_null=_CANCELLABLE, then=_debounce_as_deduplication)
 class JobOptions(DefaultJobOptions, total=False):
     jobId: Annotated[str, AfterValidator(_job_id)]
     parent: ParentOptions
 
 
-@closed
+@lenient(keep_null=["data"])
 class BulkJob(TypedDict):
-    name: str
+    name: Name
     data: NotRequired[Any]
     opts: NotRequired[JobOptions]
 
 
-@closed
+@lenient(keep_null=["data"])
 class FlowJob(BulkJob):
     queueName: QueueName
     prefix: NotRequired[Prefix]
@@ -139,38 +165,52 @@ class FlowJob(BulkJob):
     children: NotRequired[list[Any]]
 
 
-@closed
-class QueueOptions(TypedDict, total=False):
+class _ClientOptions(TypedDict, total=False):
+    prefix: Prefix
+    connection: Unused
+    blockingConnection: Unused
+    sharedConnection: Unused
+    skipVersionCheck: Unused
+    skipWaitingForReady: Unused
+    telemetry: Unused
+
+
+@lenient()
+class QueueOptions(_ClientOptions, total=False):
     defaultJobOptions: DefaultJobOptions
+    streams: Unused  # a result has every event, however the stream is trimmed
+    skipMetasUpdate: Unused
+    settings: Unused  # for job schedulers
 
 
 QueuesOptions = dict[str, QueueOptions]
 
 
-@closed
+@lenient()
 class FlowOptions(TypedDict, total=False):
     queuesOptions: QueuesOptions
 
 
-@closed
+@lenient(name_only)
 class RateLimiterOptions(TypedDict):
     max: PositiveCount
     duration: PositiveTime
 
 
-@closed
+@lenient(name_only)
 class AdvancedOptions(TypedDict, total=False):
     backoffStrategy: Annotated[
         Callable[..., Any] | list[Time],
         PlainValidator(_backoff_strategy),
         WithJsonSchema({"type": "array", "minItems": 1, "items": {"type": ["number", "string"]}}),
     ]
+    repeatStrategy: Unused
+    repeatKeyHashAlgorithm: Unused
 
 
-@closed
-class WorkerOptions(TypedDict, total=False):
-    name: str
-    prefix: Prefix
+@lenient(name_only)
+class WorkerOptions(_ClientOptions, total=False):
+    name: Name
     autorun: bool
     concurrency: PositiveCount
     limiter: RateLimiterOptions
@@ -182,7 +222,12 @@ class WorkerOptions(TypedDict, total=False):
     lockRenewTime: Time
     skipStalledCheck: bool
     skipLockRenewal: bool
-    drainDelay: Annotated[float, Field(gt=0, description="In seconds, as in BullMQ.")]
+    drainDelay: Annotated[float, Field(gt=0, lt=2**53, description="In seconds, as in BullMQ.")]
     removeOnComplete: KeepJobs
     removeOnFail: KeepJobs
     settings: AdvancedOptions
+    metrics: Unused
+    runRetryDelay: Unused  # a worker's calls wait out an outage, so none is retried
+    useWorkerThreads: Unused
+    workerForkOptions: Unused
+    workerThreadsOptions: Unused

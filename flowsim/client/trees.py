@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from flowsim.client.codec import Json, to_json
-from flowsim.validation import BadValue, Place, validate
+from flowsim.validation import MOST_MISTAKES, BadValue, Place, combined, validate
 
 MAX_JOBS = 5_000_000
 
@@ -25,8 +25,9 @@ def validate_trees(
 ) -> tuple[list[Json], int]:
     """Validated copies of the trees, and the number of jobs in them.
 
-    `check` sees each copy, and whether it is a root. A subtree that stands in several places
-    is visited once, so the cost follows the size of the input and not that of the flow.
+    A BadValue names the mistakes of every node. `check` sees each copy, and whether it is a root.
+    A subtree that stands in several places is visited once, so the cost follows the size of the
+    input and not that of the flow.
     """
     done: dict[tuple[int, bool], tuple[Json, int]] = {}
     top: Json = {"children": []}
@@ -34,16 +35,19 @@ def validate_trees(
     path: list[tuple[Any, Json, Iterator[Any]]] = [(None, top, iter(roots))]
     sizes = [0]
     open_ids: set[int] = set()
+    mistakes: list[BadValue] = []
 
-    def fail(invalid: BadValue) -> BadValue:
+    def note(invalid: BadValue, is_last: bool = False) -> None:
         place: Place = tuple(s for _, up, _ in path for s in ("children", len(up["children"])))
-        return invalid.under(*place[1:])
+        mistakes.append(invalid.under(*place[1:]))
+        if is_last or len(mistakes) == MOST_MISTAKES:
+            raise combined(mistakes) from None
 
     def adopt(copy: Json, size: int) -> None:
         sizes[-1] += size
         if sizes[-1] > MAX_JOBS:
             problem = f"this makes at least {sizes[-1]:,} jobs, and the limit is {MAX_JOBS:,}."
-            raise fail(BadValue((), f"{problem} Use fewer copies."))
+            note(BadValue((), f"{problem} Use fewer copies."), is_last=True)
         path[-1][1]["children"].append(copy)
 
     while True:
@@ -52,9 +56,10 @@ def validate_trees(
             if known := done.get((id(source), is_root)):
                 adopt(*known)
                 continue
+            if id(source) in open_ids:
+                problem = "this job is its own ancestor. A flow must be a tree."
+                note(BadValue((), problem), is_last=True)
             try:
-                if id(source) in open_ids:
-                    raise BadValue((), "this job is its own ancestor. A flow must be a tree.")
                 copy = validate(root_kind if is_root else child_kind, source)
                 check_data(copy)
                 if not is_root and "parent" in copy.get("opts", ()):
@@ -63,7 +68,9 @@ def validate_trees(
                 if check:
                     check(copy, is_root)
             except BadValue as invalid:
-                raise fail(invalid) from None
+                note(invalid)
+                children = source.get("children") if isinstance(source, dict) else None
+                copy = {"children": children if isinstance(children, list) else []}
             if not copy.get("children"):
                 copy["children"], size = [], copy.get("count", 1) * copy.get("chain", 1)
                 done[id(source), is_root] = copy, size
@@ -76,6 +83,8 @@ def validate_trees(
             break
         else:
             if len(path) == 1:
+                if mistakes:
+                    raise combined(mistakes)
                 return top["children"], sizes[0]
             source, copy, _ = path.pop()
             open_ids.remove(id(source))

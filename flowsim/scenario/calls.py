@@ -64,8 +64,8 @@ def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:
         return list(check_arguments(known[name], [None, *args], {}).args[1:])
     except BadValue as invalid:
         names = list(inspect.signature(known[name]).parameters)[1:]
-        inner = (names.index(str(invalid.place[0])), *invalid.place[1:]) if invalid.place else ()
-        raise BadValue(("args", *inner), invalid.problem) from None
+        by_position = invalid.moved(lambda p: p and (names.index(str(p[0])), *p[1:]))
+        raise by_position.under("args") from None
 
 
 def record_call(world: World, target: str, name: str, call: Callable[[], Any]) -> None:

@@ -1,7 +1,7 @@
 """Validates a scenario: each part alone, then the references between the parts."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from flowsim.scenario.copies import Declarations
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
 from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
 from flowsim.scenario.pools import Pool, pool_name, worker_names
-from flowsim.validation import BadValue, suggest, validate
+from flowsim.validation import BadValue, combined, suggest, validate
 
 _LISTS = ("flows", "workers", "behaviors", "actions")
 
@@ -44,19 +44,51 @@ def check_scenario(source: Any, attached: Attached) -> Json:
     """A validated copy, with times in milliseconds and every list present."""
     if isinstance(source, dict) and source.get("format") == FORMAT:
         raise BadValue((), "this is a saved result, and a scenario is needed here.")
-    if isinstance(source, dict):  # a heading with nothing under it is an empty section
-        source = {k: v for k, v in source.items() if v is not None or k not in (*_LISTS, "expect")}
-    scenario: Json = {**{key: [] for key in _LISTS}, **validate(Scenario, source)}
-    _Checks(scenario, attached).run()
+    if _is_flow(source) or (isinstance(source, list) and source and _is_flow(source[0])):
+        raise BadValue(
+            (),
+            "this is a flow by itself. Put it in a list under `flows`, and add `workers`, as in"
+            " {flows: [FLOW], workers: [{queueName: QUEUE}]}.",
+        )
+    mistakes: list[BadValue] = []
+    try:
+        valid = validate(Scenario, source)
+    except BadValue as invalid:
+        if not isinstance(source, dict):
+            raise
+        mistakes.append(invalid)
+        valid = _valid_parts(source)
+    scenario: Json = {**{key: [] for key in _LISTS}, **valid}
+    _Checks(scenario, attached, mistakes).run()
+    if mistakes:
+        raise combined(mistakes)
     return scenario
 
 
+def _is_flow(value: Any) -> bool:
+    keys = value.keys() if isinstance(value, dict) else ()
+    return "flows" not in keys and ("queueName" in keys or "children" in keys)
+
+
+def _valid_parts(source: Json) -> Json:
+    """The sections that have no mistake of form, so that checking can go on with them."""
+    valid: Json = {}
+    for key, section in source.items():
+        with suppress(BadValue):
+            valid |= validate(Scenario, {key: section})
+    return valid
+
+
 class _Checks:
-    def __init__(self, scenario: Json, attached: Attached) -> None:
+    def __init__(self, scenario: Json, attached: Attached, mistakes: list[BadValue]) -> None:
         self._scenario = scenario
+        self._mistakes = mistakes
         self._processed_queues, self._has_app = attached
         self._all_workers: list[Json] = scenario["workers"]
         self._queues_options: Json = {}
+        self._has_defaults = any(
+            isinstance(root, dict) and "queuesOptions" in root for root in scenario["flows"]
+        )
         self._used_queues: dict[str, None] = {}
         self._has_custom_backoff = any(
             "backoffStrategy" in workers.get("opts", {}).get("settings", {})
@@ -67,34 +99,54 @@ class _Checks:
             action["call"] in ("add", "addBulk") for action in scenario["actions"]
         )
 
+    @contextmanager
+    def _noting(self, *place: str | int) -> Iterator[None]:
+        try:
+            yield
+        except BadValue as invalid:
+            self._mistakes.append(invalid.under(*place))
+
     def run(self) -> None:
         scenario = self._scenario
-        if self._is_closed and not scenario["flows"]:
+        # A section with a mistake of form has been left out, and may have held one.
+        self._has_custom_backoff |= bool(self._mistakes) and not scenario["workers"]
+        if self._is_closed and not scenario["flows"] and not self._mistakes:
             raise BadValue(("flows",), "there is no job to run. Add a flow.")
-        with _under("flows"):
+        with self._noting("flows"):
             scenario["flows"], _ = validate_trees(scenario["flows"], Root, Node, self._node)
         self._queues_options = {}
-        self._workers()
         for index, behavior in enumerate(scenario["behaviors"]):
-            with _under("behaviors", index):
+            with self._noting("behaviors", index):
                 self._behavior(behavior)
+        for index, action in enumerate(scenario["actions"]):
+            with self._noting("actions", index):
+                self._action_form(action)
+        # A reference to a part that is itself wrong would be a false mistake.
+        if not self._mistakes:
+            self._references()
+
+    def _references(self) -> None:
+        scenario = self._scenario
+        self._workers()
         for index, root in enumerate(scenario["flows"]):
             if self._is_closed and "parent" in root.get("opts", ()):
-                with _under("flows", index, "opts", "parent"):
+                with self._noting("flows", index, "opts", "parent"):
                     self._parent(root["opts"]["parent"])
         served = dict.fromkeys(workers["queueName"] for workers in self._all_workers)
-        check_queue_names(self._used_queues, served)
+        with self._noting():
+            check_queue_names(self._used_queues, served)
         if self._is_closed and any("match" in behavior for behavior in scenario["behaviors"]):
-            check_behavior_names(scenario["behaviors"], self._jobs)
+            with self._noting():
+                check_behavior_names(scenario["behaviors"], self._jobs)
         for index, action in enumerate(scenario["actions"]):
-            with _under("actions", index):
-                self._action(action)
+            with self._noting("actions", index):
+                self._action_targets(action)
         expect = scenario.get("expect", {})
         for reference in expect.get("jobs", {}):
-            with _under("expect", "jobs", reference):
+            with self._noting("expect", "jobs", reference):
                 self._some_job(reference)
         for index, reference in enumerate(expect.get("order", [])):
-            with _under("expect", "order", index):
+            with self._noting("expect", "order", index):
                 self._some_job(reference)
 
     @cached_property
@@ -114,7 +166,10 @@ class _Checks:
         if "opts" not in node and not self._queues_options:
             return
         defaults = self._queues_options.get(node["queueName"], {}).get("defaultJobOptions", {})
-        opts = {**defaults, **node.get("opts", {})}
+        own = node.get("opts", {})
+        opts = {name: value for name, value in (defaults | own).items() if value is not None}
+        if not self._has_defaults and "opts" in node:  # a null has no default to cancel
+            node["opts"] = dict(opts)
         if opts.get("jobId") and ("count" in node or "chain" in node):
             opts["jobId"] += "-1"
         has_children = bool(node.get("children")) or node.get("chain", 1) > 1
@@ -189,16 +244,17 @@ class _Checks:
             )
         self._job(node, has_parent=True)
 
-    def _action(self, action: Json) -> None:
+    def _action_form(self, action: Json) -> None:
         kind = target_kind(action)
         action["args"] = check_call(kind, action["call"], action.get("args", []))
         if "prefix" in action and kind is not Queue:
             raise BadValue(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
+        if "when" in action and "at" in action:
+            raise BadValue(("at",), "an action comes `at` a time or `when`, not both. Keep one.")
+
+    def _action_targets(self, action: Json) -> None:
+        kind = target_kind(action)
         if "when" in action:
-            if "at" in action:
-                raise BadValue(
-                    ("at",), "an action comes `at` a time or `when`, not both. Keep one."
-                )
             with _under("when"):
                 self._when(action["when"])
         if "worker" in action:

@@ -5,9 +5,11 @@ from typing import Annotated, Any, Required
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from flowsim.client.leniency import lenient
 from flowsim.client.options import (
     Count,
     FlowJob,
+    Name,
     PositiveCount,
     Prefix,
     QueueName,
@@ -26,7 +28,7 @@ MAX_WORKERS = 100_000
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 
 
-@closed
+@lenient(keep_null=["data"])
 class Node(FlowJob, total=False):
     """A BullMQ FlowJob. `count` makes copies of it, and `chain` nests it in itself."""
 
@@ -34,7 +36,7 @@ class Node(FlowJob, total=False):
     chain: PositiveCount
 
 
-@closed
+@lenient(keep_null=["data"])
 class Root(Node, total=False):
     """A flow. It is added `at` a time, and its copies `every` so often."""
 
@@ -43,7 +45,7 @@ class Root(Node, total=False):
     queuesOptions: QueuesOptions
 
 
-@closed
+@lenient()
 class Workers(TypedDict, total=False):
     """One worker, or `count` alike."""
 
@@ -58,9 +60,9 @@ class Workers(TypedDict, total=False):
 class Match(TypedDict, total=False):
     """Globs, all of which must match."""
 
-    name: str
+    name: Name
     queueName: str
-    jobId: str
+    jobId: Name
 
 
 @closed
@@ -108,7 +110,7 @@ class Action(TypedDict, total=False):
 _Header = TypedDict("_Header", {"$schema": str}, total=False)
 
 
-@closed
+@lenient()
 class Scenario(_Header, total=False):
     """BullMQ flows, the workers that serve them, and what should come of it."""
 

@@ -11,11 +11,12 @@ from flowsim.client.codec import Json
 from flowsim.errors import InputError
 from flowsim.hosts.model.attempt import Processor, processor_work
 from flowsim.hosts.world import collecting_rarely
+from flowsim.passwords import file_path
 from flowsim.results.result import Result
 from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
-from flowsim.scenario.yaml_reader import line_of
+from flowsim.scenario.yaml_reader import lines_of
 from flowsim.simulation.simulation import App, Simulation
 from flowsim.simulation.snapshot import take_record
 from flowsim.validation import BadValue, suggest
@@ -112,12 +113,18 @@ def read_scenario(source: Source, options: Options | None = None) -> Json:
     if not isinstance(source, str | os.PathLike):
         plain = dict(source) if isinstance(source, Mapping) else source
         return check_scenario(plain, code)
-    path = Path(source)
+    path = file_path(source)
     try:
         text = read_text(path)
         return check_scenario(parse(text, path), code)
     except BadValue as invalid:
-        line = line_of(text[:_MOST_CHARACTERS_TO_SEARCH], invalid.place)
-        raise InputError(f"{path}: {f'line {line}: ' if line else ''}{invalid}") from None
+        raise InputError(_with_lines(path, text, invalid.mistakes)) from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _with_lines(path: Path, text: str, mistakes: list[BadValue]) -> str:
+    """One line for each mistake, in the order of the file."""
+    lines = lines_of(text[:_MOST_CHARACTERS_TO_SEARCH], [each.place for each in mistakes])
+    located = sorted(zip(lines, mistakes, strict=True), key=lambda pair: pair[0] or 0)
+    return "\n".join(f"{path}: {f'line {line}: ' if line else ''}{each}" for line, each in located)

@@ -5,7 +5,7 @@ limit, and follows YAML 1.1, where `no` is false and `1:30` is 90. This one foll
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,9 @@ from flowsim.validation import Place
 
 MAX_VALUES = 100_000_000  # counting each use of an alias in full
 
+_UNDEFINED = object()  # JavaScript's, in a flow that was pasted from code
 _WORDS = {
+    "undefined": _UNDEFINED,
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
     **dict.fromkeys(["true", "True", "TRUE"], True),
     **dict.fromkeys(["false", "False", "FALSE"], False),
@@ -33,6 +35,7 @@ class _Open:
 
     value: Any
     anchor: str | None
+    name: Any = None  # the key that it is the value of
     size: int = 1
     key: Any = _NO_KEY
     merged: Any = _NO_KEY
@@ -100,7 +103,8 @@ def _build(events: Iterator[Any]) -> Any:
             if is_key and value == "<<" and not event.style:
                 value = _MERGE
         elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
-            stack.append(_Open({} if kind is yaml.MappingStartEvent else [], event.anchor))
+            empty: Any = {} if kind is yaml.MappingStartEvent else []
+            stack.append(_Open(empty, event.anchor, top.key))
             if event.anchor:
                 anchors[event.anchor] = None
             continue
@@ -131,6 +135,12 @@ def _build(events: Iterator[Any]) -> Any:
 
 
 def _put(top: _Open, value: Any, event: Any) -> None:
+    if value is _UNDEFINED:
+        # JSON.stringify leaves such a key out. In a job's options it cancels a default.
+        if type(top.value) is dict and top.name != "opts":
+            top.key = _NO_KEY
+            return
+        value = None
     if type(top.value) is list:
         top.value.append(value)
     elif top.key is _NO_KEY:
@@ -147,10 +157,12 @@ def _put(top: _Open, value: Any, event: Any) -> None:
         top.key = _NO_KEY
 
 
-def line_of(text: str, place: Place) -> int | None:
-    """The line of this place, or of the nearest one above it. JSON mostly parses as YAML too."""
+def lines_of(text: str, places: Sequence[Place]) -> list[int | None]:
+    """The line of each place, or of the nearest one above it. JSON mostly parses as YAML too."""
     path: list[Any] = []  # an index for each open list; a key, or _NO_KEY, for each open mapping
-    line, best = None, 0
+    lines: list[int | None] = [None] * len(places)
+    depths = [0] * len(places)  # how many steps of each place have been found
+    wanted = list(map(len, places))
     try:
         for event in _events(text):
             if isinstance(event, yaml.CollectionEndEvent):
@@ -161,10 +173,12 @@ def line_of(text: str, place: Place) -> int | None:
                 is_key = bool(path) and path[-1] is _NO_KEY
                 if is_key:
                     path[-1] = getattr(event, "value", "")
-                if len(path) > best and tuple(path) == place[: len(path)]:
-                    line, best = event.start_mark.line + 1, len(path)  # type: ignore[union-attr]
-                    if best == len(place):
-                        break
+                for index, place in enumerate(places):
+                    if len(path) > depths[index] and tuple(path) == place[: len(path)]:
+                        lines[index] = event.start_mark.line + 1  # type: ignore[union-attr]
+                        depths[index] = len(path)
+                if depths == wanted:
+                    break
                 if isinstance(event, yaml.CollectionStartEvent):
                     path.append(0 if isinstance(event, yaml.SequenceStartEvent) else _NO_KEY)
                     continue
@@ -174,4 +188,4 @@ def line_of(text: str, place: Place) -> int | None:
                 path[-1] = path[-1] + 1 if isinstance(path[-1], int) else _NO_KEY
     except yaml.YAMLError:
         pass
-    return line
+    return lines
