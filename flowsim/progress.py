@@ -11,9 +11,16 @@ from flowsim.client.connection import Connection
 from flowsim.times import readable
 
 _QUIET_SECONDS = 2
+_SECONDS_PER_UPDATE = 0.25
 
 
-def progress_bar(total: int, what: str, **options: Any) -> Any:
+def _is_watched() -> bool:
+    """Whether standard error is a terminal or a notebook. In a log, a bar is only noise."""
+    is_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "marimo"))
+    return is_notebook or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def progress_bar(total: int, what: str, disable: bool = False, **options: Any) -> Any:
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
@@ -24,7 +31,8 @@ def progress_bar(total: int, what: str, **options: Any) -> Any:
         total=total,
         leave=False,
         miniters=0,
-        mininterval=0.2 if sys.stderr.isatty() else 5,
+        mininterval=_SECONDS_PER_UPDATE,
+        disable=disable or not _is_watched(),
         bar_format="{percentage:3.0f}%|{bar}| {n:,} of {total:,} " + what + "{postfix}",
         **options,
     )
@@ -42,11 +50,11 @@ def showing_progress(connection: Connection) -> Iterator[None]:
             return
         if bar is None:
             bar = progress_bar(len(recorder.jobs), "jobs finished", initial=recorder.finished_jobs)
-        due = monotonic() + bar.mininterval
+        due = monotonic() + _SECONDS_PER_UPDATE
         bar.total, bar.n = len(recorder.jobs), recorder.finished_jobs
         bar.set_postfix_str(f"virtual time {readable(connection.time)}")
 
-    connection.pulse = pulse
+    connection.pulse = pulse if _is_watched() else None
     try:
         yield
     finally:

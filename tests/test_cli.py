@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT, job
 
 from flowsim import progress
@@ -105,10 +106,12 @@ def test_help_and_plain_runs_import_no_pandas():
         assert ("pandas" in imports, "lupa" in imports) == (False, needs_lua)
 
 
-def test_a_long_run_shows_progress(sim, monkeypatch, capsys):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_run_shows_progress_on_a_terminal_only(sim, monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     sim.world._progress = True
     sim.queue("q").addBulk([{"name": "x"}] * 2000)
     sim.add_worker("q")
     sim.run()
-    assert "of 2,000 jobs finished" in capsys.readouterr().err
+    assert ("of 2,000 jobs finished" in capsys.readouterr().err) == is_terminal

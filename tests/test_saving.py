@@ -59,6 +59,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     ("spoil", "message"),
     [
         (lambda text: text[:200], "damaged"),
+        (lambda text: text.replace('"seed":0', '"seed":5'), "edited"),
         (lambda text: "[]", "not a saved result"),
         (lambda text: text.replace('"version":2', '"version":3'), "version 3.*Upgrade"),
         (lambda text: text.replace('"transitions":[[0,0', '"transitions":[[0,7'), "damaged"),
@@ -78,3 +79,11 @@ def test_commands_read_saved_results(tmp_path):
     saved = tmp_path / "crash.result.json"
     assert flowsim_command("explain", saved).stdout == flowsim_command("explain", CRASH).stdout
     assert flowsim_command("diff", saved, CRASH).returncode == 0
+
+
+def test_a_reformatted_file_still_opens(tmp_path):
+    result, path = flowsim.run(CRASH), tmp_path / "r"
+    result.save(path)
+    text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True)
+    path.write_text(text, "utf-8-sig", newline="\r\n")
+    assert flowsim.load_result(path).record == result.record

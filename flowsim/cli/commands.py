@@ -26,6 +26,7 @@ from flowsim.cli.session import (
 )
 from flowsim.errors import InputError
 from flowsim.markup import printable
+from flowsim.passwords import file_path
 
 
 @app.command()
@@ -185,7 +186,7 @@ def _check_outputs(files: list[str], csv: Path | None, save: Path | None, overwr
 
     stems: dict[str, str] = {}
     for file in files if csv or save else ():
-        if (stem := _stem(file)) in stems:
+        if (stem := _stem(str(file_path(file)))) in stems:
             raise InputError(
                 f"{stems[stem]} and {file} would write the same files. Run them apart."
             )

@@ -1,6 +1,5 @@
 """What every command shares: its options, its output and its exit status."""
 
-import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,6 +13,8 @@ import flowsim
 from flowsim.cli.processors import import_function, import_processors
 from flowsim.errors import APP_RAISED, InputError
 from flowsim.markup import printable
+from flowsim.passwords import file_path, is_url, without_passwords
+from flowsim.signals import interrupt_on_stop_signals
 
 if TYPE_CHECKING:
     from flowsim.results.result import Result
@@ -66,23 +67,35 @@ class Session:
         self.status = 0
         self.options: Options = {"seed": seed, "engine": engine, "bullmq": bullmq}
         self.options["progress"] = progress
-        # Leave as on Ctrl-C, so that a server is cleared of this run's keys.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        interrupt_on_stop_signals()  # so that a server is cleared of this run's keys
         with self.reporting(), redirect_stdout(sys.stderr):
+            if bullmq:
+                file_path(bullmq)
             self.options["processors"] = import_processors(processors or [])
             self.options["app"] = import_function(app, f"--app {app}") if app else None
         self.exit_if_failed()
 
     def run(self, file: str) -> "Result":
         if file.endswith(SAVED):
-            if self.options["seed"] is not None or self.options["processors"]:
+            if given := self._run_options_given():
                 raise InputError(
-                    "a saved result is not run again. Leave out --seed and --processor."
+                    f"a saved result is not run again. Leave out {' and '.join(given)}."
                 )
             return flowsim.load_result(file)
         source, options = self.source(file)
         with redirect_stdout(sys.stderr):  # what a processor prints is not the command's output
             return flowsim.run(source, **options)
+
+    def _run_options_given(self) -> list[str]:
+        options = self.options
+        given = {
+            "--seed": options["seed"] is not None,
+            "--engine": options["engine"] != "memory",
+            "--bullmq": options["bullmq"],
+            "--processor": options["processors"],
+            "--app": options["app"],
+        }
+        return [option for option, is_given in given.items() if is_given]
 
     def source(self, file: str) -> tuple["Source", "Options"]:
         """FILE.py:FUNCTION is an application with no scenario."""
@@ -90,6 +103,8 @@ class Session:
             raise InputError(f"name the application's function too, as in {file}:main.")
         if ".py:" not in file:
             return file, self.options
+        if self.options["app"]:
+            raise InputError("this is an application already. Leave out --app, or give a scenario.")
         with redirect_stdout(sys.stderr):
             return {}, {**self.options, "app": import_function(file, file)}
 
@@ -106,9 +121,10 @@ class Session:
         try:
             yield
         except InputError as error:
-            named = not file or str(error).startswith(str(Path(file)))
+            named = not file or is_url(file) or str(error).startswith(str(Path(file)))
             notes = getattr(error, "__notes__", [])
-            complain(" ".join([str(error) if named else f"{file}: {error}", *notes]))
+            for line in " ".join([str(error), *notes]).split("\n"):  # one for each mistake
+                complain(line if named else f"{file}: {line}")
             self.status = BAD_INPUT
         except (AssertionError, ExceptionGroup) as error:
             complain(f"{file}: an assertion in your code failed.")
@@ -130,11 +146,11 @@ class Session:
 
 def echo(text: object) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    typer.echo(str(text).encode(encoding, "backslashreplace").decode(encoding))
+    typer.echo(without_passwords(str(text)).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def complain(message: str) -> None:
-    typer.echo(f"flowsim: {printable(message)}", err=True)
+    typer.echo(f"flowsim: {printable(without_passwords(message))}", err=True)
 
 
 def _users_traceback(error: BaseException) -> str:
@@ -146,4 +162,4 @@ def _users_traceback(error: BaseException) -> str:
         if not frame.filename.startswith(own)
         and not {"simpy", "contextlib.py"} & set(Path(frame.filename).parts)
     ]
-    return "".join(report.format())
+    return without_passwords("".join(report.format()))

@@ -150,7 +150,7 @@ def sweep(
     progress: Progress = True,
 ) -> None:
     """Run a scenario with each combination of some parameters, over the same seeds."""
-    from flowsim.results.export import check_outputs, write_csv
+    from flowsim.results.export import check_outputs, write_csvs
     from flowsim.studies.sweeps.tables import Metric
     from flowsim.validation import validate
 
@@ -165,10 +165,8 @@ def sweep(
             )
         echo(found)
         session.status = _status(found.runs["error"].dropna(), found.stopped_by)
-        if csv:
-            write_csv(found.table, csv)
-        if runs:
-            write_csv(found.runs, runs)
+        tables = {csv: found.table, runs: found.runs}
+        write_csvs({path: table for path, table in tables.items() if path})
         save(partial(found.plot, chosen))
     session.exit()
 

@@ -1,7 +1,9 @@
-"""A run as JSON and as CSV."""
+"""A run as JSON and as CSV, and how any output file is written."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -9,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from flowsim.errors import InputError
+from flowsim.passwords import file_path, without_passwords
 from flowsim.record import Record
+from flowsim.signals import holding_stop_signals
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -20,7 +24,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
     jobs = record.jobs
-    return orjson.dumps(
+    line = orjson.dumps(
         {
             **heading,
             "seed": record.seed,
@@ -56,37 +60,87 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
             "faults": [row._asdict() for row in record.faults],
         }
     )
+    return without_passwords(line.decode()).encode()
 
 
 def check_outputs(overwrite: bool, *paths: Path | None) -> None:
     """Before the work, for the files that one command will write."""
-    given = [path for path in paths if path is not None]
-    if len({path.resolve() for path in given}) < len(given):
+    given = [file_path(path) for path in paths if path is not None]
+    if len({os.path.realpath(path) for path in given}) < len(given):
         raise InputError("two outputs have the same path. Give each its own.")
     for path in given:
         check_free(path, overwrite)
 
 
+def _is_stream(path: Path) -> bool:
+    """A named pipe, a terminal or /dev/null is written to. It holds nothing to replace."""
+    return path.is_fifo() or path.is_char_device()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
 def check_free(path: Path, overwrite: bool) -> None:
-    if file := next(filter(Path.is_file, path.parents), None):
-        raise InputError(f"cannot write {path}, since {file} is a file. Choose another place.")
-    if path.exists() and not overwrite:
-        raise InputError(
-            f"{path} exists. Choose another place, or pass --overwrite (overwrite=True)."
-        )
+    with _writing(file_path(path)):
+        if file := next(filter(Path.is_file, path.parents), None):
+            raise InputError(f"cannot write {path}, since {file} is a file. Choose another place.")
+        if path.is_dir():
+            raise InputError(f"cannot write {path}, since it is a folder. Name a file.")
+        if path.exists() and not overwrite and not _is_stream(path):
+            raise InputError(
+                f"{path} exists. Choose another place, or pass --overwrite (overwrite=True)."
+            )
 
 
 @contextmanager
 def replacing(path: Path, overwrite: bool) -> Iterator[Path]:
     """A file to write, which takes the place of `path` only once it is whole."""
-    check_free(path, overwrite)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.parent, prefix=".flowsim-") as folder:
-            yield Path(folder, path.name)
-            Path(folder, path.name).replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Choose another place.") from None
+    with _replacing_all([path], overwrite) as (unfinished,), _writing(path):
+        yield unfinished
+
+
+@contextmanager
+def _replacing_all(paths: Sequence[Path], overwrite: bool) -> Iterator[list[Path]]:
+    """Files to write. An error or a signal leaves either all of the old ones or all of the new."""
+    for path in paths:
+        check_free(path, overwrite)
+    # A symbolic link stays, and the file that it points to is replaced.
+    targets = [None if _is_stream(path) else Path(os.path.realpath(path)) for path in paths]
+    with holding_stop_signals(interrupt=True), ExitStack() as folders:
+        drafts = []
+        for path, target in zip(paths, targets, strict=True):
+            with _writing(path):
+                if target:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                folder = TemporaryDirectory(dir=target and target.parent, prefix=".flowsim-")
+                drafts.append(Path(folders.enter_context(folder), path.name))
+        yield drafts
+        with holding_stop_signals():
+            for path, draft, target in zip(paths, drafts, targets, strict=True):
+                if target:
+                    with _writing(path):
+                        _copy_permissions(target, draft)
+                        draft.replace(target)
+        # A pipe may wait for its reader, so Ctrl-C has to work here.
+        for path, draft, target in zip(paths, drafts, targets, strict=True):
+            if not target:
+                with _writing(path), draft.open("rb") as source, path.open("wb") as stream:
+                    shutil.copyfileobj(source, stream)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    with suppress(FileNotFoundError):
+        status = old.stat()
+        if hasattr(os, "chown"):
+            with suppress(PermissionError):  # only root may give a file to another user
+                os.chown(new, -1, status.st_gid)
+                os.chown(new, status.st_uid, -1)
+        shutil.copymode(old, new)
 
 
 def csv_paths(folder: Path, name: str, tables: Iterable[str], overwrite: bool) -> dict[str, Path]:
@@ -98,17 +152,29 @@ def csv_paths(folder: Path, name: str, tables: Iterable[str], overwrite: bool) -
 
 def _as_text(cell: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.startswith(_FORMULA_STARTS) + without_passwords(cell)
+
+
+def _as_json(cell: Any) -> str | None:
+    return None if cell is None else without_passwords(orjson.dumps(cell).decode())
 
 
 def write_csv(frame: "DataFrame", path: Path) -> None:
-    safe = frame.copy()
-    for column in frame.select_dtypes(exclude="number"):
-        name = str(column)
-        if name in _JSON_COLUMNS:
-            safe[name] = [None if v is None else orjson.dumps(v).decode() for v in frame[name]]
-        else:
-            safe[name] = frame[name].astype(object).map(_as_text)
-    with replacing(path, overwrite=True) as unfinished:
-        # Excel needs the byte order mark to read UTF-8.
-        safe.to_csv(unfinished, index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    write_csvs({path: frame})
+
+
+def write_csvs(frames: Mapping[Path, "DataFrame"]) -> None:
+    """The tables of one run, which replace those of an earlier run together."""
+    with _replacing_all(list(frames), overwrite=True) as drafts:
+        for draft, (path, frame) in zip(drafts, frames.items(), strict=True):
+            safe = frame.copy()
+            for name in map(str, frame.select_dtypes(exclude="number")):
+                if name in _JSON_COLUMNS:
+                    safe[name] = list(map(_as_json, frame[name]))
+                else:
+                    safe[name] = frame[name].astype(object).map(_as_text)
+            with _writing(path):
+                # Excel needs the byte order mark to read UTF-8.
+                safe.to_csv(draft, index=False, encoding="utf-8-sig", lineterminator="\r\n")

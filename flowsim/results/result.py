@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from flowsim.errors import InputError
 from flowsim.flat import Json
 from flowsim.markup import html_block, html_text
+from flowsim.passwords import file_path
 from flowsim.record import APP, Outcome, Record
 from flowsim.results import export, saving, text
 from flowsim.results.difference import Difference
@@ -139,7 +140,7 @@ class Result:
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write the whole result, with its scenario, for `flowsim.load_result`."""
         with export.replacing(Path(path), overwrite) as unfinished:
-            unfinished.write_bytes(saving.encode(self.record, self.scenario))
+            unfinished.write_bytes(saving.encode_file(self.record, self.scenario))
 
     def diff(self, other: "Result") -> Difference:
         return Difference(self.record, other.record)
@@ -181,8 +182,7 @@ class Result:
     def to_csv(self, folder: str | Path, name: str = "run", *, overwrite: bool = False) -> None:
         """Write each table to `folder/NAME.TABLE.csv`."""
         paths = export.csv_paths(Path(folder), name, TABLES, overwrite)
-        for table, path in paths.items():
-            export.write_csv(getattr(self, table), path)
+        export.write_csvs({path: getattr(self, table) for table, path in paths.items()})
 
 
 def _decoded(data: bytes) -> Result:
@@ -191,8 +191,9 @@ def _decoded(data: bytes) -> Result:
 
 def load_result(path: str | Path) -> Result:
     """Read what `Result.save` wrote."""
+    file = file_path(path)
     try:
-        return _decoded(Path(path).read_bytes())
+        return Result(*saving.decode_file(file.read_bytes()))
     except OSError as error:
         raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
     except InputError as error:

@@ -1,5 +1,6 @@
 """A result as a file. It is plain JSON, so loading one runs no code."""
 
+from hashlib import sha256
 from typing import Any
 
 import orjson
@@ -7,12 +8,15 @@ from pydantic import ValidationError
 
 from flowsim.errors import InputError
 from flowsim.flat import Json, flatten, unflatten
-from flowsim.record import STATES, Record
+from flowsim.option_names import STORED_NAMES
+from flowsim.passwords import without_passwords
+from flowsim.record import FINISHED, STATES, Record
 from flowsim.results.expect_model import Expect
 from flowsim.validation import adapter
 
 FORMAT = "flowsim result"
-VERSION = 2  # version 1 lacks the fields of Record that have defaults
+VERSION = 2  # version 1 lacks the checksum, and the fields of Record that have defaults
+_POLICIES = [name for name in STORED_NAMES.values() if name.endswith("OnFailure")]
 
 
 def _plain(value: object) -> Any:
@@ -33,7 +37,28 @@ def encode(record: Record, scenario: Json | None) -> bytes:
     return orjson.dumps(document, _plain, orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
 
 
+def encode_file(record: Record, scenario: Json | None) -> bytes:
+    """With a checksum, since no check of its parts could tell every edit."""
+    text = without_passwords(encode(record, scenario).decode())
+    return f'{text[:-1]},"checksum":"{_checksum(orjson.loads(text))}"}}'.encode()
+
+
+def _checksum(document: Json) -> str:
+    """Of the values, so that a file may be indented or have its line endings changed."""
+    values = [document["scenario"], document["record"]]
+    return sha256(orjson.dumps(values, option=orjson.OPT_SORT_KEYS)).hexdigest()
+
+
 def decode(data: bytes) -> tuple[Record, Json | None]:
+    return _contents(orjson.loads(data))
+
+
+def _contents(document: Json) -> tuple[Record, Json | None]:
+    record = adapter(Record).validate_python(document["record"])
+    return record, document["scenario"] and unflatten(document["scenario"])
+
+
+def decode_file(data: bytes) -> tuple[Record, Json | None]:
     try:
         document = orjson.loads(data.removeprefix(b"\xef\xbb\xbf"))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -43,22 +68,47 @@ def decode(data: bytes) -> tuple[Record, Json | None]:
                 f"it has format version {document['version']!r}, and this flowsim reads"
                 f" versions up to {VERSION}. Upgrade flowsim."
             )
-        record = adapter(Record).validate_python(document["record"])
-        _check_references(record)
-        scenario = document["scenario"] and unflatten(document["scenario"])
-        if scenario:
-            adapter(Expect).validate_python(scenario.get("expect", {}))
+        has_checksum = document["version"] != 1 or "checksum" in document
+        if has_checksum and document.get("checksum") != _checksum(document):
+            raise LookupError("it has been edited since it was saved")
+        record, scenario = _contents(document)
+        if not has_checksum:
+            _check_version_1(record, scenario)
         return record, scenario
     except (orjson.JSONDecodeError, ValidationError, LookupError, TypeError) as error:
         detail = str(error).partition("\n")[0]
         raise InputError(f"this saved result is damaged ({detail}). Save it again.") from None
 
 
-def _check_references(record: Record) -> None:
-    everyone = set(range(len(record.jobs)))
+def _check_version_1(record: Record, scenario: Json | None) -> None:
+    """It has no checksum, so test what the tables and findings rely on."""
+    adapter(Expect).validate_python((scenario or {}).get("expect", {}))
     named = {row[1] for rows in (record.events, record.errors, record.blocks) for row in rows}
-    named |= {job.parent for job in record.jobs if job.parent is not None}
-    if not named <= everyone or {row[1] for row in record.transitions} != everyone:
+    named |= {row[1] for rows in (record.delays, record.removals) for row in rows}
+    named |= {job for row in record.blocks for job, _ in row.pending}
+    named |= {job for jobs in record.pending.values() for job in jobs}
+    named |= {*record.pending, *record.orphans_keys}
+    optional = [job.parent for job in record.jobs]
+    optional += [job for row in record.drops for job in (row.existing, row.parent)]
+    named |= {job for job in optional if job is not None}
+    if not named <= set(range(len(record.jobs))):
+        raise LookupError("it refers to a job that it does not have")
+    _check_timeline(record)
+    for index, job in enumerate(record.jobs):
+        orjson.loads(job.return_json or "null")
+        if job.last_finish not in (None, *FINISHED) or job.policy not in (None, *_POLICIES):
+            raise LookupError(f"job {index} has an unknown finish or policy")
+        if job.state == "waiting-children" and index not in record.pending:
+            raise LookupError(f"it does not say what job {index} waits for")
+
+
+def _check_timeline(record: Record) -> None:
+    states: dict[int, str] = {}
+    latest = 0
+    for time, job, before, state, *_ in record.transitions:
+        follows = before == states.get(job) or (before is None and states[job] == "removed")
+        if not follows or state not in STATES or not latest <= time <= record.end_time:
+            raise LookupError("its timeline does not join up")
+        states[job], latest = state, time
+    if states != {index: job.state for index, job in enumerate(record.jobs)}:
         raise LookupError("its jobs and its timeline do not fit together")
-    if not {row[3] for row in record.transitions} <= set(STATES):
-        raise LookupError("it has an unknown state")

@@ -1,19 +1,22 @@
 """A redis-server of our own, which keeps nothing on disk."""
 
+import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from flowsim.errors import InputError
+from flowsim.janitor import after_exit
 
 _SECONDS_TO_START = 10
 
@@ -32,20 +35,28 @@ def private_server(*options: str) -> Iterator[str]:
         raise InputError("there is no redis-server on PATH. Install Redis, or use another engine.")
     port, password = free_port(), secrets.token_hex(16)
     url = f"redis://:{password}@127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory(prefix="flowsim-") as folder:
+    settings = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", 'save ""', *options]
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="flowsim-"))
+        cleanup.callback(after_exit(shutil.rmtree, folder))
+        # In a session of its own, so that Ctrl-C does not stop it while a run still needs it.
+        server = subprocess.Popen(
+            [program, "-"],
+            cwd=folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,
+        )
+        cleanup.enter_context(server)
+        cleanup.callback(after_exit(os.kill, server.pid, signal.SIGKILL))
+        cleanup.callback(server.kill)
         # The settings go through standard input, where other users cannot see the password.
-        settings = ["bind 127.0.0.1", f"port {port}", f"requirepass {password}", 'save ""']
-        with subprocess.Popen(
-            [program, "-"], cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
-        ) as server:
-            try:
-                assert server.stdin is not None
-                server.stdin.write("\n".join([*settings, *options, ""]))
-                server.stdin.close()
-                _wait_until_ready(server, url)
-                yield url
-            finally:
-                server.kill()
+        assert server.stdin is not None
+        server.stdin.write("\n".join([*settings, ""]))
+        server.stdin.close()
+        _wait_until_ready(server, url)
+        yield url
 
 
 def _wait_until_ready(server: "subprocess.Popen[str]", url: str) -> None:
