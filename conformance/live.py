@@ -49,7 +49,7 @@ def _job_table(world, scenario):
 def _generated_ids(world):
     ids = defaultdict(list)
     for job in world.connection.recorder.jobs:
-        if any(stem in world.connection.ids.uses for stem in (job.id, job.id.rpartition("-")[0])):
+        if world.connection.ids.has_generated(job.id):
             ids[f"{job.parent.key if job.parent else ''}\n{job.queue.name}\n{job.name}"].append(
                 job.id
             )

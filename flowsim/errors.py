@@ -13,7 +13,7 @@ class BullMQError(Exception):
 
 
 class _Signal(Exception):
-    """An error that workers know by its class name, as Node's do."""
+    """An error with which a processor tells the worker what to do with its job."""
 
     default_message: str
 
@@ -46,6 +46,9 @@ class WaitingError(_Signal):
 
 
 class RateLimitError(_Signal):
-    """Puts the job back in its queue without using an attempt, after `queue.rateLimit`."""
+    """Puts the job back in its queue without using an attempt, after `queue.rateLimit`.
+
+    As in Node, workers know it by its default message, so give it no other.
+    """
 
     default_message = "bullmq:rateLimitExceeded"

@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 
 import bullmq
 import pytest
@@ -251,6 +252,7 @@ def test_every_method_has_an_awaited_twin():
         flowsim.Queue: awaitable.AsyncQueue,
         flowsim.FlowProducer: awaitable.AsyncFlowProducer,
     }
+    not_awaited = {"toJSON", "asJSON", "toKey"}
     for handle, twin in twins.items():
-        names = {name for name, member in vars(handle).items() if callable(member)}
-        assert {name for name in names - set(vars(twin)) if name[0] != "_"} <= {"toJSON"}
+        names = dict(inspect.getmembers_static(handle, inspect.isfunction)).keys()
+        assert {name for name in names - set(vars(twin)) if name[0] != "_"} <= not_awaited

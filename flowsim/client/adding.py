@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from flowsim.client.codec import POLICIES, Json, pack, shorten, to_json
+from flowsim.client.codec import POLICIES, Json, pack, shorten
 from flowsim.client.connection import Connection, QueueLink
+from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.refusals import (
     PARENT_CANNOT_BE_REPLACED,
     check_options,
@@ -12,7 +13,7 @@ from flowsim.client.refusals import (
     script_refusal,
 )
 from flowsim.client.scripts import RELEASE_PARENT
-from flowsim.errors import InputError
+from flowsim.errors import BullMQError, InputError
 from flowsim.record import DropRow
 from flowsim.recording.recorder import JobTrace
 from flowsim.store.base import Reply
@@ -27,23 +28,24 @@ class AddCall:
     """The script and the arguments that siblings with the same queue and options share."""
 
     __slots__ = (
+        "base_ids",
         "link",
         "opts",
         "packed_opts",
         "parent_key",
         "script",
         "shared",
-        "stems",
         "timestamp",
     )
 
     def __init__(self, link: QueueLink, opts: Json, has_children: bool) -> None:
         self.link = link
-        self.opts = opts = {"attempts": 0, **opts}
+        # None is JavaScript's `undefined`, which has cancelled any default by now.
+        self.opts = opts = {"attempts": 0, **{k: v for k, v in opts.items() if v is not None}}
         parent, deduplication = opts.get("parent"), opts.get("deduplication")
-        check_options(opts, has_parent=bool(parent), has_children=has_children)
+        check_options(opts, has_parent=bool(parent), has_children=False)
         scripts = link.connection.scripts
-        if deduplication and deduplication.get("reschedule") and not scripts.mention("reschedule"):
+        if _wants_reschedule(opts) and not (scripts.can_reschedule or scripts.stand_in_for_node):
             raise InputError(
                 f"the scripts of {scripts.origin} lack deduplication's `reschedule`. Leave it"
                 " out, or use the scripts of a newer Node package (the `bullmq` option)."
@@ -51,8 +53,8 @@ class AddCall:
         if isinstance(opts.get("backoff"), int):
             opts["backoff"] = {"type": "fixed", "delay": opts["backoff"]}
         self.packed_opts = pack(shorten(opts))
-        self.parent_key = parent and f"{parent['queue']}:{parent['id']}"
-        self.timestamp = link.connection.epoch_ms
+        self.parent_key = parent and well_formed(f"{parent['queue']}:{parent['id']}")
+        self.timestamp = opts.get("timestamp") or link.connection.epoch_ms
         self.shared = (
             self.timestamp,
             self.parent_key,
@@ -61,19 +63,21 @@ class AddCall:
             None,
             deduplication and f"{link.base}de:{deduplication['id']}",
         )
-        self.stems: dict[str, str] = {}
+        if deduplication:
+            link.uses_deduplication = True
+        self.base_ids: dict[str, str] = {}
         if has_children:
             self.script = "addParentJob"
-        elif opts.get("delay"):
+        elif opts.get("delay", 0) > 0:
             self.script = "addDelayedJob"
         else:
             self.script = "addPrioritizedJob" if opts.get("priority") else "addStandardJob"
 
     def generate_id(self, name: str) -> str:
         ids = self.link.connection.ids
-        if (stem := self.stems.get(name)) is None:
-            stem = self.stems[name] = ids.stem(self.parent_key, self.link.base, name)
-        return ids.next(stem)
+        if (base_id := self.base_ids.get(name)) is None:
+            base_id = self.base_ids[name] = ids.base_id(self.parent_key, self.link.base, name)
+        return ids.next(base_id)
 
 
 def parent_data(opts: Json) -> Json:
@@ -85,15 +89,15 @@ def parent_data(opts: Json) -> Json:
 
 
 class Entry:
-    """One job on its way in."""
+    """One job that is to be added, and the script's reply if it was refused."""
 
     __slots__ = ("call", "children", "data", "id", "node", "reply")
 
     def __init__(self, call: AddCall, node: Node, job_id: str) -> None:
         self.call = call
         self.node = node
-        self.id = job_id
-        self.data = to_json(node["data"]) if "data" in node else "{}"
+        self.id = well_formed(job_id)
+        self.data = stringify(node["data"]) if "data" in node else "{}"
         self.children: Sequence[Entry] = ()
         self.reply: Reply = None
         if "sizeLimit" in call.opts:
@@ -121,7 +125,10 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
         added = recorder.added_jobs
         reply = link.call(call.script, "", ("", args, entry.data, call.packed_opts))
         if recorder.added_jobs == added:
-            note_drop(link, entry.id, entry.node["name"], reply, parent)
+            _reschedule(entry, reply)
+            note_drop(
+                link, entry.id, well_formed(entry.node["name"]), reply, parent, call.parent_key
+            )
         if type(reply) is str:
             job = jobs[reply]  # another job, if this one was deduplicated
             entry.id = job.id
@@ -134,7 +141,12 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
 
 
 def note_drop(
-    link: QueueLink, job_id: str, name: str, reply: Reply, parent: JobTrace | None
+    link: QueueLink,
+    job_id: str,
+    name: str,
+    reply: Reply,
+    parent: JobTrace | None,
+    parent_key: str | None = None,
 ) -> None:
     """Record an add that made no job."""
     connection = link.connection
@@ -145,6 +157,7 @@ def note_drop(
         "duplicate" if reply == job_id else "deduplicated",
         None if existing is None else existing.index,
         None if parent is None else parent.index,
+        parent_key,
     )
     if not isinstance(reply, str):
         taken = reply == PARENT_CANNOT_BE_REPLACED
@@ -172,6 +185,8 @@ def add_flows(
                 queue, its_prefix, opts, has_children = previous = kind
                 defaults = queues_options.get(queue, _NO_OPTIONS).get("defaultJobOptions", ())
                 opts = dict(defaults, **opts, **parent)
+                if opts.get("deduplication"):
+                    _check_deduplication(node, opts)
                 call = AddCall(connection.link(queue, its_prefix), opts, has_children)
             level.append(Entry(call, node, opts.get("jobId") or call.generate_id(node["name"])))
         return level
@@ -195,6 +210,21 @@ def add_flows(
     finally:
         connection.transaction_after = None
     return roots
+
+
+def _check_deduplication(node: Node, opts: Json) -> None:
+    """The flow producer's own checks. The first overlooks `queuesOptions`, as Node's does."""
+    if node.get("children") and node.get("opts", _NO_OPTIONS).get("deduplication"):
+        check_options(opts, has_parent=False, has_children=True)
+    if opts.get("parent") and opts["deduplication"].get("keepLastIfActive"):
+        raise BullMQError(
+            "keepLastIfActive deduplication cannot be used on flow nodes with a parent"
+        )
+
+
+def _wants_reschedule(opts: Json) -> bool:
+    deduplication = opts.get("deduplication") or _NO_OPTIONS
+    return bool(deduplication.get("reschedule") and not deduplication.get("replace"))
 
 
 def _release_parents(connection: Connection, entries: list[Entry]) -> None:
@@ -228,6 +258,16 @@ def _send_holding_parents(connection: Connection, entries: list[Entry]) -> None:
     connection.engine.commands(("SADD", key, "held") for key in held)
     send(last)
     connection.engine.commands(("SREM", key, "held") for key in held)
+
+
+def _reschedule(entry: Entry, reply: Reply) -> None:
+    """Give a delayed job the delay of the duplicate that was dropped in its favour."""
+    call, link = entry.call, entry.call.link
+    if not _wants_reschedule(call.opts) or link.connection.scripts.can_reschedule:
+        return
+    if reply != entry.id and link.command("ZSCORE", "delayed", reply) is not None:
+        args = call.opts.get("delay", 0), call.timestamp, reply, link.base + reply
+        link.run("changeDelay", args)
 
 
 def _other_parent(entry: Entry) -> bool:

@@ -4,32 +4,47 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from flowsim.client.backoff import awaited_strategy
 from flowsim.client.codec import Json
+from flowsim.client.connection import Connection
 from flowsim.client.flow_producer import FlowProducer, JobNode, NodeOptions
 from flowsim.client.job import Job
-from flowsim.client.options import BulkJob, FlowJob, FlowOptions, JobOptions
-from flowsim.client.queue import JobType, Queue
+from flowsim.client.missing import Handle
+from flowsim.client.options import FlowJob, FlowOptions, JobOptions
+from flowsim.client.processing import failed_reason
+from flowsim.client.queue import Queue
 
-H = TypeVar("H", bound=Job | Queue | FlowProducer)
+H = TypeVar("H", bound=Handle)
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Wrapper(Generic[H]):
+class _Wrapper(Handle, Generic[H]):
+    _handle: H
+
     def __init__(self, handle: H) -> None:
-        self._handle = handle
+        self.__dict__["_handle"] = handle
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._handle, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._handle, name, value)  # the worker reads what a processor sets on its job
+
     def __repr__(self) -> str:
         return repr(self._handle)
+
+    @property
+    def _connection(self) -> Connection:
+        return self._handle._connection
 
     async def _call(
         self, method: Callable[Concatenate[H, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        await self._handle._connection.round_trip()
-        return method(self._handle, *args, **kwargs)
+        connection, handle = self._connection, self._handle
+        sent_at = connection.time
+        await connection.round_trip()
+        return connection.as_sent_at(sent_at, lambda: method(handle, *args, **kwargs))
 
 
 def _awaited(
@@ -38,6 +53,16 @@ def _awaited(
     @wraps(method)
     async def call(self: _Wrapper[H], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._call(method, *args, **kwargs)
+
+    return call
+
+
+def _awaited_jobs(
+    method: Callable[Concatenate[H, P], list[Job]],
+) -> Callable[Concatenate[_Wrapper[H], P], Coroutine[Any, Any, list["AsyncJob"]]]:
+    @wraps(method)
+    async def call(self: _Wrapper[H], /, *args: P.args, **kwargs: P.kwargs) -> list[AsyncJob]:
+        return list(map(AsyncJob, await self._call(method, *args, **kwargs)))
 
     return call
 
@@ -62,6 +87,15 @@ class AsyncJob(_Wrapper[Job]):
     def flow_producer(self) -> "AsyncFlowProducer":
         return AsyncFlowProducer(self._handle.flow_producer)
 
+    async def moveToFailed(self, err: Any, token: str, fetchNext: bool = False) -> list[Any]:
+        job, strategy = self._handle, None
+        if job._processing and (ask := job._processing.async_strategy_for(job, err)):
+            job.failedReason = failed_reason(err)
+            strategy = await awaited_strategy(ask, self, err)
+        return await self._call(Job._move_to_failed, err, token, fetchNext, strategy)
+
+    moveToCompleted = _awaited(Job.moveToCompleted)
+    clearLogs = _awaited(Job.clearLogs)
     getState = _awaited(Job.getState)
     isCompleted = _awaited(Job.isCompleted)
     isFailed = _awaited(Job.isFailed)
@@ -91,29 +125,35 @@ class AsyncJob(_Wrapper[Job]):
     removeDeduplicationKey = _awaited(Job.removeDeduplicationKey)
 
 
-class AsyncQueue(_Wrapper[Queue]):
+class AsyncQueue(_Wrapper[Queue[Job]]):
     name: str
     qualifiedName: str
 
     async def add(self, name: str, data: Any = ..., opts: JobOptions | None = None) -> AsyncJob:
         return AsyncJob(await self._call(Queue.add, name, data, opts))
 
-    async def addBulk(self, jobs: list[BulkJob]) -> list[AsyncJob]:
-        return list(map(AsyncJob, await self._call(Queue.addBulk, jobs)))
-
     async def getJob(self, jobId: str) -> AsyncJob | None:
         job = await self._call(Queue.getJob, jobId)
         return None if job is None else AsyncJob(job)
 
-    async def getJobs(
-        self,
-        types: list[JobType] | JobType | None = None,
-        start: int = 0,
-        end: int = -1,
-        asc: bool = False,
-    ) -> list[AsyncJob]:
-        return list(map(AsyncJob, await self._call(Queue.getJobs, types, start, end, asc)))
-
+    addBulk = _awaited_jobs(Queue.addBulk)
+    getJobs = _awaited_jobs(Queue.getJobs)
+    getWaiting = _awaited_jobs(Queue.getWaiting)
+    getPrioritized = _awaited_jobs(Queue.getPrioritized)
+    getDelayed = _awaited_jobs(Queue.getDelayed)
+    getWaitingChildren = _awaited_jobs(Queue.getWaitingChildren)
+    getActive = _awaited_jobs(Queue.getActive)
+    getCompleted = _awaited_jobs(Queue.getCompleted)
+    getFailed = _awaited_jobs(Queue.getFailed)
+    getRanges = _awaited(Queue.getRanges)
+    getDependencies = _awaited(Queue.getDependencies)
+    getMeta = _awaited(Queue.getMeta)
+    addJobLog = _awaited(Queue.addJobLog)
+    updateJobProgress = _awaited(Queue.updateJobProgress)
+    getDebounceJobId = _awaited(Queue.getDeduplicationJobId)
+    removeDebounceKey = _awaited(Queue.removeDeduplicationKey)
+    waitUntilReady = _awaited(Queue.waitUntilReady)
+    close = _awaited(Queue.close)
     getJobState = _awaited(Queue.getJobState)
     getJobCounts = _awaited(Queue.getJobCounts)
     getJobCountByTypes = _awaited(Queue.getJobCountByTypes)
@@ -154,7 +194,7 @@ def _awaitable_node(node: JobNode[Job]) -> JobNode[AsyncJob]:
     return JobNode(AsyncJob(node.job), lambda: list(map(_awaitable_node, node.children)))
 
 
-class AsyncFlowProducer(_Wrapper[FlowProducer]):
+class AsyncFlowProducer(_Wrapper[FlowProducer[Job]]):
     async def add(self, flow: FlowJob, opts: FlowOptions | None = None) -> JobNode[AsyncJob]:
         return _awaitable_node(await self._call(FlowProducer.add, flow, opts))
 
@@ -164,3 +204,6 @@ class AsyncFlowProducer(_Wrapper[FlowProducer]):
     async def getFlow(self, opts: NodeOptions) -> JobNode[AsyncJob] | None:
         node = await self._call(FlowProducer.getFlow, opts)
         return None if node is None else _awaitable_node(node)
+
+    waitUntilReady = _awaited(FlowProducer.waitUntilReady)
+    close = _awaited(FlowProducer.close)

@@ -1,10 +1,13 @@
 """How values and options are written in Redis."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
 import ormsgpack
+
+from flowsim.client.javascript import ORJSON_OPTIONS, stringify, well_formed
 
 Json = dict[str, Any]
 
@@ -17,20 +20,42 @@ POLICIES = {
 _SHORT_NAMES = {**POLICIES, "deduplication": "de", "keepLogs": "kl"}
 _LONG_NAMES = {short: name for name, short in _SHORT_NAMES.items()}
 
-_JSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 
-from_json = orjson.loads
-pack: Callable[[object], bytes] = ormsgpack.packb
+def from_json(text: str | bytes) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:  # it refuses half of a surrogate pair, which JavaScript keeps
+        return json.loads(text)
 
 
 def to_json(value: object) -> str:
-    """Like JSON.stringify, down to NaN becoming null. Raises TypeError where that throws."""
-    return orjson.dumps(value, option=_JSON_OPTIONS).decode()
+    """JSON that keeps Python's numbers as they are. Values for Redis go through `stringify`."""
+    try:
+        return orjson.dumps(value, option=ORJSON_OPTIONS).decode()
+    except TypeError:
+        return stringify(value)
 
 
 def from_lua_json(text: str) -> Any:
-    """With sorted keys, since each engine's cjson writes them in an order of its own."""
-    return orjson.loads(orjson.dumps(orjson.loads(text), option=orjson.OPT_SORT_KEYS))
+    """JSON from cjson, which writes keys in any order and large integers with an exponent."""
+    ordered = orjson.dumps(orjson.loads(text), option=orjson.OPT_SORT_KEYS)
+    return orjson.loads(stringify(orjson.loads(ordered)) if "e+" in text else ordered)
+
+
+def pack(value: object) -> bytes:
+    try:
+        return ormsgpack.packb(value)
+    except TypeError:
+        return ormsgpack.packb(with_valid_text(value))
+
+
+def with_valid_text(value: Any) -> Any:
+    """A copy of options or arguments in which every string is valid Unicode."""
+    if isinstance(value, dict):
+        return {with_valid_text(key): with_valid_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_valid_text(item) for item in value]
+    return well_formed(value) if isinstance(value, str) else value
 
 
 def pairs(reply: list[str] | dict[str, str]) -> dict[str, str]:

@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from flowsim.client.ids import IdSource
+from flowsim.client.javascript import well_formed
 from flowsim.client.scripts import Scripts
-from flowsim.errors import BullMQError
+from flowsim.errors import BullMQError, InputError
 from flowsim.record import EPOCH, RefusalRow
 from flowsim.recording.recorder import Recorder
 from flowsim.store.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
+
+T = TypeVar("T")
 
 DEFAULT_PREFIX = "bull"
 
@@ -18,7 +21,8 @@ _SCRIPTS_PER_PULSE = 1024
 
 
 class Connection:
-    def __init__(self, engine: Engine, scripts: Scripts) -> None:
+    def __init__(self, engine: Engine, scripts: Scripts, seed: int = 0) -> None:
+        self.seed = seed
         self.engine = engine
         self.scripts = scripts
         self.recorder = Recorder(engine)
@@ -30,6 +34,7 @@ class Connection:
         # While scripts run that Node sends as one MULTI, how many had run before it.
         self.transaction_after: int | None = None
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
+        self.unmodelled_call: InputError | None = None  # made by the processor that is running
         self.set_time(0)
 
     def set_time(self, time: int) -> None:
@@ -37,14 +42,13 @@ class Connection:
         self._stamp(time)
         self.engine.set_time(self.epoch_ms)
 
-    def as_sent_at(self, time: int, calls: Callable[[], object]) -> None:
+    def as_sent_at(self, time: int, calls: Callable[[], T]) -> T:
         """Make calls that were held up on the way, and so carry an earlier timestamp."""
         if time == self.time:
-            calls()
-            return
+            return calls()
         self._stamp(time)
         try:
-            calls()
+            return calls()
         finally:
             self._stamp(self.time)
 
@@ -61,6 +65,7 @@ class Connection:
         self.timestamp = str(self.epoch_ms)
 
     def link(self, name: str, prefix: str = DEFAULT_PREFIX) -> "QueueLink":
+        prefix, name = well_formed(prefix), well_formed(name)
         if (prefix, name) not in self.queues:
             self.queues[prefix, name] = QueueLink(self, prefix, name)
         return self.queues[prefix, name]
@@ -77,6 +82,7 @@ class QueueLink:
         self.base = f"{prefix}:{name}:"
         self.trace = connection.recorder.follow(prefix, name)
         self.limits_changed_at = -1
+        self.uses_deduplication = False
         self.on_lock_extended: Callable[[str, int], None] | None = None
         self._calls: dict[tuple[str, str], ScriptCall] = {}
 

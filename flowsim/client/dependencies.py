@@ -6,6 +6,7 @@ child that is there throughout is returned, and the last cursor is 0.
 """
 
 import re
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -15,11 +16,14 @@ from flowsim.client.codec import Json, from_json, pairs
 from flowsim.client.connection import QueueLink
 from flowsim.client.options import Count, PositiveCount
 from flowsim.recording.recorder import IGNORED, PENDING, PROCESSED, Children
+from flowsim.timing.chance import draw
 from flowsim.validation import closed
 
-# With its default settings, Redis returns a hash this small whole, whatever count is asked for.
+# With its default settings, Redis keeps a hash this small in order, and a scan returns it whole.
 _COMPACT_HASH_FIELDS = 512
-_COMPACT_HASH_BYTES = 64
+_COMPACT_BYTES = 64
+_COMPACT_SET_MEMBERS = 128  # from Redis 7.2 on
+_UUID_LENGTH = 36
 
 _MAY_BE_IN = {
     suffix: re.compile(b"[%s]" % bytes(hint for hint in range(8) if hint & bit))
@@ -60,6 +64,11 @@ class Dependencies:
     def failures(self) -> dict[str, str]:
         return self._whole_hash("failed")
 
+    def pending(self) -> list[str]:
+        keys: list[str] = self._command("SMEMBERS", "dependencies")
+        is_compact = len(keys) <= _COMPACT_SET_MEMBERS and all(map(self._is_short, keys))
+        return keys if is_compact else self._shuffled(keys)
+
     def counts(self, opts: DependenciesCountOptions) -> dict[str, int]:
         kinds = [kind for kind, wanted in opts.items() if wanted]
         kinds = kinds or ["processed", "unprocessed", "ignored", "failed"]
@@ -70,7 +79,7 @@ class Dependencies:
         if not opts:
             return {
                 "processed": self.values(),
-                "unprocessed": self._command("SMEMBERS", "dependencies"),
+                "unprocessed": self.pending(),
                 "failed": self._command("ZRANGE", "unsuccessful", 0, -1),
                 "ignored": self.failures(),
             }
@@ -96,25 +105,45 @@ class Dependencies:
         return self._link.command(name, f"{self._id}:{suffix}", *args)
 
     def _whole_hash(self, suffix: str) -> dict[str, str]:
-        """In the order in which the children finished, as Redis returns a small hash."""
+        """In the order in which the children finished if the hash is small, else in no order."""
         fields = pairs(self._command("HGETALL", suffix))
+        if not self._is_compact(fields):
+            return {key: fields[key] for key in self._shuffled(fields)}
         job_at = self._link.connection.recorder.job_at
         ranks = {key: job.finish_rank for key in fields if (job := job_at(key))}
         return {key: fields[key] for key in sorted(fields, key=ranks.__getitem__)}
 
+    def _is_compact(self, fields: dict[str, str]) -> bool:
+        return len(fields) <= _COMPACT_HASH_FIELDS and all(
+            len(value.encode()) <= _COMPACT_BYTES and self._is_short(key)
+            for key, value in fields.items()
+        )
+
+    def _is_short(self, key: str) -> bool:
+        """Whether a job's key is compact in Node, where a generated id is a UUID."""
+        queue, _, job_id = key.rpartition(":")
+        if self._link.connection.ids.has_generated(job_id):
+            return len(queue.encode()) + 1 + _UUID_LENGTH <= _COMPACT_BYTES
+        return len(key.encode()) <= _COMPACT_BYTES
+
+    def _shuffled(self, keys: Iterable[str]) -> list[str]:
+        """The run's seed stands in for the hash seed of a server."""
+        seed = self._link.connection.seed
+        return sorted(keys, key=lambda key: draw(seed, f"hash order\n{key}"))
+
     def _hash_page(self, suffix: str, cursor: int, count: int) -> tuple[dict[str, str], int]:
         size = self._command("HLEN", suffix)
-        if size <= _COMPACT_HASH_FIELDS or (size <= count and not cursor):
+        fits_one_page = size <= count and not cursor
+        if size <= _COMPACT_HASH_FIELDS or fits_one_page:
             whole = self._whole_hash(suffix)
-            sizes = (len(text.encode()) for pair in whole.items() for text in pair)
-            if max(sizes, default=0) <= _COMPACT_HASH_BYTES or (size <= count and not cursor):
+            if fits_one_page or self._is_compact(whole):
                 return whole, 0
         return self._scan("HGET", suffix, cursor, count)
 
     def _set_page(self, cursor: int, count: int) -> tuple[list[str], int]:
         size = self._command("SCARD", "dependencies")
         if not size or (size <= count and not cursor):
-            return self._command("SMEMBERS", "dependencies"), 0
+            return self.pending(), 0
         found, cursor = self._scan("SISMEMBER", "dependencies", cursor, count)
         return list(found), cursor
 
@@ -129,7 +158,7 @@ class Dependencies:
             found |= {
                 k: reply for k, reply in zip(keys, replies, strict=True) if reply not in (None, 0)
             }
-        return found, next(candidates, 0)
+        return {key: found[key] for key in self._shuffled(found)}, next(candidates, 0)
 
 
 def _bounds(page: Page) -> tuple[int, int]:

@@ -1,38 +1,42 @@
 """BullMQ's Job."""
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
+from math import floor
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
-from flowsim.client.codec import Json, from_json, from_lua_json, lengthen, pairs, to_json
-from flowsim.client.connection import Connection, QueueLink
+from flowsim.client.backoff import Strategy
+from flowsim.client.codec import Json
 from flowsim.client.dependencies import (
     Dependencies,
     DependenciesCountOptions,
     DependenciesOptions,
 )
+from flowsim.client.flow_producer import FlowProducer
+from flowsim.client.javascript import stringify
+from flowsim.client.job_fields import ATTRIBUTES, JobFields
+from flowsim.client.missing import EVENTS, NotModelled
 from flowsim.client.options import Count, ParentOptions
-from flowsim.client.refusals import script_refusal
-from flowsim.errors import BullMQError
+from flowsim.client.processing import Fetched, Processing, failed_reason, stack_of
+from flowsim.client.queue import Queue, RemoveOptions
+from flowsim.client.refusals import run_or_raise, script_refusal
+from flowsim.errors import BullMQError, InputError
 from flowsim.markup import clipped, html_block, html_table
 from flowsim.store.base import Argument, Reply
 from flowsim.times import YEAR, Time, milliseconds
-from flowsim.validation import BadValue, checked, closed
-
-if TYPE_CHECKING:
-    from flowsim.client.flow_producer import FlowProducer
-    from flowsim.client.queue import Queue
-
-T = TypeVar("T")
+from flowsim.validation import BadValue, brief, checked, closed
 
 NO_TOKEN = "0"
 
+Timestamp = Annotated[float, Field(allow_inf_nan=False)]
 
-@closed
-class RemoveOptions(TypedDict, total=False):
-    removeChildren: bool
+_AS_JSON_TEXT = ("data", "stacktrace", "returnvalue")
+_AS_JSON = (
+    *("id", "name", "opts", "parent", "parentKey", "progress", "attemptsMade", "attemptsStarted"),
+    *("stalledCounter", "finishedOn", "processedOn", "timestamp", "deduplicationId"),
+)
 
 
 @closed
@@ -52,61 +56,8 @@ class WaitingChildrenOptions(TypedDict, total=False):
     child: ParentOptions
 
 
-class _Field(Generic[T]):
-    """An attribute that is parsed from the job's hash when it is first read."""
-
-    def __init__(self, name: str, parse: Callable[[str], T], default: str | None = None) -> None:
-        self._name, self._parse, self._default = name, parse, default
-
-    def __set_name__(self, owner: type, attribute: str) -> None:
-        self._attribute = attribute
-
-    @overload
-    def __get__(self, job: None, owner: type) -> Self: ...
-    @overload
-    def __get__(self, job: "Job", owner: type) -> T: ...
-    def __get__(self, job: "Job | None", owner: type) -> Any:
-        if job is None:
-            return self
-        text = job._fields.get(self._name, self._default)
-        value = job.__dict__[self._attribute] = None if text is None else self._parse(text)
-        return value
-
-
-class Job:
+class Job(JobFields):
     """A job as it was when it was read. Its methods ask Redis afresh, as in BullMQ."""
-
-    name = _Field("name", str, "")
-    data = _Field[Any]("data", from_json, "{}")
-    opts = _Field("opts", lambda text: lengthen(from_lua_json(text)), "{}")
-    progress = _Field[Any]("progress", from_json, "0")
-    delay = _Field("delay", int, "0")
-    priority = _Field("priority", int, "0")
-    timestamp = _Field("timestamp", int, "0")
-    attemptsMade = _Field("atm", int, "0")
-    attemptsStarted = _Field("ats", int, "0")
-    stalledCounter = _Field("stc", int, "0")
-    stacktrace = _Field[list[str]]("stacktrace", from_json, "[]")
-    returnvalue = _Field[Any]("returnvalue", from_json)
-    failedReason = _Field[str | None]("failedReason", str)
-    deferredFailure = _Field[str | None]("defa", str)
-    processedOn = _Field[int | None]("processedOn", int)
-    finishedOn = _Field[int | None]("finishedOn", int)
-    processedBy = _Field[str | None]("pb", str)
-    parent = _Field[Json | None]("parent", from_lua_json)
-    parentKey = _Field[str | None]("parentKey", str)
-    deduplicationId = _Field[str | None]("deid", str)
-
-    def __init__(self, link: QueueLink, job_id: str, fields: dict[str, str]) -> None:
-        self._link = link
-        self._fields = fields
-        self.id = job_id
-        self.token: str | None = None
-
-    @classmethod
-    def _read(cls, link: QueueLink, job_id: str) -> Self | None:
-        fields = link.command("HGETALL", job_id) if job_id in link.trace.jobs else None
-        return cls(link, job_id, pairs(fields)) if fields else None
 
     def __repr__(self) -> str:
         job_id, name, queue = (clipped(text, 60) for text in (self.id, self.name, self.queueName))
@@ -116,44 +67,30 @@ class Job:
         fields = {"state now": self.getState(), **self.toJSON()}
         return html_block(html_table((), [pair for pair in fields.items() if pair[1] != []]))
 
-    @property
-    def _connection(self) -> Connection:
-        return self._link.connection
-
-    @property
-    def queueName(self) -> str:
-        return self._link.name
-
-    @property
-    def prefix(self) -> str:
-        return self._link.prefix
-
-    @property
-    def queueQualifiedName(self) -> str:
-        return self._link.qualified_name
+    @cached_property
+    def queue(self) -> "Queue[Job]":
+        return Queue(self._link, Job)
 
     @cached_property
-    def queue(self) -> "Queue":
-        from flowsim.client.queue import Queue
-
-        return Queue(self._link)
-
-    @cached_property
-    def flow_producer(self) -> "FlowProducer":
+    def flow_producer(self) -> "FlowProducer[Job]":
         """For a processor that adds jobs to any queue."""
-        from flowsim.client.flow_producer import FlowProducer
-
-        return FlowProducer(self._connection, self.prefix)
-
-    @property
-    def epoch_ms(self) -> int:
-        """The virtual `Date.now()`."""
-        return self._connection.epoch_ms
+        return FlowProducer(self._connection, self.prefix, Job)
 
     def toJSON(self) -> Json:
-        fields = [name for name, value in vars(Job).items() if isinstance(value, _Field)]
-        names = ["id", "queueQualifiedName", *fields]
+        names = ["id", "queueQualifiedName", *ATTRIBUTES]
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def asJSON(self) -> Json:
+        """As `toJSON`, but with the data and the outcome as JSON text."""
+        plain = {name: getattr(self, name) for name in _AS_JSON}
+        texts = {name: stringify(getattr(self, name)) for name in _AS_JSON_TEXT}
+        if self.failedReason is not None:
+            texts["failedReason"] = stringify(self.failedReason)
+        return {name: value for name, value in plain.items() if value is not None} | texts
+
+    @checked
+    def toKey(self, type: str) -> str:
+        return self._link.base + type
 
     # State
 
@@ -162,22 +99,25 @@ class Job:
         return str(self._link.run("getStateV2", [self.id]))
 
     def isCompleted(self) -> bool:
-        return self.getState() == "completed"
+        return self._is_in("ZSCORE", "completed")
 
     def isFailed(self) -> bool:
-        return self.getState() == "failed"
+        return self._is_in("ZSCORE", "failed")
 
     def isDelayed(self) -> bool:
-        return self.getState() == "delayed"
+        return self._is_in("ZSCORE", "delayed")
 
     def isActive(self) -> bool:
-        return self.getState() == "active"
+        return self._is_in("LPOS", "active")
 
     def isWaiting(self) -> bool:
-        return self.getState() == "waiting"
+        return self._is_in("LPOS", "wait")
 
     def isWaitingChildren(self) -> bool:
-        return self.getState() == "waiting-children"
+        return self._is_in("ZSCORE", "waiting-children")
+
+    def _is_in(self, lookup: str, key: str) -> bool:
+        return self._link.command(lookup, key, self.id) is not None
 
     # Children
 
@@ -210,7 +150,7 @@ class Job:
             parent = self.parentKey or "undefined"
             raise script_refusal(code, "removeChildDependency", self.id, parent=parent)
         if code == 0:
-            self.__dict__.update(parent=None, parentKey=None)
+            self.parent = self.parentKey = None
         return bool(code == 0)
 
     # From a processor
@@ -224,21 +164,60 @@ class Job:
         return bool(self._run("moveToWaitingChildren", *args) == 0)
 
     @checked
-    def moveToDelayed(self, timestamp: float, token: str = NO_TOKEN) -> None:
+    def moveToDelayed(self, timestamp: Timestamp, token: str = NO_TOKEN) -> None:
         """Delay the job until `timestamp`, counted like `epoch_ms`. Raise DelayedError next."""
-        delay = max(round(timestamp) - self.epoch_ms, 0)
+        delay = max(floor(timestamp) - self.epoch_ms, 0)
         if delay > 10 * YEAR:
             problem = f"{timestamp} is over ten years ahead. Add to job.epoch_ms, not to real time."
             raise BadValue(("moveToDelayed", "timestamp"), problem)
         args = self._link.base, self.epoch_ms, self.id, token, delay, 1, "", 0, ""
         self._run("moveToDelayed", *args)
-        self.__dict__.update(delay=delay)
+        self.delay = delay
 
     @checked
     def moveToWait(self, token: str = NO_TOKEN) -> int:
         """Put the job back, and return the rate limit's time left. Raise WaitingError next."""
         key = self._link.base + self.id
         return int(self._run("moveJobFromActiveToWait", self.id, token, key))
+
+    @checked
+    def moveToCompleted(self, returnValue: Any, token: str, fetchNext: bool = True) -> list[Any]:
+        """Complete the job. As in Node, a next job that this fetches is left to stall."""
+        calls = self._finisher(fetchNext)
+        self.returnvalue = returnValue
+        fetched = calls.complete(self, token, stringify(returnValue), fetchNext)
+        self.finishedOn = self.epoch_ms
+        self.attemptsMade += 1
+        return self._unclaimed(calls, fetched)
+
+    @checked
+    def moveToFailed(self, err: Any, token: str, fetchNext: bool = False) -> list[Any]:
+        """Fail this attempt, and retry the job if it has attempts left."""
+        return self._move_to_failed(err, token, fetchNext, None)
+
+    def _move_to_failed(
+        self, error: object, token: str, fetch_next: bool, strategy: Strategy | None
+    ) -> list[Any]:
+        if not isinstance(error, BaseException):
+            problem = f"got {brief(error)}; pass an exception, such as ValueError('why')."
+            raise BadValue(("moveToFailed", "err"), problem)
+        calls = self._finisher(fetch_next)
+        self.failedReason = failed_reason(error)
+        fetched = calls.fail(self, token, error, stack_of(error), fetch_next, strategy)
+        return self._unclaimed(calls, fetched)
+
+    def _finisher(self, fetch_next: bool) -> "Processing[Job]":
+        if self._processing is None and fetch_next:
+            raise InputError("only a worker's job can fetch the next one. Pass fetchNext=False.")
+        return self._processing or Processing(self._link, Job, "", {}, 0)
+
+    def _unclaimed(self, calls: "Processing[Job]", fetched: "Fetched[Job] | None") -> list[Any]:
+        """Node's reply about the next job, which no worker knows that it has."""
+        job = fetched[0] if fetched else None
+        if job is None:
+            return []
+        calls.on_unclaimed(job)
+        return [job.asJSON(), job.id, 0, 0]
 
     @checked
     def extendLock(self, token: str, duration: Time) -> int:
@@ -248,16 +227,26 @@ class Job:
         return int(extended)
 
     def updateData(self, data: Any) -> None:
-        self.__dict__.update(data=data)
-        self._run("updateData", to_json(data))
+        self.data = data
+        self._run("updateData", stringify(data))
 
     def updateProgress(self, progress: Any) -> None:
-        self.__dict__.update(progress=progress)
-        self._run("updateProgress", self.id, to_json(progress))
+        self.progress = progress
+        self.queue.updateJobProgress(self.id, progress)
 
     @checked
     def log(self, logRow: str) -> int:
-        return int(self._run("addLog", self.id, logRow, self.opts.get("keepLogs") or ""))
+        return self.queue.addJobLog(self.id, logRow, self.opts.get("keepLogs"))
+
+    @checked
+    def clearLogs(self, keepLogs: Count | None = None) -> None:
+        if keepLogs:
+            self._link.command("LTRIM", f"{self.id}:logs", -keepLogs, -1)
+        else:
+            self._link.command("DEL", f"{self.id}:logs")
+
+    waitUntilFinished = NotModelled(EVENTS)
+    discard = NotModelled("BullMQ 6 has removed it in favour of UnrecoverableError")
 
     # From an operator
 
@@ -280,28 +269,28 @@ class Job:
         push = "RPUSH" if self.opts.get("lifo") else "LPUSH"
         field = "failedReason" if state == "failed" else "returnvalue"
         self._run("reprocessJob", self.id, push, field, state, int(made), int(started), state=state)
-        self.__dict__.update(failedReason=None, finishedOn=None, processedOn=None, returnvalue=None)
+        self.failedReason = self.finishedOn = self.processedOn = self.returnvalue = None
         if made:
-            self.__dict__.update(attemptsMade=0)
+            self.attemptsMade = 0
             self._link.trace.jobs[self.id].attempts_made = 0
         if started:
-            self.__dict__.update(attemptsStarted=0)
+            self.attemptsStarted = 0
 
     def promote(self) -> None:
         self._run("promote", self._link.base, self.id, state="delayed")
-        self.__dict__.update(delay=0)
+        self.delay = 0
 
     @checked
     def changeDelay(self, delay: Time) -> None:
         key = self._link.base + self.id
         self._run("changeDelay", str(delay), self.epoch_ms, self.id, key, state="delayed")
-        self.__dict__.update(delay=delay)
+        self.delay = milliseconds(delay)
 
     @checked
     def changePriority(self, opts: PriorityOptions) -> None:
         priority, lifo = opts.get("priority", 0), opts.get("lifo", False)
         self._run("changePriority", priority, self._link.base, self.id, int(lifo))
-        self.__dict__.update(priority=priority)
+        self.priority = priority
 
     def removeDeduplicationKey(self) -> bool:
         if not self.deduplicationId:
@@ -310,7 +299,4 @@ class Job:
 
     def _run(self, script: str, *args: Argument | int, state: str = "active") -> Reply:
         """Run a script on this job. `state` is the one that the script expects it in."""
-        reply = self._link.run(script, args, self.id, state)
-        if type(reply) is int and reply < 0:
-            raise script_refusal(reply, script, self.id, state)
-        return reply
+        return run_or_raise(self._link, script, args, self.id, state)

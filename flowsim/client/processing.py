@@ -1,23 +1,26 @@
 """The script calls with which a worker takes, finishes and retries jobs."""
 
+import traceback
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, Generic
 
-from flowsim.client.backoff import GIVE_UP, backoff_delay
-from flowsim.client.codec import Json, from_json, pack, pairs, to_json
+from flowsim.client.backoff import BUILT_IN, GIVE_UP, Strategy, backoff_delay, is_async
+from flowsim.client.codec import Json, from_lua_json, pack, pairs
 from flowsim.client.connection import QueueLink
-from flowsim.client.job import Job
-from flowsim.client.refusals import PENDING_CHILDREN, script_refusal
+from flowsim.client.javascript import stringify, well_formed
+from flowsim.client.job_fields import J
+from flowsim.client.refusals import PENDING_CHILDREN, run_or_raise, script_refusal
 from flowsim.record import EPOCH, BlockRow
 from flowsim.store.base import Argument, Reply
+from flowsim.timing.chance import draw_for_start
 
 _MOST_CACHED_OPTIONS = 4096
 _MOST_STACKS = 100  # Node rewrites them all at each failure, which endless retries make slow
 
 
 # The next job, how long the rate limit lasts, and the virtual time of the next delayed job.
-Fetched = tuple[Job | None, int, int]
+Fetched = tuple[J | None, int, int]
 
 
 def is_named(error: BaseException, name: str) -> bool:
@@ -25,10 +28,21 @@ def is_named(error: BaseException, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(error).__mro__)
 
 
+def failed_reason(error: BaseException) -> str:
+    return well_formed(str(error)) or type(error).__name__
+
+
+def stack_of(error: BaseException) -> str:
+    return well_formed("".join(traceback.format_exception(error)))
+
+
 @lru_cache(maxsize=256)
-def _finishing_options(stored: str, state: str) -> tuple[int, Any]:
+def _stored_finishing_options(stored: str, state: str) -> tuple[int, Any]:
+    return _finishing_options(from_lua_json(stored), state)
+
+
+def _finishing_options(opts: Json, state: str) -> tuple[int, Any]:
     """A job's attempts and its retention (hashable, or None if it sets none)."""
-    opts = from_json(stored)
     keep = opts.get("removeOnComplete" if state == "completed" else "removeOnFail")
     if isinstance(keep, bool):
         keep = 0 if keep else -1
@@ -46,50 +60,79 @@ def note_pending_children(link: QueueLink, job_id: str) -> None:
     recorder.blocks.append(BlockRow(link.connection.time, index, pending))
 
 
-class Processing:
-    def __init__(self, link: QueueLink, worker: str, opts: Json, lock_duration: int) -> None:
+class Processing(Generic[J]):
+    def __init__(
+        self, link: QueueLink, job_class: type[J], worker: str, opts: Json, lock_duration: int
+    ) -> None:
+        # Called with a job that a processor's own call has fetched, and that nothing will run.
+        self.on_unclaimed: Callable[[J], None] = lambda job: None
         self._link = link
+        self._job_class = job_class
+        self._strategy: Strategy | None = opts.get("settings", {}).get("backoffStrategy")
         self._connection = link.connection
         self._worker = worker
         self._opts = opts
         self._lock_duration = lock_duration
         self._packed: dict[tuple[Any, ...], bytes] = {}
 
-    def fetch(self, token: str) -> Fetched:
+    def fetch(self, token: str) -> Fetched[J]:
         args = "", self._link.base, self._connection.timestamp, self._options(token)
         return self._fetched(self._link.call("moveToActive", "", args), token)
 
-    def complete(self, job: Job, token: str, value: str, fetch_next: bool) -> Fetched:
+    def complete(self, job: J, token: str, value: str, fetch_next: bool) -> Fetched[J]:
         return self._finish(job, token, "completed", "returnvalue", value, fetch_next, "")
+
+    def async_strategy_for(self, job: J, error: BaseException) -> Callable[..., Any] | None:
+        """The worker's backoff strategy, if it has to be awaited before this failure is sent."""
+        strategy = self._strategy
+        if not callable(strategy) or not is_async(strategy) or not self._may_retry(job, error):
+            return None
+        backoff = job.opts.get("backoff")
+        return strategy if backoff and backoff["type"] not in BUILT_IN else None
 
     def fail(
         self,
-        job: Job,
+        job: J,
         token: str,
         error: BaseException,
-        message: str,
         stack: str,
         fetch_next: bool,
-        draw: Callable[[], float],
-    ) -> Fetched | None:
-        """Fail or retry the job. An immediate retry fetches nothing and returns None."""
-        delay = self._retry_delay(job, error, draw)
+        strategy: Strategy | None = None,
+    ) -> Fetched[J] | None:
+        """Fail the job with its `failedReason`, or retry it. An immediate retry returns None.
+
+        `strategy` takes the place of the worker's own.
+        """
+        delay: float = GIVE_UP
+        trace, message = self._link.trace.jobs[job.id], job.failedReason or ""
+        if self._may_retry(job, error):
+            jitter = partial(
+                draw_for_start, self._connection.seed, trace.key, trace.starts, "backoff"
+            )
+            delay = backoff_delay(job, error, strategy or self._strategy, jitter)
         limit = job.opts.get("stackTraceLimit", _MOST_STACKS)
-        stacks = [*job.stacktrace, stack][-limit:] if limit else []
-        fields = pack(["failedReason", message, "stacktrace", to_json(stacks)])
+        job.stacktrace = [*job.stacktrace, stack][-limit:] if limit else []
+        fields = pack(["failedReason", message, "stacktrace", stringify(job.stacktrace)])
+        link, now, fetched = self._link, self._connection.timestamp, None
         if delay == GIVE_UP:
-            return self._finish(job, token, "failed", "failedReason", message, fetch_next, fields)
-        trace = self._link.trace.jobs[job.id]
-        trace.reason = message
-        base, now, fetched = self._link.base, self._connection.timestamp, None
-        if delay:
-            rest = fields, int(fetch_next), self._options(token)
-            reply = job._run("moveToDelayed", base, now, job.id, token, delay, 0, *rest)
-            fetched = self._fetched(reply, token)
+            fetched = self._finish(
+                job, token, "failed", "failedReason", message, fetch_next, fields
+            )
+            job.finishedOn = job.epoch_ms
         else:
-            push = "RPUSH" if job.opts.get("lifo") else "LPUSH"
-            job._run("retryJob", base, now, push, job.id, token, fields)
-        trace.attempts_made += 1
+            trace.reason = message
+            if delay:
+                rest = int(delay), 0, fields, int(fetch_next), self._options(token)
+                args = link.base, now, job.id, token, *rest
+                fetched = self._fetched(run_or_raise(link, "moveToDelayed", args, job.id), token)
+                job.delay = int(delay)
+            else:
+                push = "RPUSH" if job.opts.get("lifo") else "LPUSH"
+                run_or_raise(
+                    link, "retryJob", (link.base, now, push, job.id, token, fields), job.id
+                )
+            trace.attempts_made += 1
+        job.attemptsMade += 1
         return fetched
 
     def extend_locks(self, ids: Sequence[str], tokens: Sequence[str], duration: int) -> list[str]:
@@ -102,28 +145,28 @@ class Processing:
         args = most, self._link.base, self._connection.timestamp, interval
         self._link.run("moveStalledJobsToWait", args)
 
-    def _retry_delay(self, job: Job, error: BaseException, draw: Callable[[], float]) -> int:
+    def _may_retry(self, job: J, error: BaseException) -> bool:
         most_starts = self._opts.get("maxStartedAttempts")
-        if (
+        return not (
             job.attemptsMade + 1 >= job.opts.get("attempts", 0)
             or is_named(error, "UnrecoverableError")
             or (most_starts and job.attemptsStarted >= most_starts)
-        ):
-            return GIVE_UP
-        custom = self._opts.get("settings", {}).get("backoffStrategy")
-        return backoff_delay(job, error, custom, draw)
+        )
 
     def _finish(
         self,
-        job: Job,
+        job: J,
         token: str,
         state: str,
         field: str,
         value: str,
         fetch_next: bool,
         fields: Argument,
-    ) -> Fetched:
-        attempts, keep = _finishing_options(job._fields.get("opts", "{}"), state)
+    ) -> Fetched[J]:
+        if "opts" in job.__dict__:  # a processor has read them, and Node would see its changes
+            attempts, keep = _finishing_options(job.opts, state)
+        else:
+            attempts, keep = _stored_finishing_options(job._fields.get("opts", "{}"), state)
         opts, base = self._options(token, state, attempts, keep), self._link.base
         now, fetch = self._connection.timestamp, "1" if fetch_next else "0"
         args = job.id, job.id, now, field, value, state, fetch, base, opts, fields
@@ -145,7 +188,7 @@ class Processing:
         key = token, state, attempts, keep, window
         if packed := self._packed.get(key):
             return packed
-        if len(self._packed) > _MOST_CACHED_OPTIONS + 2 * self._opts["concurrency"]:
+        if len(self._packed) > _MOST_CACHED_OPTIONS + 2 * self._opts.get("concurrency", 0):
             self._packed.clear()
         own = self._opts.get("removeOnComplete" if state == "completed" else "removeOnFail")
         packed = self._packed[key] = pack(
@@ -161,7 +204,7 @@ class Processing:
         )
         return packed
 
-    def _fetched(self, reply: Reply, token: str) -> Fetched:
+    def _fetched(self, reply: Reply, token: str) -> Fetched[J]:
         if type(reply) is not list:
             return None, 0, 0
         fields, job_id, limited_for, next_delayed = reply
@@ -169,6 +212,6 @@ class Processing:
             now = self._connection.time
             self._connection.recorder.hold(self._link.trace, "rate limit", now, now + limited_for)
             return None, limited_for, next_delayed and next_delayed - EPOCH
-        job = Job(self._link, job_id, pairs(fields))
-        job.token = token
+        job = self._job_class(self._link, job_id, pairs(fields))
+        job.token, job._processing = token, self
         return job, 0, 0

@@ -1,15 +1,18 @@
 """BullMQ's Queue."""
 
 import sys
-from typing import Any, Literal, get_args
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
 from flowsim.client.adding import AddCall, Entry, send
-from flowsim.client.codec import Json
 from flowsim.client.connection import QueueLink
 from flowsim.client.flow_producer import job_as_added
-from flowsim.client.job import Job, RemoveOptions
+from flowsim.client.javascript import MAX_SAFE_INTEGER, stringify, well_formed
+from flowsim.client.job_fields import J
+from flowsim.client.missing import CONNECTIONS, EVENTS, METRICS, SCHEDULERS, NotModelled
 from flowsim.client.options import (
     BulkJob,
     Count,
@@ -17,17 +20,20 @@ from flowsim.client.options import (
     JobOptions,
     PositiveCount,
     PositiveTime,
-    State,
 )
+from flowsim.client.queue_getters import JobType, QueueGetters, key_name
+from flowsim.client.refusals import run_or_raise
 from flowsim.client.trees import check_data
 from flowsim.errors import BullMQError
 from flowsim.times import Time, milliseconds
 from flowsim.validation import checked, closed
 
-JobType = Literal[State, "wait", "paused"]
-
 _MOST_CLEANED_AT_ONCE = 10_000
-_MAX_SAFE_INTEGER = 2**53 - 1
+
+
+@closed
+class RemoveOptions(TypedDict, total=False):
+    removeChildren: bool
 
 
 @closed
@@ -46,16 +52,11 @@ class RetryJobsOptions(BatchOptions, total=False):
     timestamp: int
 
 
-def _key_name(job_type: str) -> str:
-    return "wait" if job_type == "waiting" else job_type
-
-
-class Queue:
-    def __init__(self, link: QueueLink, defaults: DefaultJobOptions | None = None) -> None:
-        self._link = link
-        self._connection = link.connection
-        self.name = link.name
-        self.qualifiedName = link.qualified_name
+class Queue(QueueGetters[J]):
+    def __init__(
+        self, link: QueueLink, job_class: type[J], defaults: DefaultJobOptions | None = None
+    ) -> None:
+        super().__init__(link, job_class)
         self.defaultJobOptions = defaults or {}
         if defaults:
             self._connection.recorder.queue_defaults[link.qualified_name] = dict(defaults)
@@ -66,15 +67,15 @@ class Queue:
     # Adding
 
     @checked
-    def add(self, name: str, data: Any = ..., opts: JobOptions | None = None) -> Job:
+    def add(self, name: str, data: Any = ..., opts: JobOptions | None = None) -> J:
         job: BulkJob = {"name": name, "data": {} if data is ... else data, "opts": opts or {}}
         (entry,) = self._send([job])
         entry.raise_if_refused()
-        return job_as_added(entry)
+        return job_as_added(self._job_class, entry)
 
     @checked
-    def addBulk(self, jobs: list[BulkJob]) -> list[Job]:
-        return [job_as_added(entry) for entry in self._send(jobs)]
+    def addBulk(self, jobs: list[BulkJob]) -> list[J]:
+        return [job_as_added(self._job_class, entry) for entry in self._send(jobs)]
 
     def _send(self, jobs: list[BulkJob]) -> list[Entry]:
         entries = []
@@ -85,77 +86,17 @@ class Queue:
         send(entries)
         return entries
 
-    # Reading
+    # Progress and logs
 
     @checked
-    def getJob(self, jobId: str) -> Job | None:
-        return Job._read(self._link, jobId)
+    def updateJobProgress(self, jobId: str, progress: Any) -> None:
+        jobId = well_formed(jobId)
+        run_or_raise(self._link, "updateProgress", (jobId, stringify(progress)), jobId)
 
     @checked
-    def getJobState(self, jobId: str) -> str:
-        return Job(self._link, jobId, {}).getState()
-
-    @checked
-    def getJobs(
-        self,
-        types: list[JobType] | JobType | None = None,
-        start: int = 0,
-        end: int = -1,
-        asc: bool = False,
-    ) -> list[Job]:
-        wanted = [types] if isinstance(types, str) else types or sorted(get_args(State))
-        names = [_key_name(job_type) for job_type in wanted]
-        ranges = self._link.run("getRanges", [start, end, int(asc), *names])
-        ids: list[str] = []
-        for name, found in zip(names, ranges, strict=True):
-            ids += reversed(found) if asc and name in ("wait", "active") else found
-        return [job for each in dict.fromkeys(ids) if (job := Job._read(self._link, each))]
-
-    @checked
-    def getJobCounts(self, *types: JobType) -> dict[str, int]:
-        wanted = list(dict.fromkeys(types)) or sorted(get_args(State))
-        counts = self._link.run("getCounts", [_key_name(job_type) for job_type in wanted])
-        return dict(zip(wanted, counts, strict=True))
-
-    @checked
-    def getJobCountByTypes(self, *types: JobType) -> int:
-        return sum(self.getJobCounts(*types).values())
-
-    def count(self) -> int:
-        return self.getJobCountByTypes("waiting", "delayed", "prioritized", "waiting-children")
-
-    def getWaitingCount(self) -> int:
-        return self.getJobCountByTypes("waiting")
-
-    def getPrioritizedCount(self) -> int:
-        return self.getJobCountByTypes("prioritized")
-
-    def getDelayedCount(self) -> int:
-        return self.getJobCountByTypes("delayed")
-
-    def getWaitingChildrenCount(self) -> int:
-        return self.getJobCountByTypes("waiting-children")
-
-    def getActiveCount(self) -> int:
-        return self.getJobCountByTypes("active")
-
-    def getCompletedCount(self) -> int:
-        return self.getJobCountByTypes("completed")
-
-    def getFailedCount(self) -> int:
-        return self.getJobCountByTypes("failed")
-
-    @checked
-    def getCountsPerPriority(self, priorities: list[Count]) -> dict[str, int]:
-        unique = [str(priority) for priority in dict.fromkeys(priorities)]
-        return dict(zip(unique, self._link.run("getCountsPerPriority", unique), strict=True))
-
-    @checked
-    def getJobLogs(self, jobId: str, start: int = 0, end: int = -1, asc: bool = True) -> Json:
-        key = f"{jobId}:logs"
-        bounds = (start, end) if asc else (-end - 1, -start - 1)
-        logs = self._link.command("LRANGE", key, *bounds)
-        return {"logs": logs if asc else logs[::-1], "count": self._link.command("LLEN", key)}
+    def addJobLog(self, jobId: str, logRow: str, keepLogs: Count | None = None) -> int:
+        args = well_formed(jobId), well_formed(logRow), keepLogs or ""
+        return int(run_or_raise(self._link, "addLog", args, args[0]))
 
     # Pausing and limits
 
@@ -202,7 +143,7 @@ class Queue:
     @checked
     def rateLimit(self, expireTimeMs: PositiveTime) -> None:
         """Hold back workers that have a limiter. From a processor, raise RateLimitError next."""
-        self._link.change_limits("SET", "limiter", _MAX_SAFE_INTEGER, "PX", str(expireTimeMs))
+        self._link.change_limits("SET", "limiter", MAX_SAFE_INTEGER, "PX", str(expireTimeMs))
 
     @checked
     def getRateLimitTtl(self, maxJobs: Count = 0) -> int:
@@ -213,12 +154,16 @@ class Queue:
 
     @checked
     def getDeduplicationJobId(self, id: str) -> str | None:
-        job_id: str | None = self._link.command("GET", f"de:{id}")
+        job_id: str | None = self._link.command("GET", f"de:{well_formed(id)}")
         return job_id
 
     @checked
     def removeDeduplicationKey(self, id: str) -> int:
-        return int(self._link.command("DEL", f"de:{id}"))
+        return int(self._link.command("DEL", f"de:{well_formed(id)}"))
+
+    # The names that these had in BullMQ 5.
+    getDebounceJobId = getDeduplicationJobId
+    removeDebounceKey = removeDeduplicationKey
 
     # Moving and removing
 
@@ -239,22 +184,24 @@ class Queue:
     @checked
     def remove(self, jobId: str, opts: RemoveOptions | None = None) -> int:
         """Returns 0, having removed nothing, if the job or a pending descendant is locked."""
-        children = (opts or {}).get("removeChildren", True)
+        jobId, children = well_formed(jobId), (opts or {}).get("removeChildren", True)
         return int(self._link.run("removeJob", [jobId, int(children), self._link.base], jobId))
 
     @checked
     def drain(self, delayed: bool = False) -> None:
-        self._link.run("drain", [self._link.base, int(delayed)])
+        with self._freeing_parents_ids():
+            self._link.run("drain", [self._link.base, int(delayed)])
 
     @checked
     def clean(self, grace: Time, limit: Count = 0, type: JobType = "completed") -> list[str]:
         batch = min(limit or _MOST_CLEANED_AT_ONCE, _MOST_CLEANED_AT_ONCE)
-        name = _key_name(type)
+        name = key_name(type)
         before = self._connection.epoch_ms - milliseconds(grace)
         removed: list[str] = []
         while not limit or len(removed) < limit:
             args = self._link.base, before, batch, name
-            ids = self._link.run("cleanJobsInSet", args, state=name)
+            with self._freeing_parents_ids():
+                ids = self._link.run("cleanJobsInSet", args, state=name)
             removed += ids
             if len(ids) < batch:
                 break
@@ -265,8 +212,56 @@ class Queue:
         opts = opts or {}
         self.pause()
         args = opts.get("count", 1000), "force" if opts.get("force") else ""
-        while more := self._link.run("obliterate", args):
-            if more < 0:
-                raise BullMQError("Cannot obliterate queue with active jobs")
+        with self._freeing_parents_ids():
+            while more := self._link.run("obliterate", args):
+                if more < 0:
+                    raise BullMQError("Cannot obliterate queue with active jobs")
         self._link.limits_changed()
         self._note_pause(self._connection.time)
+
+    @contextmanager
+    def _freeing_parents_ids(self) -> Iterator[None]:
+        """Free the deduplication id of each parent that is deleted along with its last child.
+
+        Node's scripts do this themselves, and the Python package's do not.
+        """
+        link = self._link
+        if not (self._connection.scripts.stand_in_for_node and link.uses_deduplication):
+            yield
+            return
+        parents = link.command("ZRANGE", "waiting-children", 0, -1)
+        held = [(parent, link.command("HGET", parent, "deid")) for parent in parents]
+        yield
+        for parent, held_id in held:
+            is_gone = held_id is not None and not link.command("EXISTS", parent)
+            if is_gone and link.command("GET", f"de:{held_id}") == parent:
+                link.command("DEL", f"de:{held_id}")
+                link.command("DEL", f"dn:{held_id}")
+
+    # The connection, and what is not modelled
+
+    def waitUntilReady(self) -> None:
+        """The simulated connection is always ready."""
+
+    def close(self) -> None:
+        """There is no connection to close, so the queue stays usable."""
+
+    upsertJobScheduler = NotModelled(SCHEDULERS)
+    getJobScheduler = NotModelled(SCHEDULERS)
+    getJobSchedulers = NotModelled(SCHEDULERS)
+    getJobSchedulersCount = NotModelled(SCHEDULERS)
+    removeJobScheduler = NotModelled(SCHEDULERS)
+    on = NotModelled(EVENTS)
+    once = NotModelled(EVENTS)
+    off = NotModelled(EVENTS)
+    trimEvents = NotModelled(EVENTS)
+    getQueueEvents = NotModelled(EVENTS)
+    getMetrics = NotModelled(METRICS)
+    exportPrometheusMetrics = NotModelled(METRICS)
+    recordJobCountsMetric = NotModelled(METRICS)
+    disconnect = NotModelled(CONNECTIONS)
+    getBackend = NotModelled(CONNECTIONS)
+    getVersion = NotModelled(CONNECTIONS)
+    getWorkers = NotModelled(CONNECTIONS)
+    getWorkersCount = NotModelled(CONNECTIONS)
+    removeOrphanedJobs = NotModelled(CONNECTIONS)

@@ -1,11 +1,14 @@
 """What BullMQ refuses, in its own words: these texts end up in `failedReason`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flowsim.client.codec import POLICIES
+from flowsim.client.connection import QueueLink
+from flowsim.client.javascript import number
 from flowsim.errors import BullMQError, UnrecoverableError
+from flowsim.store.base import Argument, Reply
 
 PRIORITY_LIMIT = 2**21 - 1
 PENDING_CHILDREN = -4
@@ -24,7 +27,7 @@ _MESSAGES = {
         "Cannot complete job {job} because it has at least one failed child. {command}"
     ),
 }
-_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,20}")
 
 
 def script_refusal(
@@ -35,9 +38,20 @@ def script_refusal(
     return UnrecoverableError(message) if code == _FAILED_CHILDREN else BullMQError(message)
 
 
+def run_or_raise(
+    link: QueueLink, script: str, args: Sequence[Argument | int], job: str, state: str = "active"
+) -> Reply:
+    """Run a script on a job that it expects in `state`, and raise if the script refuses."""
+    reply = link.run(script, args, job, state)
+    if type(reply) is int and reply < 0:
+        raise script_refusal(reply, script, job, state)
+    return reply
+
+
 def check_job_id(job_id: str) -> None:
     # Node compares the id with its own parseInt, which rounds numbers past 2**53.
-    if _INTEGER.fullmatch(job_id) and len(job_id) < 22 and f"{float(job_id):.0f}" == job_id:
+    is_integer = _INTEGER.fullmatch(job_id) and number(float(job_id)) == job_id
+    if is_integer or job_id == "NaN":
         raise BullMQError("Custom Id cannot be integers")
     if job_id.count(":") not in (0, 2):
         raise BullMQError("Custom Id cannot contain :")

@@ -14,7 +14,7 @@ from flowsim.store.memory import COMMANDS
 
 RELEASE_PARENT = "releaseParentIfNoPendingDependencies"  # only in newer Node packages
 
-# Each word is a key's name after "prefix:queue:". {base} is that stem alone.
+# Each word is a key's name after "prefix:queue:". {base} is that prefix alone.
 KEYS = {
     "addDelayedJob": "marker meta id delayed completed events",
     "addLog": "{job} {job}:logs",
@@ -30,6 +30,7 @@ KEYS = {
     "getCounts": "{base}",
     "getCountsPerPriority": "wait prioritized",
     "getDependencyCounts": "{job}:processed {job}:dependencies {job}:failed {job}:unsuccessful",
+    "getJobs": "{base}",
     "getRanges": "{base}",
     "getRateLimitTtl": "limiter meta",
     "getStateV2": "completed failed delayed active wait paused waiting-children prioritized",
@@ -60,13 +61,16 @@ KEYS = {
     "updateProgress": "{job} events meta",
 }
 
-# As in the first releases of Node BullMQ 6.
+# As in earlier releases of Node BullMQ 6. The number of keys tells the layouts apart.
 _OLDER_KEYS = {
-    "getCountsPerPriority": "wait paused meta prioritized",
-    "moveToDelayed": (
+    "getCountsPerPriority": ["wait paused meta prioritized"],
+    "moveToDelayed": [
         "marker active prioritized delayed {job} events meta stalled wait limiter paused pc"
-    ),
-    "reprocessJob": "{job} events {state} wait meta paused active marker",
+    ],
+    "reprocessJob": [
+        "{job} events {state} wait meta active marker",
+        "{job} events {state} wait meta paused active marker",
+    ],
 }
 
 # These walk up or down a flow by recursion.
@@ -86,8 +90,9 @@ class Scripts:
     # The Python package's scripts trail Node's, and the client makes up the difference.
     stand_in_for_node: bool
 
-    def mention(self, word: str) -> bool:
-        return word in self.by_name["addStandardJob"][0].source
+    @property
+    def can_reschedule(self) -> bool:
+        return "reschedule" in self.by_name["addStandardJob"][0].source
 
 
 def _collect(
@@ -96,7 +101,7 @@ def _collect(
     """Read the `NAME-KEYCOUNT` files that flowsim calls."""
     found = {}
     for name, newest in KEYS.items():
-        layouts = [newest, _OLDER_KEYS.get(name, newest)]
+        layouts = [newest, *_OLDER_KEYS.get(name, ())]
         paths = {folder / f"{name}-{len(keys.split())}{ending}": keys for keys in layouts}
         path = next(filter(Path.is_file, paths), None)
         if path is None:

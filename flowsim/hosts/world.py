@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from flowsim.client.codec import Json
 from flowsim.client.connection import Connection, QueueLink
 from flowsim.client.job import Job
-from flowsim.errors import InputError
+from flowsim.client.job_fields import read_job
+from flowsim.errors import BullMQError, InputError
 from flowsim.hosts.model.attempt import Work
 from flowsim.hosts.model.marker import Marker
 from flowsim.hosts.model.stalls import StallWatch
@@ -26,7 +27,7 @@ from flowsim.times import LONGEST
 from flowsim.timing.clock import Clock
 from flowsim.timing.event_loop import Owner, VirtualLoop
 from flowsim.timing.guard import Guard
-from flowsim.timing.network import Network
+from flowsim.timing.network import GAVE_UP, Network
 from flowsim.timing.triggers import Triggers
 from flowsim.validation import suggest
 
@@ -122,11 +123,25 @@ class World:
         for marker, _ in self._watchers.values():
             marker.interrupt(self.network.reconnects_at)
 
-    def when_reachable(self, action: Callable[[], object], sent_at: int | None = None) -> None:
-        if self.network.is_down:
-            self.clock.at(self.network.reconnects_at, partial(self.when_reachable, action, sent_at))
-        else:
-            self.connection.as_sent_at(self.clock.now if sent_at is None else sent_at, action)
+    def when_reachable(
+        self, action: Callable[[int], object], on_rejection: Callable[[str], object]
+    ) -> None:
+        """Make a Queue's or FlowProducer's call, now or when the outage ends.
+
+        `action` gets the time of sending. If the client gives up first, `on_rejection` gets its
+        error message instead.
+        """
+        network, sent_at = self.network, self.clock.now
+
+        def send() -> None:
+            if not network.is_down:
+                action(sent_at)
+            elif (deadline := network.gives_up_at(sent_at)) <= self.clock.now:
+                on_rejection(GAVE_UP)
+            else:
+                self.clock.at(min(network.reconnects_at, deadline), send)
+
+        send()
 
     def note_fault(self, target: str, fault: str, until: int | None = None) -> None:
         self.faults.append(FaultRow(self.clock.now, target, fault, until))
@@ -150,7 +165,7 @@ class World:
         return found[0]
 
     def read_job(self, job: JobTrace) -> Job | None:
-        return Job._read(self.connection.link(job.queue.name, job.queue.prefix), job.id)
+        return read_job(Job, self.connection.link(job.queue.name, job.queue.prefix), job.id)
 
     def advance(self, horizon: float = inf, done: Callable[[], bool] | None = None) -> bool:
         """Run until nothing more can happen by `horizon`, or the guard stops the run.
@@ -195,9 +210,13 @@ class World:
         return nullcontext() if self.app is None else self.app.running()
 
     async def _round_trip(self) -> None:
-        await asyncio.sleep(self.network.latency / 1000)  # even 0 lets other tasks run
-        while self.network.is_down:
-            await asyncio.sleep((self.network.reconnects_at - self.clock.now) / 1000)
+        network, sent_at = self.network, self.clock.now
+        await asyncio.sleep(network.latency / 1000)  # even 0 lets other tasks run
+        while network.is_down:
+            deadline = network.gives_up_at(sent_at)
+            if deadline <= self.clock.now:
+                raise BullMQError(GAVE_UP)
+            await asyncio.sleep((min(network.reconnects_at, deadline) - self.clock.now) / 1000)
 
     def _time_passed(self, time: int) -> None:
         self.connection.set_time(time)

@@ -12,6 +12,7 @@ from flowsim.client.job import Job
 from flowsim.errors import BullMQError, UnrecoverableError, WaitingChildrenError
 from flowsim.globs import glob, is_glob
 from flowsim.hosts.model.attempt import Attempt, Work
+from flowsim.hosts.world import World
 from flowsim.recording.recorder import JobTrace
 from flowsim.scenario.calls import record_call
 from flowsim.scenario.copies import expand
@@ -41,7 +42,7 @@ class Behaviors:
                 self._exact.setdefault(patterns, position)
         self._shapes = sorted({tuple(part is not None for part in key) for key in self._exact})
 
-    def work(self, processor: Work | None) -> Work:
+    def work(self, world: World, processor: Work | None) -> Work:
         """What a worker does with a job. A processor takes the place of `returns`."""
         otherwise = processor or Attempt.complete
         if not self._behaviors:
@@ -52,7 +53,7 @@ class Behaviors:
             if behavior is None:
                 otherwise(attempt)
             else:
-                _follow(self._play(attempt, behavior, processor), attempt)
+                _follow(self._play(world, attempt, behavior, processor), attempt)
 
         return start
 
@@ -81,19 +82,21 @@ class Behaviors:
                 return self._behaviors[position]
         return self._behaviors[first] if first < len(self._behaviors) else None
 
-    def _play(self, attempt: Attempt, behavior: Json, processor: Work | None) -> Iterator[Any]:
+    def _play(
+        self, world: World, attempt: Attempt, behavior: Json, processor: Work | None
+    ) -> Iterator[Any]:
         """Yields each wait: a duration, or _ROUND_TRIP."""
         job, trace = attempt.job, attempt.lease.job
         for name in behavior.get("calls", ()):
             yield _ROUND_TRIP
-            record_call(attempt.worker.world, job.id, name, getattr(job, name))
+            record_call(world, job.id, name, getattr(job, name))
         if "duration" in behavior:
             yield behavior["duration"]
         if "addChildren" in behavior:
             if (trace.index, trace.lives) not in self._have_added:
                 yield _ROUND_TRIP
                 self._have_added.add((trace.index, trace.lives))
-                self._add_children(job, behavior["addChildren"])
+                self._add_children(world, job, behavior["addChildren"])
             yield _ROUND_TRIP
             try:
                 if job.moveToWaitingChildren(attempt.lease.token):
@@ -109,12 +112,12 @@ class Behaviors:
         else:
             attempt.complete(behavior.get("returns"))
 
-    def _add_children(self, job: Job, templates: list[Json]) -> None:
+    def _add_children(self, world: World, job: Job, templates: list[Json]) -> None:
         parent = {"id": job.id, "queue": job.queueQualifiedName}
         adopted = [
             {**node, "opts": {**node.get("opts", {}), "parent": parent}} for node in templates
         ]
-        add_flows(job._connection, DEFAULT_PREFIX, expand(adopted), {})
+        add_flows(world.connection, DEFAULT_PREFIX, expand(adopted), {})
 
 
 def _follow(waits: Iterator[Any], attempt: Attempt) -> None:

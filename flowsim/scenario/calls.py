@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flowsim.client.codec import Json
+from flowsim.client.codec import Json, with_valid_text
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError
@@ -19,8 +19,8 @@ from flowsim.validation import BadValue, check_arguments, suggest
 def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
     return {
         name: member
-        for name, member in vars(kind).items()
-        if inspect.isfunction(member) and not name.startswith("_")
+        for name, member in inspect.getmembers_static(kind, inspect.isfunction)
+        if not name.startswith("_")
     }
 
 
@@ -70,7 +70,7 @@ def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:
 
 def record_call(world: World, target: str, name: str, call: Callable[[], Any]) -> None:
     try:
-        result = _as_json(call())
+        result = with_valid_text(_as_json(call()))
     except BullMQError as error:
         world.calls.append(CallRow(world.clock.now, target, name, None, str(error)))
     else:

@@ -8,6 +8,8 @@ from typing import Any
 from flowsim.client.adding import add_flows
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.javascript import well_formed
+from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError, InputError
 from flowsim.hosts.model.attempt import Work
@@ -26,7 +28,7 @@ def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Work]
     """Timers for one instant fire in order: flows, workers, actions, then workers' own."""
     world = simulation.world
     for time, flow in timed_flows(scenario["flows"], world.seed):
-        world.clock.at(time, partial(world.when_reachable, partial(_add_flow, world, flow), time))
+        world.clock.at(time, partial(_add_flow, world, flow))
     pools = _stage_workers(world, scenario, processors)
     for action in scenario["actions"]:
         act = partial(_act, simulation, pools, action)
@@ -53,11 +55,24 @@ def timed_flows(flows: list[Json], seed: int) -> Iterator[tuple[int, Json]]:
 
 
 def _add_flow(world: World, flow: Json) -> None:
-    (root,) = add_flows(world.connection, DEFAULT_PREFIX, [flow], flow.get("queuesOptions", {}))
-    try:
-        root.raise_if_refused()
-    except BullMQError as error:
-        world.calls.append(CallRow(world.clock.now, root.id, "add", None, str(error)))
+    connection = world.connection
+
+    def add() -> None:
+        (root,) = add_flows(connection, DEFAULT_PREFIX, [flow], flow.get("queuesOptions", {}))
+        try:
+            root.raise_if_refused()
+        except BullMQError as error:
+            _note_error(world, root.id, "add", str(error))
+
+    target = flow.get("opts", {}).get("jobId") or flow["name"]
+    world.when_reachable(
+        lambda sent_at: connection.as_sent_at(sent_at, add),
+        partial(_note_error, world, target, "add"),
+    )
+
+
+def _note_error(world: World, target: str, call: str, message: str) -> None:
+    world.calls.append(CallRow(world.clock.now, well_formed(target), call, None, message))
 
 
 def _stage_workers(world: World, scenario: Json, processors: Mapping[str, Work]) -> dict[str, Pool]:
@@ -67,7 +82,9 @@ def _stage_workers(world: World, scenario: Json, processors: Mapping[str, Work])
     pools: dict[int, Pool] = {}
     # Named workers are made first, so that no default name takes theirs.
     for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: not pool_name(w[1])):
-        pools[index] = Pool(world, workers, behaviors.work(processors.get(workers["queueName"])))
+        pools[index] = Pool(
+            world, workers, behaviors.work(world, processors.get(workers["queueName"]))
+        )
     for index, workers in enumerate(scenario["workers"]):
         if workers.get("opts", {}).get("autorun", True):
             world.clock.at(workers.get("at", 0), pools[index].start)
@@ -89,8 +106,13 @@ def _act(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> Non
         def call() -> Any:
             return getattr(_target(world, action), name)(*args)
 
+        def send(sent_at: int) -> None:
+            # A job is read first, so the call on it is made only once Redis has answered.
+            made_at = world.clock.now if kind is Job else sent_at
+            world.connection.as_sent_at(made_at, partial(record_call, world, target, name, call))
+
         target = action.get("job") or action["queue"]
-        world.when_reachable(partial(record_call, world, target, name, call))
+        world.when_reachable(send, partial(_note_error, world, target, name))
 
 
 def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> list[Worker]:
@@ -112,7 +134,8 @@ def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) ->
 
 def _target(world: World, action: Json) -> object:
     if "job" not in action:
-        return Queue(world.connection.link(action["queue"], action.get("prefix", DEFAULT_PREFIX)))
+        link = world.connection.link(action["queue"], action.get("prefix", DEFAULT_PREFIX))
+        return Queue(link, Job)
     try:
         job = world.read_job(world.find_job(action["job"], action.get("queue")))
     except InputError as error:  # not added yet, which is a result and not a bad scenario

@@ -83,9 +83,9 @@ class Simulation:
     ) -> None:
         scripts = installed_scripts() if bullmq is None else node_scripts(Path(bullmq))
         store = open_engine(engine) if app is None else _engine_for(app, engine, bullmq)
-        connection = Connection(store, scripts)
+        connection = Connection(store, scripts, seed)
         self.world = World(connection, seed, milliseconds(latency), patience, progress)
-        self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX)
+        self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX, Job)
         if app is not None:
             from flowsim.hosts.python.application import Application
 
@@ -161,10 +161,10 @@ class Simulation:
     @checked
     def queue(
         self, name: QueueName, opts: QueueOptions | None = None, *, prefix: Prefix = DEFAULT_PREFIX
-    ) -> Queue:
+    ) -> Queue[Job]:
         """BullMQ's Queue. As there, its `defaultJobOptions` do not reach the jobs of a flow."""
         link = self.world.connection.link(name, prefix)
-        return Queue(link, (opts or {}).get("defaultJobOptions"))
+        return Queue(link, Job, (opts or {}).get("defaultJobOptions"))
 
     @checked
     def job(self, reference: str, queue: str | None = None) -> Job:

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from flowsim.client.codec import from_lua_json, lengthen, to_json
 from flowsim.client.connection import Connection
+from flowsim.client.javascript import well_formed_json
 from flowsim.hosts.process import Process
 from flowsim.hosts.world import World
 from flowsim.record import ENDED, JobRow, Outcome, Record, WorkerRow
@@ -123,6 +124,7 @@ def _job_rows(connection: Connection) -> list[JobRow]:
         else:
             attempts, deferred = job.attempts_made, None
             reason, value = (job.payload, None) if job.finish == "failed" else (None, job.payload)
+        value = value and well_formed_json(value)
         queue, parent = job.queue, job.parent and job.parent.index
         row = (
             *(job.id, job.name, queue.name, queue.prefix, parent, job.state or "unknown"),

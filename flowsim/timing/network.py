@@ -1,4 +1,4 @@
-"""The way to Redis, which may take time or be cut."""
+"""The connection to Redis: its latency, its outages, and how clients reconnect."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -7,6 +7,12 @@ from math import exp
 from flowsim.timing.clock import Clock, next_tick
 
 _LONGEST_RETRY_GAP = 20_000
+_MOST_RETRIES = 20  # ioredis's maxRetriesPerRequest, which BullMQ lifts only for blocking reads
+
+GAVE_UP = (
+    f"Reached the max retries per request limit (which is {_MOST_RETRIES})."
+    ' Refer to "maxRetriesPerRequest" option for details.'
+)
 
 
 def _retry_gaps() -> Iterator[int]:
@@ -27,6 +33,16 @@ class Network:
     @property
     def is_down(self) -> bool:
         return self._clock.now < self.reconnects_at
+
+    def gives_up_at(self, sent_at: int) -> int:
+        """When a client rejects a call that it queued in the current outage.
+
+        ioredis counts retries for the connection and not for each call, and rejects all queued
+        calls each time that the count runs out.
+        """
+        gaps = list(_retry_gaps())
+        first = self._cut_at + sum(gaps) + (_MOST_RETRIES - len(gaps)) * _LONGEST_RETRY_GAP
+        return next_tick(first, (_MOST_RETRIES + 1) * _LONGEST_RETRY_GAP, sent_at + 1)
 
     def cut(self, duration: int) -> None:
         """Clients are back at their first retry after the outage, and resend what they queued."""

@@ -2,21 +2,23 @@
 
 import inspect
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from flowsim.client.awaitable import AsyncJob
+from flowsim.client.backoff import is_async
+from flowsim.client.connection import Connection
+from flowsim.client.javascript import well_formed
 from flowsim.client.job import Job
-from flowsim.errors import InputError
+from flowsim.client.missing import flowsims_own_error
+from flowsim.errors import BullMQError, InputError
 from flowsim.hosts.model.locks import Lease
 from flowsim.timing.chance import draw_for_start, quantile
-from flowsim.timing.clock import Timer
+from flowsim.timing.clock import Clock, Timer
 from flowsim.timing.event_loop import stops_the_run
+from flowsim.timing.network import Network
 from flowsim.validation import brief
-
-if TYPE_CHECKING:
-    from flowsim.hosts.model.worker import WorkerProcess
 
 Processor = (
     Callable[[Job], object]
@@ -24,6 +26,24 @@ Processor = (
     | Callable[[AsyncJob], Awaitable[object]]
     | Callable[[AsyncJob, str], Awaitable[object]]
 )
+OnRejection = Callable[[BullMQError], None]
+
+
+class Runner(Protocol):
+    """What an attempt needs of the worker that runs it."""
+
+    clock: Clock
+    connection: Connection
+    network: Network
+    frozen: bool
+
+    def hold(self, action: Callable[[], None]) -> None: ...
+    def round_trip(
+        self, action: Callable[[], None], on_rejection: OnRejection | None = None
+    ) -> None: ...
+    def spawn(self, attempt: "Attempt", coroutine: Coroutine[Any, Any, None]) -> None: ...
+    def complete(self, attempt: "Attempt", value: object) -> None: ...
+    def fail(self, attempt: "Attempt", error: BaseException, stack: str | None) -> None: ...
 
 
 class Attempt:
@@ -31,34 +51,45 @@ class Attempt:
 
     __slots__ = ("job", "lease", "timer", "worker")
 
-    def __init__(self, worker: "WorkerProcess", job: Job, lease: Lease) -> None:
+    def __init__(self, worker: Runner, job: Job, lease: Lease) -> None:
         self.worker = worker
         self.job = job
         self.lease = lease
         self.timer: Timer | None = None
 
     def draw(self, purpose: str) -> float:
-        """A draw from this start of this job's own stream."""
-        return draw_for_start(self.worker.world.seed, self.lease.job.key, self.lease.start, purpose)
+        """A random number that depends only on the seed, the job, this start and the purpose."""
+        seed = self.worker.connection.seed
+        return draw_for_start(seed, self.lease.job.key, self.lease.start, purpose)
 
     def after(self, duration: Any, then: Callable[["Attempt"], None]) -> None:
-        """Go on after a validated duration."""
+        """Call `then` after a time, or after a draw from a distribution of times."""
         delay = duration if type(duration) is int else quantile(duration, self.draw("duration"))
-        self.timer = self.worker.world.clock.after(delay, lambda: self.resume(then))
+        self.timer = self.worker.clock.after(delay, lambda: self.resume(then))
 
     def after_round_trip(self, then: Callable[["Attempt"], None]) -> None:
-        self.worker.round_trip(partial(self.resume, then))
+        self.worker.round_trip(partial(self.resume, then), self.fail)
 
     def resume(self, work: Callable[["Attempt"], None]) -> None:
         if self.worker.frozen:
             self.worker.hold(partial(self.resume, work))
             return
-        recorder = self.worker.world.connection.recorder
+        recorder = self.worker.connection.recorder
         recorder.generation = self.lease.job.generation + 1
         try:
             work(self)
         finally:
             recorder.generation = 0
+
+    def stop_unless_the_jobs_own(self, error: BaseException | None) -> None:
+        """Raise if users' code met an error that is about flowsim or the test, and not the job."""
+        connection = self.worker.connection
+        fatal: BaseException | None = connection.unmodelled_call
+        connection.unmodelled_call = None
+        if fatal is None and error is not None:
+            fatal = error if stops_the_run(error) else flowsims_own_error(error)
+        if fatal is not None:
+            raise stopping_the_run(fatal, self.worker.clock.now, self.job.id)
 
     def complete(self, value: object = None) -> None:
         self.worker.complete(self, value)
@@ -76,9 +107,9 @@ def stopping_the_run(error: BaseException, time: int, job_id: str) -> BaseExcept
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without the frame that called the processor."""
+    """The traceback, without the frame that called the processor."""
     users_frames = error.__traceback__ and error.__traceback__.tb_next
-    return "".join(traceback.format_exception(None, error, users_frames))
+    return well_formed("".join(traceback.format_exception(None, error, users_frames)))
 
 
 def processor_work(processor: Callable[..., Any]) -> Work:
@@ -86,12 +117,11 @@ def processor_work(processor: Callable[..., Any]) -> Work:
     arity = _arity(processor)
 
     def raised(attempt: Attempt, error: BaseException) -> None:
-        if stops_the_run(error):
-            raise stopping_the_run(error, attempt.worker.world.clock.now, attempt.job.id)
+        attempt.stop_unless_the_jobs_own(error)
         attempt.fail(error, users_traceback(error))
 
     def call(attempt: Attempt) -> None:
-        if attempt.worker.world.network.is_down:  # a plain function cannot wait part way
+        if attempt.worker.network.is_down:  # a plain function cannot wait part way
             return attempt.after_round_trip(call)
         try:
             value = processor(*(attempt.job, attempt.job.token)[:arity])
@@ -100,6 +130,7 @@ def processor_work(processor: Callable[..., Any]) -> Work:
         if inspect.iscoroutine(value):
             value.close()
             raise InputError(f"{brief(processor)} returned a coroutine. Declare it `async def`.")
+        attempt.stop_unless_the_jobs_own(None)
         return attempt.complete(value)
 
     async def call_and_wait(attempt: Attempt) -> None:
@@ -109,14 +140,13 @@ def processor_work(processor: Callable[..., Any]) -> Work:
             raise
         except BaseException as error:
             return raised(attempt, error)
+        attempt.stop_unless_the_jobs_own(None)
         return attempt.complete(value)
 
     def spawn(attempt: Attempt) -> None:
-        generation = attempt.lease.job.generation + 1
-        attempt.worker.world.loop.spawn(call_and_wait(attempt), attempt.worker, generation)
+        attempt.worker.spawn(attempt, call_and_wait(attempt))
 
-    is_async = any(map(inspect.iscoroutinefunction, (processor, type(processor).__call__)))
-    return spawn if is_async else call
+    return spawn if is_async(processor) else call
 
 
 def _arity(processor: Callable[..., Any]) -> int:

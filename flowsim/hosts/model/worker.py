@@ -1,22 +1,26 @@
 """A worker that fetches, runs and finishes jobs as Node BullMQ's does."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from flowsim.client.codec import Json, to_json
+from flowsim.client.awaitable import AsyncJob
+from flowsim.client.backoff import Strategy, awaited_strategy
+from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
-from flowsim.client.processing import Fetched, Processing, is_named
+from flowsim.client.javascript import NotJson, stringify
+from flowsim.client.job import Job
+from flowsim.client.processing import Fetched, Processing, failed_reason, is_named
 from flowsim.errors import BullMQError, RateLimitError, UnrecoverableError
-from flowsim.hosts.model.attempt import Attempt, Work
+from flowsim.hosts.model.attempt import Attempt, OnRejection, Work
 from flowsim.hosts.model.locks import Locks, first_lock_duration
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Wait
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.process import Process
 from flowsim.record import ErrorRow, SignalRow
 from flowsim.timing.clock import Timer, next_tick
-from flowsim.timing.event_loop import stops_the_run
+from flowsim.timing.network import GAVE_UP
 from flowsim.timing.triggers import FINISHING
 
 if TYPE_CHECKING:
@@ -31,8 +35,17 @@ _DEFAULTS = {
     "maxStalledCount": 1,
     "stalledInterval": 30_000,
 }
-_NEVER = 2**63  # what Node expects after a pause has broken off its blocking read
+_NEVER = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
 _MOVED_BY_PROCESSOR = ("DelayedError", "WaitingError", "WaitingChildrenError")
+
+
+def _is_rate_limit(error: BaseException) -> bool:
+    """Node knows this error by its message alone, since API clients use the class name too."""
+    return str(error) == RateLimitError.default_message
+
+
+def _moved_by_processor(error: BaseException) -> str | None:
+    return next((name for name in _MOVED_BY_PROCESSOR if is_named(error, name)), None)
 
 
 class WorkerProcess(Process):
@@ -49,14 +62,16 @@ class WorkerProcess(Process):
         self.alive = True
         self.attempts: dict[Attempt, None] = {}
         self.work = work
-        self._clock = world.clock
+        self.clock = world.clock
+        self.connection = world.connection
         self._marker, self._stalls = world.queue_watchers(self.link)
-        self._calls = Processing(self.link, name, opts, first_lock_duration(opts))
-        self.locks = Locks(self._clock, self._calls, self._stalls, opts)
+        self._calls = Processing(self.link, Job, name, opts, first_lock_duration(opts))
+        self._calls.on_unclaimed = self._leave_to_stall
+        self.locks = Locks(self.clock, self._calls, self._stalls, opts)
         self._checker: Checker | None = None
         self._first_check = 0
-        self._network = world.network
-        self._wake_up: Timer | None = None  # set while the worker is out of touch
+        self.network = world.network
+        self._wake_up: Timer | None = None  # set while the worker is frozen or disconnected
         self._lost_touch_at = self._frozen_until = 0
         self._held: list[Callable[[], None]] = []
         self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
@@ -66,7 +81,7 @@ class WorkerProcess(Process):
         self._drained = False
         self._block_until = 0
         self._limit_until = 0
-        if self._network.is_down:
+        if self.network.is_down:
             self.lose_touch()
 
     # Life cycle
@@ -82,11 +97,11 @@ class WorkerProcess(Process):
         if self.closing or (self.started and not self.paused):
             return
         if not self.started:
-            self.started_at = self._clock.now
+            self.started_at = self.clock.now
         self.started, self.paused = True, False
         if not self.attempts:
-            self.locks.timer_started_at = self._clock.now
-        self._check_stalls_from(self._clock.now)
+            self.locks.timer_started_at = self.clock.now
+        self._check_stalls_from(self.clock.now)
         self._fill_slots()
 
     def pause(self, stay_blocked: bool = False) -> None:
@@ -96,8 +111,8 @@ class WorkerProcess(Process):
             return
         if stay_blocked:
             # Node leaves its blocking read open, and takes one more job if that read ends.
-            timeout = wait.next_poll_when_blocked(self._clock.now)
-            self._clock.at(timeout, lambda: self._time_out(wait))
+            timeout = wait.next_poll_when_blocked(self.clock.now)
+            self.clock.at(timeout, lambda: self._time_out(wait))
         else:
             self._marker.leave(wait)
             self._blocked = None
@@ -107,7 +122,7 @@ class WorkerProcess(Process):
         self.pause()
         self.closing = True
         if self.stopped_at is None or self.attempts:
-            self.stopped_at = self._clock.now
+            self.stopped_at = self.clock.now
         if self._limited is not None:
             self._marker.leave(self._limited)
             self._limited = None
@@ -148,42 +163,58 @@ class WorkerProcess(Process):
     def lose_touch(self) -> None:
         """Send nothing to Redis until the worker is neither frozen nor cut off."""
         if self._wake_up is None:
-            self._lost_touch_at = self._clock.now
+            self._lost_touch_at = self.clock.now
             self._stop_checking_stalls()
             for attempt in self.attempts:
                 self.locks.abandon(attempt.lease)
         else:
             self._wake_up.cancel()
-        until = self._frozen_until if self.frozen else self._network.reconnects_at
-        self._wake_up = self._clock.at(until, self._get_in_touch)
+        until = self._frozen_until if self.frozen else self.network.reconnects_at
+        self._wake_up = self.clock.at(until, self._get_in_touch)
 
     def _get_in_touch(self) -> None:
         self.frozen = False
-        if self._network.is_down:
+        if self.network.is_down:
             self.lose_touch()
         else:
             self._wake_up = None
             self.locks.resume([attempt.lease for attempt in self.attempts], self._lost_touch_at)
             due = next_tick(self._first_check, self.opts["stalledInterval"], self._lost_touch_at)
-            self._check_stalls_from(max(due, self._clock.now))
+            self._check_stalls_from(max(due, self.clock.now))
         held, self._held = self._held, []
         for action in held:
-            self._clock.after(0, partial(self._unless_dead, action))
+            self.clock.after(0, partial(self._unless_dead, action))
         if loop := self.world.loop_in_use:
             loop.release(self)
 
     def hold(self, action: Callable[[], None]) -> None:
         self._held.append(action)
 
-    def round_trip(self, action: Callable[[], None]) -> None:
-        """Make a call. It takes effect when its round trip ends."""
-        self._clock.after(self._network.latency, partial(self._arrive, action, self._clock.now))
+    def round_trip(
+        self, action: Callable[[], None], on_rejection: OnRejection | None = None
+    ) -> None:
+        """Send a call to Redis. It takes effect when its round trip ends.
 
-    def _arrive(self, action: Callable[[], None], sent_at: int) -> None:
-        if self._wake_up is not None:
-            self.hold(partial(self._arrive, action, sent_at))
-        elif self.alive:
-            self.world.connection.as_sent_at(max(sent_at, self._frozen_until), action)
+        If the client gives up on it in a long outage, `on_rejection` gets the error. A call
+        without one is of those that Node sends again.
+        """
+        arrive = partial(self._arrive, action, self.clock.now, on_rejection)
+        self.clock.after(self.network.latency, arrive)
+
+    def _arrive(
+        self, action: Callable[[], None], sent_at: int, on_rejection: OnRejection | None
+    ) -> None:
+        sent_at = max(sent_at, self._frozen_until)
+        if self._wake_up is None:
+            if self.alive:
+                self.connection.as_sent_at(sent_at, action)
+        elif (
+            on_rejection and (end := self.network.gives_up_at(sent_at)) < self.network.reconnects_at
+        ):
+            reject = partial(on_rejection, BullMQError(GAVE_UP))
+            self.clock.at(max(end, self.clock.now), partial(self._unless_dead, reject))
+        else:
+            self.hold(partial(self._arrive, action, sent_at, on_rejection))
 
     def _unless_dead(self, action: Callable[[], None]) -> None:
         if self.alive:
@@ -195,7 +226,7 @@ class WorkerProcess(Process):
         """Node's main loop: fetch until the slots are full or nothing comes, then start."""
         if self._fetching:
             return
-        limited = self._limit_until > self._clock.now
+        limited = self._limit_until > self.clock.now
         idle = self._blocked or self._limited
         if len(self.attempts) < self.concurrency and not (idle or limited or self.paused):
             self._fetching = True
@@ -203,15 +234,15 @@ class WorkerProcess(Process):
             return
         while self._fetched:
             attempt = self._fetched.popleft()
-            attempt.timer = self._clock.after(0, partial(attempt.resume, self._start))
+            attempt.timer = self.clock.after(0, partial(attempt.resume, self._start))
         if limited and not (self._limited or self.closing):
             period = self.opts["maximumRateLimitDelay"]
-            self._limited = Wait(self._clock.now, self._limit_until, period, self._limit_over)
+            self._limited = Wait(self.clock.now, self._limit_until, period, self._limit_over)
             self._marker.sleep_out_limit(self._limited)
 
     def _fetch(self) -> None:
         self._fetching = False
-        now = self._clock.now
+        now = self.clock.now
         if self.paused or self._limit_until > now:
             pass
         elif self._drained and not self._limit_until and not 0 < self._block_until <= now:
@@ -232,10 +263,10 @@ class WorkerProcess(Process):
     def _unblock(self, marker_time: int | None) -> None:
         assert self._blocked is not None
         until, self._blocked = self._blocked.until, None
-        if until <= self._clock.now:
+        if until <= self.clock.now:
             until = 0  # a poll that was left out would have cleared it
         self._block_until = min(marker_time, until or marker_time) if marker_time else 0
-        if self._block_until > self._clock.now:
+        if self._block_until > self.clock.now:
             self._fill_slots()
         else:
             self._fetching = True
@@ -256,9 +287,9 @@ class WorkerProcess(Process):
     def _move_to_active(self) -> None:
         self._receive(self._calls.fetch(f"{self.name}:{next(self.world.token_numbers)}"))
 
-    def _receive(self, fetched: Fetched) -> None:
+    def _receive(self, fetched: Fetched[Job]) -> None:
         job, limited_for, self._block_until = fetched
-        self._limit_until = self._clock.now + limited_for if limited_for > 0 else 0
+        self._limit_until = self.clock.now + limited_for if limited_for > 0 else 0
         self._drained = job is None
         if job is not None:
             lease = self.locks.take(self.link.trace.jobs[job.id], job.token or "")
@@ -266,93 +297,130 @@ class WorkerProcess(Process):
             self.attempts[attempt] = None
             self._fetched.append(attempt)
 
+    def _leave_to_stall(self, job: Job) -> None:
+        self.locks.abandon(self.locks.take(self.link.trace.jobs[job.id], job.token or ""))
+
     # Running
+
+    def spawn(self, attempt: Attempt, coroutine: Coroutine[Any, Any, None]) -> None:
+        self.world.loop.spawn(coroutine, self, attempt.lease.job.generation + 1)
 
     def _start(self, attempt: Attempt) -> None:
         self.world.guard.step(attempt.lease.job)
-        job = attempt.job
-        if deferred_failure := job._fields.get("defa"):
-            self.fail(attempt, UnrecoverableError(deferred_failure), None)
-        elif (most := self.opts.get("maxStartedAttempts")) and job.attemptsStarted > most:
-            self.fail(attempt, UnrecoverableError("job started more than allowable limit"), None)
+        if reason := self._refusal_to_start(attempt.job):
+            self.fail(attempt, UnrecoverableError(reason), None)
         else:
             self.work(attempt)
 
+    def _refusal_to_start(self, job: Job) -> str | None:
+        if deferred_failure := job.deferredFailure:
+            return deferred_failure
+        if (most := self.opts.get("maxStartedAttempts")) and job.attemptsStarted > most:
+            return "job started more than allowable limit"
+        return None
+
     def complete(self, attempt: Attempt, value: object) -> None:
         if self._must_wait_to_finish(attempt):
-            self.round_trip(partial(self._complete, attempt, value))
+            self.round_trip(partial(self._complete, attempt, value), attempt.fail)
         elif self.alive:
             self._complete(attempt, value)
 
     def fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
+        attempt.job.failedReason = failed_reason(error)
+        strategy = self._calls.async_strategy_for(attempt.job, error)
+        if strategy is None or _is_rate_limit(error) or _moved_by_processor(error):
+            self._send_failure(attempt, error, stack, None)
+            return
+
+        async def ask_strategy() -> None:
+            answer = await awaited_strategy(strategy, AsyncJob(attempt.job), error)
+            self._send_failure(attempt, error, stack, answer)
+
+        self.locks.abandon(attempt.lease)  # Node stops renewing a lock when the processor ends
+        self.spawn(attempt, ask_strategy())
+
+    def _send_failure(
+        self, attempt: Attempt, error: BaseException, stack: str | None, strategy: Strategy | None
+    ) -> None:
         if self._must_wait_to_finish(attempt):
-            self.round_trip(partial(self._fail, attempt, error, stack))
+            send = partial(self._fail, attempt, error, stack, strategy)
+            self.round_trip(send, partial(self._let_go, attempt))
         elif self.alive:
-            self._fail(attempt, error, stack)
+            self._fail(attempt, error, stack, strategy)
 
     def _must_wait_to_finish(self, attempt: Attempt) -> bool:
         if (triggers := self.world.triggers).watches_finishing:
             triggers.notice(attempt.lease.job, FINISHING)
             return True
-        return bool(self._network.latency) or self._wake_up is not None
+        return bool(self.network.latency) or self._wake_up is not None
 
     def _complete(self, attempt: Attempt, value: object) -> None:
         lease = attempt.lease
         try:
-            stored = "null" if value is None else to_json(value)
+            stored = "null" if value is None else stringify(value)
             fetched = self._calls.complete(attempt.job, lease.token, stored, self._wants_next())
-        except (BullMQError, TypeError) as error:
+        except (BullMQError, NotJson) as error:
             # Node treats a refused completion like any other error from the processor.
             self.fail(attempt, error, None)
             return
         self.locks.finished(lease)
         self._free_slot(attempt, fetched)
 
-    def _fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
+    def _fail(
+        self, attempt: Attempt, error: BaseException, stack: str | None, strategy: Strategy | None
+    ) -> None:
         job, lease, fetched = attempt.job, attempt.lease, None
-        message = str(error) or type(error).__name__
+        message = failed_reason(error)
         try:
-            if message == RateLimitError.default_message or is_named(error, "RateLimitError"):
+            if _is_rate_limit(error):
                 wait = job.moveToWait(lease.token)
-                now = self._clock.now
+                now = self.clock.now
                 self._limit_until = now + wait if wait else 0
-                self.world.connection.recorder.hold(lease.job.queue, "rate limit", now, now + wait)
+                self.connection.recorder.hold(lease.job.queue, "rate limit", now, now + wait)
                 self.locks.finished(lease)
-            elif signal := next((n for n in _MOVED_BY_PROCESSOR if is_named(error, n)), None):
-                row = SignalRow(self._clock.now, lease.job.index, self.name, signal)
-                self.world.connection.recorder.signals.append(row)
+            elif signal := _moved_by_processor(error):
+                self._note_signal(attempt, signal)
                 self.locks.abandon(lease)
                 fetched = self._calls.fetch(lease.token) if self._wants_next() else None
             else:
                 self._note_error(attempt, message, stack)
+                if is_named(error, "UnrecoverableError") and not self._refusal_to_start(job):
+                    self._note_signal(attempt, "UnrecoverableError")
                 stack = stack or f"{type(error).__name__}: {message}"
-                jitter = partial(attempt.draw, "backoff")
                 fetched = self._calls.fail(
-                    job, lease.token, error, message, stack, self._wants_next(), jitter
+                    job, lease.token, error, stack, self._wants_next(), strategy
                 )
                 self.locks.finished(lease)
         except Exception as refusal:
-            if stops_the_run(refusal):
-                raise
+            attempt.stop_unless_the_jobs_own(refusal)
             # Node emits an error and lets go of the job, which stalls if it is still active.
-            if str(refusal) != message:
-                self._note_error(attempt, str(refusal), None)
+            if failed_reason(refusal) != message:
+                self._note_error(attempt, failed_reason(refusal), None)
             self.locks.abandon(lease)
         self._free_slot(attempt, fetched)
+
+    def _let_go(self, attempt: Attempt, error: BaseException) -> None:
+        """The failure never reached Redis, so the job stays active until it stalls."""
+        self._note_error(attempt, str(error), None)
+        self._free_slot(attempt, None)
 
     def _wants_next(self) -> bool:
         slots_in_use = len(self.attempts) + (self._fetching or self._blocked is not None)
         return slots_in_use <= self.concurrency and not self.paused
 
-    def _free_slot(self, attempt: Attempt, fetched: Fetched | None) -> None:
+    def _free_slot(self, attempt: Attempt, fetched: Fetched[Job] | None) -> None:
         del self.attempts[attempt]
         if self.closing:
-            self.stopped_at = self._clock.now
+            self.stopped_at = self.clock.now
         if fetched is not None:
             self._receive(fetched)
         self._fill_slots()
 
+    def _note_signal(self, attempt: Attempt, signal: str) -> None:
+        row = SignalRow(self.clock.now, attempt.lease.job.index, self.name, signal)
+        self.connection.recorder.signals.append(row)
+
     def _note_error(self, attempt: Attempt, message: str, stack: str | None) -> None:
         lease = attempt.lease
-        row = ErrorRow(self._clock.now, lease.job.index, self.name, lease.start, message, stack)
+        row = ErrorRow(self.clock.now, lease.job.index, self.name, lease.start, message, stack)
         self.world.errors.append(row)

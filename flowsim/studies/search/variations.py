@@ -68,7 +68,7 @@ def written_out(scenario: Json) -> Json:
         for node, siblings, parent_key in pending:  # grows as it goes
             base = f"{node.get('prefix', DEFAULT_PREFIX)}:{node['queueName']}:"
             opts = node.get("opts", {})
-            job_id = opts.get("jobId") or ids.next(ids.stem(parent_key, base, node["name"]))
+            job_id = opts.get("jobId") or ids.next(ids.base_id(parent_key, base, node["name"]))
             copy = {key: node[key] for key in node if key not in ("count", "chain", "every", "at")}
             copy |= {"opts": {**opts, "jobId": job_id}, "children": []}
             siblings.append(copy)
