@@ -4,7 +4,6 @@ from hashlib import sha256
 from typing import Any
 
 import orjson
-from pydantic import ValidationError
 
 from flowsim.errors import InputError
 from flowsim.flat import Json, flatten, unflatten
@@ -75,7 +74,9 @@ def decode_file(data: bytes) -> tuple[Record, Json | None]:
         if not has_checksum:
             _check_version_1(record, scenario)
         return record, scenario
-    except (orjson.JSONDecodeError, ValidationError, LookupError, TypeError) as error:
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError) as error:
         detail = str(error).partition("\n")[0]
         raise InputError(f"this saved result is damaged ({detail}). Save it again.") from None
 
