@@ -31,6 +31,9 @@ class _Wrapper(Handle, Generic[H]):
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._handle, name, value)  # the worker reads what a processor sets on its job
 
+    def __dir__(self) -> list[str]:
+        return dir(self._handle)
+
     def __repr__(self) -> str:
         return repr(self._handle)
 

@@ -91,8 +91,8 @@ class Dependencies:
             values, cursor = self._hash_page("failed", *_bounds(opts["ignored"]))
             found |= {"ignored": values, "nextIgnoredCursor": cursor}
         if "failed" in opts:
-            # Node's fault, kept: the count is used as the last index, so page two is empty,
-            # and the cursor never returns to 0.
+            # This copies a bug in Node's client: the count is used as the last index, so
+            # page two is empty and the cursor never returns to 0.
             cursor, count = _bounds(opts["failed"])
             keys = self._command("ZRANGE", "unsuccessful", cursor, count - 1)
             found |= {"failed": keys, "nextFailedCursor": cursor + count}

@@ -15,7 +15,7 @@ from flowsim.client.dependencies import (
     DependenciesOptions,
 )
 from flowsim.client.flow_producer import FlowProducer
-from flowsim.client.javascript import stringify
+from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import ATTRIBUTES, JobFields
 from flowsim.client.missing import EVENTS, NotModelled
 from flowsim.client.options import Count, ParentOptions
@@ -232,11 +232,12 @@ class Job(JobFields):
 
     def updateProgress(self, progress: Any) -> None:
         self.progress = progress
-        self.queue.updateJobProgress(self.id, progress)
+        self._run("updateProgress", self.id, stringify(progress))
 
     @checked
     def log(self, logRow: str) -> int:
-        return self.queue.addJobLog(self.id, logRow, self.opts.get("keepLogs"))
+        keep = self.opts.get("keepLogs") or ""
+        return int(self._run("addLog", self.id, well_formed(logRow), keep))
 
     @checked
     def clearLogs(self, keepLogs: Count | None = None) -> None:

@@ -11,10 +11,12 @@ from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import J
 from flowsim.client.refusals import PENDING_CHILDREN, run_or_raise, script_refusal
+from flowsim.errors import RateLimitError
 from flowsim.record import EPOCH, BlockRow
 from flowsim.store.base import Argument, Reply
 from flowsim.timing.chance import draw_for_start
 
+_MOVED_BY_PROCESSOR = ("DelayedError", "WaitingError", "WaitingChildrenError")
 _MOST_CACHED_OPTIONS = 4096
 _MOST_STACKS = 100  # Node rewrites them all at each failure, which endless retries make slow
 
@@ -24,8 +26,17 @@ Fetched = tuple[J | None, int, int]
 
 
 def is_named(error: BaseException, name: str) -> bool:
-    """Workers know errors by name, so those of the official Python client work too."""
+    """Node's workers know most errors by name, so the official Python client's work too."""
     return any(kind.__name__ == name for kind in type(error).__mro__)
+
+
+def is_rate_limit(error: BaseException) -> bool:
+    """Node knows this error by its message alone, since API clients use the class name too."""
+    return str(error) == RateLimitError.default_message
+
+
+def moved_by_processor(error: BaseException) -> str | None:
+    return next((name for name in _MOVED_BY_PROCESSOR if is_named(error, name)), None)
 
 
 def failed_reason(error: BaseException) -> str:
@@ -78,6 +89,13 @@ class Processing(Generic[J]):
     def fetch(self, token: str) -> Fetched[J]:
         args = "", self._link.base, self._connection.timestamp, self._options(token)
         return self._fetched(self._link.call("moveToActive", "", args), token)
+
+    def refusal_to_start(self, job: J) -> str | None:
+        if deferred_failure := job.deferredFailure:
+            return deferred_failure
+        if (most := self._opts.get("maxStartedAttempts")) and job.attemptsStarted > most:
+            return "job started more than allowable limit"
+        return None
 
     def complete(self, job: J, token: str, value: str, fetch_next: bool) -> Fetched[J]:
         return self._finish(job, token, "completed", "returnvalue", value, fetch_next, "")

@@ -11,8 +11,15 @@ from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.javascript import NotJson, stringify
 from flowsim.client.job import Job
-from flowsim.client.processing import Fetched, Processing, failed_reason, is_named
-from flowsim.errors import BullMQError, RateLimitError, UnrecoverableError
+from flowsim.client.processing import (
+    Fetched,
+    Processing,
+    failed_reason,
+    is_named,
+    is_rate_limit,
+    moved_by_processor,
+)
+from flowsim.errors import BullMQError, UnrecoverableError
 from flowsim.hosts.model.attempt import Attempt, OnRejection, Work
 from flowsim.hosts.model.locks import Locks, first_lock_duration
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Wait
@@ -36,16 +43,6 @@ _DEFAULTS = {
     "stalledInterval": 30_000,
 }
 _NEVER = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
-_MOVED_BY_PROCESSOR = ("DelayedError", "WaitingError", "WaitingChildrenError")
-
-
-def _is_rate_limit(error: BaseException) -> bool:
-    """Node knows this error by its message alone, since API clients use the class name too."""
-    return str(error) == RateLimitError.default_message
-
-
-def _moved_by_processor(error: BaseException) -> str | None:
-    return next((name for name in _MOVED_BY_PROCESSOR if is_named(error, name)), None)
 
 
 class WorkerProcess(Process):
@@ -195,8 +192,8 @@ class WorkerProcess(Process):
     ) -> None:
         """Send a call to Redis. It takes effect when its round trip ends.
 
-        If the client gives up on it in a long outage, `on_rejection` gets the error. A call
-        without one is of those that Node sends again.
+        If the client gives up on it in a long outage, `on_rejection` gets the error. Without
+        that callback the call waits, as do those that Node sends again after an error.
         """
         arrive = partial(self._arrive, action, self.clock.now, on_rejection)
         self.clock.after(self.network.latency, arrive)
@@ -307,17 +304,10 @@ class WorkerProcess(Process):
 
     def _start(self, attempt: Attempt) -> None:
         self.world.guard.step(attempt.lease.job)
-        if reason := self._refusal_to_start(attempt.job):
+        if reason := self._calls.refusal_to_start(attempt.job):
             self.fail(attempt, UnrecoverableError(reason), None)
         else:
             self.work(attempt)
-
-    def _refusal_to_start(self, job: Job) -> str | None:
-        if deferred_failure := job.deferredFailure:
-            return deferred_failure
-        if (most := self.opts.get("maxStartedAttempts")) and job.attemptsStarted > most:
-            return "job started more than allowable limit"
-        return None
 
     def complete(self, attempt: Attempt, value: object) -> None:
         if self._must_wait_to_finish(attempt):
@@ -328,7 +318,7 @@ class WorkerProcess(Process):
     def fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
         attempt.job.failedReason = failed_reason(error)
         strategy = self._calls.async_strategy_for(attempt.job, error)
-        if strategy is None or _is_rate_limit(error) or _moved_by_processor(error):
+        if strategy is None or is_rate_limit(error) or moved_by_processor(error):
             self._send_failure(attempt, error, stack, None)
             return
 
@@ -372,19 +362,19 @@ class WorkerProcess(Process):
         job, lease, fetched = attempt.job, attempt.lease, None
         message = failed_reason(error)
         try:
-            if _is_rate_limit(error):
+            if is_rate_limit(error):
                 wait = job.moveToWait(lease.token)
                 now = self.clock.now
                 self._limit_until = now + wait if wait else 0
                 self.connection.recorder.hold(lease.job.queue, "rate limit", now, now + wait)
                 self.locks.finished(lease)
-            elif signal := _moved_by_processor(error):
+            elif signal := moved_by_processor(error):
                 self._note_signal(attempt, signal)
                 self.locks.abandon(lease)
                 fetched = self._calls.fetch(lease.token) if self._wants_next() else None
             else:
                 self._note_error(attempt, message, stack)
-                if is_named(error, "UnrecoverableError") and not self._refusal_to_start(job):
+                if is_named(error, "UnrecoverableError") and not self._calls.refusal_to_start(job):
                     self._note_signal(attempt, "UnrecoverableError")
                 stack = stack or f"{type(error).__name__}: {message}"
                 fetched = self._calls.fail(
