@@ -13,6 +13,7 @@ from flowsim.client.missing import Handle
 from flowsim.client.options import FlowJob, FlowOptions, JobOptions
 from flowsim.client.processing import failed_reason
 from flowsim.client.queue import Queue
+from flowsim.errors import BullMQError
 
 H = TypeVar("H", bound=Handle)
 P = ParamSpec("P")
@@ -46,7 +47,14 @@ class _Wrapper(Handle, Generic[H]):
     ) -> T:
         connection, handle = self._connection, self._handle
         sent_at = connection.time
-        await connection.round_trip()
+        worker = handle._processing if isinstance(handle, Job) else None
+        while True:
+            try:
+                await connection.round_trip()
+                break
+            except BullMQError:  # a client with the default settings has given up
+                if not (worker and worker.waits_out_outages):
+                    raise
         return connection.as_sent_at(sent_at, lambda: method(handle, *args, **kwargs))
 
 

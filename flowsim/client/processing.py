@@ -77,6 +77,9 @@ class Processing(Generic[J]):
     ) -> None:
         # Called with a job that a processor's own call has fetched, and that nothing will run.
         self.on_unclaimed: Callable[[J], None] = lambda job: None
+        # With ioredis's `maxRetriesPerRequest: null`, no call is rejected in an outage.
+        retries = (opts.get("connection") or {}).get("maxRetriesPerRequest", 0)
+        self.waits_out_outages = retries is None
         self._link = link
         self._job_class = job_class
         self._strategy: Strategy | None = opts.get("settings", {}).get("backoffStrategy")

@@ -195,6 +195,8 @@ class WorkerProcess(Process):
         If the client gives up on it in a long outage, `on_rejection` gets the error. Without
         that callback the call waits, as do those that Node sends again after an error.
         """
+        if self._calls.waits_out_outages:
+            on_rejection = None
         arrive = partial(self._arrive, action, self.clock.now, on_rejection)
         self.clock.after(self.network.latency, arrive)
 
