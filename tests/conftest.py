@@ -43,10 +43,18 @@ def node_and_redis(npm_bullmq, redis_program):
     require(shutil.which("node"), "node on PATH")
 
 
-@pytest.fixture(scope="session")
-def chromium():
-    require(path := shutil.which("chromium"), "chromium on PATH")
-    return path
+BROWSER_PROGRAMS = {
+    "chromium": ["chromium", "chromedriver"],
+    "firefox": ["firefox-esr", "geckodriver"],
+    "webkit": ["WebKitWebDriver", "Xvfb"],
+}
+
+
+@pytest.fixture(scope="module", params=list(BROWSER_PROGRAMS))
+def browser_name(request):
+    for program in BROWSER_PROGRAMS[request.param]:
+        require(shutil.which(program), f"{program} on PATH")
+    return request.param
 
 
 @pytest.fixture(scope="session")

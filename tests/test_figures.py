@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
-from playwright.sync_api import sync_playwright
 
 import flowsim
 from flowsim.results.folding import fold
@@ -134,50 +133,3 @@ def test_html_reprs_escape(sim, odd):
         assert "<script>" not in shown._repr_html_()
         assert "<b>" not in shown._repr_html_()
     assert len(root._repr_html_()) < 5000
-
-
-@pytest.fixture
-def page(chromium):
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=quiet)
-        page, trouble = browser.new_page(), []
-        page.on(
-            "request", lambda request: request.url.startswith("file:") or trouble.append(request)
-        )
-        for event in ("pageerror", "dialog", "console"):
-            page.on(event, lambda what: trouble.append(what))
-        yield page
-        browser.close()
-    assert trouble == []
-
-
-@pytest.mark.parametrize("in_notebook", [False, True])
-def test_the_report_in_a_browser(odd, page, tmp_path, in_notebook):
-    report = odd.report("<script>$title")
-    report.save(tmp_path / "page.html")
-    (tmp_path / "cell.html").write_text('<meta charset="utf-8">' + report._repr_html_(), "utf-8")
-    page.goto((tmp_path / ("cell.html" if in_notebook else "page.html")).as_uri())
-    view = page.frame_locator("iframe") if in_notebook else page
-
-    assert view.locator("h1").inner_text() == "<script>$title"
-    assert "which has no worker" in view.locator("body").inner_text()
-    assert view.locator("#tree b").all_inner_texts() == ["top", *NAMES]
-    assert view.locator("#tree .state").all_inner_texts() == [
-        "waiting",
-        "failed",
-        *["completed"] * 4,
-    ]
-    view.locator("#slider").fill("2")
-    assert view.locator("#time").inner_text() == "2s"
-    states = ["waiting-children", "failed", "completed", *["active"] * 3]
-    assert view.locator("#tree .state").all_inner_texts() == states
-
-    view.locator("#tree button").nth(1).click()
-    assert REASON in view.locator("#history").inner_text()
-    view.locator("#gantt").get_by_text("销售报告").click()
-    assert view.locator("#history summary").inner_text() == "销售报告 in 销售报告"
-
-
-def test_a_report_is_the_same_each_time(odd):
-    assert odd.report().html == odd.report().html

@@ -68,9 +68,8 @@ class Result:
         self.scenario = scenario
         self._replay = ""  # a command that runs it again
         expect = (scenario or {}).get("expect", {})
-        self.unmet_expectations = [
-            each.message for each in unmet_expectations(expect, self.history)
-        ]
+        self._unmet = unmet_expectations(expect, self.history)
+        self.unmet_expectations = [each.message for each in self._unmet]
 
     @property
     def returned(self) -> Any:
@@ -173,7 +172,7 @@ class Result:
         """One self-contained page, to show in a notebook or to `save`."""
         from flowsim.results.page.report import Report
 
-        return Report(self.history, self._explanation, self.unmet_expectations, title)
+        return Report(self.history, self._explanation, self._unmet, title)
 
     def to_json(self) -> str:
         """One line of JSON, as `flowsim run --json` prints it, without `file`."""

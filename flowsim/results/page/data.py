@@ -1,0 +1,163 @@
+"""The record as the report's viewer reads it. viewer/run.js has the matching types.
+
+Job data, return values and the results of calls are left out.
+"""
+
+import base64
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from flowsim.record import APP, STATES
+from flowsim.results.expectations import Unmet
+from flowsim.results.folding import SETBACKS, kinds, setbacks
+from flowsim.results.history import History
+from flowsim.results.plots.palette import COLOURS, QUIET_FAULTS
+from flowsim.results.why.explanation import Explanation
+from flowsim.selector import Selector
+
+_DROPS = {
+    "duplicate": "a job with that id exists",
+    "deduplicated": "a job with the same deduplication id exists",
+    "other-parent": "the job belongs to another parent",
+    "missing-parent": "its parent does not exist",
+}
+
+
+class _Texts:
+    """Stores each distinct text once. The number 0 stands for no text."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str | None, int] = {None: 0}
+
+    def number(self, text: str | None) -> int:
+        return self.numbers.setdefault(text, len(self.numbers))
+
+    def column(self, texts: Iterable[str | None]) -> list[int]:
+        numbers = self.numbers
+        return [numbers.setdefault(text, len(numbers)) for text in texts]
+
+
+def encode(history: History, explanation: Explanation, unmet: Sequence[Unmet]) -> tuple[str, str]:
+    """The ids and texts as JSON, which `grep` can search, and the tables as compressed JSON."""
+    record, texts = history.record, _Texts()
+    tables = {
+        "outcome": record.outcome,
+        "stopReason": record.stop_reason,
+        "endTime": record.end_time,
+        "states": STATES,
+        "colours": [COLOURS[state] for state in STATES],
+        "setbacks": SETBACKS,
+        "jobs": _jobs(history, texts),
+        "changes": _changes(history, texts),
+        "flows": [(flow.added_at, flow.latency) for flow in history.flows if flow.latency],
+        "notes": list(_notes(history, texts)),
+        "faults": [{**row._asdict(), "quiet": row.fault in QUIET_FAULTS} for row in record.faults],
+        "calls": [
+            {"time": row.time, "target": row.target, "call": row.call, "error": row.error}
+            for row in record.calls
+            if row.target != APP
+        ],
+        "holds": [row._asdict() for row in record.holds],
+        "pending": record.pending,
+        "unmet": [{"sentence": _without_values(each), "jobs": each.jobs} for each in unmet],
+        "findings": [
+            {
+                "sentence": finding.sentence,
+                "remedy": finding.remedy,
+                "isCause": bool(finding.roots),
+                "jobs": [job for job in finding.jobs if isinstance(job, int)],
+                "involved": finding.involved,
+            }
+            for finding in explanation.found
+        ],
+        "path": [step._asdict() for step in explanation.steps],
+    }
+    words = {"ids": [job.id for job in record.jobs], "texts": ["", *list(texts.numbers)[1:]]}
+    packed = base64.b64encode(zlib.compress(_json(tables).encode(), 4)).decode()
+    return _json(words).replace("<", "\\u003c"), packed
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _without_values(unmet: Unmet) -> str:
+    """These two kinds of message quote what a job or a call returned."""
+    if unmet.clause[0] == "jobs" and unmet.clause[2:] == ("returnValue",):
+        return f"{unmet.clause[1]!r} returned another value"
+    if unmet.clause == ("calls",):
+        return f"{unmet.message.partition(' should ')[0]} had another result"
+    return unmet.message
+
+
+def _differences(numbers: Iterable[int]) -> list[int]:
+    """Differences are small, so they compress better than the numbers do."""
+    return [after - before for before, after in pairwise([0, *numbers])]
+
+
+def _jobs(history: History, texts: _Texts) -> dict[str, list[int]]:
+    jobs, depths, job_setbacks = history.jobs, history.forest.depth, setbacks(history.record)
+    # A job in a ring of parents is shown as a root, so its depth says whether it has a parent.
+    parents = (job.parent or 0 if depth else -1 for job, depth in zip(jobs, depths, strict=True))
+    return {
+        "name": texts.column(job.name for job in jobs),
+        "queue": texts.column(job.queue for job in jobs),
+        "prefix": texts.column(job.prefix for job in jobs),
+        "policy": texts.column(job.policy for job in jobs),
+        "parent": _differences(parents),
+        "setbacks": job_setbacks,
+        "kind": kinds(history, job_setbacks),
+    }
+
+
+def _changes(history: History, texts: _Texts) -> dict[str, list[int]]:
+    rows = history.record.transitions
+    codes = {state: code for code, state in enumerate(STATES)}
+    return {
+        "time": _differences(row[0] for row in rows),
+        "job": _differences(row[1] for row in rows),
+        "state": [codes[row[3]] for row in rows],
+        "worker": texts.column(row[4] for row in rows),
+        "reason": texts.column(row[6] for row in rows),
+        "script": texts.column(row[7] for row in rows),
+    }
+
+
+def _notes(history: History, texts: _Texts) -> Iterator[dict[str, Any]]:
+    """What happened to a job without changing its state."""
+    record = history.record
+
+    def note(time: int, job: int, text: str, **more: Any) -> dict[str, Any]:
+        return {"time": time, "job": job, "text": texts.number(text), **more}
+
+    for job, calls in _calls_by_job(history).items():
+        for call in (record.calls[position] for position in calls):
+            text = f"{call.call}() was called on it" + (", and failed:" if call.error else ".")
+            yield note(call.time, job, text, error=texts.number(call.error))
+    for drop in record.drops:
+        text = f"An add of {drop.id} made no job, since {_DROPS[drop.cause]}."
+        for job in sorted({job for job in (drop.existing, drop.parent) if job is not None}):
+            yield note(drop.time, job, text)
+    for signal in record.signals:
+        yield note(signal.time, signal.job, f"The processor raised {signal.signal}.")
+    for block in record.blocks:
+        text = "It could not complete, since these children were pending:"
+        yield note(block.time, block.job, text, jobs=[child for child, _ in block.pending])
+    for error in record.errors:
+        details = {"error": texts.number(error.error), "traceback": texts.number(error.traceback)}
+        yield note(error.time, error.job, f"Worker {error.worker} met an error:", **details)
+
+
+def _calls_by_job(history: History) -> dict[int, list[int]]:
+    """A call's target is a queue's name or a reference to a job."""
+    jobs, found = history.jobs, defaultdict(list)
+    queues, selector = {job.queue for job in jobs}, Selector(jobs)
+    for position, call in enumerate(history.record.calls):
+        meant = selector.positions(call.target)
+        if len(meant) == 1 and (call.target not in queues or jobs[meant[0]].id == call.target):
+            found[meant[0]].append(position)
+    return found

@@ -1,0 +1,221 @@
+// The record of a run, as data.py wrote it, with indexes. A job is its index in the record, and a
+// change (of a job's state) is its index in the timeline.
+import { bisect, find, grouped } from './dom.js';
+
+/**
+ * @typedef {{time: number, target: string, fault: string, until: number?, quiet: boolean}} Fault
+ * @typedef {{time: number, target: string, call: string, error: string?}} Call
+ * @typedef {{queue_key: string, cause: string, start: number, end: number?}} Hold
+ * @typedef {{job: number, phase: string, start: number, end: number}} Step
+ * @typedef {object} Note
+ * @property {number} time
+ * @property {number} job
+ * @property {number} text
+ * @property {number} [error]
+ * @property {number} [traceback]
+ * @property {number[]} [jobs]
+ * @typedef {object} Finding
+ * @property {string} sentence
+ * @property {string} remedy
+ * @property {boolean} isCause
+ * @property {number[]} jobs
+ * @property {number[]} involved
+ * @typedef {object} Tables Texts in `jobs`, `changes` and `notes` are indexes into Run.texts.
+ * @property {string} outcome
+ * @property {string?} stopReason
+ * @property {number} endTime
+ * @property {string[]} states
+ * @property {string[]} colours
+ * @property {Record<string, number>} setbacks
+ * @property {Record<'name'|'queue'|'prefix'|'policy'|'parent'|'setbacks'|'kind', number[]>} jobs
+ * @property {Record<'time'|'job'|'state'|'worker'|'reason'|'script', number[]>} changes
+ * @property {[addedAt: number, latency: number][]} flows
+ * @property {Note[]} notes
+ * @property {Fault[]} faults
+ * @property {Call[]} calls
+ * @property {Hold[]} holds
+ * @property {Record<number, number[]>} pending
+ * @property {{sentence: string, jobs: number[]}[]} unmet
+ * @property {Finding[]} findings
+ * @property {Step[]} path
+ */
+
+// The order is that of STATES in record.py. States from COMPLETED on are ends.
+export const [WAITING_CHILDREN, DELAYED, PRIORITIZED, WAITING, ACTIVE, COMPLETED, FAILED, REMOVED] =
+  Array(8).keys();
+export const NONE = -1;
+
+export async function loadRun() {
+  const binary = atob(find('#tables').textContent ?? '');
+  const bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
+  const body = /** @type {ReadableStream} */ (new Response(bytes).body);
+  const tables = await new Response(body.pipeThrough(new DecompressionStream('deflate'))).json();
+  return new Run(JSON.parse(find('#words').textContent ?? ''), tables);
+}
+
+export class Run {
+  /** @param {{ids: string[], texts: string[]}} words @param {Tables} tables */
+  constructor({ ids, texts }, tables) {
+    this.ids = ids;
+    this.texts = texts;
+    this.tables = tables;
+    this.jobs = tables.jobs;
+    this.changes = tables.changes;
+    this.all = ids.map((_, job) => job);
+    for (const column of [this.jobs.parent, this.changes.time, this.changes.job]) {
+      for (let index = 1; index < column.length; index++) column[index] += column[index - 1];
+    }
+    this.family = grouped(this.all, (job) => this.jobs.parent[job]);
+    this.notes = grouped(tables.notes, (note) => note.job);
+    this.path = grouped(tables.path, (step) => step.job);
+
+    // Each job's changes form a linked list, from `first` through `next` to `last`.
+    this.first = new Int32Array(ids.length).fill(NONE);
+    this.last = new Int32Array(ids.length).fill(NONE);
+    this.next = new Int32Array(this.changes.job.length).fill(NONE);
+    this.changes.job.forEach((job, change) => {
+      if (this.last[job] === NONE) this.first[job] = change;
+      else this.next[this.last[job]] = change;
+      this.last[job] = change;
+    });
+
+    // The time that each job spent active, waiting for a worker, and unfinished.
+    this.ran = new Float64Array(ids.length);
+    this.waited = new Float64Array(ids.length);
+    this.took = new Float64Array(ids.length);
+    /** When each job was last unfinished. */
+    this.endedAt = Float64Array.from(this.all, (job) => this.addedAt(job));
+    // The last state of each job, where one that was removed counts as it had finished.
+    this.ending = new Int8Array(ids.length).fill(NONE);
+    this.changes.state.forEach((state, change) => {
+      const job = this.changes.job[change];
+      if (state !== REMOVED || this.ending[job] < COMPLETED) this.ending[job] = state;
+      if (state >= COMPLETED) return;
+      const length = this.until(change) - this.changes.time[change];
+      if (state === ACTIVE) this.ran[job] += length;
+      if (state === WAITING || state === PRIORITIZED) this.waited[job] += length;
+      this.took[job] += length;
+      this.endedAt[job] = this.until(change);
+    });
+
+    /** For each kind of setback, how many jobs had it in each job's subtree, the job included. */
+    this.setbacksWithin = new Map();
+    const bottomUp = this.subtrees([NONE]).slice(1).reverse();
+    for (const [word, bit] of Object.entries(tables.setbacks)) {
+      const counts = new Int32Array(ids.length);
+      for (const job of bottomUp) {
+        if (this.jobs.setbacks[job] & bit) counts[job]++;
+        if (this.jobs.parent[job] !== NONE) counts[this.jobs.parent[job]] += counts[job];
+      }
+      this.setbacksWithin.set(word, counts);
+    }
+  }
+
+  /** @param {number} job */
+  name(job) {
+    return this.texts[this.jobs.name[job]];
+  }
+
+  /** @param {number} job */
+  queue(job) {
+    return this.texts[this.jobs.queue[job]];
+  }
+
+  /** @param {number} job */
+  queueKey(job) {
+    return `${this.texts[this.jobs.prefix[job]]}:${this.queue(job)}`;
+  }
+
+  /** The queue's name, with its prefix unless that is the default. @param {number} job */
+  queueLabel(job) {
+    return this.queueKey(job).replace(/^bull:/, '');
+  }
+
+  /** The children of a job, or the roots for NONE. @param {number} job */
+  children(job) {
+    return this.family.get(job) ?? [];
+  }
+
+  /** Some jobs and their descendants, each after its parent. @param {number[]} tops */
+  subtrees(tops) {
+    const jobs = [...tops];
+    for (const each of jobs) for (const child of this.children(each)) jobs.push(child);
+    return jobs;
+  }
+
+  /** All jobs of the flow that a job is in. @param {number} job */
+  flowOf(job) {
+    return this.subtrees([this.lineage(job)[0]]);
+  }
+
+  /** The jobs from the root down to this one. @param {number} job */
+  lineage(job) {
+    const jobs = [];
+    for (let each = job; each !== NONE; each = this.jobs.parent[each]) jobs.push(each);
+    return jobs.reverse();
+  }
+
+  /** @param {number} job */
+  changesOf(job) {
+    const changes = [];
+    for (let each = this.first[job]; each !== NONE; each = this.next[each]) changes.push(each);
+    return changes;
+  }
+
+  /** @param {number} job */
+  addedAt(job) {
+    return this.changes.time[this.first[job]] ?? 0;
+  }
+
+  /** When the job left the state that a change put it in. @param {number} change */
+  until(change) {
+    return this.next[change] === NONE ? this.tables.endTime : this.changes.time[this.next[change]];
+  }
+
+  /** The state of a job once `count` changes have happened. @param {number} job */
+  stateAfter(job, count = this.next.length) {
+    if (this.last[job] < count) return this.changes.state[this.last[job]] ?? NONE;
+    let state = NONE;
+    for (let each = this.first[job]; each < count; each = this.next[each]) {
+      state = this.changes.state[each];
+    }
+    return state;
+  }
+
+  /** How many of the jobs are in each state, most first. @param {number[]} jobs */
+  tally(jobs, count = this.next.length) {
+    const counts = this.tables.states.map((_, state) => ({ state, jobs: 0 }));
+    for (const job of jobs) {
+      const state = this.stateAfter(job, count);
+      if (state !== NONE) counts[state].jobs++;
+    }
+    return counts.filter((each) => each.jobs).sort((a, b) => b.jobs - a.jobs);
+  }
+
+  /** The setback that a change shows, if any. @param {number} change */
+  setback(change) {
+    if (this.changes.state[change] === FAILED) return 'failed';
+    if (!this.changes.reason[change]) return undefined;
+    return this.texts[this.changes.reason[change]] === 'stalled' ? 'stalled' : 'retried';
+  }
+
+  /** How many changes happened before a time. @param {number} time */
+  changesBefore(time) {
+    return bisect(this.next.length, (change) => this.changes.time[change] >= time);
+  }
+
+  /** The text that `#job=` takes for a job. @param {number} job */
+  reference(job) {
+    return `${this.queueLabel(job)}:${this.ids[job]}`;
+  }
+
+  /** The jobs that QUEUE:ID, or else a bare ID, means. @param {string} reference */
+  referred(reference) {
+    const candidates = this.all.filter((job) => reference.endsWith(this.ids[job]));
+    const qualified = candidates.filter((job) =>
+      [reference, `bull:${reference}`].includes(`${this.queueKey(job)}:${this.ids[job]}`),
+    );
+    return qualified.length ? qualified : candidates.filter((job) => this.ids[job] === reference);
+  }
+}

@@ -1,0 +1,229 @@
+// A job's story: all that happened to it, in order and in words.
+import { clock, make, someOf } from './dom.js';
+import { actText, jobLink } from './labels.js';
+import { ACTIVE, COMPLETED, DELAYED, FAILED, NONE, REMOVED, WAITING_CHILDREN } from './run.js';
+
+/**
+ * @import { Part } from './dom.js'
+ * @import { Note, Run } from './run.js'
+ */
+
+/**
+ * @typedef {object} Moment
+ * @property {number} time
+ * @property {number} order among the moments of one millisecond
+ * @property {() => Part[]} parts built only if the moment is shown
+ * @property {boolean} [isTrouble]
+ */
+
+/** @type {Record<string, string>} The calls that run each script that a worker does not run. */
+const CALLS = {
+  changeDelay: 'changeDelay()',
+  changePriority: 'changePriority()',
+  cleanJobsInSet: 'clean()',
+  drain: 'drain()',
+  moveJobsToWait: 'retryJobs() or promoteJobs()',
+  obliterate: 'obliterate()',
+  promote: 'promote()',
+  removeChildDependency: 'removeChildDependency()',
+  removeJob: 'remove()',
+  removeUnprocessedChildren: 'removeUnprocessedChildren()',
+  reprocessJob: 'retry()',
+};
+
+/** @param {Run} run @param {number} job */
+export function storyOf(run, job) {
+  return new Story(run, job).moments.sort((a, b) => a.time - b.time || a.order - b.order);
+}
+
+class Story {
+  /** @param {Run} run @param {number} job */
+  constructor(run, job) {
+    this.run = run;
+    this.job = job;
+    /** @type {Moment[]} */
+    this.moments = [];
+    this.attempt = 0;
+    this.notes = new Set(run.notes.get(job));
+    this.holds = run.tables.holds.filter((hold) => hold.queue_key === run.queueKey(job));
+    /** Faults and holds that have been told, since one can span several states. */
+    this.told = new Set();
+    /** @type {Map<number, number>} At each time, the first change that a note could explain. */
+    this.turns = new Map();
+    let previous = NONE;
+    for (const change of run.changesOf(job)) {
+      this.#tellMove(previous, change);
+      if (run.changes.state[change] < COMPLETED) this.#tellStay(change);
+      previous = change;
+    }
+    for (const note of this.notes) {
+      const order = (this.turns.get(note.time) ?? run.next.length) - 0.5;
+      const parts = () => [
+        run.texts[note.text],
+        ...(note.jobs ? [' ', ...this.#links(note.jobs)] : []),
+        ...this.#error(note.error, note),
+      ];
+      this.moments.push({ time: note.time, order, parts });
+    }
+  }
+
+  /** How the job came into a state. @param {number} previous @param {number} change */
+  #tellMove(previous, change) {
+    const { texts, changes, tables } = this.run;
+    const [time, state] = [changes.time[change], changes.state[change]];
+    const before = changes.state[previous];
+    const call = CALLS[texts[changes.script[change]]];
+    if ((before === ACTIVE || call) && !this.turns.has(time)) this.turns.set(time, change);
+    if (previous === NONE || before === REMOVED) {
+      this.attempt = 0;
+      this.#tell(change, () => [previous === NONE ? 'Added.' : 'Added again.']);
+    } else if (before === ACTIVE && state !== REMOVED) {
+      this.#tellEndOfAttempt(previous, change);
+    } else if (call) {
+      const verb = state === REMOVED ? 'Removed' : `Moved to ${tables.states[state]}`;
+      this.#tell(change, () => [make('b', {}, verb), ` by a call of ${call}.`]);
+    } else if (state === REMOVED) {
+      this.#tell(change, () => ['Removed from Redis.']);
+    } else if (state >= COMPLETED) {
+      const heading = make('b', {}, state === FAILED ? 'Failed' : 'Completed');
+      const error = this.#error(changes.reason[change]);
+      this.#tell(change, () => [heading, ' without running.', ...error], state === FAILED);
+    } else if (before >= COMPLETED) {
+      this.#tell(change, () => [`Moved back to ${tables.states[state]}.`]);
+    }
+  }
+
+  /** @param {number} start @param {number} change */
+  #tellEndOfAttempt(start, change) {
+    const { changes, tables } = this.run;
+    const { attempt } = this;
+    const [time, state] = [changes.time[change], changes.state[change]];
+    const setback = this.run.setback(change);
+    const after = ` after ${clock(time - changes.time[start])}`;
+    const heading = (/** @type {string} */ verb) => make('b', {}, `Attempt ${attempt} ${verb}`);
+    if (setback === 'stalled') {
+      const why = ': its lock had expired, so a stalled check took the job back.';
+      this.#tell(change, () => [heading('stalled'), after + why], true);
+    } else if (setback) {
+      // The worker's own note of the same error has the traceback.
+      const reason = changes.reason[change];
+      const note = this.#takeNote(time, reason);
+      const next = setback === 'retried' ? ', and the job will be retried:' : ':';
+      this.#tell(
+        change,
+        () => [heading('failed'), after + next, ...this.#error(reason, note)],
+        true,
+      );
+    } else if (state === COMPLETED) {
+      this.#tell(change, () => [heading('completed'), `${after}.`]);
+    } else {
+      this.#tell(change, () => [
+        heading('ended'),
+        `${after}, in a move to ${tables.states[state]}.`,
+      ]);
+    }
+  }
+
+  /** What the job did while it was in a state, and what hit it. @param {number} change */
+  #tellStay(change) {
+    const { run, job } = this;
+    const [start, end] = [run.changes.time[change], run.until(change)];
+    const state = run.changes.state[change];
+    const lasts = run.next[change] === NONE;
+    const length = clock(end - start);
+    const unended = lasts ? ' It was still so when the run ended.' : '';
+    if (state === ACTIVE) {
+      const text = `Attempt ${++this.attempt} started on ${run.texts[run.changes.worker[change]]}.`;
+      this.#tell(change, () => [text, lasts ? ' It was still active when the run ended.' : '']);
+    } else if (state === WAITING_CHILDREN && lasts) {
+      const pending = run.tables.pending[job] ?? [];
+      const whom = () => (pending.length ? this.#links(pending) : ['no child that is left']);
+      this.#tell(change, () => ['Waited, to the end of the run, for ', ...whom(), '.']);
+    } else if (state === WAITING_CHILDREN) {
+      this.#tell(change, () => {
+        const child = this.#releaser(run.next[change]);
+        const last = child === NONE ? [] : [' The last was ', jobLink(run, child), '.'];
+        return [`Waited ${length} for its children.`, ...last];
+      });
+    } else if (state === DELAYED) {
+      const verb = run.changes.reason[change] ? 'Backed off' : 'Was delayed';
+      this.#tell(change, () => [`${verb} for ${length}.${unended}`]);
+    } else if (end > start || lasts) {
+      const text = `Waited ${length} for a worker of ${run.queueLabel(job)}.`;
+      this.#tell(change, () => [text, lasts ? ' None had taken it when the run ended.' : '']);
+      this.#tellHolds(change, start, lasts ? Infinity : end);
+    }
+    this.#tellFaults(change, start, end);
+  }
+
+  /** @param {number} change @param {number} start @param {number} end */
+  #tellHolds(change, start, end) {
+    for (const hold of this.holds) {
+      if (hold.start >= end || (hold.end ?? Infinity) <= start) continue;
+      const until = hold.end === null ? 'the end' : clock(hold.end);
+      const cause = hold.cause === 'paused' ? 'paused' : 'rate limited';
+      const parts = () => [`The queue was ${cause} until ${until}.`];
+      this.moments.push({ time: Math.max(hold.start, start), order: change, parts });
+    }
+  }
+
+  /** An outage hits a job in any state, and a worker's fault hits the jobs that it is running. */
+  #tellFaults(
+    /** @type {number} */ change,
+    /** @type {number} */ start,
+    /** @type {number} */ end,
+  ) {
+    const { run } = this;
+    const isActive = run.changes.state[change] === ACTIVE;
+    const worker = isActive ? run.texts[run.changes.worker[change]] : undefined;
+    const next = run.next[change];
+    const isLost = isActive && (next === NONE || run.setback(next) === 'stalled');
+    for (const fault of run.tables.faults) {
+      if (this.told.has(fault) || (fault.fault !== 'outage' && fault.target !== worker)) continue;
+      const overlaps = fault.time < end && (fault.until ?? fault.time) > start;
+      if (!overlaps && !(isLost && start <= fault.time && fault.time <= end)) continue;
+      this.told.add(fault);
+      const parts = () => [make(fault.quiet ? 'span' : 'b', {}, `${actText(fault)}.`)];
+      const time = Math.max(fault.time, start);
+      this.moments.push({ time, order: change, parts, isTrouble: !fault.quiet });
+    }
+  }
+
+  /** The child whose end came last before a release. @param {number} release */
+  #releaser(release) {
+    const { changes, jobs } = this.run;
+    for (let change = release; changes.time[change] === changes.time[release]; change--) {
+      const child = changes.job[change];
+      if (jobs.parent[child] === this.job && changes.state[change] >= COMPLETED) return child;
+    }
+    return NONE;
+  }
+
+  /** @param {number} time @param {number} error */
+  #takeNote(time, error) {
+    for (const note of this.notes) {
+      if (note.time === time && note.error === error && this.notes.delete(note)) return note;
+    }
+    return undefined;
+  }
+
+  /** @param {number} change @param {() => Part[]} parts */
+  #tell(change, parts, isTrouble = false) {
+    this.moments.push({ time: this.run.changes.time[change], order: change, parts, isTrouble });
+  }
+
+  /** @param {number[]} jobs */
+  #links(jobs) {
+    return someOf(jobs, (job) => jobLink(this.run, job));
+  }
+
+  /** @param {number | undefined} text @param {Note} [note] */
+  #error(text, note) {
+    const block = (/** @type {number} */ index) => make('pre', {}, this.run.texts[index]);
+    const summary = make('summary', { className: 'quiet' }, 'Traceback');
+    return [
+      ...(text ? [block(text)] : []),
+      ...(note?.traceback ? [make('details', {}, summary, block(note.traceback))] : []),
+    ];
+  }
+}

@@ -1,0 +1,133 @@
+// What the page opens on: the verdict, the findings and the critical path.
+import {
+  capitalised,
+  clock,
+  counted,
+  grouped,
+  linkButton,
+  make,
+  someOf,
+  swatch,
+  thousands,
+} from './dom.js';
+import { actText, jobLink } from './labels.js';
+import { NONE } from './run.js';
+
+/**
+ * @import { Part } from './dom.js'
+ * @import { Finding, Run } from './run.js'
+ * @import { View } from './view.js'
+ */
+
+/** @typedef {(jobs: number[], what: string) => void} Lister Lists these jobs in the timeline. */
+
+/** @param {Run} run @param {Lister} list @param {(state: string) => void} filter */
+export function summaryOf(run, list, filter) {
+  const { outcome, endTime, stopReason, states, colours, unmet, findings } = run.tables;
+  const verdict = `${capitalised(outcome)} at ${clock(endTime)}`;
+  const counts = run.tally(run.all).map(({ state, jobs }) => {
+    const properties = { type: 'button', onclick: () => filter(states[state]) };
+    return make(
+      'button',
+      properties,
+      swatch(colours[state]),
+      `${thousands(jobs)} ${states[state]}`,
+    );
+  });
+  const cards = { first: 6, separator: '' };
+  return [
+    make(
+      'div',
+      { className: 'bar' },
+      make('span', { id: 'verdict', className: outcome }, verdict),
+      ...counts,
+    ),
+    ...(stopReason ? [make('p', {}, stopReason)] : []),
+    ...someOf(
+      unmet,
+      ({ sentence, jobs }) =>
+        card('cause', ['Not as expected', sentence], jobsLine(run, jobs, list)),
+      cards,
+    ),
+    ...someOf(findings, (finding) => findingCard(run, finding, list), cards),
+    ...(run.tables.path.length ? [pathCard(run, list)] : []),
+  ];
+}
+
+/** The faults and calls, each of which moves the cursor to its time. @param {View} view */
+export function actsOf(view) {
+  const { faults, calls } = view.run.tables;
+  if (!view.acts.length) return [];
+  const routine = faults.filter((fault) => fault.quiet).length;
+  const counts = { fault: faults.length - routine, 'worker event': routine, call: calls.length };
+  const heading = Object.entries(counts)
+    .filter(([, count]) => count)
+    .map(([noun, count]) => counted(count, noun));
+  const lines = someOf(
+    view.acts,
+    (act) =>
+      make(
+        'div',
+        {},
+        linkButton(clock(act.time), () => view.goToTime(act.time)),
+        ` ${actText(act)}`,
+      ),
+    { first: 20, separator: '' },
+  );
+  return [make('details', {}, make('summary', {}, heading.join(', ')), ...lines)];
+}
+
+/** Each line is a heading and its text. @param {string} kind @param {Part[][]} lines */
+function card(kind, ...lines) {
+  const paragraphs = lines
+    .filter((line) => line.length > 1)
+    .map(([heading, ...parts]) => make('p', {}, make('b', {}, heading, ': '), ...parts));
+  return make('div', { className: `finding ${kind}` }, ...paragraphs);
+}
+
+/** @param {Run} run @param {number[]} jobs @param {Lister} list */
+function jobsLine(run, jobs, list) {
+  const all = linkButton('list them in the timeline', () => list(jobs, 'jobs of a finding'));
+  return [
+    jobs.length > 1 ? 'Jobs' : 'Job',
+    ...someOf(jobs, (job) => jobLink(run, job), { first: 3 }),
+    ...(jobs.length > 1 ? [' · ', all] : []),
+  ];
+}
+
+/** @param {Run} run @param {number[]} jobs @param {(job: number) => string} [remark] */
+function arrows(run, jobs, remark = () => '') {
+  const show = (/** @type {number} */ job) => make('span', {}, jobLink(run, job), remark(job));
+  return someOf(jobs, show, { first: 3, last: 2, separator: ' → ' });
+}
+
+/** @param {Run} run @param {Finding} finding @param {Lister} list */
+function findingCard(run, { sentence, remedy, isCause, jobs, involved }, list) {
+  const chain = isCause && jobs.length ? run.lineage(jobs[0]) : [];
+  const stateOf = (/** @type {number} */ job) => ` (${run.tables.states[run.stateAfter(job)]})`;
+  return card(
+    isCause ? 'cause' : '',
+    [isCause ? 'Cause' : 'Warning', sentence],
+    ['Remedy', remedy],
+    ['Chain', ...(chain.length > 1 ? arrows(run, chain, stateOf) : [])],
+    jobsLine(run, jobs.length ? jobs : involved, list),
+  );
+}
+
+/** @param {Run} run @param {Lister} list */
+function pathCard(run, list) {
+  const { path } = run.tables;
+  const total = (/** @type {typeof path} */ steps) =>
+    steps.reduce((sum, step) => sum + step.end - step.start, 0);
+  const phases = [...grouped(path, (step) => step.phase)]
+    .sort(([, a], [, b]) => total(b) - total(a))
+    .map(([phase, steps]) => `${clock(total(steps))} ${phase}`);
+  const jobs = [...run.path.keys()];
+  const whose = run.children(NONE).length > 1 ? ' of the last flow' : '';
+  return card('path', [
+    `Critical path${whose}, ${clock(total(path))}`,
+    ...arrows(run, jobs),
+    ' · ',
+    linkButton(phases.join(', '), () => list(jobs, 'jobs on the critical path')),
+  ]);
+}
