@@ -229,6 +229,10 @@ def test_text_that_is_not_valid_unicode_goes_everywhere(engine, tmp_path):
     assert flowsim.load_result(tmp_path / "run.result.json").jobs.return_value[0] == {stored: 1e20}
 
 
+def test_an_option_that_bullmq_only_stores_may_be_a_huge_integer(sim):
+    assert outcome(sim, {"timeout": 10**30}, lambda job: job.opts["timeout"])[3] == 1e30
+
+
 def test_a_circular_value_fails_the_job_as_in_node(sim):
     def process(job):
         job.data["self"] = job.data

@@ -46,7 +46,8 @@ def pack(value: object) -> bytes:
     try:
         return ormsgpack.packb(value)
     except TypeError:
-        return ormsgpack.packb(with_valid_text(value))
+        # The second pass turns an integer over 64 bits into a double, as JavaScript holds it.
+        return ormsgpack.packb(orjson.loads(stringify(with_valid_text(value))))
 
 
 def with_valid_text(value: Any) -> Any:
