@@ -1,6 +1,8 @@
 """What `explain` says, against what each recording's own description says happened."""
 
 import asyncio
+from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -9,6 +11,9 @@ from hypothesis import given, settings
 from strategies import scenarios
 
 import flowsim
+from flowsim.results.history import History
+from flowsim.results.why.critical_path import CriticalPaths
+from flowsim.results.why.explanation import Explanation
 
 WORKERS = [{"queueName": "q"}]
 
@@ -118,6 +123,160 @@ def test_many_jobs_with_one_cause_are_one_finding(sim):
         sim.add_flow(job(f"p{number}", *(job(f"c{number}x{n}") for n in range(30))))
     sim.add_worker("q", process)
     assert sim.run().explain().findings[["jobs", "flows"]].values.tolist() == [[600, 20]]
+
+
+def explained(errors):
+    """The explanation of a flow whose children fail with these errors."""
+    children = [job(f"c{number}") for number in range(len(errors))]
+    behaviors = [{"match": {"name": f"c{n}"}, "fail": error} for n, error in enumerate(errors)]
+    scenario = {"flows": [job("p", *children)], "workers": WORKERS, "behaviors": behaviors}
+    return flowsim.run(scenario).explain()
+
+
+@pytest.mark.parametrize(
+    ("errors", "findings"),
+    [
+        (["HTTP 500", "HTTP 401", "HTTP 429"], 3),
+        (["Request failed with status code 404", "Request failed with status code 503"], 2),
+        (["ffmpeg exited with code 1", "ffmpeg exited with code 137"], 2),
+        (["connect ETIMEDOUT", "connect ECONNREFUSED"], 2),
+        (["no user 500", "no user 401", "no user 7"], 1),
+        (["c0 timed out after 5003ms", "c1 timed out after 5120ms"], 1),
+    ],
+)
+def test_different_errors_are_kept_apart_and_all_are_shown(errors, findings):
+    explanation = explained(errors)
+    assert len(explanation.findings) == findings
+    assert [error for error in errors if error not in repr(explanation)] == []
+
+
+def test_both_ends_of_a_long_error_are_kept():
+    text = repr(explained([f"Request to {'invoices/' * 500} failed with 403: token expired"]))
+    assert "Request to invoices" in text
+    assert "failed with 403: token expired" in text
+    assert len(text) < 1000
+
+
+@pytest.mark.parametrize(
+    ("flow", "behavior", "unfit"),
+    [
+        (job("c"), {}, "DependencyOnFailure"),  # a root has no parent to spare
+        (job("c", removeOnFail=True), {}, "retry"),  # it is gone
+        (job("c", attempts=3), {"unrecoverable": True}, "attempts"),
+        (job("c"), {"unrecoverable": True}, "attempts"),
+        (job("c", attempts=3, backoff=10), {}, "add a backoff"),
+    ],
+)
+def test_no_remedy_that_does_not_fit(flow, behavior, unfit):
+    scenario = {"flows": [flow], "workers": WORKERS, "behaviors": [{"fail": "no", **behavior}]}
+    (remedy,) = flowsim.run(scenario).explain().findings.remedy
+    assert unfit not in remedy
+
+
+def test_a_correct_step_job_has_no_findings(sim):
+    def process(job, token):
+        step = job.data.get("step", 0)
+        job.updateData({"step": step + 1})
+        if job.name == "p" and step == 0:
+            parent = {"id": job.id, "queue": job.queueQualifiedName}
+            job.queue.add("c", {}, {"parent": parent})
+            job.moveToWaitingChildren(token)
+            raise flowsim.WaitingChildrenError
+        if step == 1:
+            job.moveToDelayed(job.epoch_ms + 5, token)
+            raise flowsim.DelayedError
+        if step == 2:
+            job.queue.rateLimit(100)
+            raise flowsim.RateLimitError
+        if step == 3:
+            raise RuntimeError("once")
+
+    sim.add_flow(job("p", attempts=2))
+    sim.add_worker("q", process)
+    assert_finds(sim.run(), [])
+
+
+def test_a_failure_is_told_after_its_id_was_used_again():
+    flows = [job("a", removeOnFail=True), {**job("a"), "name": "second", "at": 100}]
+    behaviors = [{"match": {"name": "a"}, "fail": "first try"}]
+    result = flowsim.run({"flows": flows, "workers": WORKERS, "behaviors": behaviors})
+    assert_finds(result, [("failure", "first try", "used again")])
+
+
+def test_an_option_that_is_newer_than_the_version_is_pointed_out():
+    flow = job("p", job("c", ignoreDependencyOnFailure=True))
+    record = flowsim.run({"flows": [flow], "workers": WORKERS}).record
+    (finding,) = Explanation(History(replace(record, scripts="bullmq 5.1.0 (npm)"))).found
+    assert "which BullMQ 5.1 does not have yet" in finding.message
+    assert finding.remedy == "Upgrade to BullMQ 5.2 or later."
+
+
+@pytest.mark.parametrize(
+    ("worker", "child", "behavior", "expected"),
+    [
+        # 40 flows at once. The slowest two are the last two that the one slot gets to.
+        ({}, {}, {}, ("waiting for a worker", (3800 + 3900) / 2)),
+        ({"concurrency": 40}, {}, {}, ("running", 100)),
+        # The last ten start in the fourth second.
+        (
+            {"concurrency": 40, "limiter": {"max": 10, "duration": 1000}},
+            {},
+            {},
+            ("rate limit", 3000),
+        ),
+        (
+            {"concurrency": 40},
+            {"attempts": 2, "backoff": 700},
+            {"failAttempts": 1},
+            ("backoff", 700),
+        ),
+    ],
+)
+def test_the_bottleneck(worker, child, behavior, expected):
+    scenario = {
+        "flows": [{**job("p", job("c", **child), queue="top"), "count": 40}],
+        "workers": [
+            {"queueName": "q", "opts": worker},
+            {"queueName": "top", "opts": {"concurrency": 40}},
+        ],
+        "behaviors": [{"match": {"name": "c"}, "duration": 100, **behavior}, {"duration": 50}],
+    }
+    explanation = flowsim.run(scenario).explain()
+    assert explanation.bottleneck[:3] == ("q", *expected)
+    assert "Bottleneck: queue 'q'" in repr(explanation)
+
+
+def test_summed_waits_agree_with_the_steps():
+    scenario = {
+        "flows": [{**job("p", job("c")), "count": 30, "every": 130}],
+        "workers": [{"queueName": "q", "opts": {"limiter": {"max": 2, "duration": 500}}}],
+        "behaviors": [{"duration": 70}],
+        "actions": [
+            {"at": 1200, "queue": "q", "call": "pause"},
+            {"at": 2900, "queue": "q", "call": "resume"},
+        ],
+    }
+    history = History(flowsim.run(scenario).record)
+    paths, phases = CriticalPaths(history), set()
+    for flow in history.flows:
+        difference = Counter()
+        for job_index, phase, start, end in paths.back_from(flow.position):
+            difference[job_index, phase] += end - start
+        for job_index, phase, duration in paths.time_spent(flow.position):
+            difference[job_index, phase] -= duration
+            phases.add(phase)
+        assert not any(difference.values())
+    assert phases == {"running", "waiting for a worker", "rate limit", "paused"}
+
+
+def test_the_bottleneck_is_that_of_the_slowest_flows():
+    """In all, the 95 quick flows run for longer than the 5 slow ones."""
+    scenario = {
+        "flows": [{**job("quick"), "count": 95}, {**job("slow", queue="rare"), "count": 5}],
+        "workers": [{"queueName": name, "opts": {"concurrency": 100}} for name in ("q", "rare")],
+        "behaviors": [{"match": {"name": "slow"}, "duration": 200}, {"duration": 100}],
+    }
+    assert flowsim.run(scenario).explain().bottleneck == ("rare", "running", 200, 1, 5)
 
 
 def test_a_long_chain_is_shortened():

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from flowsim.markup import clipped, printable, text_table
+from flowsim.markup import clipped, printable, shortened, text_table
 from flowsim.record import Record, TransitionRow
 from flowsim.results.history import label
 from flowsim.results.why.explanation import Explanation
@@ -12,7 +12,13 @@ _MOST_LINES = 20
 
 def timeline_text(record: Record, rows: Iterable[TransitionRow]) -> str:
     lines = [
-        [str(time), label(record.jobs[job]), state, clipped(worker or ""), clipped(reason or "")]
+        [
+            str(time),
+            label(record.jobs[job]),
+            state,
+            clipped(worker or ""),
+            shortened(reason or "", 100),
+        ]
         for time, job, _, state, worker, _, reason, _ in rows
     ]
     return text_table(["ms", "job", "becomes", "worker", "reason"], lines)

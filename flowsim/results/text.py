@@ -2,18 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 import orjson
 
-from flowsim.markup import clipped, printable
-from flowsim.record import ENDED, CallRow, FaultRow, Record
+from flowsim.markup import clipped, printable, shortened
+from flowsim.record import ENDED, CallRow, FaultRow, JobRow, Record
+from flowsim.results.folding import Group, fold
 from flowsim.results.history import History, label
 from flowsim.times import readable
 
 _MOST_TREE_LINES = 60
-_MOST_SIBLINGS = 10
-_MOST_LEVELS = 12
 _MOST_CALLS = 12
 _MOST_FINDINGS = 5
 
@@ -29,9 +27,7 @@ def headline(record: Record) -> str:
 
 def summary(history: History, findings: Sequence[str], unmet: Sequence[str]) -> str:
     record = history.record
-    lines = list(islice(_Tree(history).lines(), _MOST_TREE_LINES + 1))
-    if len(lines) > _MOST_TREE_LINES:
-        lines[-1] = "… and more; the jobs table has them all"
+    lines = list(_tree_lines(history))
     acts: list[CallRow | FaultRow] = [*record.faults, *record.calls]
     acts.sort(key=lambda row: row.time)
     if acts:
@@ -56,50 +52,42 @@ def _act_line(row: CallRow | FaultRow) -> str:
     return f"{readable(row.time)}: {clipped(row.target)}.{row.call}() → {clipped(answer)}"
 
 
-class _Tree:
-    def __init__(self, history: History) -> None:
-        self._jobs = history.jobs
-        self._forest = history.forest
-        self._since = {job: time for time, job, *_ in history.record.transitions}
-        self._troubled = history.troubled
+def _tree_lines(history: History) -> Iterator[str]:
+    since = {job: time for time, job, *_ in history.record.transitions}
+    rows = fold(history, _MOST_TREE_LINES)
+    last_children = {id(row.below[-1]) for row in rows if row.below}
+    guides: list[str] = []  # what each ancestor adds to the left of a line
+    for row in rows:
+        is_last = id(row) in last_children
+        del guides[row.depth :]
+        branch = "" if not row.depth else "└─ " if is_last else "├─ "
+        jobs = [history.jobs[index] for index in row.jobs]
+        words = _job_line(jobs[0], since[row.jobs[0]]) if len(jobs) == 1 else _group_line(row, jobs)
+        yield "".join(guides) + branch + words
+        guides.append("" if not row.depth else "   " if is_last else "│  ")
 
-    def lines(self) -> Iterator[str]:
-        return self._level(self._forest.roots, "", 0)
 
-    def _level(self, siblings: list[int], indent: str, depth: int) -> Iterator[str]:
-        shown, folded = siblings, []
-        if depth == _MOST_LEVELS:
-            shown, folded = [], siblings
-        elif len(siblings) > _MOST_SIBLINGS:
-            by_interest = sorted(siblings, key=self._dullness)
-            shown, folded = sorted(by_interest[:5]), by_interest[5:]
-        for index in shown:
-            last = index == shown[-1] and not folded
-            branch, below = ("", "") if not depth else ("└─ ", "   ") if last else ("├─ ", "│  ")
-            yield indent + branch + self._describe(index)
-            yield from self._level(self._forest.children.get(index, []), indent + below, depth + 1)
-        if folded:
-            everything = list(folded)
-            for index in everything:  # grows as it goes
-                everything += self._forest.children.get(index, ())
-            states = tally(Counter(self._jobs[index].state for index in everything))
-            yield f"{indent}{'└─ ' if depth else ''}… {len(everything):,} more: {states}"
+def _group_line(row: Group, jobs: list[JobRow]) -> str:
+    queues = {job.queue for job in jobs}
+    queue = clipped(jobs[0].queue) if len(queues) == 1 else f"{len(queues):,} queues"
+    states = Counter(job.state for job in jobs)
+    line = f"{row.label} [{queue}]  {tally(states)}"
+    if setbacks := row.setbacks - states:  # without the failures that are counted already
+        line += f" ({tally(setbacks)})"
+    failed = next((job for job in jobs if job.last_finish == "failed"), None)
+    return f"{line}, such as: {shortened(failed.failed_reason or '', 100)}" if failed else line
 
-    def _dullness(self, index: int) -> tuple[bool, bool]:
-        return self._jobs[index].state != "failed", not self._troubled[index]
 
-    def _describe(self, index: int) -> str:
-        job = self._jobs[index]
-        state = job.state
-        if state == "removed" and job.last_finish:
-            state = f"{job.last_finish}, then removed"
-        ended = job.state in ENDED
-        line = f"{label(job)} [{clipped(job.queue)}]  {state}"
-        line += f" {'at' if ended else 'since'} {readable(self._since[index])}"
-        if job.attempts_made > 1:
-            line += f" after {job.attempts_made:,} attempts"
-        if job.return_json not in (None, "null"):
-            return f"{line} → {clipped(job.return_json or '')}"
-        if job.failed_reason is not None and job.last_finish != "completed":
-            return f"{line}: {clipped(job.failed_reason)}"
-        return line
+def _job_line(job: JobRow, since: int) -> str:
+    state = job.state
+    if state == "removed" and job.last_finish:
+        state = f"{job.last_finish}, then removed"
+    line = f"{label(job)} [{clipped(job.queue)}]  {state}"
+    line += f" {'at' if job.state in ENDED else 'since'} {readable(since)}"
+    if job.attempts_made > 1:
+        line += f" after {job.attempts_made:,} attempts"
+    if job.return_json not in (None, "null"):
+        return f"{line} → {clipped(job.return_json or '')}"
+    if job.failed_reason is not None and job.last_finish != "completed":
+        return f"{line}: {shortened(job.failed_reason, 100)}"
+    return line

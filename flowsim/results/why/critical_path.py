@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from flowsim.record import ENDED, Record, TransitionRow
@@ -19,6 +19,10 @@ class Step(NamedTuple):
     phase: str  # one of PHASES
     start: int
     end: int
+
+
+# Splits a job's wait between two times into steps.
+_Waits = Callable[[int, int, int], Iterator[Step]]
 
 
 def critical_path(history: History) -> list[Step]:
@@ -42,6 +46,18 @@ class CriticalPaths:
 
     def back_from(self, position: int) -> list[Step]:
         """The steps, in order, from a job's add to its change at this position in the timeline."""
+        return self._walk(position, self._waits)
+
+    def time_spent(self, position: int) -> list[tuple[int, str, int]]:
+        """The job, phase and duration of the same steps, with the parts of each wait added up.
+
+        In a backlog under a rate limit, one wait has a part for each of the limit's windows. This
+        does not visit them, so it stays linear when it is called for every flow.
+        """
+        steps = self._walk(position, self._summed_waits)
+        return [(job, phase, end - start) for job, phase, start, end in steps]
+
+    def _walk(self, position: int, waits: _Waits) -> list[Step]:
         steps: list[Step] = []
         # A change to go back from, and the time before which this job was not being waited for.
         pending = [(position, 0)]
@@ -59,9 +75,8 @@ class CriticalPaths:
             start = max(self._rows[previous][0], floor)
             pending.append((previous, floor))
             if before != "waiting-children":
-                steps += reversed(
-                    list(self._split(self._rows[previous], self._rows[position], start))
-                )
+                parts = self._split(self._rows[previous], self._rows[position], start, waits)
+                steps += reversed(list(parts))
                 reached = start
             elif (child := self._releasing_change(job, time)) is not None:
                 pending.append((child, start))
@@ -78,7 +93,9 @@ class CriticalPaths:
             self._child_ends[parent] = {self._rows[position][0]: position for position in ends}
         return self._child_ends[parent].get(time)
 
-    def _split(self, entered: TransitionRow, left: TransitionRow, start: int) -> Iterator[Step]:
+    def _split(
+        self, entered: TransitionRow, left: TransitionRow, start: int, waits: _Waits
+    ) -> Iterator[Step]:
         job, state, end = left[1], entered[3], left[0]
         if state == "active":
             yield Step(job, "lost to a stall" if left[6] == "stalled" else "running", start, end)
@@ -90,9 +107,9 @@ class CriticalPaths:
             due = delays[bisect_right(delays, end - 1, key=lambda delay: delay[0]) - 1][1]
             due = min(max(due, start), end)
             yield Step(job, "delay" if entered[6] is None else "backoff", start, due)
-            yield from self._waits(job, due, end)
+            yield from waits(job, due, end)
         else:
-            yield from self._waits(job, start, end)
+            yield from waits(job, start, end)
 
     def _waits(self, job: int, start: int, end: int) -> Iterator[Step]:
         holds = self._holds.get(self._history.jobs[job].queue_key, ())
@@ -106,11 +123,30 @@ class CriticalPaths:
             start = last
         yield Step(job, "waiting for a worker", start, end)
 
+    def _summed_waits(self, job: int, start: int, end: int) -> Iterator[Step]:
+        """One step for each phase. Only their lengths mean anything."""
+        holds, reached = self._holds.get(self._history.jobs[job].queue_key), start
+        if holds:
+            before, after = _held_until(holds, start), _held_until(holds, end)
+            for cause, time in after.items():
+                yield Step(job, cause, reached, reached := reached + time - before.get(cause, 0))
+        yield Step(job, "waiting for a worker", reached, end)
+
 
 class _Hold(NamedTuple):
     cause: str
     start: int
     end: int
+    totals: dict[str, int]  # of this hold and the queue's earlier ones, by cause
+
+
+def _held_until(holds: list[_Hold], time: int) -> dict[str, int]:
+    """For how long a queue had been held by this time, by cause."""
+    begun = bisect_right(holds, time, key=lambda hold: hold.start)
+    if not begun:
+        return {}
+    cause, _, end, totals = holds[begun - 1]
+    return {**totals, cause: totals[cause] - max(end - time, 0)}
 
 
 def _disjoint_holds(record: Record) -> dict[str, list[_Hold]]:
@@ -121,5 +157,7 @@ def _disjoint_holds(record: Record) -> dict[str, list[_Hold]]:
         start = max(hold.start, holds[-1].end) if holds else hold.start
         end = record.end_time if hold.end is None else hold.end
         if start < end:
-            holds.append(_Hold(hold.cause, start, end))
+            totals = dict(holds[-1].totals) if holds else {}
+            totals[hold.cause] = totals.get(hold.cause, 0) + end - start
+            holds.append(_Hold(hold.cause, start, end, totals))
     return by_queue

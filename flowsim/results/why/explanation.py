@@ -1,5 +1,6 @@
 """What happened, why, and what to change."""
 
+import re
 from collections import Counter
 from functools import cached_property
 from textwrap import fill
@@ -8,16 +9,24 @@ from typing import TYPE_CHECKING
 from flowsim.markup import html_block, html_text
 from flowsim.results.history import History
 from flowsim.results.text import headline
+from flowsim.results.why.adds import find_add_mistakes
+from flowsim.results.why.bottleneck import Bottleneck, describe_bottleneck, find_bottleneck
 from flowsim.results.why.causes import Causes
 from flowsim.results.why.critical_path import Step, critical_path
+from flowsim.results.why.failures import find_earlier_failures
 from flowsim.results.why.findings import Findings
 from flowsim.results.why.limits import find_limits
-from flowsim.results.why.surprises import find_surprises
+from flowsim.results.why.options import find_option_mistakes
+from flowsim.results.why.processors import find_processor_mistakes
+from flowsim.results.why.removals import find_removals
+from flowsim.results.why.stalls import find_stalls
+from flowsim.results.why.surprises import find_work_after_failure
 from flowsim.times import readable
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_WIDTH = 100
 _MOST_FINDINGS = 20
 _MOST_JOBS_ON_PATH = 6
 
@@ -26,14 +35,25 @@ class Explanation:
     def __init__(self, history: History) -> None:
         self._history = history
         findings = Findings(history)
+        # Mistakes come first, so that a stuck or failed flow is put down to them.
+        find_add_mistakes(findings)
+        find_stalls(findings, find_processor_mistakes(findings))
+        find_option_mistakes(findings)
         Causes(history, findings).find()
-        find_surprises(history, findings)
-        find_limits(history, findings)
+        find_earlier_failures(findings)
+        find_work_after_failure(findings)
+        find_removals(findings)
+        find_limits(findings)
         self.found = findings.causes_first()
 
     @cached_property
     def steps(self) -> list[Step]:
         return critical_path(self._history)
+
+    @cached_property
+    def bottleneck(self) -> Bottleneck | None:
+        """The queue and phase that cost the slowest 5% of the finished flows most."""
+        return find_bottleneck(self._history)
 
     @cached_property
     def findings(self) -> "DataFrame":
@@ -60,13 +80,8 @@ class Explanation:
         return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
 
     def __repr__(self) -> str:
-        def wrapped(text: str, first: str, rest: str) -> str:
-            return fill(
-                text, 100, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
-            )
-
         paragraphs = [
-            "\n".join(wrapped(line, "  " * bool(n), "  " * bool(n)) for n, line in enumerate(lines))
+            "\n".join(_wrapped(line, "  " * bool(n)) for n, line in enumerate(lines))
             for lines in self._paragraphs()
         ]
         return "\n\n".join(paragraphs)
@@ -92,6 +107,8 @@ class Explanation:
             paragraphs.append(
                 [f"The table has {len(self.found) - _MOST_FINDINGS:,} more findings."]
             )
+        if self.bottleneck is not None:
+            paragraphs.append([describe_bottleneck(self._history, self.bottleneck)])
         if self.steps:
             paragraphs.append(self._path_lines())
         return paragraphs
@@ -108,3 +125,17 @@ class Explanation:
             names = list(map(self._history.name, jobs))
         split = ", ".join(f"{readable(time)} {phase}" for phase, time in phases.most_common())
         return [f"Critical path, {readable(phases.total())}: {' → '.join(names)}", split]
+
+
+def _wrapped(text: str, indent: str) -> str:
+    """Keep each quoted error on one line, so that it can be searched for and copied."""
+    glued = re.sub(r'"[^"]*"', lambda error: error[0].replace(" ", "\0"), text)
+    lines = fill(
+        glued,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return lines.replace("\0", " ")

@@ -2,99 +2,124 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from flowsim.results.history import History
+from flowsim.results.why.run import Run
+from flowsim.results.why.wording import listed, quoted, sentences
 
 _LONGEST_CHAIN = 7
+_MOST_ERRORS = 4
 
-REMEDIES = {
-    "failed-child": (
-        "Give the child failParentOnFailure, ignoreDependencyOnFailure, removeDependencyOnFailure"
-        " or continueParentOnFailure. To free a parent that is waiting now, retry or remove the"
-        " child."
-    ),
-    "failed-again": "Retry or remove a failed job before adding its flow again.",
-    "failure": (
-        "Mend the error, or allow more attempts. If the flow can do without the job, give it"
-        " ignoreDependencyOnFailure. To resume, retry the job and then each ancestor."
-    ),
-    "no-worker": "Start a worker on that queue, or correct the queue's name or prefix.",
-    "lazy-failure": "Run a worker on the parent's queue, even if it has nothing else to do.",
-    "paused-queue": "Resume the queue. A refused obliterate leaves it paused too.",
-    "workers-stopped": "Start or resume a worker on that queue.",
-    "crashed-worker": "Keep a worker running on that queue, with stalled checks on.",
-    "hung-processor": "Put a timeout around what the processor awaits.",
-    "queue-full": "End the jobs that hold the slots, or raise the worker or global concurrency.",
-    "other-parent": "A job has one parent. Give each flow's children ids of their own.",
-    "never-released": "Remove the parent and add its flow again.",
-    "stalled-too-often": (
-        "Find what kills or blocks the worker, or raise lockDuration or maxStalledCount."
-    ),
-    "pending-sibling": (
-        "removeUnprocessedChildren spares active children. After it, call moveToWaitingChildren"
-        " and raise WaitingChildrenError if that returns true; finish on the next start."
-    ),
-    "removed-on-fail": "Give the child a failure policy, or keep its failures.",
-    "cleared-children": "Remove the root with job.remove(), which takes the whole flow.",
-    "dropped-add": "Use new ids or remove the old jobs first, unless dropping is what you want.",
-    "work-after-failure": (
-        "A failure cancels nothing. Call removeUnprocessedChildren on the failed parent, or let"
-        " children check its state before they work."
-    ),
-    "ran-twice": "Make the processor idempotent.",
-    "slow-removal": (
-        "Remove the children one at a time, newest first, or split the flow into smaller ones."
-    ),
-    "socket-timeout": "Set socket_timeout to None, or above 10, in the connection's options.",
-    "too-deep": "Add the flow in parts, each with the last job of the one before as its `parent`.",
-    "leftovers": (
-        "Set removeOnComplete and removeOnFail on the children too, or remove the root with"
-        " job.remove() in place of its own retention."
-    ),
-}
+# tests/test_remedies.py applies the remedy of each, and docs/explaining.md describes each.
+Kind = Literal[
+    # Why a flow is stuck or failed
+    "failed-child",
+    "failed-again",
+    "failure",
+    "stalled-too-often",
+    "no-worker",
+    "lazy-failure",
+    "paused-queue",
+    "workers-stopped",
+    "queue-full",
+    "crashed-worker",
+    "hung-processor",
+    "other-parent",
+    "lost-child",
+    "never-released",
+    # Mistakes in a processor
+    "moved-without-error",
+    "error-without-move",
+    "pending-sibling",
+    "wrong-token",
+    "delay-in-the-past",
+    "finished-by-hand",
+    "blocked-event-loop",
+    # Mistakes in options
+    "parent-without-prefix",
+    "added-twice",
+    "unused-defaults",
+    "ignored-option",
+    "unknown-backoff",
+    "lock-not-renewed",
+    "no-limiter",
+    "overtaken",
+    "kept-past-age",
+    # What BullMQ did silently
+    "removed-on-fail",
+    "cleared-children",
+    "dropped-add",
+    "work-after-failure",
+    "ran-twice",
+    "leftovers",
+    # Limits of a real deployment
+    "slow-removal",
+    "too-deep",
+    "socket-timeout",
+]
+
+# What happened, and the remedy.
+Advice = tuple[str, str]
 
 
 @dataclass
 class Finding:
     kind: str
     message: str  # about the first job
+    remedy: str
     jobs: dict[Hashable, None] = field(default_factory=dict)
     roots: dict[int, None] = field(default_factory=dict)  # whose end it explains
     chain: str = ""
     involved: list[int] = field(default_factory=list)  # the jobs that it names
+    errors: dict[str, None] = field(default_factory=dict)  # the first few that differ
 
-    @property
-    def remedy(self) -> str:
-        return REMEDIES[self.kind]
+    def note_error(self, error: str | None) -> None:
+        if error and len(self.errors) < _MOST_ERRORS:
+            self.errors[error] = None
 
     @property
     def sentence(self) -> str:
         if len(self.jobs) < 2:
             return self.message
         flows = f", in {len(self.roots):,} flows" if len(self.roots) > 1 else ""
-        return f"{self.message} ({len(self.jobs):,} jobs like this{flows}.)"
+        others = [quoted(error) for error in self.errors][1:]
+        return sentences(
+            self.message,
+            f"({len(self.jobs):,} jobs like this{flows}.)",
+            others and f"Their errors include {listed(others)}.",
+        )
 
 
 class Findings:
     def __init__(self, history: History) -> None:
-        self._history = history
+        self.run = Run(history)
+        # For a job that failed or is stuck, the mistake of which that is only the symptom.
+        self.first_mistakes: dict[int, Finding] = {}
         self._found: dict[tuple[str, Hashable], Finding] = {}
 
-    def add(self, kind: str, group: Hashable, job: Hashable, message: Callable[[], str]) -> Finding:
-        """`message` is called only for the first job of a kind and group."""
+    def add(
+        self, kind: Kind, group: Hashable, job: Hashable, describe: Callable[[], Advice]
+    ) -> Finding:
+        """Add a job to the finding of this kind and group. Only the first job is described.
+
+        Jobs that need different remedies must be in different groups.
+        """
         if (kind, group) not in self._found:
-            self._found[kind, group] = Finding(
-                kind, message(), involved=[job] if isinstance(job, int) else []
-            )
+            involved = [job] if isinstance(job, int) else []
+            self._found[kind, group] = Finding(kind, *describe(), involved=involved)
         finding = self._found[kind, group]
         finding.jobs[job] = None
         return finding
+
+    def jobs_with(self, *kinds: Kind) -> set[Hashable]:
+        return {job for found in self._found.values() if found.kind in kinds for job in found.jobs}
 
     def blame(self, finding: Finding, job: int, top: int) -> None:
         """Make this a cause of how `top`, an ancestor of the job, ended."""
         finding.roots[top] = None
         if not finding.chain:
-            history, path = self._history, [job]
+            history, path = self.run.history, [job]
             while path[-1] != top and history.forest.depth[path[-1]]:
                 path.append(history.jobs[path[-1]].parent or 0)
             path.reverse()

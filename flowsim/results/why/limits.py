@@ -3,8 +3,7 @@
 from functools import partial
 
 from flowsim.record import RemovalRow
-from flowsim.results.history import History
-from flowsim.results.why.findings import Findings
+from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.times import readable
 
 # docs/performance.md says how these were measured.
@@ -20,45 +19,58 @@ def blocking_time(commands: int, scanned: int) -> float:
     return commands * _MILLISECONDS_PER_COMMAND + scanned * _MILLISECONDS_PER_SCANNED_ENTRY
 
 
-def find_limits(history: History, findings: Findings) -> None:
-    _slow_removals(history, findings)
-    _socket_timeouts(history, findings)
-    if len(history.jobs) > _DEEPEST_KNOWN_TO_WORK:
-        _deep_flows(history, findings)
+def find_limits(findings: Findings) -> None:
+    _slow_removals(findings)
+    if findings.run.record.socket_timeouts and not findings.jobs_with("socket-timeout"):
+        note_socket_timeout(findings, None)
+    if len(findings.run.jobs) > _DEEPEST_KNOWN_TO_WORK:
+        _deep_flows(findings)
 
 
-def _slow_removals(history: History, findings: Findings) -> None:
-    def message(removal: RemovalRow) -> str:
-        seconds = float(f"{blocking_time(0, removal.scanned):.2g}")
+def _slow_removals(findings: Findings) -> None:
+    run = findings.run
+
+    def describe(removal: RemovalRow) -> Advice:
+        blocked = float(f"{blocking_time(0, removal.scanned):.2g}")
         return (
-            f"Removing {removal.waiting:,} waiting jobs under {history.name(removal.parent)} at"
+            f"Removing {removal.waiting:,} waiting jobs under {run.name(removal.parent)} at"
             f" {readable(removal.time)} makes Redis scan about {removal.scanned:,} list entries"
-            f" in one script, so it serves nobody for about {readable(round(seconds))}."
+            f" in one script, so it serves nobody for about {readable(round(blocked))}.",
+            "Remove the children one at a time, newest first, or split the flow into smaller ones.",
         )
 
-    for removal in sorted(history.record.removals, key=lambda removal: -removal.scanned):
+    for removal in sorted(run.record.removals, key=lambda removal: -removal.scanned):
         if blocking_time(0, removal.scanned) > _LONG_BLOCK:
-            findings.add("slow-removal", None, removal.parent, partial(message, removal))
+            findings.add("slow-removal", None, removal.parent, partial(describe, removal))
 
 
-def _socket_timeouts(history: History, findings: Findings) -> None:
-    def message(read: str, limit: float) -> str:
+def note_socket_timeout(findings: Findings, job: int | None) -> Finding:
+    """`job` is one that never ran because of the time-outs, if there is one."""
+    run = findings.run
+
+    def describe() -> Advice:
+        read, limit = next(iter(run.record.socket_timeouts.items()))
+        missed = "" if job is None else f" {run.name(job)} was never started."
         return (
-            f"A blocking read ({read}) outlasted its connection's socket_timeout of"
-            f" {limit:g}s. On a real Redis, redis-py then reconnects after a pause of up to"
-            " 20s, in which an idle worker sees no job. flowsim leaves that pause out."
+            f"A blocking read ({read}) outlasted its connection's socket_timeout of {limit:g}s."
+            " redis-py then reconnects after a pause, in which the worker sees no job, so a job"
+            f" can start late and a delayed one may never start.{missed}",
+            "Set socket_timeout to None in the connection's options.",
         )
 
-    for pair in history.record.socket_timeouts.items():
-        findings.add("socket-timeout", None, None, partial(message, *pair))
+    return findings.add("socket-timeout", None, job, describe)
 
 
-def _deep_flows(history: History, findings: Findings) -> None:
-    def message(root: int, depth: int) -> str:
+def _deep_flows(findings: Findings) -> None:
+    history = findings.run.history
+
+    def describe(root: int, depth: int) -> Advice:
         verdict = "overflows" if depth >= _KNOWN_TO_OVERFLOW else "may overflow"
         return (
             f"{history.name(root)} is {depth:,} jobs deep, so Node BullMQ {verdict} its stack when"
-            f" adding it: {_DEEPEST_KNOWN_TO_WORK:,} works, and {_KNOWN_TO_OVERFLOW:,} does not."
+            f" adding it: {_DEEPEST_KNOWN_TO_WORK:,} works, and {_KNOWN_TO_OVERFLOW:,} does not.",
+            "Add the flow in parts. Let the deepest job of each part add the next part as its"
+            " child, and wait for it with moveToWaitingChildren.",
         )
 
     forest = history.forest
@@ -74,4 +86,4 @@ def _deep_flows(history: History, findings: Findings) -> None:
             if levels[job] > deepest.get(forest.root[job], _DEEPEST_KNOWN_TO_WORK):
                 deepest[forest.root[job]] = levels[job]
     for root, depth in deepest.items():
-        findings.add("too-deep", None, root, partial(message, root, depth))
+        findings.add("too-deep", None, root, partial(describe, root, depth))

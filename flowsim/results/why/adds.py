@@ -1,0 +1,168 @@
+"""Adds that made no job, or that made jobs a second time."""
+
+from functools import cached_property, partial
+
+from flowsim.markup import clipped
+from flowsim.record import FINISHED, DropRow
+from flowsim.results.why.findings import Advice, Findings
+from flowsim.results.why.processors import failed_for_pending_children
+from flowsim.results.why.wording import sentences
+from flowsim.times import readable
+
+
+def find_add_mistakes(findings: Findings) -> None:
+    if findings.run.record.drops:
+        _Adds(findings).find()
+
+
+class _Adds:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._run = findings.run
+
+    def find(self) -> None:
+        run, explained = self._run, self._children_added_twice()
+        for number, drop in enumerate(run.record.drops):
+            if self._was_added_later(drop):
+                continue
+            if drop.cause == "duplicate" and (drop.time, drop.existing) in explained:
+                continue
+            if self._left_its_parent_stuck(drop):
+                continue  # it is told as the cause of that
+            meant = self._by_unprefixed_key.get(drop.parent_key or "")
+            if drop.cause == "missing-parent" and drop.parent is None and meant is not None:
+                self._note_missing_prefix(drop, meant)
+            else:
+                is_missed = drop.cause != "duplicate" and self._ran_after(drop.parent, drop.time)
+                group = _remedy(drop), is_missed
+                describe = partial(self._dropped, drop)
+                self._findings.add("dropped-add", group, ("drop", number), describe)
+
+    def _was_added_later(self, drop: DropRow) -> bool:
+        """keepLastIfActive keeps an add that comes while the job with its id is active."""
+        if drop.cause != "deduplicated" or drop.existing is None:
+            return False
+        holder = self._run.jobs[drop.existing]
+        return drop.id != holder.id and f"{holder.queue}:{drop.id}" in self._by_unprefixed_key
+
+    def _left_its_parent_stuck(self, drop: DropRow) -> bool:
+        pending = None if drop.parent is None else self._run.record.pending.get(drop.parent)
+        if pending is None or drop.existing is None or drop.cause == "deduplicated":
+            return False
+        child = self._run.jobs[drop.existing]
+        return not pending or bool(
+            child.policy and child.state == "failed" and child.parent == drop.parent
+        )
+
+    @cached_property
+    def _by_unprefixed_key(self) -> dict[str, int]:
+        """Jobs by the keys that name them with no prefix, or wrongly with the default one."""
+        jobs = self._run.jobs
+        keys = {
+            f"bull:{job.queue}:{job.id}": i for i, job in enumerate(jobs) if job.prefix != "bull"
+        }
+        return keys | {f"{job.queue}:{job.id}": index for index, job in enumerate(jobs)}
+
+    @cached_property
+    def _last_run(self) -> dict[int, int]:
+        """When each job last completed."""
+        return {row[1]: row[0] for row in self._run.record.transitions if row[3] == "completed"}
+
+    def _ran_after(self, parent: int | None, time: int) -> bool:
+        return parent is not None and self._last_run.get(parent, -1) >= time
+
+    def _children_added_twice(self) -> set[tuple[int, int | None]]:
+        """Note the new children of jobs that existed. Returns the time and job of each such add."""
+        run, findings = self._run, self._findings
+        duplicated: dict[int | None, int] = {}
+        explained: set[tuple[int, int | None]] = set()
+        added, blocked = set[int](), {block.job for block in run.record.blocks}
+        for time, job, event in run.record.events:
+            if event == "duplicated":
+                duplicated[job] = time
+            elif event == "added":
+                parent = run.jobs[job].parent
+                if parent is not None and duplicated.get(parent) == time:
+                    describe = partial(self._added_twice, time, parent, job, job in added)
+                    finding = findings.add("added-twice", job in added, job, describe)
+                    explained.add((time, parent))
+                    if parent in blocked and failed_for_pending_children(run, parent):
+                        findings.first_mistakes[parent] = finding
+                added.add(job)
+        return explained
+
+    def _added_twice(self, time: int, parent: int, child: int, was_removed: bool) -> Advice:
+        run, name = self._run, self._run.name
+        change = run.change_at(parent, time - 1)
+        why = "had been removed, which freed its id" if was_removed else "had an id that was new"
+        check = "Look for the job with queue.getJob before you add its flow again"
+        return (
+            sentences(
+                f"{name(parent)} was added again at {readable(time)}. BullMQ kept the existing job"
+                f" but still added the children: {name(child)} {why}, so its work is done again.",
+                change is not None
+                and change[3] in FINISHED
+                and f"{name(parent)} had already {change[3]}, and does not run again.",
+            ),
+            f"{check}, or keep the children for as long as their parent."
+            if was_removed
+            else f"{check}, or give every child a jobId that is the same each time.",
+        )
+
+    def _note_missing_prefix(self, drop: DropRow, meant: int) -> None:
+        run, parent = self._run, self._run.jobs[meant]
+
+        def describe() -> Advice:
+            given = (drop.parent_key or "").removesuffix(f":{parent.id}")
+            return (
+                sentences(
+                    f"Adding '{clipped(drop.id)}' at {readable(drop.time)} made no job, because its"
+                    f" parent's queue was given as '{clipped(given)}'. BullMQ needs the name with"
+                    f" the queue's prefix, '{clipped(parent.queue_key)}'.",
+                    self._ran_after(meant, drop.time) and f"{run.name(meant)} ran without it.",
+                ),
+                "Set parent.queue to the parent job's queueQualifiedName.",
+            )
+
+        finding = self._findings.add("parent-without-prefix", parent.queue_key, meant, describe)
+        if (
+            "Missing key for parent" in (parent.failed_reason or "")
+            and parent.last_finish == "failed"
+        ):
+            self._findings.first_mistakes[meant] = finding
+
+    def _dropped(self, drop: DropRow) -> Advice:
+        name = self._run.name
+        existing = "another job" if drop.existing is None else name(drop.existing)
+        parent = "" if drop.parent is None else name(drop.parent)
+        why = {
+            "duplicate": "a job with that id existed, and kept its own data and options",
+            "deduplicated": f"{existing} held its deduplication id",
+            "other-parent": "a job with that id belonged to another parent",
+            "missing-parent": f"its parent {parent} had been removed"
+            if parent
+            else f"there was no parent job '{clipped(drop.parent_key or '')}'",
+        }[drop.cause]
+        outcome = "used the existing job" if drop.cause == "duplicate" else "ran without it"
+        return (
+            sentences(
+                f"Adding '{clipped(drop.id)}' at {readable(drop.time)} made no job: {why}.",
+                self._ran_after(drop.parent, drop.time) and f"Its parent {parent} {outcome}.",
+            ),
+            _remedy(drop),
+        )
+
+
+def _remedy(drop: DropRow) -> str:
+    if drop.cause == "duplicate":
+        return (
+            "A job holds its id until it is removed, even after it has finished. If each add"
+            " should run, use new ids, or remove the old job first."
+        )
+    if drop.cause == "deduplicated":
+        return "If each of these jobs should run, give them different deduplication ids."
+    if drop.cause == "other-parent":
+        return "A job can have only one parent. Give each flow's children ids of their own."
+    if drop.parent is None:
+        return "Add the parent first, and give its id and queueQualifiedName as `parent`."
+    return "Add children before their parent is removed."

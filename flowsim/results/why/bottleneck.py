@@ -1,0 +1,63 @@
+"""The queue and phase that cost the slowest flows most."""
+
+from collections import Counter
+from heapq import nlargest
+from math import ceil
+from typing import NamedTuple
+
+from flowsim.markup import clipped
+from flowsim.results.history import History
+from flowsim.results.why.critical_path import CriticalPaths
+from flowsim.times import readable
+
+_SLOWEST_PERCENT = 5
+_PHRASES = {
+    "rate limit": "rate-limited",
+    "backoff": "backing off",
+    "delay": "delayed",
+    "lost to a stall": "in attempts that stalled",
+}
+
+
+class Bottleneck(NamedTuple):
+    queue: str
+    phase: str  # as in the critical path
+    duration: int  # the mean for one of these flows, in milliseconds
+    share: float  # of these flows' time
+    flows: int  # how many flows the slowest 5% are
+
+
+def find_bottleneck(history: History) -> Bottleneck | None:
+    """None if no flow has finished, or if those that did took no time."""
+    finished = [flow for flow in history.flows if flow.latency is not None]
+    count = ceil(len(finished) * _SLOWEST_PERCENT / 100)
+    paths, costs = CriticalPaths(history), Counter[tuple[str, str, str]]()
+    for flow in nlargest(count, finished, key=lambda flow: flow.latency or 0):
+        for index, phase, duration in paths.time_spent(flow.position):
+            job = history.jobs[index]
+            costs[job.prefix, job.queue, phase] += duration
+    if not costs:
+        return None
+    (((prefix, queue, phase), time),) = costs.most_common(1)
+    name = queue if prefix == "bull" else f"{prefix}:{queue}"
+    return Bottleneck(name, phase, round(time / count), time / costs.total(), count)
+
+
+def describe_bottleneck(history: History, bottleneck: Bottleneck) -> str:
+    queue, phase, duration, share, count = bottleneck
+    finished = sum(flow.latency is not None for flow in history.flows)
+    still_open = sum(flow.state in ("open", "stuck") for flow in history.flows)
+    if count > 1:
+        who = f"The slowest {count:,} of {finished:,} finished flows each spent on average"
+    else:
+        who = (
+            f"The slowest of {finished:,} finished flows spent"
+            if finished > 1
+            else "The flow spent"
+        )
+    doing = _PHRASES.get(phase, phase)
+    text = (
+        f"Bottleneck: queue '{clipped(queue)}', {doing}. {who} {readable(duration)} that way,"
+        f" {share:.0%} of {'their' if count > 1 else 'its'} time."
+    )
+    return text + f" Flows that have not finished ({still_open:,}) are left out." * bool(still_open)

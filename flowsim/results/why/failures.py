@@ -1,0 +1,161 @@
+"""Describes a job's own failure, what it did to the flow, and what would help."""
+
+from functools import partial
+
+from flowsim.results.flows import Flow
+from flowsim.results.why.findings import Advice, Finding, Findings, Kind
+from flowsim.results.why.run import Run
+from flowsim.results.why.wording import error_pattern, listed, quoted, sentences
+from flowsim.times import readable
+
+STALLED = "job stalled more than allowable limit"
+_STARTED_TOO_OFTEN = "job started more than allowable limit"
+POLICIES = (
+    *("failParentOnFailure", "ignoreDependencyOnFailure"),
+    *("removeDependencyOnFailure", "continueParentOnFailure"),
+)
+
+
+def note_failure(findings: Findings, origin: int, last: int, waiting: int | None) -> Finding:
+    """Note the failure of `origin`, which failParentOnFailure took up to `last`, if that differs.
+
+    `waiting` is the parent of `last`, if it now waits for ever.
+    """
+    run = findings.run
+    job = run.jobs[origin]
+    kind: Kind = "stalled-too-often" if job.failed_reason == STALLED else "failure"
+    kind = kind if waiting is None else "failed-child"
+    climbed_to_attempts = origin != last and run.attempts(job.parent or 0) > 1
+    circumstances = job.state, origin == last, climbed_to_attempts, _about_retries(run, origin)
+    group = job.queue_key, error_pattern(job), circumstances
+    describe = partial(_describe, run, origin, last, waiting)
+    finding = findings.add(kind, group, origin if waiting is None else last, describe)
+    finding.note_error(job.failed_reason)
+    return finding
+
+
+def find_earlier_failures(findings: Findings) -> None:
+    """Flows that failed, and whose root's id was then used for another flow."""
+    run, rows = findings.run, findings.run.record.transitions
+
+    def describe(flow: Flow, error: str | None) -> Advice:
+        return (
+            f"{run.name(flow.job)} failed at {readable(flow.finished_at or 0)} with"
+            f" {quoted(error)}. It was removed and its id was used again, so Redis no longer shows"
+            " that failure.",
+            "Fix the error. To keep such failures in view, give each flow an id of its own.",
+        )
+
+    has_reuses = sum(row[2] is None for row in rows) > len(run.jobs)
+    flows = run.history.flows if has_reuses else []
+    latest = {flow.job: flow for flow in flows}
+    for flow in flows:
+        if flow.state == "failed" and flow is not latest[flow.job]:
+            error, job = rows[flow.position][6], run.jobs[flow.job]
+            group = "earlier", job.queue_key, error_pattern(job._replace(failed_reason=error))
+            finding = findings.add("failure", group, flow.job, partial(describe, flow, error))
+            if run.record.outcome != "completed":
+                finding.roots[flow.job] = None
+
+
+def _describe(run: Run, origin: int, last: int, waiting: int | None) -> Advice:
+    name = run.name
+    climbed = [origin]
+    while climbed[-1] != last:
+        climbed.append(run.jobs[climbed[-1]].parent or 0)
+    if run.jobs[origin].last_finish == "completed":
+        return (
+            f"{name(origin)} failed, and failParentOnFailure took that up to {name(last)}. It has"
+            " completed since, but BullMQ does not bring a failed parent back.",
+            _how_to_resume(run, climbed[1:]) or "Add the flow again.",
+        )
+    note, fix = _about_retries(run, origin)
+    unused = next((job for job in climbed[1:] if run.attempts(job) > 1), None)
+    misplaced = [] if waiting is None else [p for p in POLICIES if run.options(waiting).get(p)]
+    message = sentences(
+        _what_happened(run, origin, last, waiting),
+        note,
+        unused is not None
+        and f"{name(unused)} has {run.attempts(unused):,} attempts, but they go unused: BullMQ"
+        " does not retry a parent that a child has failed.",
+        waiting is not None
+        and misplaced
+        and f"{name(waiting)} has {misplaced[0]}, but that covers only its own failure: a policy"
+        " belongs on the child.",
+    )
+    if waiting is not None:
+        policies = listed([policy for policy in POLICIES if run.version.has(policy)], "or")
+        policy = (
+            f"Give {'the child' if origin == last else name(last)} a failure policy: {policies}."
+        )
+        free = "To free the parent now, retry or remove the child."
+        return message, sentences(
+            policy, fix, free if origin == last else _how_to_resume(run, climbed)
+        )
+    lenient = next(filter(run.version.has, POLICIES[1:3]), None)
+    optional = f"If the flow can do without it, give it {lenient} in place of failParentOnFailure."
+    is_users_error = run.jobs[origin].failed_reason not in (STALLED, _STARTED_TOO_OFTEN)
+    return message, sentences(
+        is_users_error and "Fix the error.",
+        fix,
+        origin != last and lenient and optional,
+        _how_to_resume(run, climbed),
+    )
+
+
+def _what_happened(run: Run, origin: int, last: int, waiting: int | None) -> str:
+    name, job = run.name, run.jobs[origin]
+    tries = f" after {job.attempts_made:,} attempts" if job.attempts_made > 1 else ""
+    failed = f"failed{tries if waiting is None else ''} with {quoted(job.failed_reason)}"
+    if job.failed_reason == STALLED:
+        failed = "stalled more often than maxStalledCount allows"
+    if waiting is None:
+        climbed = f", and failParentOnFailure took that up to {name(last)}" * (origin != last)
+        return f"{name(origin)} {failed}{climbed}."
+    result = f"has no failure policy, so {name(waiting)} waits for ever."
+    if origin == last:
+        return f"{name(origin)} {failed} and {result}"
+    return f"{name(last)} failed because {name(origin)} {failed}. {name(last)} {result}"
+
+
+def _about_retries(run: Run, index: int) -> tuple[str, str]:
+    """Why retries did not save the job, if that may surprise, and what would."""
+    job, options, attempts = run.jobs[index], run.options(index), run.attempts(index)
+    if job.failed_reason == STALLED:
+        return (
+            "Its attempts do not cover stalls, which BullMQ counts separately." * (attempts > 1),
+            "Find what stops the worker while it runs this job, or raise the workers'"
+            " maxStalledCount.",
+        )
+    if job.failed_reason == _STARTED_TOO_OFTEN:
+        return (
+            "Every start counts towards maxStartedAttempts, even one that only resumes the job.",
+            "Raise the workers' maxStartedAttempts.",
+        )
+    if index in run.unrecoverable:
+        return "That was an UnrecoverableError, so it was not retried." * (attempts > 1), ""
+    if job.attempts_made < attempts or (not options and job.attempts_made > 1):
+        return "", ""  # its attempts did not run out, or the record does not say
+    if attempts == 1 and options.get("backoff"):
+        return (
+            "It has a backoff but only one attempt, so it was not retried.",
+            "To retry it, set attempts to 2 or more.",
+        )
+    if attempts == 1:
+        return "", "If the error is temporary, set attempts and a backoff on the job that threw it."
+    if options.get("backoff"):
+        return "", "If the error is temporary, raise the job's attempts or its backoff's delay."
+    return "", "If the error is temporary, add a backoff, so that retries do not come at once."
+
+
+def _how_to_resume(run: Run, failed: list[int]) -> str:
+    """`failed` leads upwards. A job that has been removed cannot be retried."""
+    if not failed or any(run.jobs[job].state != "failed" for job in failed):
+        return ""
+    first = f"To resume this flow, retry {run.name(failed[0])}"
+    if len(failed) == 1:
+        return f"{first}."
+    rest = f"retry {run.name(failed[1])}"
+    if len(failed) > 2:
+        rest = "do the same for each failed ancestor in turn"
+    return f"{first}, wait until it has completed, and then {rest}."

@@ -1,0 +1,191 @@
+"""Options that did not do what they seem to say."""
+
+from bisect import bisect_right
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from flowsim.markup import clipped
+from flowsim.option_names import (
+    JOB_OPTIONS,
+    WORKER_OPTIONS,
+    ignored_job_options,
+    ignored_worker_options,
+)
+from flowsim.record import HoldRow
+from flowsim.results.why.failures import POLICIES
+from flowsim.results.why.findings import Advice, Findings
+from flowsim.results.why.run import Options, Run
+from flowsim.results.why.versions import FIRST_RELEASE
+from flowsim.results.why.wording import error_pattern, listed, quoted, sentences
+from flowsim.times import readable
+
+_TIME_LIMIT = "Enforce the time limit inside the processor, and throw an error when it passes."
+_ABOUT_RETRIES = ("attempts", "backoff")
+
+
+def find_option_mistakes(findings: Findings) -> None:
+    for find in (_ignored_options, _unused_defaults, _missing_limiters, _overtaking):
+        find(findings)
+
+
+def _ignored_options(findings: Findings) -> None:
+    run = findings.run
+
+    def ignored(options: str, unknown_among: Callable[[Options], list[str]]) -> list[str]:
+        given = run.parsed(options)
+        return unknown_among(given) + [n for n in given if given[n] and not run.version.has(n)]
+
+    def describe_job(job: int, option: str) -> Advice:
+        return _describe_ignored(run, run.name(job), option)
+
+    by_options = {o: ignored(o, ignored_job_options) for o in {job.options for job in run.jobs}}
+    for index, job in enumerate(run.jobs if any(by_options.values()) else ()):
+        for option in by_options[job.options]:
+            describe = partial(describe_job, index, option)
+            finding = findings.add("ignored-option", option, index, describe)
+            if option in POLICIES and job.state == "failed" and job.parent is not None:
+                findings.first_mistakes.setdefault(index, finding)
+    for worker in run.record.workers:
+        for option in ignored(worker.options, ignored_worker_options):
+            owner = f"The worker '{clipped(worker.name)}'"
+            describe = partial(_describe_ignored, run, owner, option, is_worker=True)
+            findings.add("ignored-option", ("worker", option), None, describe)
+
+
+def _describe_ignored(run: Run, owner: str, option: str, is_worker: bool = False) -> Advice:
+    has = f"{owner} has the option `{clipped(option)}`"
+    if not run.version.has(option):
+        release = "{}.{}".format(*FIRST_RELEASE[option])
+        return (
+            f"{has}, which {run.version} does not have yet and silently ignores.",
+            f"Upgrade to BullMQ {release} or later.",
+        )
+    message, name = f"{has}, which BullMQ silently ignores.", option.removeprefix("settings.")
+    if option == "timeout":
+        return f"{message} Only Bull, its predecessor, has it.", f"Remove it. {_TIME_LIMIT}"
+    if name in WORKER_OPTIONS and (name != option or not is_worker) and run.version.has(name):
+        return message, f"Move it to the top level of the worker's options, as `{name}`."
+    if is_worker and option in JOB_OPTIONS:
+        return message, "Move it to the options of each job."
+    return message, "Remove it, and check that nothing relies on it."
+
+
+def _unused_defaults(findings: Findings) -> None:
+    run = findings.run
+
+    def describe(index: int, names: list[str], is_fatal: bool) -> Advice:
+        job = run.jobs[index]
+        is_awaited = job.parent is not None and index in run.record.pending.get(job.parent, ())
+        return (
+            sentences(
+                f"{run.name(index)} did not get {listed(names)} from the defaultJobOptions of"
+                f" {run.queue(index)}, because those apply only to jobs that are added through that"
+                " Queue object, and a FlowProducer does not read them.",
+                is_fatal and f"It failed with {quoted(job.failed_reason)}.",
+                is_fatal and is_awaited and f"{run.name(job.parent or 0)} waits for it for ever.",
+            ),
+            "Pass the defaults to FlowProducer.add as queuesOptions, under the queue's name, or"
+            " put them in the job's own opts.",
+        )
+
+    for index, job in enumerate(run.jobs if run.record.queue_defaults else ()):
+        defaults, options = run.record.queue_defaults.get(job.queue_key), run.options(index)
+        if not defaults or not options:
+            continue
+        # BullMQ fills in `attempts: 0` and, in some clients, `delay: 0`.
+        unset = [
+            n
+            for n in defaults
+            if n not in options or (n in ("attempts", "delay") and not options[n])
+        ]
+        if names := [n for n in unset if defaults[n] and _would_have_mattered(run, index, n)]:
+            is_fatal = "attempts" in names or any(name in POLICIES for name in names)
+            group = job.queue_key, tuple(names), is_fatal and error_pattern(job)
+            describe_job = partial(describe, index, names, is_fatal)
+            finding = findings.add("unused-defaults", group, index, describe_job)
+            if is_fatal:
+                findings.first_mistakes.setdefault(index, finding)
+
+
+def _would_have_mattered(run: Run, index: int, option: str) -> bool:
+    job = run.jobs[index]
+    if option in _ABOUT_RETRIES:
+        was_not_retried = (job.failed_reason or "").startswith(("child ", "job stalled"))
+        failed = job.last_finish == "failed" and not was_not_retried
+        return (failed and index not in run.unrecoverable) or job.attempts_made > 1
+    if option in POLICIES:
+        return job.last_finish == "failed" and job.parent is not None and not job.policy
+    if option in ("removeOnComplete", "removeOnFail"):
+        return job.state == ("completed" if option == "removeOnComplete" else "failed")
+    return option in ("delay", "priority", "lifo")
+
+
+def _missing_limiters(findings: Findings) -> None:
+    run = findings.run
+
+    def describe(job: int, worker: str, time: int, hold: HoldRow) -> Advice:
+        return (
+            f"'{clipped(worker)}' started {run.name(job)} at {readable(time)}, although"
+            f" {run.queue(job)} had been rate limited at {readable(hold.start)}. A worker without a"
+            " limiter does not obey a limit that another worker has hit or set.",
+            "Give every worker on the queue the limiter option, even if you only set the limit by"
+            " hand with rateLimit.",
+        )
+
+    holds: dict[str, list[HoldRow]] = defaultdict(list)
+    for hold in run.record.holds:
+        if hold.cause == "rate limit":
+            holds[hold.queue_key].append(hold)
+    options = ((w.name, run.parsed(w.options)) for queue in holds for w in run.workers[queue])
+    unlimited = {name for name, known in options if known and not known.get("limiter")}
+    if not unlimited or any(call.call == "setGlobalRateLimit" for call in run.record.calls):
+        return
+    set_by: dict[tuple[str, int], str | None] = {}  # who threw RateLimitError, by queue and time
+    for time, job, before, state, worker, _, _, script in run.record.transitions:
+        queue = run.jobs[job].queue_key
+        if before == "active" and script == "moveJobFromActiveToWait":
+            set_by[queue, time] = worker
+        elif state == "active" and worker is not None and worker in unlimited:
+            begun = bisect_right(holds[queue], time, key=lambda hold: hold.start)
+            if not begun:
+                continue
+            hold = holds[queue][begun - 1]
+            # The record ends a hold as soon as some worker is not held back by it.
+            cut_short = time == hold.end and set_by.get((queue, hold.start), worker) != worker
+            if cut_short or hold.start < time < (hold.end or 0):
+                findings.add("no-limiter", queue, job, partial(describe, job, worker, time, hold))
+
+
+def _overtaking(findings: Findings) -> None:
+    """Jobs with priority 1, which looks like the highest, that waited behind later jobs."""
+    run = findings.run
+
+    def describe(job: int, other: int, time: int) -> Advice:
+        return (
+            f"{run.name(job)} has priority 1, but {run.name(other)}, which came later and has no"
+            f" priority, started ahead of it at {readable(time)}. BullMQ runs jobs without a"
+            " priority before all jobs that have one.",
+            "Give every job in the queue a priority, with a larger number for the less urgent.",
+        )
+
+    if not any(
+        run.parsed(options).get("priority") == 1 for options in {j.options for j in run.jobs}
+    ):
+        return
+    # By queue, since when each urgent job has waited.
+    urgent: dict[str, OrderedDict[int, int]] = defaultdict(OrderedDict)
+    added: dict[int, int] = {}
+    for time, job, before, state, *_ in run.record.transitions:
+        queue, priority = run.jobs[job].queue_key, run.options(job).get("priority")
+        waiting = urgent[queue]
+        if before is None:
+            added[job] = time
+        if priority == 1 and state == "prioritized":
+            waiting[job] = time
+        elif priority == 1:
+            waiting.pop(job, None)
+        elif state == "active" and not priority:
+            while waiting and waiting[first := next(iter(waiting))] < added.get(job, 0):
+                del waiting[first]
+                findings.add("overtaken", queue, first, partial(describe, first, job, time))

@@ -1,0 +1,227 @@
+"""Mistakes in how a processor moves its own job, and tells the worker that it has."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from flowsim.record import ENDED, BlockRow, RefusalRow, SignalRow
+from flowsim.results.why.findings import Advice, Findings
+from flowsim.results.why.run import Run
+from flowsim.results.why.wording import quoted, sentences
+from flowsim.times import readable
+
+
+class _Move(NamedTuple):
+    method: str
+    error: str  # what the processor must throw next
+
+
+_MOVES = {
+    "moveToWaitingChildren": _Move("moveToWaitingChildren", "WaitingChildrenError"),
+    "moveToDelayed": _Move("moveToDelayed", "DelayedError"),
+    "moveJobFromActiveToWait": _Move("moveToWait", "WaitingError"),
+}
+_METHODS = {move.error: move.method for move in _MOVES.values()}
+_FINISHING_SCRIPTS = ("moveToFinished", "retryJob", "moveToDelayed")
+_RETRYING_SCRIPTS = ("reprocessJob", "moveJobsToWait")
+_LOCK_MISMATCH = -6
+# Rows of different tables at one instant are taken in this order.
+_MOVED, _SIGNALLED, _REFUSED, _STALLED = range(4)
+
+
+def find_processor_mistakes(findings: Findings) -> list[SignalRow]:
+    """Returns the errors that were thrown without a move. Those leave their job to stall."""
+    run, unmoved = findings.run, []
+    for job, steps in _steps_by_job(run).items():
+        moves: list[tuple[int, _Move]] = []  # those that no error has followed yet
+        explained = False
+        for time, step, what in sorted(steps, key=lambda step: step[:2]):
+            if step == _STALLED:
+                explained = True  # a lost lock accounts for any refusal from here on
+                moves.clear()
+            elif isinstance(what, _Move):
+                moves.append((time, what))
+            elif isinstance(what, SignalRow):
+                if moves:
+                    moves.pop()
+                else:
+                    unmoved.append(what)
+            elif isinstance(what, RefusalRow):
+                if moves and what.script in _FINISHING_SCRIPTS:
+                    _note_missing_error(findings, job, *moves.pop())
+                    explained = True
+                elif not explained:
+                    explained = _note_refusal(findings, what)
+    _delays_in_the_past(findings)
+    _early_returns(findings)
+    return unmoved
+
+
+def _steps_by_job(run: Run) -> dict[int, list[tuple[int, int, object]]]:
+    """The moves, errors, refused calls and stalls of each job that has an error or a refusal."""
+    steps: dict[int, list[tuple[int, int, object]]] = defaultdict(list)
+    for signal in run.record.signals:
+        if signal.signal in _METHODS:
+            steps[signal.job].append((signal.time, _SIGNALLED, signal))
+    for refusal in run.record.refusals:
+        if refusal.script in _FINISHING_SCRIPTS or refusal.script in _MOVES:
+            steps[refusal.job].append((refusal.time, _REFUSED, refusal))
+    for job, own in steps.items():
+        own += _moves_and_stalls(run, job)
+    return steps
+
+
+def _moves_and_stalls(run: Run, job: int) -> Iterator[tuple[int, int, object]]:
+    for time, _, before, state, _, _, reason, script in run.history.changes(job):
+        if before != "active":
+            continue
+        if script == "moveStalledJobsToWait":
+            yield time, _STALLED, None
+        elif script in _MOVES and reason is None and state not in ENDED:
+            # The worker itself puts a job back after a RateLimitError, with the same script.
+            is_workers = (run.jobs[job].queue_key, time) in run.rate_limit_starts
+            if not (is_workers and script == "moveJobFromActiveToWait"):
+                yield time, _MOVED, _MOVES[script]
+
+
+def _note_missing_error(findings: Findings, job: int, time: int, move: _Move) -> None:
+    run = findings.run
+
+    def describe() -> Advice:
+        when = (
+            "when it returns true" if move.method == "moveToWaitingChildren" else "right after it"
+        )
+        remedy = (
+            f"Await {move.method}, and throw {move.error} {when}. Let no catch block swallow that."
+        )
+        if not run.version.has(move.error):
+            remedy = "Call moveToDelayed in its place, and throw DelayedError right after it."
+        return (
+            f"The processor of {run.name(job)} called {move.method} at {readable(time)}, but did"
+            " not throw the error that tells the worker so. The worker then tried to finish a job"
+            " that it no longer held, and BullMQ refused.",
+            remedy,
+        )
+
+    findings.add("moved-without-error", (run.jobs[job].queue_key, move), job, describe)
+
+
+def describe_unmoved(run: Run, signal: SignalRow, consequence: str) -> Advice:
+    method = _METHODS[signal.signal]
+    remedy = f"Await {method} with the processor's token before you throw {signal.signal}."
+    if method == "moveToWaitingChildren":
+        remedy = (
+            "Throw WaitingChildrenError only when moveToWaitingChildren has returned true. It"
+            " returns false when no child is pending, and the processor should then carry on."
+        )
+    return (
+        f"The processor of {run.name(signal.job)} threw {signal.signal} at {readable(signal.time)},"
+        f" but {method} had not moved the job, so the worker left it active. {consequence}",
+        remedy,
+    )
+
+
+def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
+    """Note a refusal that follows no stall and no move, if it shows a mistake."""
+    run, job = findings.run, refusal.job
+    row, change = run.jobs[job], run.change_at(job, refusal.time)
+    if refusal.code == _LOCK_MISMATCH and refusal.script in _MOVES:
+        method = _MOVES[refusal.script].method
+        advice = (
+            f"{method} was called on {run.name(job)} at {readable(refusal.time)} with a token that"
+            ' is not the one that holds its lock, so BullMQ refused ("Lock mismatch").',
+            f"Pass {method} the token that the processor gets as its second argument.",
+        )
+        finding = findings.add("wrong-token", (row.queue_key, method), job, lambda: advice)
+        if row.last_finish == "failed" and "Lock mismatch" in (row.failed_reason or ""):
+            findings.first_mistakes.setdefault(job, finding)
+        return True
+    lost_lock = refusal.code in (-1, -2, -3) and refusal.script in _FINISHING_SCRIPTS
+    if lost_lock and change is not None and change[3] in ENDED and change[7] == "moveToFinished":
+        advice = (
+            f"{run.name(job)} was finished by a call to moveToCompleted or moveToFailed while its"
+            " processor ran. The worker then tried to finish it too, and BullMQ refused.",
+            "Leave finishing to the worker: return a value to complete the job, and throw an"
+            " error to fail it.",
+        )
+        findings.add("finished-by-hand", row.queue_key, job, lambda: advice)
+        return True
+    return False
+
+
+def _delays_in_the_past(findings: Findings) -> None:
+    run = findings.run
+
+    def describe(job: int, time: int) -> Advice:
+        return (
+            f"The processor of {run.name(job)} called moveToDelayed at {readable(time)} with a time"
+            " that was not in the future, so the job was due again at once.",
+            "moveToDelayed takes a timestamp in milliseconds, not a duration. Pass the current"
+            " time plus the delay.",
+        )
+
+    undelayed = {(time, job) for time, job, due in run.record.delays if due <= time}
+    for time, job, before, _, _, _, reason, script in run.record.transitions if undelayed else ():
+        by_processor = script == "moveToDelayed" and before == "active" and reason is None
+        if by_processor and (time, job) in undelayed:
+            queue = run.jobs[job].queue_key
+            findings.add("delay-in-the-past", queue, job, partial(describe, job, time))
+
+
+def _early_returns(findings: Findings) -> None:
+    """Parents that returned while a child was pending, which BullMQ refuses."""
+    run = findings.run
+    explained = findings.jobs_with("moved-without-error") | findings.first_mistakes.keys()
+    for block in {block.job: block for block in run.record.blocks}.values():
+        if block.job in explained:
+            continue
+        job, why = run.jobs[block.job], _why_started_early(run, block)
+        describe = partial(_describe_early_return, run, block, why)
+        finding = findings.add("pending-sibling", (job.queue_key, why), block.job, describe)
+        if len(finding.jobs) == 1:
+            finding.involved += [child for child, _ in block.pending[:3]]
+        if failed_for_pending_children(run, block.job):
+            findings.first_mistakes[block.job] = finding
+
+
+def failed_for_pending_children(run: Run, job: int) -> bool:
+    row = run.jobs[job]
+    return row.state in ENDED and "has pending dependencies" in (row.failed_reason or "")
+
+
+def _why_started_early(run: Run, block: BlockRow) -> str:
+    children = (run.jobs[child] for child in run.history.forest.children.get(block.job, ()))
+    if any(c.policy == "continueParentOnFailure" and c.last_finish == "failed" for c in children):
+        return "continued"
+    changes = run.history.changes(block.job)
+    if any(row[7] in _RETRYING_SCRIPTS and row[0] <= block.time for row in changes):
+        return "retried"
+    return "added"
+
+
+def _describe_early_return(run: Run, block: BlockRow, why: str) -> Advice:
+    first = sorted(block.pending, key=lambda child: child[1] != "active")[:3]
+    children = [f"{run.name(child)} was still {state}" for child, state in first]
+    if len(block.pending) > len(first):
+        children.append(f"{len(block.pending) - len(first):,} more were pending")
+    message = (
+        f"{run.name(block.job)} returned at {readable(block.time)} while {' and '.join(children)},"
+        f" so BullMQ refused to complete it ({quoted('has pending dependencies')})."
+    )
+    if why == "retried":
+        return (
+            f"{message} It had been retried before its children were done.",
+            "Retry the child first, and wait until it has completed before you retry the parent.",
+        )
+    wait = (
+        "Before the parent returns, call moveToWaitingChildren, and throw WaitingChildrenError if"
+        " it returns true. The parent starts again when its children are done"
+    )
+    if why == "added":
+        return message, f"{wait}, so note in its data that it has already added them."
+    spared = run.version.has("removeUnprocessedChildren") and any(s == "active" for _, s in first)
+    return (
+        f"{message} continueParentOnFailure had started it as soon as one child failed.",
+        sentences(f"{wait}.", spared and "removeUnprocessedChildren spares active children."),
+    )

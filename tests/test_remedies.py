@@ -1,0 +1,61 @@
+"""Every remedy is tested by applying it. The runs are in remedies.py."""
+
+import json
+import re
+from dataclasses import replace
+from functools import cache
+from typing import get_args
+
+import pytest
+from helpers import ROOT
+from remedies import CASES
+
+from flowsim.results.history import History
+from flowsim.results.why.explanation import Explanation
+from flowsim.results.why.findings import Kind
+
+
+@cache
+def outcome_of(run, fix):
+    """The result, and the other kinds of finding that the case says it may have."""
+    outcome = run(fix)
+    return outcome if isinstance(outcome, tuple) else (outcome, set())
+
+
+def test_every_kind_of_finding_has_a_case_and_is_documented():
+    kinds = set(get_args(Kind))
+    assert {case.kind for case in CASES if case.fixes} == kinds
+    rows = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/explaining.md").read_text(), re.M)
+    assert kinds <= set(rows)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.run.__name__)
+def test_the_finding_comes_first_and_each_remedy_ends_it(case):
+    result, may_remain = outcome_of(case.run, None)
+    explanation = result.explain()
+    finding = next((f for f in explanation.found if f.kind == case.kind), None)
+    assert finding is not None, explanation
+    assert finding is explanation.found[0] or explanation.found[0].kind in may_remain
+    assert [words for words in case.says if words not in finding.sentence] == [], finding.sentence
+    for fix, words in case.fixes.items():
+        assert words in finding.remedy
+        fixed, may_remain = outcome_of(case.run, fix)
+        left = {finding.kind for finding in fixed.explain().found}
+        assert left <= may_remain - {case.kind}, f"after {fix!r}: {fixed.explain()}"
+
+
+@pytest.mark.parametrize("package", ["bullmq4", "bullmq5.1", "bullmq5.34", "bullmq5", "bullmq"])
+def test_no_remedy_names_what_a_version_lacks(npm_bullmq, package):
+    """The package's own type declarations say which options and methods it has."""
+    folder = npm_bullmq.parent / package
+    version = json.loads((folder / "package.json").read_text())["version"]
+    declarations = "".join(path.read_text() for path in folder.glob("dist/esm/**/*.d.ts"))
+    known = {*re.findall(r"\w+", declarations), "BullMQ"}
+    for case in CASES:
+        if case.needs is None or case.needs in known:
+            record = replace(
+                outcome_of(case.run, None)[0].record, scripts=f"bullmq {version} (npm)"
+            )
+            for finding in Explanation(History(record)).found:
+                named = set(re.findall(r"\b[A-Z]?[a-z]+[A-Z]\w+", finding.remedy))
+                assert named - known == set(), finding.remedy
