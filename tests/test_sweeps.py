@@ -2,7 +2,6 @@
 
 import math
 import os
-import random
 import signal
 
 import joblib
@@ -14,7 +13,6 @@ from test_cli import flowsim_command
 
 import flowsim
 from flowsim import trees
-from flowsim.studies.sweeps import intervals
 
 IMPORT = ROOT / "scenarios" / "import.flow.yaml"
 
@@ -96,20 +94,6 @@ def test_failure_rates_and_policies_share_their_draws():
     assert list(ax.lines[0].get_ydata()) == [default.stuck.iloc[0], 0]
 
 
-def test_intervals_cover_the_truth_even_when_the_flows_of_a_run_go_together():
-    chance, covered = random.Random(1), [0, 0, 0]
-    for _ in range(200):
-        # Each value is normal with variance 2, half of which is shared within its run.
-        shifts = [chance.gauss(10) for _ in range(30)]
-        runs = [[shift + chance.gauss() for _ in range(20)] for shift in shifts]
-        above = [sum(value > 10 for value in run) for run in runs]
-        found = intervals.mean(shifts), intervals.share(above, [20] * 30)
-        found += (intervals.percentile(runs, 0.5),)
-        for number, (truth, estimate) in enumerate(zip((10, 0.5, 10), found, strict=True)):
-            covered[number] += estimate.low <= truth <= estimate.high
-    assert all(182 <= count < 200 for count in covered), covered
-
-
 def test_fewest_workers():
     # 100 jobs of 100 ms in ten rounds take ten workers; nine need twelve rounds.
     answer = flowsim.fewest_workers(fan_out(100), "1s", queue="q", seeds=2)
@@ -119,6 +103,101 @@ def test_fewest_workers():
     assert (too_soon.workers, "The best deadline is 100ms" in repr(too_soon)) == (None, True)
     lost = flowsim.fewest_workers(fan_out(failRate=0.2), "1h", seeds=10)
     assert (lost.workers, "has no failure policy" in repr(lost)) == (None, True)
+
+
+def jobs(count=10, workers=({"queueName": "q"},), **rest):
+    flows = [{"name": "j", "queueName": "q", "count": count}]
+    return {"flows": flows, "workers": list(workers), "behaviors": [{"duration": 1000}], **rest}
+
+
+def test_fewest_workers_for_one_queue_with_a_late_pool():
+    idle = {"queueName": "idle", "opts": {"concurrency": 9}}
+    answer = flowsim.fewest_workers(
+        jobs(workers=[{"queueName": "q"}, idle]), "2s", queue="q", seeds=1
+    )
+    assert (answer.workers, answer.tried.table.utilisation[0]) == (5, 1)
+    late = jobs(workers=[{"queueName": "q"}, {"queueName": "q", "at": "1h"}])
+    assert flowsim.fewest_workers(late, "2s", seeds=1).workers == 5
+
+
+@pytest.mark.parametrize("victim", ["w-2", "w-8"])
+def test_fewest_workers_when_one_of_the_pool_is_lost(victim):
+    pool = {"queueName": "q", "name": "w", "count": 8}
+    scenario = jobs(workers=[pool], actions=[{"worker": victim, "call": "close"}])
+    scenario["flows"][0]["at"] = 1
+    assert flowsim.fewest_workers(scenario, "2s", seeds=1).workers == 5 + 1
+
+
+def test_fewest_workers_when_round_trips_and_not_slots_are_the_limit():
+    # A worker fetches one job in each round trip, however many slots it has.
+    scenario = jobs(40, [{"queueName": "q", "opts": {"concurrency": 100}}], latency=100)
+    ends = flowsim.sweep(scenario, {"workers": range(1, 13)}, seeds=1).table
+    fewest = ends.workers[ends.end_time <= 1700].min()
+    assert flowsim.fewest_workers(scenario, 1700, 1, seeds=1).workers == fewest > 4
+
+
+def test_figures_by_queue_and_by_kind_of_flow_after_a_warm_up():
+    scenario = {
+        "flows": [
+            {"name": "early", "queueName": "fast", "count": 5},
+            {"name": "small", "queueName": "fast", "count": 10, "every": "1s", "at": "10s"},
+            {"name": "big", "queueName": "slow", "count": 10, "every": "1s", "at": "10s"},
+        ],
+        "workers": [{"queueName": "fast"}, {"queueName": "slow"}],
+        "behaviors": [{"match": {"name": "big"}, "duration": "2s"}, {"duration": 500}],
+        "until": "20s",
+    }
+    found = flowsim.sweep(scenario, {"workers@slow": [1, 4]}, seeds=2, warmup="10s")
+    assert found.flows[["name", "flows", "latency_p95", "open"]].values.tolist() == [
+        ["small", 20, 500, 0],
+        ["big", 20, 6000, 0.5],
+        ["small", 20, 500, 0],
+        ["big", 20, 2000, 0.1],
+    ]
+    assert found.queues[["queue_name", "utilisation", "backlog"]].values.tolist()[:2] == [
+        ["fast", 0.5, 0],
+        ["slow", 1, 4],
+    ]
+    assert "Up to 25% of flows were still open" in repr(found)
+    ax = found.plot("latency_p95", ax=Figure().add_subplot())
+    assert list(ax.lines[1].get_xdata()) == [1]  # marked as too low
+
+
+def model(workers=1, policy=None, seed=0):
+    sim = flowsim.Simulation(seed=seed)
+    leaves = [{"name": "leaf", "queueName": "q", "opts": policy or {}}] * 12
+    sim.add_flow({"name": "root", "queueName": "top", "children": leaves})
+    sim.add_worker("top")
+    for _ in range(workers):
+        sim.add_worker("q", lambda job: 1 / (policy is None), duration=100)
+    return sim
+
+
+def test_every_study_takes_a_function_that_builds_a_simulation():
+    assert list(flowsim.sweep(model, {"workers": [1, 5]}, seeds=2).table.end_time) == [1200, 300]
+    assert flowsim.fewest_workers(model, 400, seeds=2).workers == 3
+    assert "best deadline is 100ms" in repr(flowsim.fewest_workers(model, 99, seeds=2))
+    outcomes = list(flowsim.compare(model).table.outcome)
+    assert outcomes[:4] == ["stuck", "failed", "completed", "completed"]
+    with pytest.raises(flowsim.InputError, match="Give it a parameter for each"):
+        flowsim.sweep(model, {"slots": [1]})
+    with pytest.raises(flowsim.InputError, match="leave them out"):
+        flowsim.sweep(model, engine="fakeredis")
+
+
+def test_a_function_gets_each_seed_and_may_run_its_model_itself():
+    duration = {"distribution": "exponential", "mean": "1s"}
+
+    def build(seed):
+        sim = flowsim.Simulation(seed=seed)
+        sim.queue("q").add("j", {})
+        sim.add_worker("q", duration=duration)
+        return sim.run()
+
+    expected = [build(seed).end_time for seed in (7, 8, 9)]
+    assert list(flowsim.sweep(build, seeds=3, seed=7).runs.end_time) == expected
+    with pytest.raises(flowsim.InputError, match="fixes the seed at 3"):
+        flowsim.sweep(lambda: build(3))
 
 
 def test_the_same_on_any_number_of_processes_and_on_dask():

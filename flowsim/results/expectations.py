@@ -77,7 +77,7 @@ class _Judge:
     @cached_property
     def _calls(self) -> dict[tuple[str, str | None], list[int]]:
         """The positions of the calls of each method: on each target, and on any (None)."""
-        calls = defaultdict(list)
+        calls: dict[tuple[str, str | None], list[int]] = defaultdict(list)
         for position, row in enumerate(self._record.calls):
             calls[row.call, row.target].append(position)
             calls[row.call, None].append(position)

@@ -207,7 +207,7 @@ def queues(history: History) -> pd.DataFrame:
 
 def queues_over_time(history: History, interval: int) -> pd.DataFrame:
     record = history.record
-    count = len({each.queue_key for each in (*record.jobs, *record.workers)})
+    count = len({job.queue_key for job in record.jobs} | {w.queue_key for w in record.workers})
     if not interval or count * record.end_time > _MOST_ROWS_OVER_TIME * interval:
         raise InputError(
             f"interval: got {readable(interval)}, which makes over {_MOST_ROWS_OVER_TIME:,} rows."

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from math import ceil, nan
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
-def percentile(ordered: Sequence[float], share: float) -> float:
+def percentile(ordered: "Sequence[float] | NDArray[Any]", share: float) -> float:
     """The least of these sorted values that at least this share of them do not exceed."""
     if not len(ordered):
         return nan

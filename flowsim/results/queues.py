@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf, nan
@@ -29,7 +29,7 @@ class QueueFigures:
     completed: int = 0
     failed: int = 0
     # How long each job that started had waited. The last interval also has those still waiting.
-    waits: list[int] = field(default_factory=list)
+    waits: MutableSequence[int] = field(default_factory=list)
     peak_backlog: int = 0
     backlog: int = 0  # at the end
     busy_time: int = 0

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from flowsim.hosts.world import World
+from flowsim.errors import InputError
 from flowsim.markup import html_block, html_table, text_table
 from flowsim.recording.recorder import JobTrace
+from flowsim.results.history import History
 from flowsim.results.result import Result
-from flowsim.scenario.running import Options, Source, finished, read_scenario, staged
+from flowsim.scenario.running import Options, Source, finished, read_scenario
+from flowsim.simulation.simulation import Simulation
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
+from flowsim.studies.setup import Builder, Setup
 from flowsim.times import readable
 
 if TYPE_CHECKING:
@@ -28,9 +31,8 @@ class Comparison:
         self._rows: list[tuple[Any, ...]] = []
         for policy, result in results.items():
             history = result.history
-            finishes = list(map(history.last_finish, history.forest.roots))
-            times = [history.record.transitions[p][0] for p in finishes if p is not None]
-            root = max(times) if times and len(times) == len(finishes) else None
+            times = [flow.finished_at for flow in history.flows if flow.finished_at is not None]
+            root = max(times) if times and len(times) == len(history.flows) else None
             row = policy, result.outcome, result.end_time, root, history.wasted_work()
             self._rows.append((*row, sights[policy]))
 
@@ -61,7 +63,7 @@ class Comparison:
 
 
 def compare(
-    scenario: Source,
+    scenario: Source | Builder,
     children: str | Sequence[str] = (),
     *,
     fail: bool = False,
@@ -69,47 +71,71 @@ def compare(
 ) -> Comparison:
     """Run a scenario with each failure policy on some children, and the same random draws.
 
-    `children` are globs for names or jobIds. By default they are the children that a behavior
-    fails, or all if there are none. With `fail`, they fail on every attempt.
+    `children` are jobIds, names or globs. By default they are the children that a behavior fails,
+    or all if there are none. With `fail`, they fail on every attempt. If `scenario` is a function,
+    it gets the keyword `policy`: job options such as {"failParentOnFailure": True}, or {}.
     """
-    valid = read_scenario(scenario, options)
-    valid.pop("expect", None)
-    nodes = choose_children(valid, [children] if isinstance(children, str) else children)
-    if fail:
-        make_fail(valid, nodes)
-    names = {node["name"] for node in nodes}
+    names: set[str] | None = None
+    if callable(scenario):
+        if children or fail:
+            raise InputError(
+                "the function decides which children fail and get the policy, so leave out"
+                " `children` and `fail`."
+            )
+        setup = Setup(options, builder=scenario)
+    else:
+        valid = read_scenario(scenario, options)
+        valid.pop("expect", None)
+        if (seed := options.get("seed")) is not None:
+            valid["seed"] = seed
+        nodes = choose_children(valid, [children] if isinstance(children, str) else children)
+        if fail:
+            make_fail(valid, nodes)
+        setup, names = Setup(options), {node["name"] for node in nodes}
     results, sights = {}, {}
     for policy in POLICY_CHOICES:
-        give_policy(nodes, policy)
-        simulation = staged(valid, options)
-        seen = _watch_parents(simulation.world)
-        results[policy] = finished(simulation, valid)
-        sights[policy] = _first_sight(simulation.world, names, seen)
+        watcher = _ParentWatcher()
+        with setup.fresh():
+            if callable(scenario):
+                choice = {"policy": {} if policy == "default" else {policy: True}}
+                results[policy] = setup.run(choice, options.get("seed") or 0, watcher.watch)
+            else:
+                give_policy(nodes, policy)
+                watcher.watch(run := setup.stage(valid, progress=options.get("progress", True)))
+                results[policy] = finished(run, valid)
+        sights[policy] = watcher.first_sight(results[policy].history, names)
     return Comparison(results, sights)
 
 
-def _watch_parents(world: World) -> dict[JobTrace, str]:
-    """Fills in what each parent's processor finds when its children first release it."""
-    seen: dict[JobTrace, str] = {}
+class _ParentWatcher:
+    """Notes what each parent's processor finds when its children first release it."""
 
-    def look(trace: JobTrace) -> None:
-        if trace.children is None or trace in seen or (job := world.read_job(trace)) is None:
-            return
-        counts = job.getDependenciesCount()
-        found = ", ".join(
-            f"{counts[kind]:,} {word}" for kind, word in _SEEN.items() if counts[kind]
-        )
-        seen[trace] = (
-            "nothing: failed without running" if job.deferredFailure else found or "no children"
-        )
+    def __init__(self) -> None:
+        self._seen: dict[int, str] | None = None
 
-    world.triggers.add(look, "active", nth=None)
-    return seen
+    def watch(self, simulation: Simulation) -> None:
+        world, seen = simulation.world, dict[int, str]()
+        self._seen = seen
 
+        def look(trace: JobTrace) -> None:
+            if trace.children is None or trace.index in seen or not (job := world.read_job(trace)):
+                return
+            counts = job.getDependenciesCount()
+            found = [f"{counts[kind]:,} {word}" for kind, word in _SEEN.items() if counts[kind]]
+            seen[trace.index] = ", ".join(found) or "no children"
+            if job.deferredFailure:
+                seen[trace.index] = "nothing: failed without running"
 
-def _first_sight(world: World, names: set[str], seen: dict[JobTrace, str]) -> str:
-    """What the parent of the first chosen child to fail saw, or else that of the first."""
-    chosen = [job for job in world.connection.recorder.jobs if job.name in names and job.parent]
-    chosen.sort(key=lambda job: (job.finish != "failed", job.finish_rank))
-    sight = seen.get(chosen[0].parent) if chosen and chosen[0].parent else None
-    return sight or "nothing: never started"
+        world.triggers.add(look, "active", nth=None)
+
+    def first_sight(self, history: History, names: set[str] | None) -> str:
+        """What the parent of the first chosen child to fail saw, or else that of the first."""
+        if self._seen is None:
+            return "not watched"
+        chosen = [
+            (job.last_finish != "failed", history.last_finish(index) or 0, job.parent)
+            for index, job in enumerate(history.jobs)
+            if job.parent is not None and (names is None or job.name in names)
+        ]
+        parent = min(chosen, key=lambda child: child[:2])[2] if chosen else -1
+        return self._seen.get(parent, "nothing: never started")

@@ -16,8 +16,13 @@ _MOST_TICKS = 12
 
 
 def against_parameter(
-    table: pd.DataFrame, parameters: Sequence[str], metric: str, ax: Axes | None
+    table: pd.DataFrame,
+    parameters: Sequence[str],
+    metric: str,
+    too_low: "pd.Series[bool]",
+    ax: Axes | None,
 ) -> Axes:
+    """`too_low` marks the rows whose latency leaves out too many open flows."""
     ax = style.axes(ax, 10)
     along = table[parameters[0]] if parameters else pd.Series([""], name="")
     places = _x_axis(ax, along)
@@ -33,6 +38,8 @@ def against_parameter(
         x, y = places[rows.index], rows[metric]
         x += 0 if is_numeric else 0.06 * (number - (count - 1) / 2)
         (line,) = ax.plot(x, y, marker + "-" * is_numeric, color=colour, ms=4.5)
+        if (doubtful := too_low[rows.index]).any():
+            ax.plot(x[doubtful], y[doubtful], "^", color=colour, mfc="white", ms=9)
         low, high = rows[f"{metric}_low"], rows[f"{metric}_high"]
         ax.vlines(x, low.fillna(y), high.fillna(y), color=colour, alpha=0.5, lw=3)
         is_open = high.isna() & low.notna()
@@ -42,7 +49,8 @@ def against_parameter(
             legend[clipped(", ".join(map("{} {}".format, others, values)), 60)] = line
     _y_axis(ax, metric, top)
     notes = [f"{table['runs'].max():,} seeds; bars are 95% confidence intervals"]
-    notes += ["dotted: too few flows for an upper bound"] * unbounded
+    notes += ["dotted: too few runs for an upper bound"] * unbounded
+    notes += ["hollow: too low, as flows were still open"] * bool(too_low.any())
     notes += [f"the first {_MOST_LINES} of {len(lines):,} lines"] * (len(lines) > _MOST_LINES)
     return style.finish(ax, metric.replace("_", " ").capitalize(), "; ".join(notes), legend)
 
@@ -70,7 +78,7 @@ def _x_axis(ax: Axes, along: "pd.Series[float] | pd.Series[str]") -> "pd.Series[
 def _y_axis(ax: Axes, metric: str, top: float) -> None:
     if metric == "throughput":
         ax.set_ylabel("jobs completed a second")
-    elif metric in ("utilisation", "stuck", "failed"):
+    elif metric in ("utilisation", "stuck", "failed", "open"):
         ax.yaxis.set_major_formatter(PercentFormatter(1))
         ax.set_ylabel("slots in use" if metric == "utilisation" else "share of flows")
     else:

@@ -15,12 +15,13 @@ from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, read_scenario
 from flowsim.selector import Selector
 from flowsim.simulation.simulation import App
-from flowsim.studies.parallel import INTERRUPTED, Setup, run_all
+from flowsim.studies.parallel import INTERRUPTED, run_all
 from flowsim.studies.search.exploration import Exploration, Find, Stage
 from flowsim.studies.search.plan import Plan, kinds_of_job
 from flowsim.studies.search.shrinking import Shrinker
 from flowsim.studies.search.trials import Trials, Verdict, Way
 from flowsim.studies.search.variations import Variation, varied, written_out
+from flowsim.studies.setup import Setup
 from flowsim.validation import brief, validate
 
 Vary = Literal["failures", "durations", "order", "crashes"]
@@ -84,7 +85,7 @@ class _Search:
         if again != verdict or (result and repeat and result.diff(repeat)):
             raise InputError(
                 "two runs of the scenario differed. A processor uses the real clock, unseeded"
-                " chance, or state in another module; keep state in the processor's own module."
+                " chance, or state outside Python, such as a file. Use a variable instead."
             )
         self._note(Variation(), verdict)
         if result is None:

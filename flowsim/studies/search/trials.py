@@ -12,8 +12,8 @@ from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
 from flowsim.results.result import Result
 from flowsim.scenario.running import finished
-from flowsim.studies.parallel import Setup
 from flowsim.studies.search.variations import Variation, varied
+from flowsim.studies.setup import Setup
 
 
 class Way(NamedTuple):
@@ -45,7 +45,11 @@ class Trials:
         return self.run(scenario)[0]
 
     def run(self, scenario: Json) -> tuple[Verdict, Result | None]:
-        simulation, check = self.setup.stage(scenario)
+        with self.setup.fresh():
+            return self._judge(scenario)
+
+    def _judge(self, scenario: Json) -> tuple[Verdict, Result | None]:
+        simulation, check = self.setup.stage(scenario), self.setup.check
         try:
             result = finished(simulation, scenario)
         except Exception as error:

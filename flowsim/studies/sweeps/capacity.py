@@ -1,27 +1,33 @@
 """Finds how few workers meet a deadline."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Unpack
 
 from pydantic import Field
 
-from flowsim.client.codec import Json
-from flowsim.client.options import PositiveCount
 from flowsim.errors import InputError
+from flowsim.flat import Json
 from flowsim.markup import clipped, html_block, html_text
+from flowsim.results.percentiles import percentile
+from flowsim.results.why.critical_path import CriticalPaths
 from flowsim.scenario.model import MAX_WORKERS
-from flowsim.scenario.running import Options, Source, finished, read_scenario
-from flowsim.studies.parallel import Setup
-from flowsim.studies.sweeps import intervals
-from flowsim.studies.sweeps.parameters import worker_entries
-from flowsim.studies.sweeps.sweep import run_variants, varied
-from flowsim.studies.sweeps.tables import Sweep, Variant, shown
+from flowsim.scenario.running import Options, Source, read_scenario
+from flowsim.studies.setup import Builder
+from flowsim.studies.sweeps.estimates import Variant
+from flowsim.studies.sweeps.measures import total
+from flowsim.studies.sweeps.parameters import with_parameters, worker_entries
+from flowsim.studies.sweeps.runs import Runner
+from flowsim.studies.sweeps.tables import Sweep, shown
 from flowsim.times import Time, readable
 from flowsim.validation import validate
 
 Share = Annotated[float, Field(gt=0, le=1)]
+
+# Twice the workers must cut the mean latency by this much to count as helping.
+_LEAST_GAIN = 0.01
 
 _percent = partial(shown, "share")
 
@@ -42,100 +48,160 @@ class Capacity:
 
 
 def fewest_workers(
-    scenario: Source,
+    scenario: Source | Builder,
     deadline: Time,
     share: float = 0.95,
     *,
     queue: str | None = None,
+    load: float | None = None,
     seeds: int = 100,
+    warmup: Time = 0,
     processes: int | None = None,
     **options: Unpack[Options],
 ) -> Capacity:
     """How few workers complete this share of the flows within `deadline` of being added.
 
-    It sets the `count` of each entry of `workers`, or of those for `queue`.
+    It sets the `count` of each entry of `workers`, or of those for `queue`; for an entry with an
+    autoscaler, it sets the maximum. `load` multiplies the arrivals. If `scenario` is a function,
+    it gets the keyword `workers`, and `load` if that is given.
     """
     limit: int = validate(Time, deadline, "deadline")
-    share, seeds = validate(Share, share, "share"), validate(PositiveCount, seeds, "seeds")
-    setup, parameter = Setup(options), f"workers@{queue}" if queue else "workers"
-    valid = read_scenario(scenario, options)
-    valid.pop("until", None)  # a flow that it cut short would count as late
-    entries = worker_entries(valid, queue or "")
-    queues = {entry["queueName"] for entry in entries}
-    most = (MAX_WORKERS - sum(each.get("count", 1) for each in valid["workers"])) // len(entries)
-    tried: dict[int, Variant] = {}
-    too_few, enough, stopped_by = 0, None, None
-    # Double until it is enough or more cannot help, and then halve the gap.
-    while not stopped_by and (too_few + 1 < enough if enough else too_few < most):
-        count = (too_few + enough) // 2 if enough else min(max(2 * too_few, 1), most)
-        choice = {parameter: count}
-        found = run_variants(partial(varied, valid), [choice], setup, seeds, processes, options)
-        variant = tried[count] = found._variants[0]
-        stopped_by = found.stopped_by
-        if variant.errors:
-            seed, error = next(iter(variant.errors.items()))
-            stopped_by = f"With {count:,} workers and seed {seed}, a run broke off: {error}"
-        if stopped_by:
-            break
-        if _on_time(variant, limit).value >= share:
-            enough = count
-            continue
-        too_few = count
-        if not enough and not any(run.full_queues & queues for run in variant.runs.values()):
-            break
-    goal = f"{_percent(share)} of flows within {readable(limit)}"
-    where = ", ".join(f"'{clipped(name)}'" for name in sorted(queues))
-    if stopped_by:
-        known = [f"{too_few:,} are too few"] * bool(too_few) + [f"{enough} do"] * bool(enough)
-        answer = f"{stopped_by} So far: {' and '.join(known) or 'nothing'}."
-    elif enough:
-        each = "for each entry of" if len(entries) > 1 else "on"
-        answer = f"{_workers(enough)} {each} {where} complete{'s' * (enough == 1)} {goal}."
-        for count in filter(None, (enough, too_few)):
-            answer += f" With {count:,}, {_summary(tried[count], limit)}."
+    share = validate(Share, share, "share")
+    fixed = {} if load is None else {"load": load}
+    if callable(scenario):
+        runner = Runner(scenario, seeds, warmup, processes, options)
+        runner.try_function({"workers": 1, **fixed})
+        parameter, entries, most = "workers", [], MAX_WORKERS
+        queues = [queue] if queue else []
     else:
-        answer = f"No number of workers on {where} completes {goal}."
-        answer += f" With {too_few:,}, which leaves slots free, {_summary(tried[too_few], limit)}."
-        answer += _limit(varied(valid, **tried[too_few].choice), tried[too_few], share, setup)
-    table = Sweep([tried[count] for count in sorted(tried)], stopped_by)
-    return Capacity(None if stopped_by else enough, table, answer)
+        valid = read_scenario(scenario, options)
+        valid.pop("until", None)  # a flow that it cut short would count as late
+        runner = Runner(partial(with_parameters, valid), seeds, warmup, processes, options)
+        parameter = f"workers@{queue}" if queue else "workers"
+        entries = worker_entries(valid, queue or "")
+        queues = sorted({entry["queueName"] for entry in entries})
+        most = (MAX_WORKERS - sum(each.get("count", 1) for each in valid["workers"])) // len(
+            entries
+        )
+    search = _Search(runner, lambda count: {parameter: count, **fixed}, queues, limit, share)
+    search.run(most)
+    tried = Sweep(
+        [search.tried[count] for count in sorted(search.tried)], search.stopped_by, queues
+    )
+    return Capacity(None if search.stopped_by else search.enough, tried, search.answer(entries))
+
+
+class _Search:
+    def __init__(
+        self,
+        runner: Runner,
+        choice_for: Callable[[int], Json],
+        queues: list[str],
+        deadline: int,
+        share: float,
+    ) -> None:
+        self._runner = runner
+        self._choice_for = choice_for
+        self._queues = queues
+        self._deadline = deadline
+        self._share = share
+        self.tried: dict[int, Variant] = {}
+        self.too_few = 0
+        self.enough: int | None = None
+        self.stopped_by: str | None = None
+
+    def run(self, most: int) -> None:
+        """Double the workers until they are enough or more cannot help, then halve the gap."""
+        while self.too_few + 1 < self.enough if self.enough else self.too_few < most:
+            if self.enough:
+                count = (self.too_few + self.enough) // 2
+            else:
+                count = min(max(2 * self.too_few, 1), most)
+            variant = self._try(count)
+            if self.stopped_by:
+                return
+            if variant.on_time(self._deadline).value >= self._share:
+                self.enough = count
+                continue
+            fewer, self.too_few = self.tried.get(self.too_few), count
+            if not self.enough and fewer and not self._more_may_help(fewer, variant):
+                return
+
+    def _try(self, count: int) -> Variant:
+        (variant,), self.stopped_by = self._runner.run([self._choice_for(count)])
+        self.tried[count] = variant
+        for seed, error in list(variant.errors.items())[:1]:
+            self.stopped_by = f"With {_workers(count)} and seed {seed}, a run broke off: {error}"
+        if not self.stopped_by and not any(run.by_name for run in variant.runs.values()):
+            raise InputError(
+                "no flow is added after the warm-up, so there is nothing to plan for. Add flows,"
+                " or shorten the warm-up."
+            )
+        return variant
+
+    def _more_may_help(self, fewer: Variant, more: Variant) -> bool:
+        if fewer.runs == more.runs:
+            return False  # as when an autoscaler never reaches its maximum
+        for run in more.runs.values():
+            if any(
+                q.was_full for q in run.queues if q.queue_name in self._queues or not self._queues
+            ):
+                return True
+        # Round trips, pauses and freezes can hold workers back while their slots are free.
+        before, after = (
+            total(run.flows for run in v.runs.values()).latencies for v in (fewer, more)
+        )
+        return len(after) > len(before) or sum(after) < (1 - _LEAST_GAIN) * sum(before)
+
+    def answer(self, entries: list[Json]) -> str:
+        goal = f"{_percent(self._share)} of flows within {readable(self._deadline)}"
+        names = ", ".join(f"'{clipped(name)}'" for name in self._queues)
+        too_few, enough = self.too_few, self.enough
+        if self.stopped_by:
+            known = [f"{too_few:,} are too few"] * bool(too_few) + [f"{enough} do"] * bool(enough)
+            return f"{self.stopped_by} So far: {' and '.join(known) or 'nothing'}."
+        if not enough:
+            return (
+                f"No number of workers{f' on {names}' * bool(names)} completes {goal}. With"
+                f" {too_few:,}, beyond which more do not help, {self._summary(too_few)}."
+                + self._obstacle(self.tried[too_few])
+            )
+        where = f" {'for each entry of' if len(entries) > 1 else 'on'} {names}" * bool(names)
+        if entries and all("autoscale" in entry for entry in entries):
+            answer = f"A maximum of {_workers(enough)}{where} completes {goal}."
+        else:
+            answer = f"{_workers(enough)}{where} complete{'s' * (enough == 1)} {goal}."
+        counts = filter(None, (enough, too_few))
+        return answer + "".join(f" With {count:,}, {self._summary(count)}." for count in counts)
+
+    def _summary(self, count: int) -> str:
+        value, low, high = self.tried[count].on_time(self._deadline)
+        interval = f" (95% interval: {_percent(low)} to {_percent(high)})" * (low < high)
+        return f"{_percent(value)} are on time{interval}"
+
+    def _obstacle(self, variant: Variant) -> str:
+        """What holds the flows back when workers do not, from the worst run."""
+        runs = {seed: run.flows for seed, run in variant.runs.items()}
+        everything = total(runs.values())
+        times, flows = sorted(everything.latencies), everything.flows
+        if len(times) < self._share * flows:
+            seed = max(runs, key=lambda seed: runs[seed].flows - len(runs[seed].latencies))
+            causes = (f for f in self._runner.replay(variant, seed).explain().found if f.roots)
+            cause = next((f" With seed {seed}: {finding.sentence}" for finding in causes), "")
+            return f" {_percent(1 - len(times) / flows)} never complete.{cause}"
+        best = int(percentile(times, self._share * flows / len(times)))
+        seed = max(runs, key=lambda seed: max(runs[seed].latencies, default=0))
+        history = self._runner.replay(variant, seed).history
+        slowest = max(history.flows, key=lambda flow: flow.latency or 0)
+        phases = Counter[str]()
+        for job, phase, start, end in CriticalPaths(history).back_from(slowest.position):
+            phases[f"{phase} in '{clipped(history.jobs[job].queue)}'"] += end - start
+        split = ", ".join(f"{readable(time)} {phase}" for phase, time in phases.most_common(3))
+        return (
+            f" The best deadline is {readable(best)}. With seed {seed}, the slowest flow had"
+            f" {split}."
+        )
 
 
 def _workers(count: int) -> str:
     return f"{count:,} worker{'s' * (count > 1)}"
-
-
-def _on_time(variant: Variant, deadline: int) -> intervals.Estimate:
-    runs = variant.runs.values()
-    if not any(run.flows for run in runs):
-        raise InputError("the scenario adds no flow, so there is nothing to plan for.")
-    hits = [sum(latency <= deadline for latency in run.latencies) for run in runs]
-    return intervals.share(hits, [run.flows for run in runs])
-
-
-def _summary(variant: Variant, deadline: int) -> str:
-    value, low, high = _on_time(variant, deadline)
-    interval = f" (95% interval: {_percent(low)} to {_percent(high)})" * (len(variant.runs) > 1)
-    return f"{_percent(value)} are on time{interval}"
-
-
-def _limit(scenario: Json, variant: Variant, share: float, setup: Setup) -> str:
-    """What holds the flows back when workers do not, from the worst run."""
-    runs = variant.runs
-    times = sorted(latency for run in runs.values() for latency in run.latencies)
-    flows = sum(run.flows for run in runs.values())
-    too_many_are_lost = len(times) < share * flows
-    if too_many_are_lost:
-        seed = max(runs, key=lambda seed: runs[seed].flows - len(runs[seed].latencies))
-    else:
-        seed = max(runs, key=lambda seed: max(runs[seed].latencies, default=0))
-    why = finished(setup.stage({**scenario, "seed": seed})[0], scenario).explain()
-    if too_many_are_lost:
-        cause = next((f" With seed {seed}: {f.sentence}" for f in why.found if f.roots), "")
-        return f" {_percent(1 - len(times) / flows)} never complete.{cause}"
-    best = next(time for count, time in enumerate(times, 1) if count >= share * flows)
-    phases = Counter[str]()
-    for _, phase, start, end in why.steps:
-        phases[phase] += end - start
-    split = ", ".join(f"{readable(time)} {phase}" for phase, time in phases.most_common(3))
-    return f" The best deadline is {readable(best)}. With seed {seed}, the last flow had {split}."

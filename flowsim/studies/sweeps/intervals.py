@@ -1,17 +1,26 @@
 """Estimates over seeds, each with a 95% confidence interval.
 
-Runs are independent, but the flows of one run are not, since they share its workers. So they
-count as fewer flows: as many as would give the spread that is seen between runs.
+Runs are independent, but the flows of one run are not, and a kind of run that is rare may be in
+none of the seeds. So every bound assumes one more run that is as extreme as a run can be, and takes
+a quantile of the mean under random weights. This is Gaffke's bound for a mean (Learned-Miller and
+Thomas, "A New Confidence Interval for the Mean of a Bounded Random Variable"). It assumes no
+distribution, and for runs that are all or nothing it is the Clopper-Pearson interval.
 """
 
-from collections.abc import Sequence
-from math import nan
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from math import isnan, nan, sqrt
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
-CONFIDENCE = 0.95
+from flowsim.results import percentiles
+from flowsim.results.spans import Array
+
+_Z = NormalDist().inv_cdf(0.975)
+# Few runs show little of a long tail. This gives 95% for exponential values from two runs on.
+_SPREADS_FOR_ONE_RUN = 40
 
 
 class Estimate(NamedTuple):
@@ -20,53 +29,87 @@ class Estimate(NamedTuple):
     high: float = nan
 
 
-def mean(values: Sequence[float | None]) -> Estimate:
-    """With Student's interval."""
-    known = np.array([value for value in values if value is not None], dtype=float)
+def mean(values: Sequence[float], most: float | None = None) -> Estimate:
+    """Of values from 0 to `most`. Without a known limit, one is guessed from the values."""
+    known = np.array([value for value in values if not isnan(value)], dtype=float)
     if len(known) < 2:
-        return Estimate(*known)
-    centre = float(known.mean())
-    reach = float(stats.t.interval(CONFIDENCE, len(known) - 1)[1] * stats.sem(known))
-    return Estimate(centre, max(centre - reach, 0), centre + reach)
+        return Estimate(*known.tolist())
+    if most is None:
+        # Runs that all agree say nothing about how far a rare one would be from them.
+        spread = known.max() - known.min()
+        most = 2 * known.max() + spread * _SPREADS_FOR_ONE_RUN / len(known) if spread else nan
+    high = nan if isnan(most) else _upper_bound(known, most)
+    return Estimate(float(known.mean()), 0 - _upper_bound(-known, 0), high)
 
 
 def share(hits: Sequence[int], totals: Sequence[int]) -> Estimate:
-    """Of all runs' flows together, with Wilson's interval."""
+    """Of all runs' flows together."""
     if not sum(totals):
         return Estimate()
-    value, size = sum(hits) / sum(totals), _effective_size(hits, totals)
     if len(totals) < 2:
-        return Estimate(value)
-    test = stats.binomtest(round(value * size), size)
-    low, high = test.proportion_ci(CONFIDENCE, "wilson")
-    return Estimate(value, min(float(low), value), max(float(high), value))
+        return Estimate(hits[0] / totals[0])
+    some, sizes = np.array(hits), np.array(totals)
+    low, high = 1.0 - _highest_share(sizes - some, sizes), _highest_share(some, sizes)
+    value = sum(hits) / sum(totals)
+    return Estimate(value, min(low, value), max(high, value))
 
 
-def percentile(runs: Sequence[Sequence[int]], part: float) -> Estimate:
-    """Of all runs' values together, between order statistics. Too few give no bound."""
-    pooled = np.sort([value for run in runs for value in run])
-    if not len(pooled):
-        return Estimate()
+def percentile(runs: Sequence[Sequence[int]], parts: Sequence[float]) -> list[Estimate]:
+    """Of all runs' values together, for each of `parts`. Too few runs give no bound.
 
-    def at(rank: float) -> float:
-        return float(np.quantile(pooled, rank, method="inverted_cdf")) if 0 < rank <= 1 else nan
+    A value is in the interval if `part` is in the interval of the share that lies below it.
+    """
+    sizes = np.array([len(run) for run in runs])
+    if not sizes.sum():
+        return [Estimate()] * len(parts)
+    pooled = np.concatenate(runs)
+    order = np.argsort(pooled)
+    pooled, owners = pooled[order], np.repeat(np.arange(len(runs)), sizes)[order]
+    # How many values are at or below each distinct one, after 0 for a value below them all.
+    counts = [0, *(np.flatnonzero(np.diff(pooled)) + 1).tolist(), len(pooled)]
 
-    value = at(part)
-    if len(runs) < 2:
-        return Estimate(value)
-    below = [int(np.count_nonzero(np.asarray(run) <= value)) for run in runs]
-    size = _effective_size(below, list(map(len, runs)))
-    low, high = stats.binom.interval(CONFIDENCE, size, part)
-    return Estimate(value, at(float(low) / size), at(float(high + 1) / size))
+    def first_value(reaches: Callable[[Array], bool]) -> float:
+        def test(count: int) -> bool:
+            return reaches(np.bincount(owners[:count], minlength=len(runs)))
+
+        if len(runs) < 2 or test(0) or not test(len(pooled)):
+            return nan
+        return float(pooled[counts[bisect_left(counts, True, 1, key=test)] - 1])
+
+    def estimate(part: float) -> Estimate:
+        return Estimate(
+            float(percentiles.percentile(pooled, part)),
+            first_value(lambda below: _highest_share(below, sizes) >= part),
+            first_value(lambda below: 1 - _highest_share(sizes - below, sizes) >= part),
+        )
+
+    return list(map(estimate, parts))
 
 
-def _effective_size(hits: Sequence[int], totals: Sequence[int]) -> int:
-    count, flows = len(totals), sum(totals)
-    value = sum(hits) / flows
-    spread = float(np.sum((np.array(hits) - value * np.array(totals)) ** 2))
-    if count < 2 or spread < 1e-9:
-        return flows
-    variance = spread * count / (count - 1) / flows**2
-    # Few runs tell their spread only roughly.
-    doubt = (stats.t.interval(CONFIDENCE, count - 1)[1] / stats.norm.interval(CONFIDENCE)[1]) ** 2
-    return round(float(min(flows, max(value * (1 - value) / variance / doubt, min(count, flows)))))
+def _highest_share(hits: Array, totals: Array) -> float:
+    """Each run counts by how far it moves the overall share, so larger runs count for more."""
+    flows = totals.sum()
+    overall = hits.sum() / flows
+    scale = len(totals) / flows
+    most = overall + (1 - overall) * totals.max() * scale
+    return min(_upper_bound(overall + (hits - overall * totals) * scale, float(most)), 1.0)
+
+
+def _upper_bound(values: Array, most: float) -> float:
+    """The weighted mean is taken to have the beta distribution with its mean and variance."""
+    count, least = len(values) + 1, min(float(values.min()), most)
+    if (width := max(float(values.max()), most) - least) < 1e-12:
+        return most
+    scaled, extra = (values - least) / width, (most - least) / width
+    centre = (float(scaled.sum()) + extra) / count
+    variance = ((float(scaled @ scaled) + extra**2) / count - centre**2) / (count + 1)
+    size = centre * (1 - centre) / variance - 1
+    return least + width * _beta_quantile(centre * size, (1 - centre) * size)
+
+
+def _beta_quantile(a: float, b: float) -> float:
+    """At 97.5%, for a and b of 1 or more, by Paulson's approximation of the F distribution."""
+    p, q = 1 / (9 * a), 1 / (9 * b)
+    spread = _Z * sqrt(p * (1 - q) ** 2 + q * (1 - p) ** 2 - p * q * _Z**2)
+    ratio = (((1 - p) * (1 - q) + spread) / ((1 - q) ** 2 - q * _Z**2)) ** 3
+    return a * ratio / (a * ratio + b)

@@ -1,77 +1,73 @@
-"""The figures of one run."""
+"""The figures of one run, small enough to send between processes and to keep for every run."""
 
-from collections import Counter
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from math import nan
 from typing import NamedTuple
 
-from flowsim.flat import Json, unflatten
-from flowsim.record import ENDED, Record
 from flowsim.results.history import History
-from flowsim.scenario.running import finished
-from flowsim.studies.parallel import Setup
+from flowsim.results.queues import QueueFigures, queue_figures
+
+
+@dataclass(slots=True)
+class FlowCounts:
+    flows: int = 0
+    stuck: int = 0
+    failed: int = 0
+    open: int = 0
+    latencies: "array[int]" = field(default_factory=lambda: array("q"))  # of those that completed
+
+
+def total(parts: Iterable[FlowCounts]) -> FlowCounts:
+    whole = FlowCounts()
+    for part in parts:
+        whole.flows += part.flows
+        whole.stuck += part.stuck
+        whole.failed += part.failed
+        whole.open += part.open
+        whole.latencies += part.latencies
+    return whole
 
 
 class Measures(NamedTuple):
     outcome: str
     end_time: int
     jobs: int
-    flows: int
-    stuck: int
-    failed: int
-    latencies: list[int]  # from add to completion, of the flows that completed
-    throughput: float | None
-    utilisation: float | None
-    full_queues: set[str]  # at some time, all their workers' slots were in use
+    errors: int  # failed attempts
+    by_name: dict[str, FlowCounts]  # by the root's name
+    queues: list[QueueFigures]
+
+    @property
+    def flows(self) -> FlowCounts:
+        return total(self.by_name.values())
+
+    @property
+    def throughput(self) -> float:
+        return sum(queue.throughput for queue in self.queues) if self.queues else nan
+
+    def utilisation(self, queue_names: Sequence[str] = ()) -> float:
+        """Of the slots of these queues, or else of all."""
+        queues = [each for each in self.queues if each.queue_name in queue_names or not queue_names]
+        offered = sum(queue.slot_time for queue in queues)
+        return sum(queue.busy_time for queue in queues) / offered if offered else nan
 
 
-def run_and_measure(setup: Setup, flat_scenario_and_seed: tuple[Json, int]) -> Measures:
-    flat, seed = flat_scenario_and_seed
-    scenario = {**unflatten(flat), "seed": seed}
-    scenario.pop("expect", None)
-    history = finished(setup.stage(scenario)[0], scenario).history
-    record, jobs = history.record, history.jobs
-    roots = history.forest.roots
-    added, completed = dict.fromkeys(roots, -1), dict[int, int]()
-    completions = 0
-    for time, job, _, state, *_ in record.transitions:
-        completions += state == "completed"
-        if job in added:
-            if added[job] < 0:
-                added[job] = time
-            if state == "completed":
-                completed[job] = time
-    done = [root for root in roots if jobs[root].last_finish == "completed"]
-    ended = [root for root in roots if jobs[root].state in ENDED]
-    return Measures(
-        outcome=record.outcome,
-        end_time=record.end_time,
-        jobs=len(jobs),
-        flows=len(roots),
-        stuck=len(roots) - len(ended) if record.outcome == "stuck" else 0,
-        failed=sum(jobs[root].last_finish == "failed" for root in ended),
-        latencies=[completed[root] - added[root] for root in done],
-        throughput=1000 * completions / record.end_time if record.end_time else None,
-        utilisation=_utilisation(history),
-        full_queues=_full_queues(record),
-    )
-
-
-def _utilisation(history: History) -> float | None:
-    end, offered = history.record.end_time, 0
-    for worker in history.record.workers:
-        if worker.started_at is not None:
-            stop = end if worker.stopped_at is None else min(worker.stopped_at, end)
-            offered += worker.concurrency * max(stop - worker.started_at, 0)
-    used = sum(history.busy_until(stint) - stint.start for stint in history.stints)
-    return used / offered if offered else None
-
-
-def _full_queues(record: Record) -> set[str]:
-    slots, active, full = Counter[str](), Counter[str](), set[str]()
-    for _, queue_key, concurrency in {worker[:3] for worker in record.workers}:
-        slots[queue_key.rpartition(":")[2]] += concurrency
-    for _, job, before, state, *_ in record.transitions:
-        queue = record.jobs[job].queue
-        active[queue] += (state == "active") - (before == "active")
-        if state == "active" and active[queue] >= slots[queue]:
-            full.add(queue)
-    return full
+def measure(history: History, warmup: int) -> Measures:
+    """Flows that were added before `warmup` are left out, and so is that time in each queue."""
+    record, by_name = history.record, defaultdict[str, FlowCounts](FlowCounts)
+    for flow in history.flows:
+        if flow.added_at >= warmup:
+            counts = by_name[flow.name]
+            counts.flows += 1
+            counts.stuck += flow.state == "stuck"
+            counts.failed += flow.state == "failed"
+            counts.open += flow.state == "open"
+            if flow.state == "completed" and flow.latency is not None:
+                counts.latencies.append(flow.latency)
+    queues = queue_figures(history, (warmup, record.end_time)) if warmup <= record.end_time else []
+    for queue in queues:
+        queue.waits = array("q", queue.waits)
+    facts = record.outcome, record.end_time, len(record.jobs), len(record.errors)
+    return Measures(*facts, dict(by_name), queues)

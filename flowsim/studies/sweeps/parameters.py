@@ -1,20 +1,31 @@
-"""Gives one parameter of a validated scenario a value."""
+"""Gives a sweep's parameters their values in a validated scenario."""
 
 import re
 from collections.abc import Callable
 from copy import copy
 from typing import Any
 
-from flowsim.client.codec import Json
 from flowsim.errors import InputError
+from flowsim.flat import Json, flatten, unflatten
 from flowsim.globs import glob
 from flowsim.scenario.copies import templates_in
 from flowsim.scenario.model import Scenario
+from flowsim.scenario.pools import pool_name, worker_names
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
 from flowsim.validation import brief, suggest
 
 
-def set_parameter(scenario: Json, parameter: str, value: Any) -> None:
+def with_parameters(scenario: Json, /, **choice: Any) -> Json:
+    """A copy of the scenario in which each parameter has the chosen value."""
+    changed = unflatten(flatten(scenario))
+    changed.pop("expect", None)  # it may name jobs that a variant lacks
+    # The failure rate is set last, because other parameters select the children that fail.
+    for name in sorted(choice, key=lambda name: name.startswith("failure_rate")):
+        _set_parameter(changed, name, choice[name])
+    return changed
+
+
+def _set_parameter(scenario: Json, parameter: str, value: Any) -> None:
     """`parameter` is NAME, NAME@TARGET or a path. Only the scenario and its nodes are changed."""
     name, _, target = parameter.partition("@")
     if name in _NAMED:
@@ -39,7 +50,29 @@ def worker_entries(scenario: Json, queue: str) -> list[Json]:
 
 def _workers(scenario: Json, queue: str, count: Any) -> None:
     for entry in worker_entries(scenario, queue):
+        if "autoscale" in entry:
+            entry["autoscale"] = {**entry["autoscale"], "max": count}
+            continue
+        names = worker_names(entry)
         entry["count"] = count
+        if pool_name(entry) and type(count) is int and 0 <= count < len(names):
+            _redirect_actions(scenario, names[:count], names[count:], pool_name(entry))
+
+
+def _redirect_actions(scenario: Json, kept: list[Any], lost: list[Any], pool: str | None) -> None:
+    """An action on a worker that a smaller pool lacks goes to one that it has.
+
+    So "the eighth worker crashes" still costs a pool of three one of its workers.
+    """
+    targets = dict.fromkeys(action.get("worker") for action in scenario["actions"])
+    spare = [name for name in kept if name not in targets]
+    missing = [name for name in lost if name in targets and name != pool]
+    instead = {name: spare.pop() if spare else kept[-1] if kept else None for name in missing}
+    actions = [
+        {**action, "worker": instead[name]} if (name := action.get("worker")) in instead else action
+        for action in scenario["actions"]
+    ]
+    scenario["actions"] = [action for action in actions if action.get("worker", "") is not None]
 
 
 def _worker_option(key: str) -> Callable[[Json, str, Any], None]:

@@ -1,17 +1,17 @@
 """What a sweep found."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from math import isnan
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-import numpy as np
 import pandas as pd
 
-from flowsim.client.codec import Json, to_json
+from flowsim.flat import Json
 from flowsim.markup import clipped, html_block, html_table, html_text, text_table
-from flowsim.studies.sweeps import intervals
-from flowsim.studies.sweeps.intervals import Estimate
+from flowsim.results.folding import stem
+from flowsim.results.percentiles import percentile
+from flowsim.studies.sweeps.estimates import LATENCIES, QUEUE_METRICS, SHARES, Estimates, Variant
 from flowsim.studies.sweeps.measures import Measures
 from flowsim.times import readable
 from flowsim.validation import validate
@@ -28,51 +28,12 @@ Metric = Literal[
     "utilisation",
     "stuck",
     "failed",
+    "open",
 ]
 METRICS: tuple[Metric, ...] = get_args(Metric)
-_PERCENTILES = {"latency_p50": 0.5, "latency_p95": 0.95, "latency_p99": 0.99}
 _MOST_ROWS_SHOWN = 100
-
-
-class Variant(NamedTuple):
-    choice: Json
-    runs: dict[int, Measures]  # by seed
-    errors: dict[int, str]
-
-    @property
-    def labels(self) -> Json:
-        """The choice as values that can be grouped by."""
-        return {name: _label(value) for name, value in self.choice.items()}
-
-
-def _label(value: Any) -> Any:
-    if isinstance(value, int | float | str):
-        return value
-    return to_json(value) if isinstance(value, dict | list) else str(value).replace("None", "none")
-
-
-def _estimates(runs: Sequence[Measures]) -> dict[str, Estimate]:
-    flows, latencies = [run.flows for run in runs], [run.latencies for run in runs]
-    busy = intervals.mean([run.utilisation for run in runs])
-    return {
-        "end_time": intervals.mean([run.end_time for run in runs]),
-        **{name: intervals.percentile(latencies, part) for name, part in _PERCENTILES.items()},
-        "throughput": intervals.mean([run.throughput for run in runs]),
-        "utilisation": busy._replace(high=min(busy.high, 1)),
-        "stuck": intervals.share([run.stuck for run in runs], flows),
-        "failed": intervals.share([run.failed for run in runs], flows),
-    }
-
-
-def _figures(run: Measures) -> Json:
-    parts = list(_PERCENTILES.values())
-    latencies = np.quantile(np.array(run.latencies or np.nan), parts, method="inverted_cdf")
-    return {
-        **run._asdict(),
-        **dict(zip(_PERCENTILES, latencies, strict=True)),
-        "stuck": run.stuck / max(run.flows, 1),
-        "failed": run.failed / max(run.flows, 1),
-    }
+_MOST_KINDS_OF_FLOW = 30
+_NOTABLY_OPEN = 0.05  # so many open flows could hold the true 95th percentile
 
 
 def shown(metric: str, value: float) -> str:
@@ -80,35 +41,55 @@ def shown(metric: str, value: float) -> str:
         return "-"
     if metric == "throughput":
         return f"{value:,.0f}/s" if value >= 100 else f"{value:.3g}/s"
-    is_time = metric == "end_time" or metric in _PERCENTILES
+    is_time = metric == "end_time" or metric in LATENCIES
     return readable(round(value)) if is_time else f"{value * 100:.3g}%"
 
 
 class Sweep:
     """`stopped_by` says why some runs are missing, if they are."""
 
-    def __init__(self, variants: Sequence[Variant], stopped_by: str | None) -> None:
+    def __init__(
+        self, variants: Sequence[Variant], stopped_by: str | None, sized_queues: Sequence[str] = ()
+    ) -> None:
+        self.stopped_by = stopped_by
         self._variants = variants
         self._parameters = list(variants[0].choice)
-        self.stopped_by = stopped_by
+        self._sized_queues = sized_queues  # if any, `utilisation` is theirs alone
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row for each combination: each metric over all seeds, and its 95% interval."""
-        rows = []
-        for variant in self._variants:
-            row = {**variant.labels, "runs": len(variant.runs)}
-            for name, (value, low, high) in _estimates(list(variant.runs.values())).items():
-                row |= {name: value, f"{name}_low": low, f"{name}_high": high}
-            rows.append(row)
-        return pd.DataFrame(rows)
+        rows = ((v, [len(v.runs)], v.overall(self._sized_queues)) for v in self._variants)
+        return self._frame(rows, ["runs"], METRICS)
+
+    @cached_property
+    def queues(self) -> pd.DataFrame:
+        """A row for each combination and queue."""
+        rows = (
+            (variant, key.rpartition(":")[::-2], estimates)
+            for variant in self._variants
+            for key, estimates in variant.by_queue()
+        )
+        return self._frame(rows, ["queue_name", "prefix"], QUEUE_METRICS)
+
+    @cached_property
+    def flows(self) -> pd.DataFrame:
+        """A row for each combination and kind of flow. A flow's kind is its root's name."""
+        names = {name for run in self._all_runs() for name in run.by_name}
+        kind_of = str if len(names) <= _MOST_KINDS_OF_FLOW else stem
+        rows = (
+            (variant, [kind, count], estimates)
+            for variant in self._variants
+            for kind, count, estimates in variant.by_kind(kind_of)
+        )
+        return self._frame(rows, ["name", "flows"], [*LATENCIES, *SHARES])
 
     @cached_property
     def runs(self) -> pd.DataFrame:
         """A row for each run. One that broke off has an `error` and no figures."""
         rows = [
             {"seed": seed, "error": variant.errors.get(seed)}
-            | (_figures(variant.runs[seed]) if seed in variant.runs else {})
+            | (self._figures(variant.runs[seed]) if seed in variant.runs else {})
             | variant.labels
             for variant in self._variants
             for seed in sorted([*variant.runs, *variant.errors])
@@ -122,9 +103,10 @@ class Sweep:
         """A metric against the first parameter, with a line for each value of the others."""
         from flowsim.results.plots.sweep import against_parameter
 
-        return against_parameter(
-            self.table, self._parameters, validate(Metric, metric, "metric"), ax
-        )
+        metric = validate(Metric, metric, "metric")
+        # A percentile is too low if the flows that are still open could all be above it.
+        too_low = self.table["open"] > 1 - LATENCIES.get(metric, 0)
+        return against_parameter(self.table, self._parameters, metric, too_low, ax)
 
     def __repr__(self) -> str:
         return "\n\n".join([text_table(*self._readable()), *self._notes()])
@@ -133,27 +115,62 @@ class Sweep:
         notes = (html_text("p", note) for note in self._notes())
         return html_block(html_table(*self._readable()), *notes)
 
+    def _all_runs(self) -> list[Measures]:
+        return [run for variant in self._variants for run in variant.runs.values()]
+
+    def _frame(
+        self,
+        rows: Iterable[tuple[Variant, Sequence[Any], Estimates]],
+        keys: list[str],
+        metrics: Sequence[str],
+    ) -> pd.DataFrame:
+        columns = [*keys, *(name + end for name in metrics for end in ("", "_low", "_high"))]
+        parameters = [name + "_parameter" * (name in columns) for name in self._parameters]
+        cells = [
+            [*variant.labels.values(), *key, *(n for name in metrics for n in estimates[name])]
+            for variant, key, estimates in rows
+        ]
+        return pd.DataFrame(cells, columns=[*parameters, *columns])
+
+    def _figures(self, run: Measures) -> Json:
+        flows = run.flows
+        latencies = sorted(flows.latencies)
+        return {
+            **{"outcome": run.outcome, "end_time": run.end_time, "jobs": run.jobs},
+            **{"flows": flows.flows, "throughput": run.throughput},
+            "utilisation": run.utilisation(self._sized_queues),
+            **{name: percentile(latencies, part) for name, part in LATENCIES.items()},
+            **{name: getattr(flows, name) / max(flows.flows, 1) for name in SHARES},
+        }
+
     def _readable(self) -> tuple[list[str], list[list[str]]]:
-        rows = []
-        for row in self.table.head(_MOST_ROWS_SHOWN).to_dict("records"):
-            cells = [shown(name, row[name]) for name in METRICS]
-            if row["end_time_high"] - row["end_time"] >= 1:
-                cells[0] += f" ± {shown('end_time', row['end_time_high'] - row['end_time'])}"
-            rows.append([*(clipped(str(row[name]), 40) for name in self._parameters), *cells])
-        heading = [name.replace("latency_", "").replace("_", " ") for name in METRICS]
+        metrics = [name for name in METRICS if name != "open" or self.table["open"].any()]
+        rows = [
+            [clipped(str(row[name]), 40) for name in self._parameters]
+            + [shown(name, row[name]) for name in metrics]
+            for row in self.table.head(_MOST_ROWS_SHOWN).to_dict("records")
+        ]
+        heading = [name.replace("latency_", "").replace("_", " ") for name in metrics]
         return [*map(clipped, self._parameters), *heading], rows
 
     def _notes(self) -> list[str]:
         errors = [error for variant in self._variants for error in variant.errors.values()]
-        runs = [run for variant in self._variants for run in variant.runs.values()]
-        notes = [f"{self.stopped_by} These are the {len(runs):,} runs that finished."]
-        notes *= bool(self.stopped_by)
+        runs, notes = self._all_runs(), []
+        if self.stopped_by:
+            notes.append(f"{self.stopped_by} These are the {len(runs):,} runs that finished.")
         if errors:
             notes.append(
                 f"{len(errors):,} runs broke off, the first with: {clipped(errors[0], 500)}"
             )
         if unfinished := sum(run.outcome == "unfinished" for run in runs):
             notes.append(f"{unfinished:,} runs were stopped with more to happen.")
+        if (most_open := self.table["open"].max()) > _NOTABLY_OPEN:
+            notes.append(
+                f"Up to {shown('open', most_open)} of flows were still open at the end. Latencies"
+                " count only the flows that completed, so they are too low where many are open."
+            )
+        if empty := sum(not run.by_name for run in runs):
+            notes.append(f"{empty:,} runs had no flow to measure. Is the warm-up too long?")
         if len(self._variants) > _MOST_ROWS_SHOWN:
             notes.append(f"The table has {len(self._variants) - _MOST_ROWS_SHOWN:,} more rows.")
         return notes

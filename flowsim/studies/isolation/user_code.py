@@ -1,0 +1,89 @@
+"""The user's functions in a study, with the state that they had when it began."""
+
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from functools import cached_property, lru_cache
+from threading import RLock
+from types import ModuleType
+from typing import Any
+
+from flowsim.errors import InputError
+from flowsim.studies.isolation.modules import UserModules
+from flowsim.studies.isolation.pickling import by_value, dumps
+from flowsim.studies.isolation.snapshot import Snapshot, Variable
+
+# Modules belong to the whole process, so runs on a cluster's threads take turns.
+_ONE_RUN_AT_A_TIME = RLock()
+
+
+class UserCode:
+    """`functions` may be called only inside `fresh()`. Pickling takes their state along."""
+
+    def __init__(self, functions: Mapping[Any, Any], received: Sequence[Variable] = ()) -> None:
+        self.functions = functions
+        self._received = received
+        self._modules = UserModules(functions.values())
+        with _ONE_RUN_AT_A_TIME, self._with_received():
+            self._snapshot = Snapshot(functions.values(), self._modules) if functions else None
+
+    @contextmanager
+    def fresh(self) -> Iterator[None]:
+        """Whatever the functions change in here is undone at the end."""
+        if self._snapshot is None:
+            yield
+            return
+        with _ONE_RUN_AT_A_TIME, self._with_received(), self._snapshot.restored_after():
+            yield
+
+    def _with_received(self) -> ExitStack:
+        """Give the modules that this process imported the values that they had in the sender."""
+        stack = ExitStack()
+        for holder, name, value in self._received:
+            if name not in vars(holder):
+                stack.callback(delattr, holder, name)
+            else:
+                stack.callback(setattr, holder, name, vars(holder)[name])
+            setattr(holder, name, value)
+        return stack
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        with by_value(self._modules.defining):
+            try:
+                return dumps((self.functions, list(self._imported_variables())))
+            except Exception as error:
+                raise InputError(
+                    f"other processes need a copy of the functions and of what they use, but:"
+                    f" {error}. Make that object inside the function, or use one process."
+                ) from None
+
+    def _imported_variables(self) -> Iterator[Variable]:
+        """Those of helper modules, which may have been changed since they were imported."""
+        for holder, name, value in self._snapshot.variables() if self._snapshot else ():
+            home = holder.__name__ if isinstance(holder, ModuleType) else holder.__module__
+            is_enum = isinstance(holder, type) and issubclass(holder, Enum)
+            if (
+                home not in ("__main__", *self._modules.defining)
+                and not is_enum
+                and _travels(value)
+            ):
+                yield holder, name, value
+
+
+def _travels(value: object) -> bool:
+    """Otherwise the receiver keeps what its own import made, such as a lock or a sentinel."""
+    try:
+        dumps(value)
+    except Exception:
+        return False
+    return type(value) is not object
+
+
+@lru_cache(maxsize=1)
+def _receive(pickled: bytes) -> UserCode:
+    return UserCode(*pickle.loads(pickled))

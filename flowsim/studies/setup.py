@@ -1,0 +1,163 @@
+"""What all runs of a study share: its options and the user's code."""
+
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from flowsim.errors import InputError
+from flowsim.flat import Json
+from flowsim.results.result import Result
+from flowsim.scenario.checks import check_scenario
+from flowsim.scenario.running import Options, attached, check_option_names, finished, staged
+from flowsim.scenario.staging import stage
+from flowsim.simulation.simulation import Simulation
+from flowsim.studies.isolation.user_code import UserCode
+from flowsim.timing.chance import DEFAULT_SEED
+from flowsim.validation import brief
+
+# A function of a study's parameters that returns a scenario, a Simulation or a Result.
+Builder = Callable[..., Mapping[str, Any] | Simulation | Result]
+
+# In jobs of a scenario: the fixed cost of a run, and how much more an application's job costs.
+_COST_OF_A_RUN = 10
+_COST_OF_AN_APPLICATION = 40
+
+
+def empty_scenario(seed: int) -> Json:
+    """What goes with a built Simulation. A search may add actions to it."""
+    return {"seed": seed, "flows": [], "workers": [], "behaviors": [], "actions": []}
+
+
+class Setup:
+    """Stage, run and check each run inside `with setup.fresh():`."""
+
+    def __init__(
+        self,
+        options: Options,
+        check: Callable[..., object] | None = None,
+        builder: Builder | None = None,
+    ) -> None:
+        check_option_names(options)
+        self.attached = attached(options)
+        processors = options.get("processors") or {}
+        functions: dict[Any, Any] = {"app": options.get("app"), "check": check, "builder": builder}
+        functions = {role: each for role, each in functions.items() if each is not None}
+        functions |= {("processor", queue): processors[queue] for queue in processors}
+        self._code = UserCode(functions)
+        self._options: Options = {**options, "seed": None, "processors": None, "app": None}
+
+    @property
+    def check(self) -> Callable[..., object] | None:
+        return self._code.functions.get("check")
+
+    @property
+    def has_code(self) -> bool:
+        return bool(self._code.functions)
+
+    def fresh(self) -> AbstractContextManager[None]:
+        """One run, which starts from the state that the user's code had when the study began."""
+        return self._code.fresh()
+
+    def weigh(self, jobs: int) -> int:
+        """The work of a run, in jobs of a scenario."""
+        return _COST_OF_AN_APPLICATION * (jobs + _COST_OF_A_RUN) if self.attached.has_app else jobs
+
+    def stage(
+        self, scenario: Json, engine: str | None = None, progress: bool = False
+    ) -> Simulation:
+        """A Simulation of a checked scenario. With a builder, that is put on top of its model."""
+        functions = self._code.functions
+        if "builder" not in functions:
+            return self._staged(scenario, engine, progress)
+        built = self.build({}, scenario.get("seed", 0))
+        if not isinstance(built, Simulation):
+            raise InputError(f"the function should return a Simulation here; got {brief(built)}.")
+        stage(built, scenario, {})
+        return built
+
+    def build(self, choice: Mapping[str, Any], seed: int) -> Json | Simulation | Result:
+        """Call the builder with these parameters. A scenario that it returns is checked."""
+        builder = self._code.functions["builder"]
+        with _seeded(seed):
+            built = _call(builder, choice, seed)
+        if isinstance(built, Mapping):
+            return {**check_scenario(dict(built), self.attached), "seed": seed}
+        if not isinstance(built, Simulation | Result):
+            raise InputError(
+                f"the function returned {brief(built)}. Return a Simulation or a scenario."
+            )
+        if any(self.attached) or self._engine != "memory" or self._options.get("bullmq"):
+            raise InputError(
+                "the function builds its own Simulation, so give it the engine, scripts,"
+                " processors or application there, and leave them out of the study's options."
+            )
+        used = built.seed if isinstance(built, Result) else built.world.seed
+        if used != seed and not _takes_seed(builder):
+            raise InputError(
+                f"the function fixes the seed at {used}, so all runs would be alike. Give it a"
+                " parameter `seed`, and pass that to Simulation."
+            )
+        return built
+
+    def run(
+        self,
+        choice: Mapping[str, Any],
+        seed: int,
+        watch: Callable[[Simulation], object] = lambda simulation: None,
+    ) -> Result:
+        """Run whatever the builder gives to its end. `watch` gets the Simulation first."""
+        built = self.build(choice, seed)
+        if isinstance(built, Result):
+            return built
+        scenario = empty_scenario(seed) if isinstance(built, Simulation) else built
+        simulation = built if isinstance(built, Simulation) else self._staged(built, None, False)
+        watch(simulation)
+        return finished(simulation, scenario)
+
+    @property
+    def _engine(self) -> str:
+        return self._options.get("engine", "memory")
+
+    def _staged(self, scenario: Json, engine: str | None, progress: bool) -> Simulation:
+        functions = self._code.functions
+        processors = {role[1]: functions[role] for role in functions if isinstance(role, tuple)}
+        options: Options = {
+            **self._options,
+            "processors": processors,
+            "app": functions.get("app"),
+            "progress": progress,
+            "engine": engine or self._engine,
+        }
+        return staged(scenario, options)
+
+
+def _takes_seed(builder: Builder) -> bool:
+    return "seed" in inspect.signature(builder).parameters
+
+
+def _call(builder: Builder, choice: Mapping[str, Any], seed: int) -> Any:
+    """It gets the run's seed too if it has a parameter of that name."""
+    signature = inspect.signature(builder)
+    arguments = {**choice, "seed": seed} if _takes_seed(builder) else choice
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"the function is called with {', '.join(arguments) or 'no arguments'}, but: {error}."
+            " Give it a parameter for each."
+        ) from None
+    return builder(**arguments)
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """`Simulation()` and the `random` module follow the run's seed."""
+    token, state = DEFAULT_SEED.set(seed), random.getstate()
+    random.seed(f"builder {seed}")
+    try:
+        yield
+    finally:
+        random.setstate(state)
+        DEFAULT_SEED.reset(token)

@@ -1,0 +1,108 @@
+"""A variant's figures over its seeds: for the whole, for each queue and for each kind of flow."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import nan
+from typing import Any
+
+from flowsim.client.codec import to_json
+from flowsim.flat import Json
+from flowsim.results.queues import QueueFigures
+from flowsim.studies.sweeps import intervals
+from flowsim.studies.sweeps.intervals import Estimate
+from flowsim.studies.sweeps.measures import FlowCounts, Measures, total
+
+LATENCIES = {"latency_p50": 0.5, "latency_p95": 0.95, "latency_p99": 0.99}
+SHARES = ("stuck", "failed", "open")
+_WAITS = {"wait_p50": 0.5, "wait_p95": 0.95}
+_QUEUE_MEANS = ("throughput", "peak_backlog", "backlog", "worker_time")
+QUEUE_METRICS = ("utilisation", *_WAITS, *_QUEUE_MEANS)
+
+Estimates = dict[str, Estimate]
+
+
+@dataclass
+class Variant:
+    """One combination of a sweep's parameters."""
+
+    choice: Json
+    is_random: bool = True  # the seed may matter
+    may_fail: bool = False  # an attempt fails by chance
+    runs: dict[int, Measures] = field(default_factory=dict)  # by seed
+    errors: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def labels(self) -> Json:
+        """The choice as values that can be grouped by."""
+        return {name: _label(value) for name, value in self.choice.items()}
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Nothing is left to chance, so more seeds would give the same figures."""
+        runs = list(self.runs.values())
+        return not self.is_random and len(runs) > 1 and runs.count(runs[0]) == len(runs)
+
+    def overall(self, queue_names: Sequence[str] = ()) -> Estimates:
+        runs = self.runs.values()
+        return self._settled(
+            {
+                "end_time": self._mean([run.end_time for run in runs]),
+                "throughput": self._mean([run.throughput for run in runs]),
+                "utilisation": intervals.mean([run.utilisation(queue_names) for run in runs], 1),
+                **_of_flows([run.flows for run in runs]),
+            }
+        )
+
+    def by_queue(self) -> Iterator[tuple[str, Estimates]]:
+        queues: dict[str, list[QueueFigures]] = defaultdict(list)
+        for run in self.runs.values():
+            for queue in run.queues:
+                queues[queue.queue_key].append(queue)
+        for key, rows in queues.items():
+            # In a run that never used the queue, nothing happened there.
+            rows += [QueueFigures(key, 0, 1)] * (len(self.runs) - len(rows))
+            waits = intervals.percentile([row.waits for row in rows], list(_WAITS.values()))
+            found = {name: self._mean([getattr(r, name) for r in rows]) for name in _QUEUE_MEANS}
+            found["utilisation"] = intervals.mean([row.utilisation for row in rows], 1)
+            yield key, self._settled(found | dict(zip(_WAITS, waits, strict=True)))
+
+    def by_kind(self, kind_of: Callable[[str], str]) -> Iterator[tuple[str, int, Estimates]]:
+        """Each kind of flow, with how many there were in all runs."""
+        kinds: dict[str, dict[int, list[FlowCounts]]] = defaultdict(lambda: defaultdict(list))
+        for seed, run in self.runs.items():
+            for name, counts in run.by_name.items():
+                kinds[kind_of(name)][seed].append(counts)
+        for kind, by_seed in kinds.items():
+            runs = [total(by_seed[seed]) for seed in self.runs]
+            yield kind, sum(run.flows for run in runs), self._settled(_of_flows(runs))
+
+    def on_time(self, deadline: int) -> Estimate:
+        """The share of flows that completed within this time of being added."""
+        runs = [run.flows for run in self.runs.values()]
+        hits = [sum(latency <= deadline for latency in run.latencies) for run in runs]
+        return self._settled({"": intervals.share(hits, [run.flows for run in runs])})[""]
+
+    def _mean(self, values: Sequence[float]) -> Estimate:
+        # If no run had the failure that the scenario allows, nothing says what it would cost.
+        is_unseen = self.may_fail and not any(run.errors for run in self.runs.values())
+        return intervals.mean(values, nan if is_unseen else None)
+
+    def _settled(self, found: Estimates) -> Estimates:
+        if not self.is_exact:
+            return found
+        return {name: Estimate(each.value, each.value, each.value) for name, each in found.items()}
+
+
+def _of_flows(runs: Sequence[FlowCounts]) -> Estimates:
+    latencies = intervals.percentile([run.latencies for run in runs], list(LATENCIES.values()))
+    flows = [run.flows for run in runs]
+    shares = {name: intervals.share([getattr(run, name) for run in runs], flows) for name in SHARES}
+    return dict(zip(LATENCIES, latencies, strict=True)) | shares
+
+
+def _label(value: Any) -> Any:
+    if isinstance(value, int | float | str):
+        return value
+    return to_json(value) if isinstance(value, dict | list) else str(value).replace("None", "none")
