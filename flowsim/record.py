@@ -19,6 +19,9 @@ EPOCH = 1_262_304_000_000
 # The target in `calls` of an application's `main`, with what it returned.
 APP = "(application)"
 
+# The rows of `faults` that are planned changes to a pool of workers, and no fault at all.
+ROUTINE = ("scale-up", "scale-down", "deploy-start", "deploy-stop")
+
 # time, job, from, to, worker, attempt, reason, script
 TransitionRow = tuple[int, int, str | None, str, str | None, int, str | None, str]
 # time, job, event
