@@ -493,6 +493,26 @@ def removed_children_added_again(fix):
     return run(flow, at(1000, flow)), {"dropped-add"}
 
 
+@shows(
+    "added-twice", "an attempt that did not finish", step="updateData", ids="every child a jobId"
+)
+def a_retry_that_adds_the_children_again(fix):
+    def process(job, token):
+        if job.name == "c":
+            return
+        if job.attemptsStarted <= 2 and not job.data:
+            opts = child_of(job)["opts"]
+            job.queue.add("c", {}, opts if fix == "ids" else {"parent": opts["parent"]})
+            if fix == "step":
+                job.updateData({"added": True})
+        if not job.attemptsMade:
+            raise RuntimeError("once")
+        if job.moveToWaitingChildren(token):
+            raise flowsim.WaitingChildrenError
+
+    return run(job("p", attempts=2), processor=process), {"dropped-add"}
+
+
 @shows("unused-defaults", "did not get attempts", "once", given="queuesOptions", own="own opts")
 def a_queues_defaults(fix):
     def process(job):

@@ -196,6 +196,14 @@ def test_a_correct_step_job_has_no_findings(sim):
     assert_finds(sim.run(), [])
 
 
+def test_a_move_by_an_operator_is_not_put_down_to_the_processor():
+    move = {"at": 50, "job": "a", "call": "moveToDelayed", "args": [0]}
+    scenario = {"flows": [job("a")], "workers": WORKERS, "behaviors": [{"duration": 100}]}
+    result = flowsim.run({**scenario, "actions": [move]})
+    assert "delayed" in list(result.timeline.to_state)
+    assert_finds(result, [])
+
+
 def test_a_failure_is_told_after_its_id_was_used_again():
     flows = [job("a", removeOnFail=True), {**job("a"), "name": "second", "at": 100}]
     behaviors = [{"match": {"name": "a"}, "fail": "first try"}]

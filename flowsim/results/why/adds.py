@@ -1,6 +1,10 @@
 """Adds that made no job, or that made jobs a second time."""
 
+import re
+from bisect import bisect_right
+from collections import defaultdict
 from functools import cached_property, partial
+from itertools import pairwise
 
 from flowsim.markup import clipped
 from flowsim.record import FINISHED, DropRow
@@ -9,10 +13,48 @@ from flowsim.results.why.processors import failed_for_pending_children
 from flowsim.results.why.wording import sentences
 from flowsim.times import readable
 
+# BullMQ's counter, a UUID, or an id that flowsim made from the job's name.
+_GENERATED_ID = re.compile(r"^\d+$|^[0-9a-f-]{32,36}$|-[0-9a-f]{8}(-\d+)?$")
+
 
 def find_add_mistakes(findings: Findings) -> None:
     if findings.run.record.drops:
         _Adds(findings).find()
+    _children_added_by_each_attempt(findings)
+
+
+def _children_added_by_each_attempt(findings: Findings) -> None:
+    """Processors that added children, failed or stalled, and then added the same ones again."""
+    run, history = findings.run, findings.run.history
+    rows = run.record.transitions
+
+    def describe(parent: int, child: int) -> Advice:
+        return (
+            f"The processor of {run.name(parent)} added children in an attempt that did not finish,"
+            f" and added children with the same names, such as {run.name(child)}, in the next. Both"
+            " sets of children run.",
+            "Once the children are added, save that step with updateData and skip it on the next"
+            " start. Or give every child a jobId that is the same each time.",
+        )
+
+    interrupted = {row[1] for row in rows if row[2] == "active" and row[6] is not None}
+    for parent in sorted(interrupted & history.forest.children.keys()):
+        own = history.positions[parent]
+        # The children that each attempt added, by the number of the parent's change that ended it.
+        batches: dict[int, list[int]] = defaultdict(list)
+        for child in history.forest.children[parent]:
+            end = bisect_right(own, history.positions[child][0])
+            if (
+                end
+                and rows[own[end - 1]][3] == "active"
+                and _GENERATED_ID.search(run.jobs[child].id)
+            ):
+                batches[end].append(child)
+        for (end, first), (_, second) in pairwise(sorted(batches.items())):
+            names = [[run.jobs[child].name for child in batch] for batch in (first, second)]
+            if rows[own[end]][6] is not None and names[0] == names[1]:
+                group = "retried", run.jobs[parent].queue_key
+                findings.add("added-twice", group, parent, partial(describe, parent, second[0]))
 
 
 class _Adds:

@@ -27,7 +27,7 @@ _FINISHING_SCRIPTS = ("moveToFinished", "retryJob", "moveToDelayed")
 _RETRYING_SCRIPTS = ("reprocessJob", "moveJobsToWait")
 _LOCK_MISMATCH = -6
 # Rows of different tables at one instant are taken in this order.
-_MOVED, _SIGNALLED, _REFUSED, _STALLED = range(4)
+_CHANGED, _SIGNALLED, _REFUSED = range(3)
 
 
 def find_processor_mistakes(findings: Findings) -> list[SignalRow]:
@@ -36,9 +36,9 @@ def find_processor_mistakes(findings: Findings) -> list[SignalRow]:
     for job, steps in _steps_by_job(run).items():
         moves: list[tuple[int, _Move]] = []  # those that no error has followed yet
         explained = False
-        for time, step, what in sorted(steps, key=lambda step: step[:2]):
-            if step == _STALLED:
-                explained = True  # a lost lock accounts for any refusal from here on
+        for time, _, what in sorted(steps, key=lambda step: step[:2]):
+            if what is None:
+                explained = True  # the job was taken from its worker, which accounts for refusals
                 moves.clear()
             elif isinstance(what, _Move):
                 moves.append((time, what))
@@ -68,21 +68,24 @@ def _steps_by_job(run: Run) -> dict[int, list[tuple[int, int, object]]]:
         if refusal.script in _FINISHING_SCRIPTS or refusal.script in _MOVES:
             steps[refusal.job].append((refusal.time, _REFUSED, refusal))
     for job, own in steps.items():
-        own += _moves_and_stalls(run, job)
+        own += _ways_out_of_active(run, job)
     return steps
 
 
-def _moves_and_stalls(run: Run, job: int) -> Iterator[tuple[int, int, object]]:
+def _ways_out_of_active(run: Run, job: int) -> Iterator[tuple[int, int, object]]:
+    """Each move by the processor, and None for each time that the job was taken from it."""
     for time, _, before, state, _, _, reason, script in run.history.changes(job):
         if before != "active":
             continue
-        if script == "moveStalledJobsToWait":
-            yield time, _STALLED, None
+        if script == "moveStalledJobsToWait" or (
+            script == "moveToDelayed" and time in run.delays_by_actions
+        ):
+            yield time, _CHANGED, None
         elif script in _MOVES and reason is None and state not in ENDED:
             # The worker itself puts a job back after a RateLimitError, with the same script.
             is_workers = (run.jobs[job].queue_key, time) in run.rate_limit_starts
             if not (is_workers and script == "moveJobFromActiveToWait"):
-                yield time, _MOVED, _MOVES[script]
+                yield time, _CHANGED, _MOVES[script]
 
 
 def _note_missing_error(findings: Findings, job: int, time: int, move: _Move) -> None:
@@ -164,7 +167,7 @@ def _delays_in_the_past(findings: Findings) -> None:
     undelayed = {(time, job) for time, job, due in run.record.delays if due <= time}
     for time, job, before, _, _, _, reason, script in run.record.transitions if undelayed else ():
         by_processor = script == "moveToDelayed" and before == "active" and reason is None
-        if by_processor and (time, job) in undelayed:
+        if by_processor and (time, job) in undelayed and time not in run.delays_by_actions:
             queue = run.jobs[job].queue_key
             findings.add("delay-in-the-past", queue, job, partial(describe, job, time))
 

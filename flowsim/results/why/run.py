@@ -68,6 +68,11 @@ class Run:
         return {row.job for row in self.record.signals if row.signal == "UnrecoverableError"}
 
     @cached_property
+    def delays_by_actions(self) -> set[int]:
+        """The times at which a scenario's action, and not a processor, called moveToDelayed."""
+        return {call.time for call in self.record.calls if call.call == "moveToDelayed"}
+
+    @cached_property
     def rate_limit_starts(self) -> set[tuple[str, int]]:
         """The queue and time at which each rate limit began."""
         return {(h.queue_key, h.start) for h in self.record.holds if h.cause == "rate limit"}
