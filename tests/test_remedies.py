@@ -1,4 +1,4 @@
-"""Every remedy is tested by applying it. The runs are in remedies.py."""
+"""Every remedy is tested by applying it. The runs are in the folder remedies."""
 
 import json
 import re

@@ -177,13 +177,14 @@ class _Adds:
         name = self._run.name
         existing = "another job" if drop.existing is None else name(drop.existing)
         parent = "" if drop.parent is None else name(drop.parent)
+        key = f" '{clipped(drop.parent_key)}'" if drop.parent_key else ""
         why = {
             "duplicate": "a job with that id existed, and kept its own data and options",
             "deduplicated": f"{existing} held its deduplication id",
             "other-parent": "a job with that id belonged to another parent",
             "missing-parent": f"its parent {parent} had been removed"
             if parent
-            else f"there was no parent job '{clipped(drop.parent_key or '')}'",
+            else f"its parent{key} did not exist",
         }[drop.cause]
         outcome = "used the existing job" if drop.cause == "duplicate" else "ran without it"
         return (

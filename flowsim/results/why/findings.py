@@ -33,6 +33,7 @@ Kind = Literal[
     "error-without-move",
     "pending-sibling",
     "wrong-token",
+    "move-not-awaited",
     "delay-in-the-past",
     "finished-by-hand",
     "blocked-event-loop",

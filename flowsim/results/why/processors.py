@@ -26,6 +26,7 @@ _METHODS = {move.error: move.method for move in _MOVES.values()}
 _FINISHING_SCRIPTS = ("moveToFinished", "retryJob", "moveToDelayed")
 _RETRYING_SCRIPTS = ("reprocessJob", "moveJobsToWait")
 _LOCK_MISMATCH = -6
+_NO_LONGER_HELD = (-1, -2, -3)  # the job is gone, has no lock, or is not active
 # Rows of different tables at one instant are taken in this order.
 _CHANGED, _SIGNALLED, _REFUSED = range(3)
 
@@ -140,8 +141,21 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
         if row.last_finish == "failed" and "Lock mismatch" in (row.failed_reason or ""):
             findings.first_mistakes.setdefault(job, finding)
         return True
-    lost_lock = refusal.code in (-1, -2, -3) and refusal.script in _FINISHING_SCRIPTS
-    if lost_lock and change is not None and change[3] in ENDED and change[7] == "moveToFinished":
+    if change is None or change[3] not in ENDED or change[7] != "moveToFinished":
+        return False
+    if refusal.script in _MOVES and row.last_finish == "completed":
+        method, error = _MOVES[refusal.script]
+        advice = (
+            f"{method} was called on {run.name(job)} at {readable(refusal.time)}, after its"
+            " processor had returned and the job had completed, so BullMQ refused.",
+            sentences(
+                f"Await {method} inside the processor.",
+                run.version.has(error) and f"If it moves the job, throw {error}.",
+            ),
+        )
+        findings.add("move-not-awaited", (row.queue_key, method), job, lambda: advice)
+        return True
+    if refusal.code in _NO_LONGER_HELD and refusal.script in _FINISHING_SCRIPTS:
         advice = (
             f"{run.name(job)} was finished by a call to moveToCompleted or moveToFailed while its"
             " processor ran. The worker then tried to finish it too, and BullMQ refused.",

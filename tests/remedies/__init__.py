@@ -1,0 +1,10 @@
+"""For each kind of finding, runs that show it, and the same runs with each remedy applied.
+
+A case takes the name of a fix, or None for the run with the mistake. Its decorator gives, for
+each fix, the words of the remedy that the fix follows.
+"""
+
+from remedies import limits, options, processors, silent_effects, stuck_flows
+from remedies.cases import CASES
+
+__all__ = ["CASES", "limits", "options", "processors", "silent_effects", "stuck_flows"]
