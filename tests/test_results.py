@@ -88,7 +88,7 @@ def test_a_folded_tree_still_shows_the_job_that_failed(sim):
     sim.add_worker("q", lambda job: 1 / (job.id != "child321"))
     text = str(sim.run())
     assert "child321 [q]  failed at 0ms: division by zero" in text
-    assert "495 more: 495 completed" in text
+    assert "499 completed" in text
 
 
 def test_diff_sees_what_an_application_or_a_call_returned():

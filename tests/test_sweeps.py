@@ -260,5 +260,15 @@ def test_the_commands(tmp_path):
     assert flowsim_command(*sweep).returncode == 0
     assert list(pd.read_csv(tmp_path / "t.csv")["limiter@shards"]) == ["none", "5/s"]
     assert "exists" in flowsim_command(*sweep).stderr
+    (tmp_path / "model.py").write_text(
+        "from flowsim import Simulation\n"
+        "def build(slots, seed):\n"
+        "    sim = Simulation(seed=seed)\n"
+        "    sim.queue('mail').add('j', {})\n"
+        "    sim.add_worker('mail', None, {'concurrency': slots}, duration='1s')\n"
+        "    return sim\n"
+    )
+    built = flowsim_command("sweep", f"{tmp_path}/model.py:build", "--vary=slots=4", "--by=queue")
+    assert built.stdout.splitlines()[-1].split()[:3] == ["4", "mail", "25%"]
     hopeless = flowsim_command("fewest-workers", IMPORT, "--deadline=400", "--seeds=2")
     assert (hopeless.returncode, "No number of workers" in hopeless.stdout) == (1, True)

@@ -115,3 +115,29 @@ def test_utilisation_follows_changes_of_concurrency(sim, before, after, restart,
     (row,) = sim.result().queues.itertuples()
     assert row.slot_time == slot_time
     assert 0.85 < row.utilisation <= 1
+
+
+def test_expect_bounds_a_percentile():
+    # The flows take 100, 200, ... 2,000 ms, and then one more fails.
+    flows = {"name": "good", "queueName": "q", "count": 20}, job("bad")
+    result = flowsim.run(scenario(*flows, behaviors=[{"match": {"name": "bad"}, "fail": "x"}]))
+    result.expect(latency=[{"of": "good", "p50": "1s", "max": "2s"}, {"p95": "2s"}])
+    for bounds, message in [
+        ({"of": "g*", "p95": 1899}, "it is 1,900 ms"),
+        ({"p99": "1h"}, "1 of 21 did not complete"),
+        ({"of": "other", "p50": "1h"}, "none was added"),
+    ]:
+        with pytest.raises(AssertionError, match=message):
+            result.expect(latency=bounds)
+    with pytest.raises(flowsim.InputError, match="give a bound"):
+        result.expect(latency={"of": "good"})
+
+
+def test_an_open_flow_is_late_once_it_is_older_than_the_bound():
+    def run(every):
+        flows = {"name": "j", "queueName": "q", "count": 100, "every": every}
+        return flowsim.run(scenario(flows, until=450))
+
+    run(every=100).expect(latency={"max": 100})
+    with pytest.raises(AssertionError, match="2 of 6 did not complete"):
+        run(every=10).expect(latency={"p95": 400})

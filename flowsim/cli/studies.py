@@ -5,11 +5,12 @@ from collections.abc import Callable, Sized
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import flowsim
+from flowsim.cli.processors import import_function
 from flowsim.cli.root import app
 from flowsim.cli.session import (
     BAD_INPUT,
@@ -34,14 +35,21 @@ from flowsim.markup import printable
 Figure = Annotated[
     Path | None, typer.Option("--output", "-o", help="Save the figure as PNG, SVG or PDF.")
 ]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE", help="A scenario, or FILE.py:FUNCTION that builds one or a Simulation."
+    ),
+]
 Processes = Annotated[int | None, typer.Option(min=1, help="By default, all cores.")]
 Seeds = Annotated[int, typer.Option(min=1, help="How many seeds to run each variant with.")]
 Table = Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write the table there.")]
+Warmup = Annotated[str, typer.Option(metavar="TIME", help="Leave out this much of each run.")]
 
 
 @app.command()
 def compare(
-    file: File,
+    file: Model,
     children: Annotated[
         list[str] | None,
         typer.Option(
@@ -62,7 +70,7 @@ def compare(
     with session.reporting(file):
         save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
-            comparison = flowsim.compare(file, children or (), fail=fail, **session.options)
+            comparison = flowsim.compare(_model(file), children or (), fail=fail, **session.options)
         echo(comparison)
         save(comparison.plot)
     session.exit()
@@ -125,19 +133,24 @@ def explore(
 
 @app.command()
 def sweep(
-    file: File,
+    file: Model,
     vary: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME=A,B,...",
-            help="width, depth, workers, concurrency, limiter, failure_rate or policy, with"
+            help="load, width, depth, workers, concurrency, limiter, failure_rate or policy, with"
             " @TARGET if need be; or a path such as behaviors[0].duration. May be repeated.",
         ),
     ] = None,
     seeds: Seeds = 20,
+    warmup: Warmup = "0",
     csv: Table = None,
     runs: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write a row for each run there.")
+    ] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="queue|flow", help="Give the table by queue, or by kind of flow."),
     ] = None,
     figure: Figure = None,
     metric: Annotated[str, typer.Option(help="What the figure shows.")] = "end_time",
@@ -157,15 +170,22 @@ def sweep(
     session = Session(seed, engine, bullmq, processors, progress)
     with session.reporting(file):
         chosen = validate(Metric, metric, "--metric")
+        validate(Literal["queue", "flow"] | None, by, "--by")
         check_outputs(overwrite, csv, runs, figure)
         save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
             found = flowsim.sweep(
-                file, _ranges(vary or []), seeds=seeds, processes=processes, **session.options
+                _model(file),
+                _ranges(vary or []),
+                seeds=seeds,
+                warmup=_value(warmup, "--warmup"),
+                processes=processes,
+                **session.options,
             )
-        echo(found)
+        echo(found.text(by))
+        table = found.table if by is None else found.queues if by == "queue" else found.flows
         session.status = _status(found.runs["error"].dropna(), found.stopped_by)
-        tables = {csv: found.table, runs: found.runs}
+        tables = {csv: table, runs: found.runs}
         write_csvs({path: table for path, table in tables.items() if path})
         save(partial(found.plot, chosen))
     session.exit()
@@ -173,11 +193,13 @@ def sweep(
 
 @app.command()
 def fewest_workers(
-    file: File,
+    file: Model,
     deadline: Annotated[str, typer.Option(metavar="TIME", help="Such as 30s, from a flow's add.")],
     share: Annotated[float, typer.Option(help="The share of flows that must meet it.")] = 0.95,
     queue: Annotated[str | None, typer.Option(help="Vary only this queue's workers.")] = None,
+    load: Annotated[float | None, typer.Option(help="Multiply the arrivals by this.")] = None,
     seeds: Seeds = 100,
+    warmup: Warmup = "0",
     processes: Processes = None,
     seed: Seed = None,
     engine: Engine = "memory",
@@ -190,11 +212,13 @@ def fewest_workers(
     with session.reporting(file):
         with redirect_stdout(sys.stderr):
             answer = flowsim.fewest_workers(
-                file,
+                _model(file),
                 _value(deadline, "--deadline"),
                 share,
                 queue=queue,
+                load=load,
                 seeds=seeds,
+                warmup=_value(warmup, "--warmup"),
                 processes=processes,
                 **session.options,
             )
@@ -262,6 +286,12 @@ def bench(
         if csv:
             write_csv(table, csv)
     session.exit()
+
+
+def _model(file: str) -> Any:
+    if file.endswith(".py"):
+        raise InputError(f"name the function too, as in {file}:build.")
+    return import_function(file, file) if ".py:" in file else file
 
 
 def _figure_writer(path: Path | None, overwrite: bool) -> Callable[[Callable[..., Any]], None]:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Required
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
 from flowsim.record import Outcome
@@ -41,12 +41,39 @@ class CallExpectation(TypedDict, total=False):
     error: str
 
 
+@closed
+class LatencyExpectation(TypedDict, total=False):
+    """The most time from add to completion. `of` selects roots by id, name or glob."""
+
+    of: str
+    p50: Time
+    p75: Time
+    p90: Time
+    p95: Time
+    p99: Time
+    p999: Time
+    max: Time
+
+
+def _has_bound(latency: LatencyExpectation) -> LatencyExpectation:
+    if not latency.keys() - {"of"}:
+        raise ValueError("give a bound, such as `p95: 2s`")
+    return latency
+
+
+def _one_or_many(value: object) -> str:
+    return "many" if isinstance(value, list) else "one"
+
+
 if TYPE_CHECKING:
+    Latencies = LatencyExpectation | list[LatencyExpectation]
     Outcomes = Outcome | list[Outcome]
     ExpectedJob = EndState | JobExpectation
 else:
+    _Bounded = Annotated[LatencyExpectation, AfterValidator(_has_bound)]
+    Latencies = one_of(_one_or_many, one=_Bounded, many=list[_Bounded])
     Outcomes = one_of(
-        lambda value: "many" if isinstance(value, list) else "one",
+        _one_or_many,
         one=Outcome,
         many=Annotated[list[Outcome], Field(min_length=1)],
     )
@@ -65,6 +92,7 @@ class Expect(TypedDict, total=False):
     jobs: dict[str, ExpectedJob]
     order: list[str]
     within: Time
+    latency: Latencies
     counts: dict[EndState, Count]
     calls: list[CallExpectation]
     repeats: Annotated[Count, Field(description="At most this many jobs ran again after a stall.")]

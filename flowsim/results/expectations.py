@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, pairwise
+from math import inf
 from typing import Any, NamedTuple
 
 import orjson
@@ -12,12 +13,16 @@ from flowsim.flat import Json
 from flowsim.globs import glob
 from flowsim.markup import clipped
 from flowsim.record import JobRow
+from flowsim.results.flows import Flow
 from flowsim.results.history import History
+from flowsim.results.percentiles import percentile
 from flowsim.results.why.surprises import repeated_jobs
 from flowsim.selector import Selector
 from flowsim.times import readable
 
 NOT_STUCK = ["completed", "failed"]
+
+_PERCENTILES = {f"p{n}": n / 100 for n in (50, 75, 90, 95, 99)} | {"p999": 0.999, "max": 1}
 
 
 class Unmet(NamedTuple):
@@ -55,6 +60,10 @@ def _same(wanted: Any, found: Any) -> bool:
     return isinstance(wanted, bool) == isinstance(found, bool) and bool(wanted == found)
 
 
+def _time_to_complete(flow: Flow) -> float:
+    return flow.latency if flow.state == "completed" and flow.latency is not None else inf
+
+
 def _field(job: JobRow, name: str) -> Any:
     if name == "returnValue":
         return orjson.loads(job.return_json or "null")
@@ -63,6 +72,8 @@ def _field(job: JobRow, name: str) -> Any:
 
 
 class _Judge:
+    """Has a `_check_KEY` method for each key of `expect`."""
+
     def __init__(self, expect: Json, history: History) -> None:
         self._expect = expect
         self._history = history
@@ -96,6 +107,31 @@ class _Judge:
             yield Unmet(("within",), f"{should}, but it is {self._record.outcome}")
         elif self._record.end_time > deadline:
             yield Unmet(("within",), f"{should}, but it ended at {self._record.end_time:,} ms")
+
+    def _check_latency(self, expected: Json | list[Json]) -> Iterator[Unmet]:
+        flows, jobs = self._history.flows, self._jobs
+        selector = Selector(flows, lambda flow: (jobs[flow.job].id, flow.name))
+        for bounds in expected if isinstance(expected, list) else [expected]:
+            reference = bounds.get("of")
+            which = "flows" if reference is None else f"flows {reference!r}"
+            chosen = flows if reference is None else selector.select(reference)
+            for key in filter(_PERCENTILES.__contains__, bounds):
+                if problem := self._too_slow(chosen, _PERCENTILES[key], bounds[key]):
+                    should = f"the {key} latency of {which} should be at most"
+                    slowest = sorted(chosen, key=_time_to_complete, reverse=True)[:3]
+                    message = f"{should} {readable(bounds[key])}, but {problem}"
+                    yield Unmet(("latency", key), message, [flow.job for flow in slowest])
+
+    def _too_slow(self, flows: Sequence[Flow], share: float, bound: int) -> str | None:
+        """A flow that did not complete is late, unless the run ended while it still had time."""
+        end = self._record.end_time
+        judged = [flow for flow in flows if flow.state != "open" or end - flow.added_at >= bound]
+        if not judged:
+            return "none had finished" if flows else "none was added"
+        times = sorted(map(_time_to_complete, judged))
+        if (found := percentile(times, share)) == inf:
+            return f"{times.count(inf):,} of {len(times):,} did not complete"
+        return f"it is {found:,} ms" if found > bound else None
 
     def _check_jobs(self, expected: Json) -> Iterator[Unmet]:
         for reference, fields in expected.items():

@@ -188,8 +188,8 @@ def flows(history: History) -> pd.DataFrame:
     for flow in history.flows:
         root, spent = history.jobs[flow.job], phases.copy()
         if has_finished := flow.finished_at is not None:
-            for _, phase, start, end in paths.back_from(flow.position):
-                spent[_PHASE_COLUMNS[phase]] += end - start
+            for _, phase, duration in paths.time_spent(flow.position):
+                spent[_PHASE_COLUMNS[phase]] += duration
         about = root.id, flow.name, root.queue, flow.state, flow.size
         times = flow.added_at, flow.finished_at, flow.latency
         rows.append((*about, *times, *(spent.values() if has_finished else [None] * len(spent))))

@@ -139,6 +139,11 @@ def _takes_seed(builder: Builder) -> bool:
 
 def _call(builder: Builder, choice: Mapping[str, Any], seed: int) -> Any:
     """It gets the run's seed too if it has a parameter of that name."""
+    if inspect.iscoroutinefunction(builder):
+        raise InputError(
+            "this function is async, so it is an application. Give a scenario, and the function"
+            " as `app`."
+        )
     signature = inspect.signature(builder)
     arguments = {**choice, "seed": seed} if _takes_seed(builder) else choice
     try:

@@ -15,6 +15,8 @@ from flowsim.scenario.running import finished
 from flowsim.studies.search.variations import Variation, varied
 from flowsim.studies.setup import Setup
 
+_DEADLINES = ("within", "latency")
+
 
 class Way(NamedTuple):
     """How a run went wrong. Two runs with one Way have one cause."""
@@ -39,9 +41,9 @@ class Trials:
     def __call__(self, variation: Variation) -> Verdict:
         scenario = varied(unflatten(self.flat_scenario), variation)
         is_slowed = any(fault.kind == "duration" for fault in variation.faults)
-        if is_slowed and "within" in (expect := scenario.get("expect", {})):
+        if is_slowed and (expect := scenario.get("expect")):
             # That a job which is made slow enough misses a deadline is no find.
-            scenario["expect"] = {key: expect[key] for key in expect if key != "within"}
+            scenario["expect"] = {key: expect[key] for key in expect if key not in _DEADLINES}
         return self.run(scenario)[0]
 
     def run(self, scenario: Json) -> tuple[Verdict, Result | None]:

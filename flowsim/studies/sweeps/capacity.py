@@ -194,8 +194,8 @@ class _Search:
         history = self._runner.replay(variant, seed).history
         slowest = max(history.flows, key=lambda flow: flow.latency or 0)
         phases = Counter[str]()
-        for job, phase, start, end in CriticalPaths(history).back_from(slowest.position):
-            phases[f"{phase} in '{clipped(history.jobs[job].queue)}'"] += end - start
+        for job, phase, duration in CriticalPaths(history).time_spent(slowest.position):
+            phases[f"{phase} in '{clipped(history.jobs[job].queue)}'"] += duration
         split = ", ".join(f"{readable(time)} {phase}" for phase, time in phases.most_common(3))
         return (
             f" The best deadline is {readable(best)}. With seed {seed}, the slowest flow had"

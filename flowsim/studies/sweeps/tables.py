@@ -41,7 +41,9 @@ def shown(metric: str, value: float) -> str:
         return "-"
     if metric == "throughput":
         return f"{value:,.0f}/s" if value >= 100 else f"{value:.3g}/s"
-    is_time = metric == "end_time" or metric in LATENCIES
+    if metric.endswith("backlog"):
+        return f"{value:,.0f}"
+    is_time = metric.endswith("_time") or metric.startswith(("latency_", "wait_"))
     return readable(round(value)) if is_time else f"{value * 100:.3g}%"
 
 
@@ -108,12 +110,16 @@ class Sweep:
         too_low = self.table["open"] > 1 - LATENCIES.get(metric, 0)
         return against_parameter(self.table, self._parameters, metric, too_low, ax)
 
+    def text(self, by: str | None = None) -> str:
+        """The table as the command prints it: for the whole, by "queue" or by "flow"."""
+        return "\n\n".join([text_table(*self._readable(by)), *self._notes()])
+
     def __repr__(self) -> str:
-        return "\n\n".join([text_table(*self._readable()), *self._notes()])
+        return self.text()
 
     def _repr_html_(self) -> str:
         notes = (html_text("p", note) for note in self._notes())
-        return html_block(html_table(*self._readable()), *notes)
+        return html_block(html_table(*self._readable(None)), *notes)
 
     def _all_runs(self) -> list[Measures]:
         return [run for variant in self._variants for run in variant.runs.values()]
@@ -143,15 +149,20 @@ class Sweep:
             **{name: getattr(flows, name) / max(flows.flows, 1) for name in SHARES},
         }
 
-    def _readable(self) -> tuple[list[str], list[list[str]]]:
-        metrics = [name for name in METRICS if name != "open" or self.table["open"].any()]
+    def _readable(self, by: str | None) -> tuple[list[str], list[list[str]]]:
+        table = self.table if by is None else self.queues if by == "queue" else self.flows
+        keys = [*table.columns[: len(self._parameters) + (by is not None)]]
+        figures = [name for name in table.columns if f"{name}_low" in table.columns]
+        metrics = [name for name in figures if name != "open" or table["open"].any()]
         rows = [
-            [clipped(str(row[name]), 40) for name in self._parameters]
+            [clipped(str(row[name]), 40) for name in keys]
             + [shown(name, row[name]) for name in metrics]
-            for row in self.table.head(_MOST_ROWS_SHOWN).to_dict("records")
+            for row in table.head(_MOST_ROWS_SHOWN).to_dict("records")
         ]
+        if len(table) > _MOST_ROWS_SHOWN:
+            rows.append([f"{len(table) - _MOST_ROWS_SHOWN:,} more", *[""] * (len(rows[0]) - 1)])
         heading = [name.replace("latency_", "").replace("_", " ") for name in metrics]
-        return [*map(clipped, self._parameters), *heading], rows
+        return [*map(clipped, keys), *heading], rows
 
     def _notes(self) -> list[str]:
         errors = [error for variant in self._variants for error in variant.errors.values()]
@@ -171,6 +182,4 @@ class Sweep:
             )
         if empty := sum(not run.by_name for run in runs):
             notes.append(f"{empty:,} runs had no flow to measure. Is the warm-up too long?")
-        if len(self._variants) > _MOST_ROWS_SHOWN:
-            notes.append(f"The table has {len(self._variants) - _MOST_ROWS_SHOWN:,} more rows.")
         return notes
