@@ -12,11 +12,11 @@ from pathlib import Path
 import flowsim
 from conformance.compare import differences
 from flowsim.globs import glob
+from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors, may_fail
 from flowsim.scenario.copies import expand
 from flowsim.scenario.pools import worker_names
 from flowsim.scenario.running import read_scenario
-from flowsim.scenario.staging import timed_flows
 from flowsim.store.private_server import private_server
 from flowsim.timing.chance import draw_for_start, quantile
 
@@ -115,7 +115,7 @@ def play(source, bullmq=None):
         result = simulation.result() if "until" in scenario else simulation.run()
     world = simulation.world
     script = {
-        "flows": list(timed_flows(scenario["flows"], world.seed)),
+        "flows": list(timed_flows(scenario, world.seed)),
         "workers": _workers(scenario),
         "actions": [_action(world, action) for action in scenario["actions"]],
         "jobs": _job_table(world, scenario),

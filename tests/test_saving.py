@@ -87,3 +87,9 @@ def test_a_reformatted_file_still_opens(tmp_path):
     text = json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True)
     path.write_text(text, "utf-8-sig", newline="\r\n")
     assert flowsim.load_result(path).record == result.record
+
+
+def test_half_an_emoji_and_a_huge_integer_are_saved_as_node_would_store_them(tmp_path):
+    flow = {"name": "a", "queueName": "q", "data": [10**30, "a\ud83d"]}
+    flowsim.run({"flows": [flow]}).save(tmp_path / "r")
+    assert flowsim.load_result(tmp_path / "r").scenario["flows"][0]["data"] == [1e30, "a\ufffd"]

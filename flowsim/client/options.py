@@ -57,6 +57,12 @@ def _debounce_as_deduplication(opts: Json) -> Json:
     return opts
 
 
+def _retry_limit_only(connection: object) -> Json:
+    """Whether calls wait out any outage. The rest cannot matter, and may hold a credential."""
+    waits = isinstance(connection, dict) and connection.get("maxRetriesPerRequest", 0) is None
+    return {"maxRetriesPerRequest": None} if waits else {}
+
+
 _WHOLE = BeforeValidator(_whole)
 
 Name = Annotated[str, BeforeValidator(_number_as_text, json_schema_input_type=str | float)]
@@ -167,7 +173,6 @@ class FlowJob(BulkJob):
 
 class _ClientOptions(TypedDict, total=False):
     prefix: Prefix
-    connection: Unused
     blockingConnection: Unused
     sharedConnection: Unused
     skipVersionCheck: Unused
@@ -178,6 +183,7 @@ class _ClientOptions(TypedDict, total=False):
 @lenient()
 class QueueOptions(_ClientOptions, total=False):
     defaultJobOptions: DefaultJobOptions
+    connection: Unused
     streams: Unused  # a result has every event, however the stream is trimmed
     skipMetasUpdate: Unused
     settings: Unused  # for job schedulers
@@ -211,6 +217,7 @@ class AdvancedOptions(TypedDict, total=False):
 @lenient(name_only)
 class WorkerOptions(_ClientOptions, total=False):
     name: Name
+    connection: Annotated[Any, AfterValidator(_retry_limit_only)]
     autorun: bool
     concurrency: PositiveCount
     limiter: RateLimiterOptions
@@ -227,7 +234,7 @@ class WorkerOptions(_ClientOptions, total=False):
     removeOnFail: KeepJobs
     settings: AdvancedOptions
     metrics: Unused
-    runRetryDelay: Unused  # a worker's calls wait out an outage, so none is retried
+    runRetryDelay: Unused  # follows only a closed connection, which an outage does not cause
     useWorkerThreads: Unused
     workerForkOptions: Unused
     workerThreadsOptions: Unused

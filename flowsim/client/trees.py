@@ -22,18 +22,19 @@ def validate_trees(
     root_kind: Any,
     child_kind: Any,
     check: Callable[[Json, bool], None] | None = None,
+    mean_count: Callable[[Any], float] = float,
 ) -> tuple[list[Json], int]:
     """Validated copies of the trees, and the number of jobs in them.
 
     A BadValue names the mistakes of every node. `check` sees each copy, and whether it is a root.
     A subtree that stands in several places is visited once, so the cost follows the size of the
-    input and not that of the flow.
+    input and not that of the flow. `mean_count` says how many copies a node's `count` makes.
     """
-    done: dict[tuple[int, bool], tuple[Json, int]] = {}
+    done: dict[tuple[int, bool], tuple[Json, float]] = {}
     top: Json = {"children": []}
     # For each node on the way down: its source, its copy, and its children that are left.
     path: list[tuple[Any, Json, Iterator[Any]]] = [(None, top, iter(roots))]
-    sizes = [0]
+    sizes = [0.0]
     open_ids: set[int] = set()
     mistakes: list[BadValue] = []
 
@@ -43,10 +44,10 @@ def validate_trees(
         if is_last or len(mistakes) == MOST_MISTAKES:
             raise combined(mistakes) from None
 
-    def adopt(copy: Json, size: int) -> None:
+    def adopt(copy: Json, size: float) -> None:
         sizes[-1] += size
         if sizes[-1] > MAX_JOBS:
-            problem = f"this makes at least {sizes[-1]:,} jobs, and the limit is {MAX_JOBS:,}."
+            problem = f"this makes at least {sizes[-1]:,.0f} jobs, and the limit is {MAX_JOBS:,}."
             note(BadValue((), f"{problem} Use fewer copies."), is_last=True)
         path[-1][1]["children"].append(copy)
 
@@ -72,7 +73,7 @@ def validate_trees(
                 children = source.get("children") if isinstance(source, dict) else None
                 copy = {"children": children if isinstance(children, list) else []}
             if not copy.get("children"):
-                copy["children"], size = [], copy.get("count", 1) * copy.get("chain", 1)
+                copy["children"], size = [], mean_count(copy.get("count", 1)) * copy.get("chain", 1)
                 done[id(source), is_root] = copy, size
                 adopt(copy, size)
                 continue
@@ -85,9 +86,9 @@ def validate_trees(
             if len(path) == 1:
                 if mistakes:
                     raise combined(mistakes)
-                return top["children"], sizes[0]
+                return top["children"], round(sizes[0])
             source, copy, _ = path.pop()
             open_ids.remove(id(source))
-            size = copy.get("count", 1) * (copy.get("chain", 1) + sizes.pop())
+            size = mean_count(copy.get("count", 1)) * (copy.get("chain", 1) + sizes.pop())
             done[id(source), len(path) == 1] = copy, size
             adopt(copy, size)

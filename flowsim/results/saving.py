@@ -1,5 +1,6 @@
 """A result as a file. It is plain JSON, so loading one runs no code."""
 
+import json
 from hashlib import sha256
 from typing import Any
 
@@ -33,7 +34,21 @@ def encode(record: Record, scenario: Json | None) -> bytes:
         "scenario": scenario and flatten(scenario),
         "record": vars(record),
     }
-    return orjson.dumps(document, _plain, orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+    try:
+        return _dumps(document)
+    except TypeError:
+        return _dumps(_storable(document))
+
+
+def _dumps(value: object) -> bytes:
+    return orjson.dumps(value, _plain, orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _storable(document: Json) -> Any:
+    """With U+FFFD for text that is not valid Unicode, and doubles for integers over 64 bits."""
+    text = json.dumps(document, default=lambda v: orjson.loads(_dumps(v)), ensure_ascii=False)
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return json.loads(text, parse_int=lambda n: int(n) if abs(int(n)) < 2**63 else float(n))
 
 
 def encode_file(record: Record, scenario: Json | None) -> bytes:

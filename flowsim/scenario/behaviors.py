@@ -1,76 +1,147 @@
 """Plays a scenario's `behaviors` in place of processors."""
 
 import asyncio
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, wraps
+from math import inf
 from typing import Any
 
 from flowsim.client.adding import add_flows
+from flowsim.client.backoff import is_async
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.job import Job
 from flowsim.errors import BullMQError, UnrecoverableError, WaitingChildrenError
 from flowsim.globs import glob, is_glob
-from flowsim.hosts.model.attempt import Attempt, Work
+from flowsim.hosts.model.attempt import Attempt, Processor, Work, processor_work
 from flowsim.hosts.world import World
 from flowsim.recording.recorder import JobTrace
 from flowsim.scenario.calls import record_call
 from flowsim.scenario.copies import expand
+from flowsim.times import readable
 from flowsim.timing.chance import draw_for_start, quantile
 
 DEFAULT_FAILURE = "simulated failure"
 _ROUND_TRIP = object()
+_FAILURE_KEYS = {"fail", "failAttempts", "failRate", "unrecoverable"}
 
 
 class Error(Exception):
     """What a behavior fails with, named like Node's in a job's stacktrace."""
 
 
+def _patterns(behavior: Json) -> tuple[str | None, ...]:
+    match = behavior.get("match", {})
+    return match.get("name"), match.get("queueName"), match.get("jobId")
+
+
+def _globs(behavior: Json) -> list[Callable[[str], object]]:
+    return [glob("*" if pattern is None else pattern) for pattern in _patterns(behavior)]
+
+
+def _has_window(behavior: Json) -> bool:
+    return "at" in behavior or "for" in behavior
+
+
+class _Windows:
+    """The behaviors that hold only for a time."""
+
+    def __init__(self, behaviors: Sequence[Json]) -> None:
+        self._all = [
+            (each.get("at", 0), each.get("at", 0) + each.get("for", inf), _globs(each), each)
+            for each in reversed(behaviors)  # so that the first in the file is applied last
+        ]
+        self._edges = sorted({edge for window in self._all for edge in window[:2]})
+        self._edges_passed = 0
+        self._open = self._all[:0]
+
+    def apply(
+        self, usual: Json | None, time: int, name: str, queue: str, job_id: str
+    ) -> Json | None:
+        if (passed := bisect_right(self._edges, time)) != self._edges_passed:
+            self._edges_passed = passed
+            self._open = [window for window in self._all if window[0] <= time < window[1]]
+        for _, _, (fits_name, fits_queue, fits_id), changes in self._open:
+            if fits_name(name) and fits_queue(queue) and fits_id(job_id):
+                # A window's `fail` must not be thinned out by the usual `failRate`.
+                replaced = _FAILURE_KEYS if _FAILURE_KEYS & changes.keys() else ()
+                usual = {k: v for k, v in (usual or {}).items() if k not in replaced} | changes
+        return usual
+
+
 class Behaviors:
     def __init__(self, behaviors: Sequence[Json]) -> None:
-        self._behaviors = behaviors
+        self._is_empty = not behaviors
+        self._has_timeouts = any("timeout" in each for each in behaviors)
+        self._windows = _Windows(list(filter(_has_window, behaviors)))
+        self._behaviors = behaviors = [each for each in behaviors if not _has_window(each)]
+        self._time_left: dict[str, tuple[int, int]] = {}  # and the whole timeout, by token
         self._have_added: set[tuple[int, int]] = set()
         # There may be a behavior for each job, so those without a glob are found by lookup.
         self._exact: dict[tuple[str | None, ...], int] = {}
         self._globs: list[tuple[int, list[Callable[[str], object]]]] = []
         for position, behavior in enumerate(behaviors):
-            match = behavior.get("match", {})
-            patterns = match.get("name"), match.get("queueName"), match.get("jobId")
+            patterns = _patterns(behavior)
             if any(pattern and is_glob(pattern) for pattern in patterns):
-                self._globs.append((position, [glob("*" if p is None else p) for p in patterns]))
+                self._globs.append((position, _globs(behavior)))
             else:
                 self._exact.setdefault(patterns, position)
         self._shapes = sorted({tuple(part is not None for part in key) for key in self._exact})
 
-    def work(self, world: World, processor: Work | None) -> Work:
+    def work(self, world: World, function: Processor | None) -> Work:
         """What a worker does with a job. A processor takes the place of `returns`."""
+        is_timed = self._has_timeouts and function is not None and is_async(function)
+        if is_timed:
+            function = self._giving_up(function)
+        processor = None if function is None else processor_work(function)
         otherwise = processor or Attempt.complete
-        if not self._behaviors:
+        if self._is_empty:
             return otherwise
 
         def start(attempt: Attempt) -> None:
-            behavior = self.match(attempt.lease.job.name, attempt.job.queueName, attempt.job.id)
+            job = attempt.lease.job.name, attempt.job.queueName, attempt.job.id
+            behavior = self._windows.apply(self.match(*job), world.clock.now, *job)
             if behavior is None:
                 otherwise(attempt)
             else:
-                _follow(self._play(world, attempt, behavior, processor), attempt)
+                _follow(self._play(world, attempt, behavior, processor, is_timed), attempt)
 
         return start
 
-    async def before_app_job(self, seed: int, job: JobTrace, attempts_made: int) -> None:
+    def _giving_up(self, processor: Any) -> Any:
+        """An async processor that is cancelled when its behavior's `timeout` is over."""
+
+        @wraps(processor)
+        async def timed(job: Any, *token: str) -> Any:
+            if job.token not in self._time_left:
+                return await processor(job, *token)
+            left, timeout = self._time_left.pop(job.token)
+            try:
+                async with asyncio.timeout(left / 1000) as limit:
+                    return await processor(job, *token)
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                raise _timed_out(timeout) from None
+
+        return timed
+
+    async def before_app_job(self, world: World, job: JobTrace, attempts_made: int) -> None:
         """The time that a behavior adds to an application's processor, and its failure."""
         from bullmq import UnrecoverableError as OfficialUnrecoverableError
 
-        behavior = self.match(job.name, job.queue.name, job.id) or {}
-        draw = partial(draw_for_start, seed, job.key, job.starts)
-        if duration := behavior.get("duration"):
-            time = duration if isinstance(duration, int) else quantile(duration, draw("duration"))
-            await asyncio.sleep(time / 1000)
+        names = job.name, job.queue.name, job.id
+        behavior = self._windows.apply(self.match(*names), world.clock.now, *names) or {}
+        draw = partial(draw_for_start, world.seed, job.key, job.starts)
+        if behavior.get("duration"):
+            await asyncio.sleep(_duration(behavior, draw) / 1000)
         if _fails(behavior, lambda: attempts_made, draw):
             kind = OfficialUnrecoverableError if behavior.get("unrecoverable") else Error
             raise kind(behavior.get("fail", DEFAULT_FAILURE))
 
     def match(self, name: str, queue: str, job_id: str) -> Json | None:
+        """The job's usual behavior, outside any window."""
         first = len(self._behaviors)
         for by_name, by_queue, by_id in self._shapes:
             key = name if by_name else None, queue if by_queue else None, job_id if by_id else None
@@ -83,20 +154,25 @@ class Behaviors:
         return self._behaviors[first] if first < len(self._behaviors) else None
 
     def _play(
-        self, world: World, attempt: Attempt, behavior: Json, processor: Work | None
+        self, world: World, attempt: Attempt, behavior: Json, processor: Work | None, is_timed: bool
     ) -> Iterator[Any]:
         """Yields each wait: a duration, or _ROUND_TRIP."""
         job, trace = attempt.job, attempt.lease.job
         for name in behavior.get("calls", ()):
             yield _ROUND_TRIP
             record_call(world, job.id, name, getattr(job, name))
+        duration, timeout = _duration(behavior, attempt.draw), behavior.get("timeout")
+        if timeout is not None and duration > timeout:
+            yield timeout
+            attempt.fail(_timed_out(timeout))
+            return
         if "duration" in behavior:
-            yield behavior["duration"]
+            yield duration
         if "addChildren" in behavior:
             if (trace.index, trace.lives) not in self._have_added:
                 yield _ROUND_TRIP
                 self._have_added.add((trace.index, trace.lives))
-                self._add_children(world, job, behavior["addChildren"])
+                self._add_children(world, job, expand(behavior["addChildren"], attempt.draw))
             yield _ROUND_TRIP
             try:
                 if job.moveToWaitingChildren(attempt.lease.token):
@@ -108,16 +184,27 @@ class Behaviors:
             kind = UnrecoverableError if behavior.get("unrecoverable") else Error
             attempt.fail(kind(behavior.get("fail", DEFAULT_FAILURE)))
         elif processor:
+            if is_timed and timeout is not None:
+                self._time_left[attempt.lease.token] = timeout - duration, timeout
             processor(attempt)
         else:
             attempt.complete(behavior.get("returns"))
 
-    def _add_children(self, world: World, job: Job, templates: list[Json]) -> None:
+    def _add_children(self, world: World, job: Job, children: list[Json]) -> None:
         parent = {"id": job.id, "queue": job.queueQualifiedName}
         adopted = [
-            {**node, "opts": {**node.get("opts", {}), "parent": parent}} for node in templates
+            {**node, "opts": {**node.get("opts", {}), "parent": parent}} for node in children
         ]
-        add_flows(world.connection, DEFAULT_PREFIX, expand(adopted), {})
+        add_flows(world.connection, DEFAULT_PREFIX, adopted, {})
+
+
+def _duration(behavior: Json, draw: Callable[[str], float]) -> int:
+    duration = behavior.get("duration", 0)
+    return duration if isinstance(duration, int) else quantile(duration, draw("duration"))
+
+
+def _timed_out(timeout: int) -> Error:
+    return Error(f"timed out after {readable(timeout)}")
 
 
 def _follow(waits: Iterator[Any], attempt: Attempt) -> None:

@@ -6,17 +6,20 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from flowsim.client.backoff import BUILT_IN
-from flowsim.client.codec import Json, to_json
+from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.javascript import stringify
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.client.refusals import check_options, check_size
-from flowsim.client.trees import check_data, validate_trees
+from flowsim.client.trees import MAX_JOBS, check_data, validate_trees
 from flowsim.errors import BullMQError
 from flowsim.globs import glob, is_glob
 from flowsim.results.saving import FORMAT
+from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.calls import check_call, target_kind
 from flowsim.scenario.copies import Declarations
+from flowsim.scenario.counts import mean_of
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
 from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
 from flowsim.scenario.pools import Pool, pool_name, worker_names
@@ -113,7 +116,9 @@ class _Checks:
         if self._is_closed and not scenario["flows"] and not self._mistakes:
             raise BadValue(("flows",), "there is no job to run. Add a flow.")
         with self._noting("flows"):
-            scenario["flows"], _ = validate_trees(scenario["flows"], Root, Node, self._node)
+            scenario["flows"], _ = validate_trees(
+                scenario["flows"], Root, Node, self._node, mean_of
+            )
         self._queues_options = {}
         for index, behavior in enumerate(scenario["behaviors"]):
             with self._noting("behaviors", index):
@@ -127,6 +132,8 @@ class _Checks:
 
     def _references(self) -> None:
         scenario = self._scenario
+        with self._noting():
+            self._arrivals()
         self._workers()
         for index, root in enumerate(scenario["flows"]):
             if self._is_closed and "parent" in root.get("opts", ()):
@@ -159,6 +166,13 @@ class _Checks:
             self._queues_options = node.get("queuesOptions", {})
             if "every" in node and "count" not in node:
                 raise BadValue(("every",), "this is the gap between copies. Add `count`.")
+            if "weight" in node and not isinstance(node.get("arrivals"), str):
+                problem = "this is a flow's share of a named stream. Name one in `arrivals`."
+                raise BadValue(("weight",), problem)
+            for key in ("at", "every", "count") if "arrivals" in node else ():
+                if key in node:
+                    problem = "the flow's `arrivals` say when and how often it is added."
+                    raise BadValue((key,), f"{problem} Leave this out.")
         self._job(node, has_parent=not is_root)
 
     def _job(self, node: Json, has_parent: bool) -> None:
@@ -172,13 +186,16 @@ class _Checks:
             node["opts"] = dict(opts)
         if opts.get("jobId") and ("count" in node or "chain" in node):
             opts["jobId"] += "-1"
-        has_children = bool(node.get("children")) or node.get("chain", 1) > 1
+        # Node refuses deduplication on a parent only if it is among the node's own options.
+        has_children = "deduplication" in own and bool(
+            node.get("children") or node.get("chain", 1) > 1
+        )
         try:
             check_options(
                 opts, has_parent=has_parent or "parent" in opts, has_children=has_children
             )
             if "sizeLimit" in opts:
-                check_size(node["name"], to_json(node.get("data", {})), opts["sizeLimit"])
+                check_size(node["name"], stringify(node.get("data", {})), opts["sizeLimit"])
         except BullMQError as error:
             problem = f"BullMQ refuses job {opts.get('jobId') or node['name']!r}: {error}."
             raise BadValue(("opts",), f"{problem} Change its options.") from None
@@ -190,6 +207,28 @@ class _Checks:
                 f"unknown backoff {kind!r}. {suggest(kind, BUILT_IN)}"
                 " A custom one needs a worker with opts.settings.backoffStrategy.",
             )
+
+    def _arrivals(self) -> None:
+        scenario, used = self._scenario, set()
+        streams = scenario.get("arrivals", {})
+        for index, root in enumerate(scenario["flows"]):
+            if isinstance(name := root.get("arrivals"), str):
+                used.add(name)
+                if name not in streams:
+                    problem = (
+                        f"the scenario's `arrivals` have no {name!r}. {suggest(name, streams)}"
+                    )
+                    raise BadValue(("flows", index, "arrivals"), problem)
+        for name in streams:
+            if name not in used:
+                problem = f"no flow uses this stream. Give one `arrivals: {name}`."
+                raise BadValue(("arrivals", name), problem)
+        if "load" in scenario and not scenario["flows"]:
+            raise BadValue(("load",), "this multiplies `flows`, and there are none. Leave it out.")
+        is_multiplied = "load" in scenario or any("arrivals" in r for r in scenario["flows"])
+        if is_multiplied and (jobs := expected_jobs(scenario)) > MAX_JOBS:
+            problem = f"this makes about {jobs:,} jobs, and the limit is {MAX_JOBS:,}."
+            raise BadValue(("flows",), f"{problem} Use a lower rate or `load`, or a shorter time.")
 
     def _parent(self, parent: Json) -> None:
         queues = [f"{job.prefix}:{job.queue}" for job in self._jobs.with_id(parent["id"])]
@@ -204,7 +243,7 @@ class _Checks:
         names: set[str] = set()
         total = 0
         for index, workers in enumerate(self._scenario["workers"]):
-            total += workers.get("count", 1)
+            total += workers.get("autoscale", {}).get("max", workers.get("count", 1))
             if total > MAX_WORKERS:
                 problem = f"this makes {total:,} workers, and the limit is {MAX_WORKERS:,}."
                 raise BadValue(("workers", index), f"{problem} Raise `concurrency` instead.")
@@ -224,7 +263,9 @@ class _Checks:
     def _behavior(self, behavior: Json) -> None:
         check_data(behavior, "returns")
         if self._has_app and not self._all_workers:
-            for key in filter(behavior.__contains__, ("calls", "addChildren", "returns")):
+            for key in filter(
+                behavior.__contains__, ("calls", "timeout", "addChildren", "returns")
+            ):
                 raise BadValue((key,), "an application's own processor does this. Leave it out.")
         for index, name in enumerate(behavior.get("calls", ())):
             try:
@@ -234,7 +275,7 @@ class _Checks:
         if "addChildren" in behavior:
             with _under("addChildren"):
                 behavior["addChildren"], _ = validate_trees(
-                    behavior["addChildren"], Node, Node, self._added_child
+                    behavior["addChildren"], Node, Node, self._added_child, mean_of
                 )
 
     def _added_child(self, node: Json, _is_top: bool) -> None:

@@ -1,11 +1,16 @@
 """Turns `count` and `chain` into plain FlowJobs, and knows the ids that they will have."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.trees import MAX_JOBS
+from flowsim.scenario.counts import drawn_count, mean_of
+from flowsim.scenario.streams import Chance
 
 _GENERATED_ID = re.compile(r"(.*)-[0-9a-f]{8}(-[0-9]+)?")
 
@@ -25,18 +30,21 @@ def templates_in(roots: Sequence[Json]) -> list[Json]:
 
 
 def count_jobs(roots: Sequence[Json]) -> int:
-    sizes: dict[int, int] = {}
+    """Where a `count` is drawn, its mean is used."""
+    sizes: dict[int, float] = {}
     for node in templates_in(roots):
         below = sum(sizes[id(child)] for child in node["children"])
-        sizes[id(node)] = node.get("count", 1) * (node.get("chain", 1) + below)
-    return sum(sizes[id(root)] for root in roots)
+        sizes[id(node)] = mean_of(node.get("count", 1)) * (node.get("chain", 1) + below)
+    return round(sum(sizes[id(root)] for root in roots))
 
 
-def _with_ids(roots: Sequence[Json]) -> set[int]:
-    """The identities of the nodes that have a jobId on or under them."""
+def _with_differing_copies(roots: Sequence[Json]) -> set[int]:
+    """The identities of the nodes with a jobId on or under them, or a drawn count under them."""
     found: set[int] = set()
     for node in templates_in(roots):
-        if node.get("opts", {}).get("jobId") or any(id(c) in found for c in node["children"]):
+        if node.get("opts", {}).get("jobId") or any(
+            id(child) in found or isinstance(child.get("count"), dict) for child in node["children"]
+        ):
             found.add(id(node))
     return found
 
@@ -50,21 +58,58 @@ def _has_copies(roots: Sequence[Json]) -> bool:
     return False
 
 
-def expand(templates: Sequence[Json]) -> list[Json]:
-    """FlowJobs for these validated nodes. Copies without any jobId are one shared object."""
+class Template:
+    """A root, to make flows from one at a time. Its own `count` is the caller's business."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = {key: root[key] for key in root if key != "count"}
+        self._shared: Json | None = None
+
+    @cached_property
+    def _differing(self) -> set[int]:
+        return _with_differing_copies([self._root])
+
+    def copy(self, suffix: str, chance: Chance) -> Json:
+        if self._shared is not None:
+            return self._shared
+        if not suffix and not _has_copies([self._root]):
+            return self._root
+        (flow,) = _expand([self._root], self._differing, suffix, chance)
+        if id(self._root) not in self._differing:
+            self._shared = flow
+        return flow
+
+
+def expand(templates: Sequence[Json], chance: Chance | None = None) -> list[Json]:
+    """FlowJobs for these validated nodes. Copies that cannot differ are one shared object.
+
+    `chance` is needed only if a `count` is a distribution.
+    """
     if not _has_copies(templates):
         return list(templates)
-    with_ids = _with_ids(templates)
+    return _expand(templates, _with_differing_copies(templates), "", chance)
+
+
+def _expand(
+    templates: Sequence[Json], differing: set[int], top_suffix: str, chance: Chance | None
+) -> list[Json]:
     top: list[Json] = []
-    pending = [(templates, top, "")]
+    pending = [(templates, top, top_suffix)]
+    draws: Counter[str] = Counter()  # by node, so that one node's draws do not move another's
     while pending:
         siblings, made, suffix = pending.pop()
         for template in siblings:
             count = template.get("count", 0)
+            if isinstance(count, dict):
+                assert chance is not None
+                label = f"count\n{template['queueName']}\n{template['name']}"
+                draws[label] += 1
+                if not (count := drawn_count(count, chance(f"{label}\n{draws[label]}"))):
+                    continue
             if not (count or suffix or template["children"] or "chain" in template):
                 made.append(template)
                 continue
-            shared = not count or id(template) not in with_ids
+            shared = not count or id(template) not in differing
             for own in [suffix] if shared else (f"{suffix}-{n}" for n in range(1, count + 1)):
                 head, children = _chain(template, own)
                 made += [head] * (count or 1) if shared else [head]
@@ -147,7 +192,9 @@ def _declared(templates: Sequence[Json]) -> Iterator[Declared]:
     pending: list[tuple[Json, tuple[int, ...]]] = [(node, ()) for node in reversed(templates)]
     while pending:
         node, counts = pending.pop()
-        if "count" in node:
+        if "arrivals" in node or isinstance(node.get("count"), dict):
+            counts = (*counts, MAX_JOBS)  # the number is known only once it is drawn
+        elif "count" in node:
             counts = (*counts, node["count"])
         own = (*counts, node["chain"]) if "chain" in node else counts
         prefix, job_id = node.get("prefix", DEFAULT_PREFIX), node.get("opts", {}).get("jobId")

@@ -1,6 +1,6 @@
 """What a scenario may hold. docs/scenarios.md describes each key."""
 
-from typing import Annotated, Any, Required
+from typing import TYPE_CHECKING, Annotated, Any, Required
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -11,37 +11,50 @@ from flowsim.client.options import (
     FlowJob,
     Name,
     PositiveCount,
+    PositiveTime,
     Prefix,
     QueueName,
     QueuesOptions,
     WorkerOptions,
 )
 from flowsim.results.expect_model import Expect
+from flowsim.scenario.counts import Copies
+from flowsim.scenario.streams import Stream
 from flowsim.simulation.simulation import Patience, Seed
 from flowsim.times import Time
 from flowsim.timing.chance import Duration
 from flowsim.timing.triggers import Moment
-from flowsim.validation import adapter, closed
+from flowsim.validation import adapter, closed, one_of
 
 MAX_WORKERS = 100_000
 
 WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
+_Factor = Annotated[float, Field(ge=1e-9, le=1e9)]
+
+if TYPE_CHECKING:
+    StreamOrName = str | Stream
+else:
+    StreamOrName = one_of(
+        lambda value: "name" if isinstance(value, str) else "stream", name=str, stream=Stream
+    )
 
 
 @lenient(keep_null=["data"])
 class Node(FlowJob, total=False):
     """A BullMQ FlowJob. `count` makes copies of it, and `chain` nests it in itself."""
 
-    count: PositiveCount
+    count: Copies
     chain: PositiveCount
 
 
 @lenient(keep_null=["data"])
 class Root(Node, total=False):
-    """A flow. It is added `at` a time, and its copies `every` so often."""
+    """A flow. It is added `at` a time and its copies `every` so often, or else by `arrivals`."""
 
     at: Time
     every: Duration
+    arrivals: StreamOrName
+    weight: _Factor
     queuesOptions: QueuesOptions
 
 
@@ -65,13 +78,20 @@ class Match(TypedDict, total=False):
     jobId: Name
 
 
+_Window = TypedDict("_Window", {"at": Time, "for": PositiveTime}, total=False)
+
+
 @closed
-class Behavior(TypedDict, total=False):
-    """What a processor does with the jobs that match. The first match wins."""
+class Behavior(_Window, total=False):
+    """What a processor does with the jobs that match. The first match wins.
+
+    One with `at` or `for` changes that behavior, for the jobs that start in that window.
+    """
 
     match: Match
     calls: list[str]
     duration: Duration
+    timeout: PositiveTime
     addChildren: list[Any]
     fail: str
     failAttempts: Count
@@ -120,6 +140,8 @@ class Scenario(_Header, total=False):
     until: Time
     latency: Time
     patience: Patience
+    load: _Factor
+    arrivals: dict[str, Stream]
     flows: list[Any]
     workers: list[Workers]
     behaviors: list[Behavior]

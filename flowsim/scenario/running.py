@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 from flowsim.client.codec import Json
 from flowsim.errors import InputError
-from flowsim.hosts.model.attempt import Processor, processor_work
+from flowsim.hosts.model.attempt import Processor
 from flowsim.hosts.world import collecting_rarely
 from flowsim.passwords import file_path
 from flowsim.results.result import Result
@@ -98,9 +98,9 @@ def staged(scenario: Json, options: Options) -> Simulation:
         key: scenario[key] for key in ("seed", "latency", "patience") if key in scenario
     }
     settings |= {name: value for name, value in options.items() if value is not None}
-    works = {queue: processor_work(p) for queue, p in settings.pop("processors", {}).items()}
+    processors = settings.pop("processors", {})
     simulation = Simulation(**settings)
-    stage(simulation, scenario, works)
+    stage(simulation, scenario, processors)
     return simulation
 
 

@@ -1,7 +1,6 @@
 """Puts a validated scenario's flows, workers and actions on a world's clock."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,22 +11,21 @@ from flowsim.client.javascript import well_formed
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError, InputError
-from flowsim.hosts.model.attempt import Work
+from flowsim.hosts.model.attempt import Processor
 from flowsim.hosts.world import World
 from flowsim.record import CallRow
+from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.behaviors import Behaviors
 from flowsim.scenario.calls import record_call, target_kind
-from flowsim.scenario.copies import expand
 from flowsim.scenario.pools import Pool, pool_name
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
-from flowsim.timing.chance import draw, quantile
 
 
-def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Work]) -> None:
+def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Processor]) -> None:
     """Timers for one instant fire in order: flows, workers, actions, then workers' own."""
     world = simulation.world
-    for time, flow in timed_flows(scenario["flows"], world.seed):
+    for time, flow in timed_flows(scenario, world.seed):
         world.clock.at(time, partial(_add_flow, world, flow))
     pools = _stage_workers(world, scenario, processors)
     for action in scenario["actions"]:
@@ -38,20 +36,6 @@ def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Work]
             world.clock.at(action.get("at", 0), act)
     if "shuffle" in scenario:
         world.clock.shuffle(scenario["shuffle"])
-
-
-def timed_flows(flows: list[Json], seed: int) -> Iterator[tuple[int, Json]]:
-    seen: Counter[str] = Counter()
-    for flow in flows:
-        label = f"{flow['queueName']}\n{flow.get('opts', {}).get('jobId') or flow['name']}"
-        seen[label] += 1
-        time, every = flow.get("at", 0), flow.get("every", 0)
-        for number, copy in enumerate(expand([flow])):
-            yield time, copy
-            if isinstance(every, int):
-                time += every
-            else:
-                time += quantile(every, draw(seed, f"every\n{number}\n{seen[label]}\n{label}"))
 
 
 def _add_flow(world: World, flow: Json) -> None:
@@ -75,10 +59,12 @@ def _note_error(world: World, target: str, call: str, message: str) -> None:
     world.calls.append(CallRow(world.clock.now, well_formed(target), call, None, message))
 
 
-def _stage_workers(world: World, scenario: Json, processors: Mapping[str, Work]) -> dict[str, Pool]:
+def _stage_workers(
+    world: World, scenario: Json, processors: Mapping[str, Processor]
+) -> dict[str, Pool]:
     behaviors = Behaviors(scenario["behaviors"])
     if world.app is not None and scenario["behaviors"]:
-        world.app.workers.before_job = partial(behaviors.before_app_job, world.seed)
+        world.app.workers.before_job = partial(behaviors.before_app_job, world)
     pools: dict[int, Pool] = {}
     # Named workers are made first, so that no default name takes theirs.
     for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: not pool_name(w[1])):

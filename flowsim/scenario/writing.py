@@ -12,7 +12,11 @@ from flowsim.errors import InputError
 from flowsim.flat import flatten, unflatten
 from flowsim.results.export import replacing
 
-_ORDER = ("description", "seed", "shuffle", "until", "flows", "workers", "behaviors", "actions")
+_ORDER = (
+    *("description", "seed", "shuffle", "until", "load", "arrivals"),
+    *("flows", "workers", "behaviors", "actions"),
+)
+_ON_ONE_LINE = ("count", "every", "arrivals")
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
@@ -56,8 +60,13 @@ def scenario_text(scenario: Json, as_json: bool) -> str:
     for items in lists:  # grows as it goes
         for number, item in enumerate(items):
             item = {key: item[key] for key in item if item[key] or key not in ("children", "args")}
+            item |= {
+                key: _Line(item[key]) for key in _ON_ONE_LINE if isinstance(item.get(key), dict)
+            }
             items[number] = item if "children" in item else _Line(item)
             lists += [item[key] for key in ("children", "addChildren") if key in item]
+    if "arrivals" in plain:
+        plain["arrivals"] = {name: _Line(stream) for name, stream in plain["arrivals"].items()}
     ordered = {key: plain[key] for key in (*_ORDER, *plain) if plain.get(key) not in (None, [])}
     try:
         if as_json:

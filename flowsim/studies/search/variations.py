@@ -7,8 +7,8 @@ from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.ids import IdSource
 from flowsim.markup import clipped
+from flowsim.scenario.arrivals import TIMING_KEYS, timed_flows
 from flowsim.scenario.behaviors import Behaviors
-from flowsim.scenario.staging import timed_flows
 from flowsim.times import readable
 
 INJECTED = "injected failure"
@@ -58,9 +58,7 @@ def can_combine(faults: Iterable[Fault]) -> bool:
 def written_out(scenario: Json) -> Json:
     """The same run, with no copies and an id on each job, so that pruning changes no other job."""
     ids, flows = IdSource(), []
-    timed = sorted(
-        timed_flows(scenario["flows"], scenario.get("seed", 0)), key=lambda pair: pair[0]
-    )
+    timed = sorted(timed_flows(scenario, scenario.get("seed", 0)), key=lambda pair: pair[0])
     for time, flow in timed:
         parent = flow.get("opts", {}).get("parent")
         top: list[Json] = []
@@ -69,12 +67,13 @@ def written_out(scenario: Json) -> Json:
             base = f"{node.get('prefix', DEFAULT_PREFIX)}:{node['queueName']}:"
             opts = node.get("opts", {})
             job_id = opts.get("jobId") or ids.next(ids.base_id(parent_key, base, node["name"]))
-            copy = {key: node[key] for key in node if key not in ("count", "chain", "every", "at")}
+            copy = {key: node[key] for key in node if key not in ("count", "chain", *TIMING_KEYS)}
             copy |= {"opts": {**opts, "jobId": job_id}, "children": []}
             siblings.append(copy)
             pending += [(child, copy["children"], base + job_id) for child in node["children"]]
         flows.append({**top[0], "at": time} if time else top[0])
-    return {**scenario, "flows": flows}
+    settings = {key: scenario[key] for key in scenario if key not in ("load", "arrivals")}
+    return {**settings, "flows": flows}
 
 
 def varied(scenario: Json, variation: Variation) -> Json:

@@ -1,0 +1,89 @@
+"""Which flows a scenario adds, and when."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate, islice
+
+from flowsim.client.codec import Json
+from flowsim.scenario.copies import Template, count_jobs
+from flowsim.scenario.counts import drawn_count, mean_of
+from flowsim.scenario.streams import Chance, arrival_times, expected_arrivals, scaled, spaced
+from flowsim.timing.chance import draw
+
+# The keys of a root that say when and how often it is added.
+TIMING_KEYS = ("at", "every", "arrivals", "weight")
+
+
+def timed_flows(scenario: Json, seed: int) -> Iterator[tuple[int, Json]]:
+    """Each flow as a plain FlowJob, with its time. Those of one root or stream come in order."""
+    load = scenario.get("load", 1)
+    for label, stream, roots in _sources(scenario):
+        if stream is None:
+            yield from _copies_of(roots[0], label, load, seed)
+        else:
+            yield from _mix(stream, roots, load, partial(_draw, seed, label))
+
+
+def expected_jobs(scenario: Json) -> int:
+    """About how many jobs the scenario's flows have, without making any."""
+    jobs = 0.0
+    for _, stream, roots in _sources(scenario):
+        if stream is None:
+            jobs += count_jobs(roots)
+        else:
+            flows = expected_arrivals(stream) * max(mean_of(stream.get("batch", 1)), 1)
+            weighted = sum(root.get("weight", 1) * count_jobs([root]) for root in roots)
+            jobs += flows * weighted / sum(root.get("weight", 1) for root in roots)
+    return round(jobs * float(scenario.get("load", 1)))
+
+
+def _draw(seed: int, label: str, purpose: str) -> float:
+    return draw(seed, f"{purpose}\n{label}")
+
+
+def _within(chance: Chance, number: int, purpose: str) -> float:
+    return chance(f"{purpose}\n{number}")
+
+
+def _sources(scenario: Json) -> list[tuple[str, Json | None, list[Json]]]:
+    """Each stream with its roots, and each other root by itself, with a label for their draws."""
+    sources: dict[str, tuple[str, Json | None, list[Json]]] = {}
+    seen: Counter[str] = Counter()
+    for root in scenario["flows"]:
+        if isinstance(stream := root.get("arrivals"), str):
+            label, stream = f"arrivals\n{stream}", scenario["arrivals"][stream]
+        else:
+            name = f"{root['queueName']}\n{root.get('opts', {}).get('jobId') or root['name']}"
+            seen[name] += 1
+            label = f"{seen[name]}\n{name}"
+        sources.setdefault(label, (label, stream, []))[2].append(root)
+    return list(sources.values())
+
+
+def _copies_of(root: Json, label: str, load: float, seed: int) -> Iterator[tuple[int, Json]]:
+    chance, template = partial(_draw, seed, label), Template(root)
+    copies = root.get("count", 1)
+    if not isinstance(copies, int):
+        copies = drawn_count(copies, chance("count"))
+    times = spaced(root.get("every", 0), load, partial(_within, chance, purpose="every"))
+    for number, time in enumerate(islice(times, scaled(copies, load, chance, "load")), 1):
+        # The first of a single flow keeps its ids, since actions and expectations use them.
+        suffix = f"-{number}" if "count" in root else f"-copy{number}" * (number > 1)
+        yield root.get("at", 0) + time, template.copy(suffix, partial(_within, chance, number))
+
+
+def _mix(
+    stream: Json, roots: list[Json], load: float, chance: Chance
+) -> Iterator[tuple[int, Json]]:
+    templates, made = list(map(Template, roots)), [0] * len(roots)
+    *bounds, total = accumulate(root.get("weight", 1) for root in roots)
+    batch, flows = stream.get("batch", 1), 0
+    for arrival, time in enumerate(arrival_times(stream, load, chance)):
+        size = batch if isinstance(batch, int) else drawn_count(batch, chance(f"batch\n{arrival}"))
+        for _ in range(size):
+            flows += 1
+            kind = bisect_right(bounds, total * chance(f"kind\n{flows}")) if bounds else 0
+            made[kind] += 1
+            yield time, templates[kind].copy(f"-{made[kind]}", partial(_within, chance, flows))
