@@ -12,7 +12,7 @@ from conformance.live import check, play
 
 pytestmark = pytest.mark.usefixtures("node_and_redis")
 
-TAKE_MINUTES = ("random-load.flow.yaml", "import.flow.yaml")
+TAKE_MINUTES = ("random-load.flow.yaml", "import.flow.yaml", "day.flow.yaml")
 CASES = [path for path in [*EXAMPLES, *LIVE_CASES] if path.name not in TAKE_MINUTES]
 
 

@@ -351,6 +351,18 @@ def test_awaited_calls_are_rejected_each_time_that_the_retries_run_out(sim):
     assert rejected == [100 + GIVES_UP_AT, 100 + GIVES_UP_AT + 21 * 20_000]
 
 
+def test_a_worker_without_a_retry_limit_waits_out_any_outage(sim):
+    async def process(job):
+        await asyncio.sleep(1)
+        rows = await job.log("row")
+        sim.outage("20m")  # the completion has to wait too
+        return rows
+
+    sim.at(100, lambda: sim.outage("20m"))
+    worker = {"connection": {"maxRetriesPerRequest": None}, "lockDuration": "1h"}
+    assert outcome(sim, {}, process, worker) == ["completed", 1, None, 1]
+
+
 def childrens_order(seed, count=8, size=1, queue="q"):
     sim = flowsim.Simulation(seed=seed)
     children = [{"name": "c", "queueName": queue, "data": n} for n in range(count)]
