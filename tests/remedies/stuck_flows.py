@@ -181,7 +181,7 @@ def the_only_worker_died(fix):
     return run(job("c"), behaviors=TAKES_10S, workers=workers, actions=crash), {"ran-twice"}
 
 
-@shows("crashed-worker", "no other worker checks", check="Turn skipStalledCheck off")
+@shows("crashed-worker", "no worker checks", check="Turn skipStalledCheck off")
 def nobody_checks_for_stalls(fix):
     workers = [worker(), worker(name="other", at=500, skipStalledCheck=not fix)]
     crash = [call("1s", "crash", worker="w")]
@@ -249,3 +249,15 @@ def a_child_left_from_a_removed_flow(fix):
             await flows.add(job("p", job("c")))
 
     return run_app(program), {"dropped-add"}
+
+
+@shows("crashed-worker", "lost its lock", check="Turn skipStalledCheck off")
+def a_lost_lock_that_nobody_notices(fix):
+    workers, outage = [worker(skipStalledCheck=not fix)], [call("1s", "outage", "1m")]
+    return run(job("c"), behaviors=TAKES_10S, workers=workers, actions=outage), {"ran-twice"}
+
+
+@shows("circular-wait", "each waits for the other", new="an id that none of its ancestors has")
+def a_job_under_its_own_child(fix):
+    again = job("other" if fix else "p", parent={"id": "c", "queue": "bull:q"})
+    return run(job("p", job("c", job("leaf", delay=1000))), at(100, again))

@@ -43,6 +43,9 @@ class Causes:
                 pending = self._record.pending[index]
                 reached += (child for child in pending if self._jobs[child].state not in ENDED)
                 yield from self._never_ending_waits(index, pending)
+                if top in pending and self._jobs[top].state == "waiting-children":
+                    describe = partial(self._circle, top, index)
+                    yield self._findings.add("circular-wait", None, index, describe), index
             elif state not in ENDED:
                 if finding := self._idle.note(index):
                     yield finding, index
@@ -68,7 +71,7 @@ class Causes:
 
     def _failed_child(self, child: int, parent: int) -> tuple[Finding, int]:
         origin, findings = child, self._findings
-        while below := self._children_to_blame(origin):
+        while (below := self._children_to_blame(origin)) and self._jobs[below[0]].state in ENDED:
             origin = below[0]
         if self._jobs[child].policy:
             describe = partial(self._added_again, child, origin, parent)
@@ -88,12 +91,21 @@ class Causes:
         return []
 
     def _added_again(self, child: int, origin: int, parent: int) -> Advice:
-        name, error = self._history.name, quoted(self._jobs[origin].failed_reason)
+        name = self._history.name
+        error = quoted(self._jobs[origin].failed_reason or self._jobs[child].failed_reason)
         return (
             f"{name(child)} had already failed with {error} when it was added again. A failure"
             f" policy acts only at the moment of failure, so {name(parent)} waits for ever.",
             "Remove a failed job before you add its flow again. To free the parent now, retry or"
             " remove the child.",
+        )
+
+    def _circle(self, top: int, parent: int) -> Advice:
+        name = self._history.name
+        return (
+            f"{name(top)} was added again as a child of {name(parent)}, which it was already"
+            " waiting for. BullMQ allows that, so each waits for the other for ever.",
+            "Give the new child an id that none of its ancestors has.",
         )
 
     def _taken(self, parent: int, drop: DropRow) -> Advice:

@@ -26,6 +26,7 @@ Kind = Literal[
     "crashed-worker",
     "hung-processor",
     "other-parent",
+    "circular-wait",
     "lost-child",
     "never-released",
     # Mistakes in a processor

@@ -57,13 +57,21 @@ class IdleJobs:
     def _active(self) -> Counter[str]:
         return Counter(job.queue_key for job in self._run.jobs if job.state == "active")
 
+    @cached_property
+    def _last_refusals(self) -> dict[int, int]:
+        """When BullMQ last refused to finish each job."""
+        refusals = self._run.record.refusals
+        return {row.job: row.time for row in refusals if row.script == "moveToFinished"}
+
     def _note_active(self, index: int) -> Finding:
         run, add = self._run, self._findings.add
         queue = run.jobs[index].queue_key
         *_, (time, _, _, _, holder, *_) = run.history.changes(index)
         worker = run.worker_at(holder, time)
-        if worker is None or worker.status == "crashed":
-            return add("crashed-worker", queue, index, partial(self._abandoned, index, holder))
+        has_died = worker is None or worker.status == "crashed"
+        if has_died or self._last_refusals.get(index, -1) > time:
+            abandoned = partial(self._abandoned, index, holder, has_died)
+            return add("crashed-worker", queue, index, abandoned)
         children = run.history.forest.children.get(index, ())
         starved = [c for c in children if run.jobs[c].queue_key == queue]
         child = next((c for c in starved if run.jobs[c].state not in (*ENDED, "active")), None)
@@ -135,15 +143,15 @@ class IdleJobs:
             f"To get the queue going, {revival}.",
         )
 
-    def _abandoned(self, index: int, holder: str | None) -> Advice:
-        run = self._run
+    def _abandoned(self, index: int, holder: str | None, has_died: bool) -> Advice:
+        run, how = self._run, "died" if has_died else "lost its lock"
         alive = [w for w in run.workers[run.jobs[index].queue_key] if w.status == "running"]
         remedy = "Start a worker on that queue, and have workers restarted when they die."
         if any(run.parsed(worker.options).get("skipStalledCheck") for worker in alive):
             remedy = "Turn skipStalledCheck off on at least one of the queue's workers."
         return (
-            f"{run.name(index)} was active on '{clipped(holder or '')}' when that worker died, and"
-            f" no other worker checks {run.queue(index)} for stalled jobs.",
+            f"{run.name(index)} was active on '{clipped(holder or '')}' when that worker {how}, and"
+            f" no worker checks {run.queue(index)} for stalled jobs.",
             remedy,
         )
 

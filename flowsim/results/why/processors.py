@@ -78,9 +78,8 @@ def _ways_out_of_active(run: Run, job: int) -> Iterator[tuple[int, int, object]]
     for time, _, before, state, _, _, reason, script in run.history.changes(job):
         if before != "active":
             continue
-        if script == "moveStalledJobsToWait" or (
-            script == "moveToDelayed" and time in run.delays_by_actions
-        ):
+        by_action = script == "moveToDelayed" and time in run.delays_by_actions
+        if script == "moveStalledJobsToWait" or state == "removed" or by_action:
             yield time, _CHANGED, None
         elif script in _MOVES and reason is None and state not in ENDED:
             # The worker itself puts a job back after a RateLimitError, with the same script.
