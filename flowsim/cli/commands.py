@@ -97,9 +97,12 @@ def explain(
 @app.command()
 def report(
     file: Runnable,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help="A page (.html), figure (.png, .svg, .pdf) or trace (.json)."
+        ),
+    ] = Path("report.html"),
     overwrite: Overwrite = False,
     seed: Seed = None,
     engine: Engine = "memory",
@@ -108,11 +111,11 @@ def report(
     application: App = None,
     progress: Progress = True,
 ) -> None:
-    """Write one self-contained HTML page about a run. Exits as `run` does."""
+    """Write a run as an HTML page, a figure or a trace for Perfetto. Exits as `run` does."""
     session = Session(seed, engine, bullmq, processors, progress, application)
     with session.reporting(file):
         result = session.run(file)
-        result.report(Path(file).name).save(output, overwrite=overwrite)
+        _write_report(result, Path(file).name, output, overwrite)
         echo(f"Wrote {printable(str(output))}")
         session.judge(file, result, aloud=True)
     session.exit()
@@ -174,6 +177,17 @@ def schema() -> None:
     from flowsim.scenario.model import json_schema
 
     typer.echo(json.dumps(json_schema(), indent=2))
+
+
+def _write_report(result: "flowsim.Result", title: str, path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() == ".json":
+        result.to_trace(path, overwrite=overwrite)
+    elif path.suffix.lower() in (".png", ".svg", ".pdf"):
+        from flowsim.results.plots import overview, style
+
+        style.save_figure(result.plot(figure=overview.blank_figure()), path, overwrite)
+    else:
+        result.report(title).save(path, overwrite=overwrite)
 
 
 def _stem(file: str) -> str:

@@ -15,6 +15,7 @@ from flowsim.results.difference import Difference
 from flowsim.results.expect_model import Expect
 from flowsim.results.expectations import Unmet, unmet_expectations
 from flowsim.results.failure import failure_text, timeline_text
+from flowsim.results.focus import Focus, Narrowing
 from flowsim.results.history import History
 from flowsim.results.why.explanation import Explanation
 from flowsim.times import Time
@@ -22,11 +23,14 @@ from flowsim.validation import validate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
     from pandas import DataFrame
 
     from flowsim.results.page.report import Report
 
 Rows = Literal["job", "worker"]
+
+_FEWEST_JOBS_TO_PLOT = 200
 
 TABLES = (
     *("timeline", "jobs", "flows", "queues", "completion_order"),
@@ -88,7 +92,13 @@ class Result:
         return text.summary(self.history, findings, self.unmet_expectations)
 
     def _repr_html_(self) -> str:
-        return html_block(html_text("pre", str(self)))
+        """The tree and the findings. A large run's tree is folded, so its figure comes first."""
+        words = html_text("pre", str(self))
+        if len(self.record.jobs) < _FEWEST_JOBS_TO_PLOT or not self.end_time:
+            return html_block(words)
+        from flowsim.results.plots import overview
+
+        return html_block(overview.html_image(Focus(self.history, {})), words)
 
     @cached_property
     def history(self) -> History:
@@ -144,29 +154,50 @@ class Result:
     def diff(self, other: "Result") -> Difference:
         return Difference(self.record, other.record)
 
-    def plot_gantt(self, by: Rows = "job", *, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, *, figure: "Figure | None" = None, **only: Unpack[Narrowing]) -> "Figure":
+        """The run at a glance: traffic, latency, backlog, utilisation, workers and failures.
+
+        Every figure can be narrowed with `start`, `end`, `queue` and `flow`, such as
+        `flow="slowest"`.
+        """
+        from flowsim.results.plots import overview
+
+        return overview.overview(Focus(self.history, only), figure)
+
+    def plot_gantt(
+        self, by: Rows = "job", *, ax: "Axes | None" = None, **only: Unpack[Narrowing]
+    ) -> "Axes":
         from flowsim.results.plots import gantt
 
         draw = gantt.by_job if validate(Rows, by, "by") == "job" else gantt.by_worker
-        return draw(self.history, self._explanation.steps, ax)
+        return draw(Focus(self.history, only), ax)
 
-    def plot_tree(self, at: Time | None = None, *, ax: "Axes | None" = None) -> "Axes":
+    def plot_tree(
+        self, at: Time | None = None, *, ax: "Axes | None" = None, **only: Unpack[Narrowing]
+    ) -> "Axes":
         """The tree at a virtual time, by default the end."""
         from flowsim.results.plots import tree
 
-        return tree.tree(
-            self.history, self.end_time if at is None else validate(Time, at, "at"), ax
-        )
+        focus = Focus(self.history, only)
+        time = min(focus.end, self.end_time) if at is None else validate(Time, at, "at")
+        return tree.tree(focus, time, ax)
 
-    def plot_states(self, *, ax: "Axes | None" = None) -> "Axes":
+    def plot_states(self, *, ax: "Axes | None" = None, **only: Unpack[Narrowing]) -> "Axes":
         from flowsim.results.plots import load
 
-        return load.states(self.history, ax)
+        return load.states(Focus(self.history, only), ax)
 
-    def plot_utilisation(self, *, ax: "Axes | None" = None) -> "Axes":
+    def plot_utilisation(self, *, ax: "Axes | None" = None, **only: Unpack[Narrowing]) -> "Axes":
         from flowsim.results.plots import load
 
-        return load.utilisation(self.history, ax)
+        return load.utilisation(Focus(self.history, only), ax)
+
+    def to_trace(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write a JSON trace that Perfetto opens, with a track for each slot of each worker."""
+        from flowsim.results.trace import trace_json
+
+        with export.replacing(Path(path), overwrite) as unfinished:
+            unfinished.write_bytes(trace_json(self.history))
 
     def report(self, title: str = "flowsim report") -> "Report":
         """One self-contained page, to show in a notebook or to `save`."""

@@ -16,6 +16,7 @@ from flowsim.results.expectations import Unmet
 from flowsim.results.folding import SETBACKS, kinds, setbacks
 from flowsim.results.history import History
 from flowsim.results.plots.palette import COLOURS, QUIET_FAULTS
+from flowsim.results.why.bottleneck import describe_bottleneck
 from flowsim.results.why.explanation import Explanation
 from flowsim.selector import Selector
 
@@ -43,7 +44,7 @@ class _Texts:
 
 def encode(history: History, explanation: Explanation, unmet: Sequence[Unmet]) -> tuple[str, str]:
     """The ids and texts as JSON, which `grep` can search, and the tables as compressed JSON."""
-    record, texts = history.record, _Texts()
+    record, texts, bottleneck = history.record, _Texts(), explanation.bottleneck
     tables = {
         "outcome": record.outcome,
         "stopReason": record.stop_reason,
@@ -74,6 +75,7 @@ def encode(history: History, explanation: Explanation, unmet: Sequence[Unmet]) -
             }
             for finding in explanation.found
         ],
+        "bottleneck": bottleneck and describe_bottleneck(history, bottleneck),
         "path": [step._asdict() for step in explanation.steps],
     }
     words = {"ids": [job.id for job in record.jobs], "texts": ["", *list(texts.numbers)[1:]]}

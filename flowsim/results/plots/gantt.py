@@ -1,29 +1,29 @@
 """Gantt charts, by job or by worker slot."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
-from flowsim.markup import clipped
+from flowsim.markup import shortened
 from flowsim.record import ENDED, STATES
-from flowsim.results.folding import Group, fold, folding_note
-from flowsim.results.history import History, Stint
+from flowsim.results.focus import Focus
+from flowsim.results.folding import SETBACKS, Group, fold, folding_note
+from flowsim.results.history import Stint
+from flowsim.results.lanes import Lane, slot_numbers, worker_lanes
 from flowsim.results.plots import style
-from flowsim.results.plots.load import busy_spans
+from flowsim.results.plots.load import job_spans
 from flowsim.results.spans import CODES, Array, Spans
-from flowsim.results.why.critical_path import Step
 
-MOST_ROWS = 36
+_MOST_ROWS = 36
 _MOST_BARS = 150
 _MOST_FULL_SIZE_MARKS = 8
-_MOST_FAULT_LABELS = 6
+_MARKS_ACROSS = 70
+_LONGEST_PATH_APART = 10
 _BINS = 400
 _HEIGHT = 0.62
 _MARKS: dict[str, dict[str, Any]] = {
@@ -39,62 +39,69 @@ _MARKS: dict[str, dict[str, Any]] = {
 class _Row:
     label: str
     spans: Spans
-    size: int  # how many spans can be open at once
+    size: int  # how many jobs or slots it stands for
 
 
 class _Chart:
-    def __init__(self, history: History, ax: Axes | None, rows: list[_Row]) -> None:
-        self._record = history.record
-        self._end = max(history.record.end_time, 1)
+    def __init__(self, focus: Focus, ax: Axes | None, rows: list[_Row], to_peak: bool) -> None:
+        """A row of many is stacked, so that its peak or else its `size` fills the height."""
+        self._focus = focus
+        self._start, self._end = focus.start, focus.end
+        self._to_peak = to_peak
         self.ax = style.axes(ax, len(rows))
         self._states: list[str] = []
         self._legend: dict[str, Any] = {}
-        self._shows_shares = False
+        self._has_stacks = False
         for y, row in enumerate(rows):
             self._bars(y, row)
         style.name_rows(self.ax, [row.label for row in rows])
 
     def _bars(self, y: int, row: _Row) -> None:
-        spans = row.spans.where(np.minimum(row.spans.end, self._end) > row.spans.start)
-        edges = np.linspace(0, self._end, _BINS + 1)
-        floor = np.full(_BINS, y + _HEIGHT / 2)
-        for state in [STATES[code] for code in np.unique(spans.state)][::-1]:
-            self._states.append(state)
-            some, colour = spans.in_state(state), style.COLOURS[state]
-            if row.size == 1 and len(spans.start) <= _MOST_BARS:
-                bars = list(
-                    zip(some.start, np.minimum(some.end, self._end) - some.start, strict=True)
-                )
-                across = y - _HEIGHT / 2, _HEIGHT
-                self.ax.broken_barh(bars, across, facecolor=colour, edgecolor="white", lw=0.4)
-            else:
-                self._shows_shares = True
-                top = floor - _HEIGHT * np.minimum(some.mean_between(edges) / row.size, 1)
-                self.ax.stairs(top, edges, baseline=floor, fill=True, color=colour, lw=0)
+        start, end = (a.clip(self._start, self._end) for a in (row.spans.start, row.spans.end))
+        spans = Spans(row.spans.owner, row.spans.state, start, end).where(end > start)
+        by_state = {STATES[c]: spans.in_state(STATES[c]) for c in np.unique(spans.state)[::-1]}
+        self._states += by_state
+        if row.size == 1 and len(spans.start) <= _MOST_BARS:
+            for state, own in by_state.items():
+                bars = list(zip(own.start, own.end - own.start, strict=True))
+                look: Any = {"facecolor": style.COLOURS[state], "edgecolor": "white", "lw": 0.4}
+                self.ax.broken_barh(bars, (y - _HEIGHT / 2, _HEIGHT), **look)
+        elif by_state:
+            self._has_stacks = True
+            edges = np.linspace(self._start, self._end, _BINS + 1)
+            means = {state: own.mean_between(edges) for state, own in by_state.items()}
+            full = np.max(sum(means.values())) if self._to_peak else row.size
+            floor = np.full(_BINS, y + _HEIGHT / 2)
+            for state, mean in means.items():
+                top = floor - _HEIGHT * mean / full
+                xs, low, high = np.repeat(edges, 2)[1:-1], np.repeat(floor, 2), np.repeat(top, 2)
+                self.ax.fill_between(xs, low, high, color=style.COLOURS[state], lw=0)
                 floor = top
 
     def mark(self, kind: str, times: Array, ys: Array) -> None:
+        within = (self._start <= times) & (times <= self._end)
+        times, ys = times[within], ys[within]
         if len(times):
             # One mark for each place that the eye can tell apart.
-            _, kept = np.unique(np.round(times / self._end * 70) + ys * 100, return_index=True)
+            across = np.round((times - self._start) / (self._end - self._start) * _MARKS_ACROSS)
+            _, kept = np.unique(across + ys * (_MARKS_ACROSS + 1), return_index=True)
             look: Any = {"ls": "", "mew": 0.7, "ms": 7, **_MARKS[kind]}
             if np.bincount(ys[kept].astype(int)).max() > _MOST_FULL_SIZE_MARKS:
                 ys, look = ys - _HEIGHT / 2 - 0.08, {**look, "ms": look["ms"] * 0.55, "mew": 0.4}
-            self._legend[kind] = self.ax.plot(times[kept], ys[kept], zorder=4, **look)[0]
+            zorder = 5 if kind == "failed" else 4
+            self._legend[kind] = self.ax.plot(times[kept], ys[kept], zorder=zorder, **look)[0]
 
-    def mark_setbacks(self, stints: Sequence[Stint], ys: Sequence[int]) -> None:
-        setbacks = [
-            (s, y) for s, y in zip(stints, ys, strict=True) if s.reason and s.result != "failed"
-        ]
+    def mark_setbacks(self, setbacks: Sequence[tuple[int, int, str]]) -> None:
+        """Each is a time, a row, and the reason why an attempt ended."""
         for kind in ("retry", "stall"):
-            chosen = [
-                (s.end, y) for s, y in setbacks if (s.reason == "stalled") == (kind == "stall")
-            ]
+            chosen = [each[:2] for each in setbacks if (each[2] == "stalled") == (kind == "stall")]
             self.mark(kind, *np.array(chosen, dtype=float).reshape(-1, 2).T)
 
     def underline(self, steps: Sequence[tuple[int, int, int]]) -> None:
         merged: list[list[int]] = []
         for y, start, end in steps:
+            if end < self._start or start > self._end:
+                continue
             if merged and merged[-1][0] == y and merged[-1][2] == start:
                 merged[-1][2] = end
             else:
@@ -105,94 +112,127 @@ class _Chart:
             self._legend["critical path"] = Line2D([], [], color=style.INK, lw=1.8)
 
     def finish(self, title: str, note: str) -> Axes:
-        faults, last_labelled = self._record.faults, -np.inf
-        for number, fault in enumerate(faults[:: max(len(faults) // 100, 1)]):
-            self._legend["fault"] = self.ax.axvline(fault.time, color=style.INK, ls=":", lw=1.2)
-            if fault.until is not None:
-                self.ax.axvspan(fault.time, fault.until, color=style.FAINT, zorder=0)
-                self._legend["frozen or cut off"] = Patch(color=style.FAINT)
-            if number < _MOST_FAULT_LABELS and fault.time - last_labelled > 0.2 * self._end:
-                last_labelled = fault.time
-                words = f" {fault.fault} {clipped(fault.target, 14)} "
-                side = "left" if fault.time < 0.8 * self._end else "right"
-                style.as_typed([self.ax.text(fault.time, -0.45, words, fontsize=8, ha=side)])
-                self.ax.set_ylim(top=-1.1)
-        style.time_axis(self.ax, self._end)
-        shares = "height is the share in a state" if self._shows_shares else ""
-        legend = {**style.swatches(self._states), **self._legend}
-        return style.finish(self.ax, title, "; ".join(filter(None, [note, shares])), legend)
+        faults = self._focus.record.faults
+        style.time_axis(self.ax, self._end, start=self._start)
+        self._legend |= style.mark_faults(self.ax, faults)
+        if style.name_faults(self.ax, faults):
+            self.ax.set_ylim(top=-1.3)
+        height = "the jobs in each state" if self._to_peak else "the share in use"
+        note = style.notes(self._focus.note, note, f"height is {height}" * self._has_stacks)
+        return style.finish(self.ax, title, note, style.swatches(self._states) | self._legend)
 
 
-def by_job(
-    history: History, path: list[Step], ax: Axes | None, groups: list[Group] | None = None
-) -> Axes:
-    groups = fold(history, MOST_ROWS) if groups is None else groups
-    spans = Spans.of_jobs(history.record).by_row([group.jobs for group in groups])
-    still_open = [each.where(each.state < CODES["completed"]) for each in spans]
-    rows = [_Row(g.label, each, len(g.jobs)) for g, each in zip(groups, still_open, strict=True)]
-    chart = _Chart(history, ax, rows)
+def folded(focus: Focus) -> list[Group]:
+    """The rows of a figure. In a single flow, the jobs on the critical path keep their own."""
+    on_path = {step.job for step in focus.path} if len(focus.flows) == 1 else set()
+    apart = on_path if len(on_path) <= _LONGEST_PATH_APART else set()
+    return fold(focus.history, _MOST_ROWS, focus.jobs, apart)
+
+
+def by_rows(spans: Spans, rows: Sequence[Sequence[int]], owners: int) -> list[Spans]:
+    """Split the spans by which row their owner is in. Some owners may be in no row."""
+    others = np.setdiff1d(np.arange(owners), np.concatenate([[], *rows]), assume_unique=True)
+    return spans.by_row([*rows, others.tolist()])[:-1]
+
+
+def _label(group: Group) -> str:
+    """A setback that all of a row's jobs had tells it from the row of those that had none."""
+    shared = [word for word in SETBACKS if group.setbacks[word] == len(group.jobs)]
+    return " ".join([group.label, *shared[:1]])
+
+
+def by_job(focus: Focus, ax: Axes | None) -> Axes:
+    groups, record = folded(focus), focus.record
+    spans = by_rows(job_spans(focus), [group.jobs for group in groups], len(record.jobs))
+    unfinished = [each.where(each.state < CODES["completed"]) for each in spans]
+    rows = [_Row(_label(g), each, len(g.jobs)) for g, each in zip(groups, unfinished, strict=True)]
+    chart = _Chart(focus, ax, rows, to_peak=True)
     for state in ENDED:
         times = [each.in_state(state).start for each in spans]
-        if state != "failed":  # of many, the last says enough
+        if state != "failed":  # for a row of many, only the last is marked
             times = [t[-1:] if len(g.jobs) > 1 else t for t, g in zip(times, groups, strict=True)]
         ys = np.repeat(np.arange(len(rows)), [len(each) for each in times])
         chart.mark(state, np.concatenate([[], *times]), ys)
     row_of = {job: y for y, group in enumerate(groups) for job in group.jobs}
-    chart.mark_setbacks(history.stints, [row_of[stint.job] for stint in history.stints])
-    chart.underline([(row_of[step.job], step.start, step.end) for step in path])
+    chart.mark_setbacks(
+        [
+            (time, row_of[job], reason)
+            for time, job, _, state, _, _, reason, _ in record.transitions
+            if reason is not None and state != "failed" and job in row_of
+        ]
+    )
+    if len(focus.flows) <= _MOST_ROWS:
+        chart.underline([(row_of[s.job], s.start, s.end) for s in focus.path if s.job in row_of])
     return chart.finish("Jobs", folding_note(groups))
 
 
-def by_worker(history: History, path: list[Step], ax: Axes | None) -> Axes:
+def by_worker(focus: Focus, ax: Axes | None) -> Axes:
     """A bar has the colour of the state that its job went to."""
-    stints, spans = history.stints, busy_spans(history)
-    slots = _slots(stints, spans)
-    queue_of = {worker.name: worker.queue_key for worker in history.record.workers}
-    rank = {name: number for number, name in enumerate(queue_of)}
-    distinct = sorted(set(slots), key=lambda slot: (rank[slot[0]], slot[1]))
-    several = {worker for worker, number in distinct if number > 1}
-    for name_of in (
-        lambda worker, number: f"{worker} · {number}" if worker in several else worker,
-        lambda worker, _: worker,
-        lambda worker, _: queue_of[worker].removeprefix("bull:"),
-        lambda *_: "all workers",
-    ):
-        members = defaultdict(list)
-        for slot in distinct:
-            members[name_of(*slot)].append(slot)  # type: ignore[no-untyped-call]
-        if len(members) <= MOST_ROWS:
-            break
-    row_of = {slot: y for y, group in enumerate(members.values()) for slot in group}
-    ys = [row_of[slot] for slot in slots]
-    spans.owner = np.array(ys, dtype=np.intp)
-    parts = spans.by_row([[y] for y in range(len(members))])
-    rows = [
-        _Row(clipped(name, 40), part, len(group))
-        for (name, group), part in zip(members.items(), parts, strict=True)
+    history, jobs = focus.history, set(focus.jobs)
+    stints = [
+        s for s in history.stints if s.job in jobs and s.start <= focus.end and s.end >= focus.start
     ]
-    chart = _Chart(history, ax, rows)
-    # A job that took no time has no bar.
-    instant = spans.where(spans.end == spans.start)
+    ends = list(map(history.busy_until, stints))
+    names, sizes, ys = _worker_rows(focus, stints, ends)
+    columns = ys, [CODES[s.result] for s in stints], [s.start for s in stints], ends
+    spans = Spans(*map(np.array, columns, (np.intp, np.intp, float, float)))
+    parts = spans.by_row([[y] for y in range(len(names))])
+    chart = _Chart(focus, ax, list(map(_Row, names, parts, sizes)), to_peak=False)
+    instant = spans.where(spans.end == spans.start)  # a job that took no time has no bar
     for state in ENDED:
-        chart.mark(state, instant.in_state(state).start, instant.in_state(state).owner)
-    chart.mark_setbacks([s._replace(end=history.busy_until(s)) for s in stints], ys)
-    row_at = {(stint.job, stint.end): y for stint, y in zip(stints, ys, strict=True)}
-    running = [step for step in path if step.phase in ("running", "lost to a stall")]
-    chart.underline([(row_at[step.job, step.end], step.start, step.end) for step in running])
-    note = f"{len(distinct):,} slots folded into {len(rows):,} rows" * (len(rows) < len(distinct))
+        marked = (spans if state == "failed" else instant).in_state(state)
+        chart.mark(state, marked.end, marked.owner)
+    rows = zip(ends, ys, stints, strict=True)
+    chart.mark_setbacks([(t, y, s.reason) for t, y, s in rows if s.reason and s.result != "failed"])
+    if len(focus.flows) <= _MOST_ROWS:
+        row_at = {(stint.job, stint.end): y for stint, y in zip(stints, ys, strict=True)}
+        steps = [step for step in focus.path if (step.job, step.end) in row_at]
+        running = [step for step in steps if step.phase in ("running", "lost to a stall")]
+        chart.underline([(row_at[step.job, step.end], step.start, step.end) for step in running])
+    note = f"{sum(sizes):,} slots folded into {len(names):,} rows" * (len(names) < sum(sizes))
     return chart.finish("Worker slots, by where each job went", note)
 
 
-def _slots(stints: Sequence[Stint], spans: Spans) -> list[tuple[str, int]]:
-    """Give each stint its worker's lowest free slot."""
-    slots = [("", 0)] * len(stints)
-    busy: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    free: dict[str, list[int]] = defaultdict(list)
-    for index in np.lexsort((spans.end, spans.start)).tolist():
-        worker, start = stints[index].worker, stints[index].start
-        while busy[worker] and busy[worker][0][0] <= start:
-            heappush(free[worker], heappop(busy[worker])[1])
-        number = heappop(free[worker]) if free[worker] else len(busy[worker]) + 1
-        heappush(busy[worker], (spans.end[index], number))
-        slots[index] = worker, number
-    return slots
+def _worker_rows(
+    focus: Focus, stints: list[Stint], ends: list[int]
+) -> tuple[list[str], list[int], list[int]]:
+    """The rows' labels, how many slots each stands for, and the row of each stint."""
+    lanes, keys = worker_lanes(focus.record), [job.queue_key for job in focus.record.jobs]
+    lane_of = {(lane.queue_key, name): n for n, lane in enumerate(lanes) for name in lane.names}
+    for stint in stints:  # a job that was taken by hand has no worker in the record
+        if (keys[stint.job], stint.worker) not in lane_of:
+            lane_of[keys[stint.job], stint.worker] = len(lanes)
+            lanes.append(Lane(keys[stint.job]))
+    owners = [lane_of[keys[stint.job], stint.worker] for stint in stints]
+    numbers = slot_numbers(list(zip([stint.start for stint in stints], ends, owners, strict=True)))
+    slots = list(zip(owners, numbers, strict=True))
+    distinct = sorted(set(slots))
+    several = {lane for lane, number in distinct if number > 1}
+    workers = _lane_labels(lanes)
+    # From the finest rows to the coarsest, until they fit. Each gives a row's key and its label.
+    ways: list[Callable[[int, int], tuple[object, str]]] = [
+        lambda lane, slot: ((lane, slot), workers[lane] + f" · {slot}" * (lane in several)),
+        lambda lane, _: (lane, workers[lane]),
+        lambda lane, _: (key := lanes[lane].queue_key, shortened(key.removeprefix("bull:"), 40)),
+        lambda *_: (None, "all workers"),
+    ]
+    for row_of_slot in ways:
+        members = defaultdict(list)
+        for slot in distinct:
+            members[row_of_slot(*slot)].append(slot)
+        if len(members) <= _MOST_ROWS:
+            break
+    y_of = {slot: y for y, row in enumerate(members.values()) for slot in row}
+    return [name for _, name in members], list(map(len, members.values())), [y_of[s] for s in slots]
+
+
+def _lane_labels(lanes: list[Lane]) -> list[str]:
+    """The first worker's name, its queue if it serves several, and how many replaced it."""
+    firsts = [next(iter(lane.names), "no worker") for lane in lanes]
+    shared = {name for name, count in Counter(firsts).items() if count > 1}
+    return [
+        shortened(name, 32)
+        + f" ({shortened(lane.queue_key.removeprefix('bull:'), 20)})" * (name in shared)
+        + f" +{len(lane.names) - 1:,}" * (len(lane.names) > 1)
+        for name, lane in zip(firsts, lanes, strict=True)
+    ]

@@ -1,82 +1,121 @@
 """Jobs in each state, and workers' utilisation, over time."""
 
-from collections import Counter
-from itertools import cycle
+from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import PercentFormatter
 
-from flowsim.markup import clipped
-from flowsim.record import STATES
-from flowsim.results.history import History
+from flowsim.record import ENDED, STATES
+from flowsim.results.focus import Focus
 from flowsim.results.plots import style
-from flowsim.results.spans import CODES, Spans, telling_times
+from flowsim.results.queues import QueueFigures, queue_figures
+from flowsim.results.spans import Array, Spans
 
-_MOST_POINTS = 1000
-_MOST_EXACT_POINTS = 150
-_MOST_QUEUES = 6
+_MOST_STATE_STEPS = 500
+_MOST_UTILISATION_STEPS = 150
+_BINNED = "averaged over short spans"
+# Jobs that ended well are left out once they outnumber the unfinished ones this many times.
+_MOST_ENDED_PER_UNFINISHED = 10
 
 
-def states(history: History, ax: Axes | None) -> Axes:
-    record, ax = history.record, style.axes(ax)
-    spans, times = Spans.of_jobs(record), telling_times(record, _MOST_POINTS)
-    counts = {state: spans.in_state(state).count_at(times) for state in reversed(STATES)}
-    shown = [state for state in counts if counts[state].any()]
+def job_spans(focus: Focus) -> Spans:
+    spans = Spans.of_jobs(focus.record)
+    is_all = len(focus.jobs) == len(focus.record.jobs)
+    return spans if is_all else spans.where(np.isin(spans.owner, focus.jobs))
+
+
+def even_edges(focus: Focus, bins: int) -> Array:
+    return np.unique(np.linspace(focus.start, focus.end, bins + 1).round().astype(np.int64))
+
+
+def _edges(focus: Focus, times: Iterable[float] | Array, most: int) -> tuple[Array, bool]:
+    """The times within the span or, if they are too many, even bins. True for bins."""
+    within = np.fromiter(times, np.int64).clip(focus.start, focus.end)
+    edges = np.unique(np.append(within, [focus.start, focus.end]))
+    return (even_edges(focus, most), True) if len(edges) > most else (edges, False)
+
+
+def states(focus: Focus, ax: Axes | None) -> Axes:
+    ax, spans = style.axes(ax), job_spans(focus)
+    edges, is_binned = _edges(focus, spans.start, _MOST_STATE_STEPS)
+    counts = {}
+    for state in reversed(STATES):
+        if len((own := spans.in_state(state)).start):
+            counts[state] = np.append(own.mean_between(edges), own.count_at(edges[-1:]))
+    counts = {state: count for state, count in counts.items() if count.max() > 1e-9}
+    unfinished = np.max(sum(counts[state] for state in counts if state not in ENDED))
+    ended_well = [state for state in ("completed", "removed") if state in counts]
+    dwarfed = (
+        sum(counts[state][-1] for state in ended_well) > _MOST_ENDED_PER_UNFINISHED * unfinished
+    )
+    left_out = ended_well if dwarfed and is_binned else []
     # The last counts go on to the edge, or they would not be seen.
-    edges, floor = np.append(times, 1.025 * max(record.end_time, 1)), np.zeros(len(times))
-    for state in shown:
+    edges = np.append(edges, focus.end + 0.025 * (focus.end - focus.start))
+    floor = np.zeros(len(edges) - 1)
+    for state in (shown := [state for state in counts if state not in left_out]):
         top = floor + counts[state]
         ax.stairs(top, edges, baseline=floor, fill=True, color=style.COLOURS[state], lw=0)
         floor = top
-    ax.set_ylim(0, max(floor.max(), 1))
     ax.set_ylabel("jobs")
-    ax.yaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    style.time_axis(ax, record.end_time)
-    return style.finish(ax, "Jobs in each state", "", style.swatches(shown))
+    style.count_axis(ax, floor.max())
+    style.time_axis(ax, focus.end, start=focus.start)
+    legend = style.swatches(shown) | style.mark_faults(ax, focus.record.faults)
+    without = f"without {' and '.join(left_out)} jobs" * bool(left_out)
+    note = style.notes(focus.note, _BINNED * is_binned, without)
+    return style.finish(ax, "Jobs in each state", note, legend)
 
 
-def busy_spans(history: History) -> Spans:
-    """A span for each stint, in the state that it led to."""
-    rows = [(s.job, CODES[s.result], s.start, history.busy_until(s)) for s in history.stints]
-    job, state, start, finish = np.array(rows, dtype=np.int64).reshape(-1, 4).T
-    return Spans(job, state, start.astype(float), finish.astype(float))
+def busiest_queues(focus: Focus, edges: Array) -> dict[str, list[QueueFigures]]:
+    """The figures of each queue in focus, with those that had the most jobs first."""
+    figures = queue_figures(focus.history, edges.tolist())
+    by_queue = {key: list(rows) for key, rows in groupby(figures, attrgetter("queue_key"))}
+
+    def load(key: str) -> int:
+        return sum(row.added + row.completed + row.failed for row in by_queue[key])
+
+    ranked = sorted(filter(focus.has_queue, by_queue), key=load, reverse=True)
+    return {key: by_queue[key] for key in ranked}
 
 
-def utilisation(history: History, ax: Axes | None) -> Axes:
-    record, ax = history.record, style.axes(ax)
-    end, busy = max(record.end_time, 1), busy_spans(history)
-    workers = [worker for worker in record.workers if worker.started_at is not None]
-    lives = np.array(
-        [(w.started_at, end if w.stopped_at is None else w.stopped_at) for w in workers],
-        dtype=float,
-    ).reshape(-1, 2)
-    edges = np.unique([0, end, *busy.start, *busy.end, *np.minimum(lives, end).flat])
-    if averaged := len(edges) > _MOST_EXACT_POINTS:
-        edges = np.linspace(0, end, _MOST_EXACT_POINTS)
-    job_queues = np.array(
-        [history.jobs[job].queue_key for job in busy.owner.tolist()], dtype=object
-    )
-    work = Counter(dict.fromkeys((worker.queue_key for worker in workers), 0))
-    work.update(job_queues.tolist())
-    colours = [style.COLOURS[state] for state in ("active", "waiting", "completed", "delayed")]
-    legend = {}
-    for (queue, _), colour, dashes in zip(
-        work.most_common(_MOST_QUEUES), cycle(colours), cycle(["-", "--", ":"]), strict=False
-    ):
-        own = np.array([worker.queue_key == queue for worker in workers])
-        sizes = np.array([worker.concurrency for worker in workers])[own]
-        slots = Spans(sizes, sizes, *lives[own].T).mean_between(edges, sizes)
-        used = busy.where(job_queues == queue).mean_between(edges)
-        share = np.divide(used, slots, out=np.full(len(used), np.nan), where=slots > 1e-9)
-        mean = used @ np.diff(edges) / max(slots @ np.diff(edges), 1e-9)
-        name = f"{clipped(queue.removeprefix('bull:'), 24)} ({mean:.0%})"
-        legend[name] = ax.stairs(share, edges, baseline=None, color=colour, ls=dashes, lw=1.8)
+def queue_labels(keys: Iterable[str]) -> list[str]:
+    return style.fitted([key.removeprefix("bull:") for key in keys], 24)
+
+
+def queues_note(count: int) -> str:
+    most = len(style.LINES)
+    return f"the {most} busiest of {count:,} queues" * (count > most)
+
+
+def draw_utilisation(
+    ax: Axes, edges: Array, queues: dict[str, list[QueueFigures]]
+) -> dict[str, object]:
+    """A line for each of the first few queues that had workers. Returns entries for a legend."""
+    legend: dict[str, object] = {}
+    labels = queue_labels(list(queues)[: len(style.LINES)])
+    for name, rows, look in zip(labels, queues.values(), style.LINES, strict=False):
+        if slot_time := sum(row.slot_time for row in rows):
+            mean, shares = (
+                sum(row.busy_time for row in rows) / slot_time,
+                [r.utilisation for r in rows],
+            )
+            legend[f"{name} ({mean:.0%})"] = ax.stairs(shares, edges, baseline=None, lw=1.5, **look)
     ax.set_ylim(-0.03, 1.05)
     ax.set_ylabel("slots in use")
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    style.time_axis(ax, end)
-    notes = ["averaged over short spans"] * averaged
-    notes += [f"the {_MOST_QUEUES} busiest of {len(work):,} queues"] * (len(work) > _MOST_QUEUES)
-    return style.finish(ax, "Worker utilisation", "; ".join(notes), legend)
+    return legend
+
+
+def utilisation(focus: Focus, ax: Axes | None) -> Axes:
+    record, ax = focus.record, style.axes(ax)
+    times = [row[0] for rows in (record.transitions, record.slots) for row in rows]
+    times += [time or 0 for row in record.workers for time in (row.started_at, row.stopped_at)]
+    edges, is_binned = _edges(focus, times, _MOST_UTILISATION_STEPS)
+    queues = busiest_queues(focus, edges)
+    legend = draw_utilisation(ax, edges, queues)
+    style.time_axis(ax, focus.end, start=focus.start)
+    legend |= style.mark_faults(ax, record.faults)
+    note = style.notes(focus.note, _BINNED * is_binned, queues_note(len(queues)))
+    return style.finish(ax, "Worker utilisation", note, legend)

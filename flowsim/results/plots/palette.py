@@ -1,5 +1,7 @@
 """How states and faults look in figures and in the report. This does not import matplotlib."""
 
+from flowsim.record import ROUTINE
+
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
 COLOURS = {
     "waiting-children": "#56B4E9",
@@ -13,6 +15,4 @@ COLOURS = {
 }
 
 # Entries of Record.faults that do no harm in themselves, and are marked faintly.
-QUIET_FAULTS = frozenset(
-    ["scale-up", "scale-down", "deploy-start", "deploy-stop", "start", "close", "restart", "resume"]
-)
+QUIET_FAULTS = frozenset([*ROUTINE, "start", "close", "restart", "resume"])

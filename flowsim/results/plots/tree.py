@@ -5,12 +5,13 @@ from collections import Counter
 import numpy as np
 from matplotlib.axes import Axes
 
+from flowsim.markup import shortened
 from flowsim.record import STATES
-from flowsim.results.folding import fold, folding_note
-from flowsim.results.history import History
+from flowsim.results.focus import Focus
+from flowsim.results.folding import folding_note
 from flowsim.results.plots import style
-from flowsim.results.plots.gantt import MOST_ROWS
-from flowsim.results.spans import Spans
+from flowsim.results.plots.gantt import by_rows, folded
+from flowsim.results.plots.load import job_spans
 from flowsim.results.text import tally
 from flowsim.times import readable
 
@@ -25,17 +26,17 @@ def short_policy(policy: str | None) -> str:
     return (policy or "").removesuffix("OnFailure")
 
 
-def tree(history: History, time: int, ax: Axes | None) -> Axes:
-    groups = fold(history, MOST_ROWS)
+def tree(focus: Focus, time: int, ax: Axes | None) -> Axes:
+    groups = folded(focus)
     ax = style.axes(ax, len(groups))
-    spans = Spans.of_jobs(history.record)
+    spans = job_spans(focus)
     current = spans.where((spans.start <= time) & (time < spans.end))
     deepest = max([1, *(group.depth for group in groups)])
     has_policies = any(group.policy for group in groups)
     indent = min(_WIDEST_INDENT if has_policies else 2 * _BOX, _ALL_INDENTS / deepest)
     last_at_depth: dict[int, int] = {}
     texts, seen = [], list[str]()
-    parts = current.by_row([group.jobs for group in groups])
+    parts = by_rows(current, [group.jobs for group in groups], len(focus.record.jobs))
     for y, (group, part) in enumerate(zip(groups, parts, strict=True)):
         x, policy = group.depth * indent, short_policy(group.policy)
         last_at_depth[group.depth] = y
@@ -58,9 +59,13 @@ def tree(history: History, time: int, ax: Axes | None) -> Axes:
         states = next(iter(counts), "not added yet")
         if len(counts) > 1:
             states = tally(Counter(dict(counts.most_common(2)))) + ", …" * (len(counts) > 2)
-        line = f"{' '.join(words)}: {states}"
+        if setbacks := group.setbacks - counts:  # without the failures that are counted already
+            states += f" ({tally(setbacks)})"
+        room = max(style.characters(ax, 0.85 * (1 - x)) - len(states) - 2, 12)
+        line = f"{shortened(' '.join(words), room)}: {states}"
         texts.append(ax.text(x + _BOX + _GAP, y, line, va="center", fontsize=9, clip_on=True))
     style.as_typed(texts)
     ax.set(xlim=(0, 1), ylim=(max(len(groups), 1) - 0.4, -0.7))
     ax.set_axis_off()
-    return style.finish(ax, f"At {readable(time)}", folding_note(groups), style.swatches(seen))
+    note = style.notes(focus.note, folding_note(groups))
+    return style.finish(ax, f"At {readable(time)}", note, style.swatches(seen))

@@ -37,6 +37,7 @@ import { bisect, find, grouped } from './dom.js';
  * @property {Record<number, number[]>} pending
  * @property {{sentence: string, jobs: number[]}[]} unmet
  * @property {Finding[]} findings
+ * @property {string?} bottleneck
  * @property {Step[]} path
  */
 

@@ -23,7 +23,7 @@ import { NONE } from './run.js';
 
 /** @param {Run} run @param {Lister} list @param {(state: string) => void} filter */
 export function summaryOf(run, list, filter) {
-  const { outcome, endTime, stopReason, states, colours, unmet, findings } = run.tables;
+  const { outcome, endTime, stopReason, states, colours, unmet, findings, bottleneck } = run.tables;
   const verdict = `${capitalised(outcome)} at ${clock(endTime)}`;
   const counts = run.tally(run.all).map(({ state, jobs }) => {
     const properties = { type: 'button', onclick: () => filter(states[state]) };
@@ -50,6 +50,7 @@ export function summaryOf(run, list, filter) {
       cards,
     ),
     ...someOf(findings, (finding) => findingCard(run, finding, list), cards),
+    ...(bottleneck ? [card('path', ['Bottleneck', bottleneck.replace('Bottleneck: ', '')])] : []),
     ...(run.tables.path.length ? [pathCard(run, list)] : []),
   ];
 }

@@ -1,0 +1,232 @@
+"""A whole run at a glance: panels on one axis of time."""
+
+import base64
+import io
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+
+from flowsim.results.focus import Focus
+from flowsim.results.lanes import worker_lanes
+from flowsim.results.percentiles import percentile
+from flowsim.results.plots import load, style
+from flowsim.results.spans import Array
+from flowsim.results.text import headline
+from flowsim.times import UNITS, readable
+
+_SIZE = style.WIDTH_INCHES, 9
+_FEWEST_BINS, _MOST_BINS, _JOBS_PER_BIN = 20, 120, 20
+_FEWEST_FLOWS_TO_COUNT = 50  # with fewer, jobs are counted
+_TALLEST_BATCH = 5  # times the peak of completions
+_RATE_UNITS = {"s": "second", "m": "minute", "h": "hour", "d": "day"}
+_LOG_TICKS = [count * UNITS[unit] for unit in ("ms", "s", "m", "h", "d") for count in (1, 10)] + [
+    100
+]
+_PALE = "#C4C9CF"
+
+_Legend = dict[str, Any]
+
+
+class _ShownOnce(Figure):
+    """A notebook would otherwise show it twice: as the cell's value, and as an open figure."""
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+        from matplotlib import pyplot
+
+        pyplot.close(self)
+        display({"image/png": _png(self), "text/plain": repr(self)}, raw=True)  # type: ignore[no-untyped-call]
+
+
+def blank_figure() -> Figure:
+    """One that pyplot does not know of, for saving."""
+    return Figure(_SIZE)
+
+
+def html_image(focus: Focus) -> str:
+    image = base64.b64encode(_png(overview(focus, blank_figure()))).decode()
+    source = f"data:image/png;base64,{image}"
+    return f'<img alt="The run at a glance" style="max-width:100%" src="{source}">'
+
+
+def _png(figure: Figure) -> bytes:
+    figure.savefig(output := io.BytesIO(), format="png")
+    return output.getvalue()
+
+
+def overview(focus: Focus, figure: Figure | None) -> Figure:
+    if figure is None:
+        from matplotlib import pyplot
+
+        figure = pyplot.figure(figsize=_SIZE, FigureClass=_ShownOnce)
+    panels = _Panels(focus)
+    draws = [panels.traffic, *[panels.latency] * (len(focus.flows) > 1), panels.backlog]
+    draws += [panels.utilisation, panels.workers, panels.failures]
+    all_axes = figure.subplots(len(draws), sharex=True)
+    style.time_axis(all_axes[-1], focus.end, start=focus.start)
+    for draw, ax in zip(draws, all_axes, strict=True):
+        style.axes(ax).tick_params(labelsize=9)
+        legend = draw(ax)
+        faults = style.mark_faults(ax, focus.record.faults, routine=draw == panels.workers)
+        style.add_legend(ax, legend | faults if draw == panels.workers else legend)
+        ax.yaxis.label.set_size(9)
+    if style.name_faults(top := all_axes[0], focus.record.faults):
+        top.set_ylim(top=1.25 * top.get_ylim()[1])
+    figure.align_ylabels()
+    note = style.notes(focus.note, load.queues_note(len(panels.queues)))
+    outcome = headline(focus.record)
+    title = style.heading(top, outcome[0].upper() + outcome[1:], note)
+    style.as_typed([figure.suptitle(title, x=0.01, y=0.995, ha="left", size=10)])
+    if figure.get_layout_engine() is None:  # once here, which is quicker than at each drawing
+        figure.tight_layout(pad=0.6)
+        figure.set_layout_engine(None)
+    return figure
+
+
+class _Panels:
+    """Each method draws one panel, and returns the entries of its legend."""
+
+    def __init__(self, focus: Focus) -> None:
+        self._focus = focus
+        bins = min(max(len(focus.jobs) // _JOBS_PER_BIN, _FEWEST_BINS), _MOST_BINS)
+        self._edges = load.even_edges(focus, bins)
+        self.queues = load.busiest_queues(focus, self._edges)
+        self._looks = dict(zip(self.queues, style.LINES, strict=False))
+        self._labels = dict(zip(self._looks, load.queue_labels(self._looks), strict=True))
+        is_all = len(focus.jobs) == len(focus.record.jobs)
+        chosen, rows = set(() if is_all else focus.jobs), focus.record.transitions
+        self._changes = rows if is_all else [row for row in rows if row[1] in chosen]
+
+    def _counts(self, times: list[int]) -> Array:
+        return np.histogram(times, self._edges)[0]
+
+    def _steps(self, ax: Axes, values: Any, **look: Any) -> Any:
+        return ax.stairs(values, self._edges, **{"baseline": None, "lw": 1.5, **look})
+
+    def traffic(self, ax: Axes) -> _Legend:
+        flows = self._focus.flows
+        if self._focus.queue is None and len(flows) >= _FEWEST_FLOWS_TO_COUNT:
+            what, added = "flows", [flow.added_at for flow in flows]
+            completed = [flow.finished_at or 0 for flow in flows if flow.state == "completed"]
+        else:
+            what, added = "jobs", [row[0] for row in self._changes if row[2] is None]
+            completed = [row[0] for row in self._changes if row[3] == "completed"]
+        arrivals, completions = (self._counts(t) / np.diff(self._edges) for t in (added, completed))
+        peak = max(arrivals.max(), completions.max())
+        # A batch that arrives at once would flatten all else, so its bar is cut off.
+        if is_cut := peak > _TALLEST_BATCH * completions.max() > 0:
+            peak = 1.5 * completions.max()
+        unit = next((unit for unit in _RATE_UNITS if peak * UNITS[unit] >= 5), "d")
+        ax.set_ylabel(f"{what}\nper {_RATE_UNITS[unit]}")
+        style.count_axis(ax, peak * UNITS[unit], 3)
+        name = f"arrivals, up to {arrivals.max() * UNITS[unit]:,.0f}" if is_cut else "arrivals"
+        return {
+            name: self._steps(ax, arrivals * UNITS[unit], baseline=0, fill=True, color=_PALE, lw=0),
+            "completions": self._steps(
+                ax, completions * UNITS[unit], color=style.COLOURS["completed"]
+            ),
+        }
+
+    def latency(self, ax: Axes) -> _Legend:
+        edges = self._edges.tolist()
+        bins: list[list[int]] = [[] for _ in edges[1:]]
+        for flow in self._focus.flows:
+            if flow.latency is not None and edges[0] <= flow.added_at <= edges[-1]:
+                bins[bisect_right(edges, flow.added_at, 0, len(bins)) - 1].append(flow.latency)
+        ax.set_ylabel("flow latency,\nby arrival")
+        if not any(bins):
+            _say(ax, "no flow that arrived in this span finished")
+            return {}
+        middles, legend = (self._edges[:-1] + self._edges[1:]) / 2, {}
+        p50, p95 = (np.array([percentile(sorted(b), share) for b in bins]) for share in (0.5, 0.95))
+        dots = "" if all(bins) else "o"  # a line is not drawn for a bin without neighbours
+        for name, values, state in (("p95", p95, "delayed"), ("p50", p50, "active")):
+            look: Any = {"color": style.COLOURS[state], "lw": 1.5, "marker": dots, "ms": 3}
+            legend[name] = ax.plot(middles, values, **look)[0]
+        least, most = np.nanmin(p50), np.nanmax(p95)
+        if least > 0 and most > 30 * least:
+            ax.set_yscale("log")
+            ax.yaxis.set_major_locator(FixedLocator(sorted(_LOG_TICKS)))
+            ax.yaxis.set_minor_locator(NullLocator())
+        else:
+            ax.set_ylim(0, 1.1 * max(most, 1))
+            style.time_ticks(ax.yaxis, most, most=3)
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda time, _: readable(round(time))))
+        return legend
+
+    def backlog(self, ax: Axes) -> _Legend:
+        peaks = {key: [row.peak_backlog for row in self.queues[key]] for key in self._looks}
+        ax.set_ylabel("most jobs\nwaiting")
+        style.count_axis(ax, max(map(max, peaks.values()), default=0), 3)
+        return {self._labels[key]: self._steps(ax, peaks[key], **self._looks[key]) for key in peaks}
+
+    def utilisation(self, ax: Axes) -> _Legend:
+        ax.set_yticks([0, 0.5, 1])
+        return load.draw_utilisation(ax, self._edges, self.queues)
+
+    def workers(self, ax: Axes) -> _Legend:
+        """A row for each worker and its replacements, in the colour of its queue."""
+        focus, legend = self._focus, _Legend()
+        by_queue: dict[str, list[Any]] = {key: [] for key in self._looks}
+        for lane in worker_lanes(focus.record):
+            lives = [
+                (
+                    life.started_at or 0,
+                    focus.end if life.stopped_at is None else life.stopped_at,
+                    life,
+                )
+                for life in lane.lives
+            ]
+            lives = [each for each in lives if each[0] <= focus.end and each[1] >= focus.start]
+            if lives and lane.queue_key in by_queue:
+                by_queue[lane.queue_key].append(lives)
+        lanes = [(key, lives) for key, own in by_queue.items() for lives in own]
+        boxes, colours, crashes = [], [], []
+        for y, (key, lives) in enumerate(lanes):
+            for start, stop, life in lives:
+                boxes.append([(start, y + 0.1), (stop, y + 0.1), (stop, y + 0.9), (start, y + 0.9)])
+                colours.append(self._looks[key]["color"])
+                if life.status == "crashed":
+                    crashes.append((stop, y + 0.5))
+        seam = 0.5 if len(lanes) <= 25 else 0  # shows where one worker replaced another
+        bars = PolyCollection(boxes, facecolors=colours, edgecolors="white", lw=seam, alpha=0.7)
+        ax.add_collection(bars, autolim=False)
+        if crashes:
+            look: Any = {"color": style.COLOURS["failed"], "mec": "white", "mew": 0.5, "ms": 7}
+            legend["crash"] = ax.plot(*zip(*crashes, strict=True), "X", **look)[0]
+        ax.set_ylabel("workers")
+        style.count_axis(ax, 1.08 * len(lanes), 3)
+        return legend
+
+    def failures(self, ax: Axes) -> _Legend:
+        times: dict[str, list[int]] = {"failed": [], "stalled": [], "retried": []}
+        for time, _, _, state, _, _, reason, _ in self._changes:
+            if state == "failed":
+                times["failed"].append(time)
+            elif reason is not None:
+                times["stalled" if reason == "stalled" else "retried"].append(time)
+        colours = style.COLOURS["failed"], style.INK, _PALE
+        floor, legend = np.zeros(len(self._edges) - 1), {}
+        for (word, own), colour in zip(times.items(), colours, strict=True):
+            if (counts := self._counts(own)).any():
+                self._steps(ax, floor + counts, baseline=floor, fill=True, color=colour, lw=0)
+                legend[f"{counts.sum():,} {word}"], floor = Patch(color=colour), floor + counts
+        ax.set_ylabel(f"failures\nper {readable(int(self._edges[1] - self._edges[0]))}")
+        if legend:
+            style.count_axis(ax, floor.max(), 3)
+        else:
+            _say(ax, "nothing failed, stalled or was retried")
+        return legend
+
+
+def _say(ax: Axes, words: str) -> None:
+    ax.set_yticks([])
+    ax.text(
+        0.5, 0.5, words, size=9, color="#666666", ha="center", va="center", transform=ax.transAxes
+    )
