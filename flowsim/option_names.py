@@ -6,12 +6,17 @@ from typing import Any
 # Each option, with the keys that BullMQ reads inside it if it may be a mapping.
 _Names = Mapping[str, tuple[str, ...]]
 
+# The options that say what a child's failure does to its parent, with their stored names.
+POLICIES = {
+    "removeDependencyOnFailure": "rdof",
+    "failParentOnFailure": "fpof",
+    "continueParentOnFailure": "cpof",
+    "ignoreDependencyOnFailure": "idof",
+}
+
 # How a job's hash abbreviates some options.
 STORED_NAMES = {
-    "rdof": "removeDependencyOnFailure",
-    "fpof": "failParentOnFailure",
-    "cpof": "continueParentOnFailure",
-    "idof": "ignoreDependencyOnFailure",
+    **{short: name for name, short in POLICIES.items()},
     "de": "deduplication",
     "kl": "keepLogs",
     "tm": "telemetry",

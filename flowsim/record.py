@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Outcome = Literal["completed", "failed", "stuck", "unfinished"]
+State = Literal[
+    "waiting", "prioritized", "delayed", "waiting-children", "active", "completed", "failed"
+]
 
 STATES = (
     *("waiting-children", "delayed", "prioritized", "waiting"),
@@ -184,6 +187,8 @@ class Record:
     # The blocking reads of an application that outlasted their socket_timeout, in seconds.
     socket_timeouts: dict[str, float]
     # The rest is empty in a result that was saved as version 1.
+    # The addresses that `allow` let the run use, so that it may not repeat.
+    outside: list[str] = field(default_factory=list)
     slots: list[SlotsRow] = field(default_factory=list)
     refusals: list[RefusalRow] = field(default_factory=list)
     signals: list[SignalRow] = field(default_factory=list)

@@ -5,8 +5,8 @@ from typing import Any, cast
 
 from hypothesis import strategies as st
 
-from flowsim.client.codec import POLICIES
 from flowsim.client.options import FlowJob
+from flowsim.option_names import POLICIES
 
 __all__ = ["flow_trees"]
 

@@ -24,10 +24,10 @@ from helpers import ROOT, assert_timeline_is_whole, history, job
 from test_cli import flowsim_command
 
 import flowsim
-from flowsim.hosts.python.idling import Main
+from flowsim.hosts import idling
 from flowsim.store.private_server import private_server
 
-NOWHERE = "redis://:secret@redis.invalid:1"
+NOWHERE = "redis://:secret@redis.invalid?socket_timeout=60"
 OPTS = {"connection": {"host": "redis.invalid", "socket_timeout": None}}
 DAY = 86_400_000
 
@@ -44,7 +44,7 @@ def test_the_same_ends_as_on_a_real_redis(program):
         line = [sys.executable, "-c", ON_REAL_REDIS, program.__name__, url]
         real = json.loads(subprocess.check_output(line, cwd=ROOT / "tests", timeout=60))
     result = flowsim.run_app(partial(program, NOWHERE))
-    assert result.returned == real
+    assert json.loads(json.dumps(result.returned)) == real
     assert_timeline_is_whole(json.loads(result.to_json()))
 
 
@@ -93,7 +93,7 @@ def test_a_long_wait_costs_no_more_polls_than_a_short_one(scenario, monkeypatch)
         await asyncio.sleep(7 * 86_400 * (job.name == "slow"))
 
     flow = job("root", job("late", delay=30 * DAY), job("slow"))
-    result = flowsim.run_app(serving(flow, takes_a_week), scenario)
+    result = flowsim.run_app(serving(flow, takes_a_week), {**scenario, "latency": 0})
     assert history(result, "slow")[1:] == [(0, "active"), (7 * DAY, "completed")]
     # The Python client rounds the timeout of its blocking read up to whole seconds.
     assert 30 * DAY <= result.end_time <= 30 * DAY + 1000
@@ -103,7 +103,9 @@ def test_a_long_wait_costs_no_more_polls_than_a_short_one(scenario, monkeypatch)
 
 @pytest.mark.parametrize("wait", ["event", "redis", "flag"])
 def test_waiting_on_a_flow_that_cannot_finish(wait):
-    result = flowsim.run_app(serving(job("root", job("bad")), programs.by_name, wait))
+    result = flowsim.run_app(
+        serving(job("root", job("bad")), programs.by_name, wait), {"latency": 0}
+    )
     assert (result.outcome, result.end_time) == ("stuck", 10)
     assert list(result.explain().findings.kind) == ["failed-child"]
     assert "test_apps.py:" in result.stop_reason
@@ -149,7 +151,9 @@ def test_clock_ids_and_chance_follow_the_seed_and_are_put_back():
         return [*map(dict, members), functions, random.getstate(), time.time() > 1.7e9]
 
     before = surroundings()
-    first, again, other = (flowsim.run_app(main, seed=seed).returned for seed in (1, 1, 2))
+    first, again, other = (
+        flowsim.run_app(main, {"latency": 0}, seed=seed).returned for seed in (1, 1, 2)
+    )
     assert first == again
     assert first[:2] == other[:2] == [3660, "2010-01-01T01:01:00"]
     assert set(first[2:]).isdisjoint(other[2:])
@@ -197,8 +201,7 @@ def test_nothing_reaches_a_server_that_is_named(redis_url):
 @pytest.mark.parametrize(
     ("act", "named"),
     [
-        (lambda url: sleep(1), "time.sleep"),
-        (lambda url: redis.Redis.from_url(url).ping(), "the network"),
+        (lambda url: redis.Redis.from_url(url).ping(), "two Redis servers"),
         (lambda url: threading.Thread(target=print).start(), "a thread"),
         (lambda url: subprocess.run(["true"], check=False), "a subprocess"),
         (lambda url: asyncio.open_connection("127.0.0.1", int(url.split(":")[-1])), "the network"),
@@ -240,7 +243,7 @@ def test_a_short_socket_timeout_is_pointed_out():
     ],
 )
 def test_faults(fault, starts, finding):
-    scenario = {"actions": [{"at": 500, "worker": "q-worker", **fault}]}
+    scenario = {"latency": 0, "actions": [{"at": 500, "worker": "q-worker", **fault}]}
     result = flowsim.run_app(serving(job("root"), takes_a_second), scenario)
     assert [time for time, state in history(result, "root") if state == "active"] == starts
     assert list(result.explain().findings.kind) == [finding] * bool(finding)
@@ -354,7 +357,7 @@ def test_spinning_is_stopped():
         await asyncio.to_thread(lambda: [sleep(1) for _ in itertools.count()])
 
     assert "without letting time pass" in flowsim.run_app(spins, {"patience": 0.01}).stop_reason
-    with pytest.raises(flowsim.InputError, match="a thread that waits"):
+    with pytest.raises(flowsim.InputError, match="a loop that waits"):
         flowsim.run_app(waits_in_a_thread)
 
 
@@ -386,9 +389,10 @@ def test_skipping_idle_time_changes_nothing(seed, monkeypatch):
             await asyncio.sleep(pick([0, 7, 200.5]))
         await asyncio.sleep(3000)
 
-    skipping = flowsim.run_app(main, seed=seed)
-    monkeypatch.setattr(Main, "_rest_if_settled", lambda *_: None)
-    assert skipping.timeline_text() == flowsim.run_app(main, seed=seed).timeline_text()
+    skipping = flowsim.run_app(main, {"latency": 0}, seed=seed)
+    monkeypatch.setattr(idling._QueueIdling, "_learn_period", lambda *_: False)
+    playing = flowsim.run_app(main, {"latency": 0}, seed=seed)
+    assert skipping.timeline_text() == playing.timeline_text()
     assert skipping.outcome == "completed"
 
 

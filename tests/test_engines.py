@@ -240,15 +240,3 @@ def test_scripts_that_cannot_be_driven_are_refused(package, name, change, messag
     change(package / name)
     with pytest.raises(flowsim.InputError, match=message):
         flowsim.Simulation(bullmq=package)
-
-
-def test_an_option_that_the_scripts_lack_is_refused(npm_bullmq):
-    opts = {"delay": 100, "deduplication": {"id": "x", "reschedule": True}}
-    with pytest.raises(flowsim.InputError, match="reschedule"):
-        flowsim.Simulation().queue("q").add("x", {}, opts)
-    sim = flowsim.Simulation(bullmq=npm_bullmq)
-    sim.add_worker("q")
-    for _ in range(2):
-        sim.queue("q").add("x", {}, opts)
-        sim.run_for(60)
-    assert sim.run().end_time == 160

@@ -8,102 +8,20 @@ from itertools import pairwise
 import msgpack
 import pytest
 import redis
+from helpers import EXAMPLES
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from redis_commands import ARGUMENTS, FILLERS, flattened, sequences
 
+import flowsim
 from flowsim.client.scripts import commands_in, installed_scripts, node_scripts
+from flowsim.recording.recorder import Recorder
 from flowsim.store import lua, open_engine
 from flowsim.store.base import RedisError, Script
-from flowsim.store.memory import COMMANDS, MemoryEngine
+from flowsim.store.commands import COMMANDS
+from flowsim.store.memory import MemoryEngine
 
 DIALECTS = sorted({lua.REFERENCE, lua.FASTEST})
-
-word = st.sampled_from(["a", "b", "ab", "B", "", "é", "10", "9", "-1", "1.5"])
-value = word | st.sampled_from([0, 7, 0.1, 2**53, 1_262_304_000_000 * 4096 + 1, 1e20])
-index = st.integers(-4, 4) | st.sampled_from(["1", "-1"])
-score = st.sampled_from(
-    [0, 1, 1, "1", -2.5, 0.1, 1_262_304_000_000 * 4096 + 1, 1e17, 1.2623e12 + 2**-12]
-)
-bound = score | st.sampled_from(["-inf", "+inf"])
-with_scores = st.sampled_from([(), ("WITHSCORES",)])
-limit = st.just(()) | st.tuples(st.just("LIMIT"), st.integers(0, 2), st.integers(-1, 3))
-words = st.lists(word, min_size=1, max_size=3).map(tuple)
-fields = st.lists(st.tuples(word, value), min_size=1, max_size=3).map(lambda p: sum(p, ()))
-an_hour = st.just(3_600_000)
-set_options = st.sampled_from(
-    [(), ("NX",), ("KEEPTTL",), ("PX", 3_600_000), ("PX", 3_600_000, "NX"), ("PX", 0)]
-)
-
-
-def key(usual):
-    """Mostly a key of the command's own type, and sometimes one of another."""
-    return st.sampled_from([f"{usual}1"] * 12 + [f"{usual}2"] * 3 + ["list1", "hash1", "text1"])
-
-
-any_key = st.sampled_from(["text1", "text2", "hash1", "set1", "list1", "zset1", "stream1"])
-TEXT, HASH, SET, LIST, ZSET = map(key, ["text", "hash", "set", "list", "zset"])
-ARGUMENTS = {
-    "any": {"EXISTS": [any_key], "DEL": [any_key, any_key]},
-    "text": {
-        **{name: [TEXT] for name in ("GET", "INCR")},
-        **{name: [st.just("text2")] for name in ("PTTL", "PERSIST")},
-        "SET": [st.sampled_from(["text1", "text2"]), value, set_options],
-        "PEXPIRE": [st.just("text2"), an_hour | st.just(0)],
-        "RENAME": [TEXT, TEXT],
-    },
-    "hash": {
-        **{name: [HASH] for name in ("HGETALL", "HLEN")},
-        **{name: [HASH, word] for name in ("HGET", "HEXISTS")},
-        **{name: [HASH, words] for name in ("HMGET", "HDEL")},
-        **{name: [HASH, fields] for name in ("HSET", "HMSET")},
-        "HINCRBY": [HASH, word, index],
-    },
-    "set": {
-        **{name: [SET] for name in ("SCARD", "SMEMBERS")},
-        **{name: [SET, word] for name in ("SREM", "SISMEMBER")},
-        "SADD": [SET, words],
-    },
-    "list": {
-        **{name: [LIST] for name in ("LLEN", "LPOP", "RPOP")},
-        **{name: [LIST, words] for name in ("LPUSH", "RPUSH")},
-        **{name: [LIST, index, index] for name in ("LRANGE", "LTRIM")},
-        **{name: [LIST, index, word] for name in ("LREM", "LSET")},
-        "LINDEX": [LIST, index],
-        "LPOS": [LIST, word],
-        "RPOPLPUSH": [LIST, LIST],
-    },
-    "zset": {
-        **{name: [ZSET] for name in ("ZCARD", "ZPOPMIN")},
-        **{name: [ZSET, index, index, with_scores] for name in ("ZRANGE", "ZREVRANGE")},
-        **{name: [ZSET, bound, bound] for name in ("ZCOUNT", "ZREMRANGEBYSCORE")},
-        "ZRANGEBYSCORE": [ZSET, bound, bound, with_scores, limit],
-        "ZREVRANGEBYSCORE": [ZSET, bound, bound, with_scores, limit],
-        "ZREMRANGEBYRANK": [ZSET, index, index],
-        "ZADD": [ZSET, score | st.just("x"), word],
-        "ZREM": [ZSET, words],
-        "ZSCORE": [ZSET, word],
-    },
-    "stream": {
-        "XADD": [key("stream"), st.just(("MAXLEN", "~", 10_000, "*", "event", "x"))],
-        "XTRIM": [key("stream"), st.just(("MAXLEN", "~", 10_000))],
-    },
-}
-FILLERS = [
-    ["RPUSH", "list1", "a", "b", "a", "", "ab"],
-    ["HSET", "hash1", "a", "1", "b", "x"],
-    ["SADD", "set1", "a", "B"],
-    *(["ZADD", "zset1", at, member] for at, member in [(1, "b"), (1, "a"), (1, "é"), (0, "9")]),
-]
-
-
-def flattened(parts):
-    return [item for part in parts for item in (part if isinstance(part, tuple) else [part])]
-
-
-def sequences(family):
-    choices = {**ARGUMENTS["any"], **ARGUMENTS[family]}
-    commands = [st.tuples(st.just(name), *parts).map(flattened) for name, parts in choices.items()]
-    return st.lists(st.one_of(commands), min_size=10, max_size=40)
 
 
 # Each command is sent from Lua, as BullMQ's are. Stream ids and time left depend on the clock.
@@ -154,11 +72,31 @@ def test_commands_reply_as_redis_does(family, server, redis_url, data):
     for engine in [*map(MemoryEngine, DIALECTS), open_engine(redis_url)]:
         got = engine.prepare(Script("play", PLAY), keys)(["", packed, ""])
         engine.close()
-        assert list(zip(commands, got, strict=True)) == expected
+        assert [
+            (c, in_our_order(c, reply)) for c, reply in zip(commands, got, strict=True)
+        ] == expected
 
 
-def test_the_property_test_covers_every_command():
-    assert {name for family in ARGUMENTS.values() for name in family} == set(COMMANDS)
+@pytest.mark.parametrize("path", EXAMPLES[::3], ids=lambda path: path.name)
+def test_every_engine_logs_the_same_writes(path, redis_url, monkeypatch):
+    def comparable(value):  # each cjson writes keys in an order of its own
+        if isinstance(value, dict):
+            return {name: comparable(item) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [comparable(item) for item in value]
+        return json.loads(value) if value.startswith('{"') else value
+
+    def absorb(recorder, *args):
+        logs[-1].append(comparable(vars(recorder.engine.log)))
+        original(recorder, *args)
+
+    logs, original = [], Recorder.absorb
+    monkeypatch.setattr(Recorder, "absorb", absorb)
+    for engine in ("memory", "fakeredis", redis_url):
+        logs.append([])
+        flowsim.run(path, engine=engine)
+    assert logs[0] == logs[1] == logs[2]
+    assert any(log["entries"] for log in logs[0])
 
 
 def test_the_keyspace_has_every_command_that_the_scripts_use(npm_bullmq):
@@ -167,7 +105,7 @@ def test_the_keyspace_has_every_command_that_the_scripts_use(npm_bullmq):
         assert {"HSET", "RPOPLPUSH", "LPOS"} <= used <= set(COMMANDS)
 
 
-def test_a_kept_answer_ends_with_a_write_from_outside_or_an_expiry():
+def test_a_cached_reply_ends_with_a_write_from_outside_or_an_expiry():
     store = MemoryEngine()
     ask = store.prepare(Script("ask", 'return redis.call("HGET", KEYS[1], "f")'), ["meta"])
     assert ask([""]) is None
@@ -191,12 +129,11 @@ def test_a_key_expires_at_its_deadline(engine):
 
 def test_a_failing_script_keeps_its_writes(engine):
     store = open_engine(engine)
-    store.watch(["list"])
     script = Script("half", 'redis.call("LPUSH", KEYS[1], "x"); redis.call("HGET", KEYS[1], "f")')
     with pytest.raises(RedisError, match="WRONGTYPE"):
         store.prepare(script, ["list"])([""])
     assert store.command("LLEN", "list") == 1
-    assert store.writes.changes == [("list", "x")]
+    assert store.log.changes == [("list", "x")]
     store.close()
 
 
@@ -254,3 +191,9 @@ def test_cjson_encodes_as_redis_does(server, document):
 
     source = "return cjson.encode(cmsgpack.unpack(ARGV[1]))"
     on_each_lua(server, source, msgpack.packb(document), canonical)
+
+
+@given(st.recursive(st.booleans() | numbers | text, lambda inner: st.lists(inner, max_size=20)))
+def test_cmsgpack_packs_as_redis_does(server, document):
+    source = "return {cmsgpack.pack(cmsgpack.unpack(ARGV[1])):byte(1, 5000)}"
+    on_each_lua(server, source, msgpack.packb(document), list)

@@ -89,7 +89,7 @@ def test_a_polling_processor_is_endless_unless_the_run_has_an_end():
     sim.add_worker("q", poll)
     sim.run_until("1h")
     assert sim.now == 3_600_000
-    assert "never end" in sim.run().stop_reason
+    assert "seemed endless" in sim.run().stop_reason
     sim.close()
 
 

@@ -6,12 +6,13 @@ from statistics import median_low
 
 from flowsim.capturing.reader import LiveJob, LiveQueue
 from flowsim.client.backoff import BUILT_IN
-from flowsim.client.codec import POLICIES, Json, from_json, lengthen
+from flowsim.client.codec import Json, from_json, lengthen
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.options import DefaultJobOptions, JobOptions
 from flowsim.client.refusals import check_job_id
 from flowsim.errors import BullMQError, InputError
 from flowsim.globs import literally
+from flowsim.option_names import POLICIES
 from flowsim.record import ENDED, FINISHED
 from flowsim.validation import validate
 

@@ -3,19 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from flowsim.client.codec import POLICIES, Json, pack, shorten
+from flowsim.client.codec import Json, pack, shorten
 from flowsim.client.connection import Connection, QueueLink
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.refusals import (
-    PARENT_CANNOT_BE_REPLACED,
     check_options,
     check_size,
     script_refusal,
 )
 from flowsim.client.scripts import RELEASE_PARENT
 from flowsim.errors import BullMQError, InputError
-from flowsim.record import DropRow
-from flowsim.recording.recorder import JobTrace
+from flowsim.option_names import POLICIES
+from flowsim.recording.notes import PARENT_CANNOT_BE_REPLACED
 from flowsim.store.base import Reply
 
 # A FlowJob that has been validated.
@@ -110,59 +109,23 @@ class Entry:
 
 def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
     """Run each entry's script. A refusal stays in its `reply` and stops nothing."""
-    call = None
     for entry in entries:
-        if entry.call is not call:
-            call = entry.call
-            link, jobs = call.link, call.link.trace.jobs
-            recorder = link.connection.recorder
-            parent = recorder.job_at(call.parent_key or "")
-            policy = next(filter(call.opts.get, POLICIES), None)
-            shared = (*call.shared, 1) if hold_parents else call.shared
-        if parent is not None and entry.id in jobs and link.connection.scripts.stand_in_for_node:
-            _forget_missing_parent(link, entry.id)
+        call, link = entry.call, entry.call.link
+        connection, jobs = link.connection, link.trace.jobs
+        if entry.id in jobs and call.parent_key and connection.scripts.stand_in_for_node:
+            _forget_missing_parent(link, entry.id, call.parent_key)
+        shared = (*call.shared, 1) if hold_parents else call.shared
         args = pack((link.base, entry.id, entry.node["name"], *shared))
-        added = recorder.added_jobs
+        added = connection.recorder.added_jobs
         reply = link.call(call.script, "", ("", args, entry.data, call.packed_opts))
-        if recorder.added_jobs == added:
+        if connection.recorder.added_jobs == added:
             _reschedule(entry, reply)
-            note_drop(
-                link, entry.id, well_formed(entry.node["name"]), reply, parent, call.parent_key
-            )
         if type(reply) is str:
-            job = jobs[reply]  # another job, if this one was deduplicated
-            entry.id = job.id
-            if recorder.added_jobs != added:
-                job.options = link.command("HGET", job.id, "opts")
-            if parent is not None:
-                job.attach_to(parent, policy)
+            entry.id = jobs[reply].id  # another job's, if this one was deduplicated
         else:
             entry.reply = reply
-
-
-def note_drop(
-    link: QueueLink,
-    job_id: str,
-    name: str,
-    reply: Reply,
-    parent: JobTrace | None,
-    parent_key: str | None = None,
-) -> None:
-    """Record an add that made no job."""
-    connection = link.connection
-    existing = link.trace.jobs.get(reply if isinstance(reply, str) else job_id)
-    row = DropRow(
-        connection.time,
-        job_id or name,
-        "duplicate" if reply == job_id else "deduplicated",
-        None if existing is None else existing.index,
-        None if parent is None else parent.index,
-        parent_key,
-    )
-    if not isinstance(reply, str):
-        taken = reply == PARENT_CANNOT_BE_REPLACED
-        row = row._replace(cause="other-parent" if taken else "missing-parent")
-    connection.recorder.drops.append(row)
+            label = entry.id or well_formed(entry.node["name"])
+            connection.notes.refused_add(link.trace, label, call.parent_key, reply)
 
 
 def add_flows(
@@ -276,10 +239,10 @@ def _other_parent(entry: Entry) -> bool:
     return key not in (None, entry.call.parent_key) and _exists(link, key)
 
 
-def _forget_missing_parent(link: QueueLink, job_id: str) -> None:
+def _forget_missing_parent(link: QueueLink, job_id: str, new_parent: str) -> None:
     """Let a job whose parent has been removed take a new one."""
     key = link.command("HGET", job_id, "parentKey")
-    if key is not None and not _exists(link, key):
+    if key is not None and not _exists(link, key) and _exists(link, new_parent):
         link.command("HDEL", job_id, "parentKey")
 
 

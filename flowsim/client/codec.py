@@ -8,15 +8,10 @@ import orjson
 import ormsgpack
 
 from flowsim.client.javascript import ORJSON_OPTIONS, stringify, well_formed
+from flowsim.option_names import POLICIES
 
 Json = dict[str, Any]
 
-POLICIES = {
-    "removeDependencyOnFailure": "rdof",
-    "failParentOnFailure": "fpof",
-    "continueParentOnFailure": "cpof",
-    "ignoreDependencyOnFailure": "idof",
-}
 _SHORT_NAMES = {**POLICIES, "deduplication": "de", "keepLogs": "kl"}
 _LONG_NAMES = {short: name for name, short in _SHORT_NAMES.items()}
 

@@ -9,7 +9,9 @@ from flowsim.client.ids import IdSource
 from flowsim.client.javascript import well_formed
 from flowsim.client.scripts import Scripts
 from flowsim.errors import BullMQError, InputError
-from flowsim.record import EPOCH, RefusalRow
+from flowsim.patching import unpatched
+from flowsim.record import EPOCH
+from flowsim.recording.notes import Notes
 from flowsim.recording.recorder import Recorder
 from flowsim.store.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
 
@@ -26,6 +28,7 @@ class Connection:
         self.engine = engine
         self.scripts = scripts
         self.recorder = Recorder(engine)
+        self.notes = Notes(self.recorder, lambda: self.time)
         self.queues: dict[tuple[str, str], QueueLink] = {}
         self.ids = IdSource()
         self.scripts_run = 0
@@ -41,6 +44,12 @@ class Connection:
         self.time = time
         self._stamp(time)
         self.engine.set_time(self.epoch_ms)
+
+    def count_script(self) -> None:
+        self.scripts_run += 1
+        if not self.scripts_run % _SCRIPTS_PER_PULSE and self.pulse is not None:
+            with unpatched():
+                self.pulse()
 
     def as_sent_at(self, time: int, calls: Callable[[], T]) -> T:
         """Make calls that were held up on the way, and so carry an earlier timestamp."""
@@ -80,8 +89,7 @@ class QueueLink:
         self.name = name
         self.qualified_name = f"{prefix}:{name}"
         self.base = f"{prefix}:{name}:"
-        self.trace = connection.recorder.follow(prefix, name)
-        self.limits_changed_at = -1
+        self.trace = connection.recorder.queue(prefix, name)
         self.uses_deduplication = False
         self.on_lock_extended: Callable[[str, int], None] | None = None
         self._calls: dict[tuple[str, str], ScriptCall] = {}
@@ -96,9 +104,7 @@ class QueueLink:
         """`run` for the paths that every job takes, whose arguments are text already."""
         call = self._calls.get((script, state)) or self._prepare(script, state)
         connection = self.connection
-        connection.scripts_run += 1
-        if not connection.scripts_run % _SCRIPTS_PER_PULSE and connection.pulse:
-            connection.pulse()
+        connection.count_script()
         try:
             reply = call(job_and_args)
         except RedisError as error:
@@ -109,8 +115,7 @@ class QueueLink:
             if connection.after_script is not None:
                 connection.after_script(script)
         if type(reply) is int and reply < 0 and (job := self.trace.jobs.get(job_and_args[0])):
-            row = RefusalRow(connection.time, job.index, script, reply)
-            connection.recorder.refusals.append(row)
+            connection.notes.refusal(job, script, reply)
         return reply
 
     def command(self, name: str, key: str, *args: str | int) -> Reply:
@@ -119,12 +124,10 @@ class QueueLink:
 
     def change_limits(self, name: str, key: str, *args: str | int) -> Reply:
         """Send a command that may let jobs start, which workers find out only by polling."""
-        self.limits_changed()
-        return self.command(name, key, *args)
-
-    def limits_changed(self) -> None:
-        self.limits_changed_at = self.connection.time
-        self.trace.changed()
+        self.trace.limits_changed(self.connection.time)
+        reply = self.command(name, key, *args)
+        self.connection.recorder.absorb(self.connection.time, name)
+        return reply
 
     def _prepare(self, script: str, state: str) -> ScriptCall:
         source, words = self.connection.scripts.by_name[script]

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from flowsim.client.codec import Json, from_json, pairs
 from flowsim.client.connection import QueueLink
 from flowsim.client.options import Count, PositiveCount
-from flowsim.recording.recorder import IGNORED, PENDING, PROCESSED, Children
+from flowsim.recording.traces import IGNORED, PENDING, PROCESSED, Children
 from flowsim.timing.chance import draw
 from flowsim.validation import closed
 

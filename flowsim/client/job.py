@@ -273,7 +273,6 @@ class Job(JobFields):
         self.failedReason = self.finishedOn = self.processedOn = self.returnvalue = None
         if made:
             self.attemptsMade = 0
-            self._link.trace.jobs[self.id].attempts_made = 0
         if started:
             self.attemptsStarted = 0
 

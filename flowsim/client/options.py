@@ -1,7 +1,7 @@
 """BullMQ's option types, for jobs, flows, queues and workers."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, Required
+from typing import TYPE_CHECKING, Annotated, Any, NotRequired, Required
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 from typing_extensions import TypedDict
@@ -73,9 +73,6 @@ PositiveCount = Annotated[int, Field(ge=1, lt=2**53), _WHOLE]
 PositiveTime = Annotated[Time, AfterValidator(_not_zero)]
 QueueName = Annotated[str, AfterValidator(_queue_name)]
 Prefix = Annotated[str, Field(min_length=1)]
-State = Literal[
-    "waiting", "prioritized", "delayed", "waiting-children", "active", "completed", "failed"
-]
 
 
 @lenient(as_stored)

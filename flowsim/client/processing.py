@@ -10,9 +10,9 @@ from flowsim.client.codec import Json, from_lua_json, pack, pairs
 from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import J
-from flowsim.client.refusals import PENDING_CHILDREN, run_or_raise, script_refusal
+from flowsim.client.refusals import run_or_raise, script_refusal
 from flowsim.errors import RateLimitError
-from flowsim.record import EPOCH, BlockRow
+from flowsim.record import EPOCH
 from flowsim.store.base import Argument, Reply
 from flowsim.timing.chance import draw_for_start
 
@@ -60,15 +60,6 @@ def _finishing_options(opts: Json, state: str) -> tuple[int, Any]:
     if keep is not None:
         keep = tuple(keep.items()) if isinstance(keep, dict) else (("count", keep),)
     return opts.get("attempts", 0), keep
-
-
-def note_pending_children(link: QueueLink, job_id: str) -> None:
-    """Record why a completion was refused."""
-    recorder = link.connection.recorder
-    children = map(recorder.job_at, link.command("SMEMBERS", f"{job_id}:dependencies"))
-    pending = sorted((child.index, child.state or "") for child in children if child)
-    index = link.trace.jobs[job_id].index
-    recorder.blocks.append(BlockRow(link.connection.time, index, pending))
 
 
 class Processing(Generic[J]):
@@ -141,7 +132,6 @@ class Processing(Generic[J]):
             )
             job.finishedOn = job.epoch_ms
         else:
-            trace.reason = message
             if delay:
                 rest = int(delay), 0, fields, int(fetch_next), self._options(token)
                 args = link.base, now, job.id, token, *rest
@@ -152,7 +142,6 @@ class Processing(Generic[J]):
                 run_or_raise(
                     link, "retryJob", (link.base, now, push, job.id, token, fields), job.id
                 )
-            trace.attempts_made += 1
         job.attemptsMade += 1
         return fetched
 
@@ -193,8 +182,6 @@ class Processing(Generic[J]):
         args = job.id, job.id, now, field, value, state, fetch, base, opts, fields
         reply = self._link.call("moveToFinished", state, args)
         if type(reply) is int and reply < 0:
-            if reply == PENDING_CHILDREN:
-                note_pending_children(self._link, job.id)
             raise script_refusal(reply, "moveToFinished", job.id)
         return self._fetched(reply, token)
 
@@ -230,8 +217,7 @@ class Processing(Generic[J]):
             return None, 0, 0
         fields, job_id, limited_for, next_delayed = reply
         if not fields:
-            now = self._connection.time
-            self._connection.recorder.hold(self._link.trace, "rate limit", now, now + limited_for)
+            self._connection.notes.rate_limit(self._link.trace, limited_for)
             return None, limited_for, next_delayed and next_delayed - EPOCH
         job = self._job_class(self._link, job_id, pairs(fields))
         job.token, job._processing = token, self

@@ -59,7 +59,7 @@ class Queue(QueueGetters[J]):
         super().__init__(link, job_class)
         self.defaultJobOptions = defaults or {}
         if defaults:
-            self._connection.recorder.queue_defaults[link.qualified_name] = dict(defaults)
+            self._connection.notes.queue_defaults[link.qualified_name] = dict(defaults)
 
     def __repr__(self) -> str:
         return f"<Queue {self.qualifiedName!r}>"
@@ -102,14 +102,9 @@ class Queue(QueueGetters[J]):
 
     def pause(self) -> None:
         self._link.run("pause", ["paused", 1])
-        self._note_pause(None)
 
     def resume(self) -> None:
         self._link.run("pause", ["resumed", 1])
-        self._note_pause(self._connection.time)
-
-    def _note_pause(self, end: int | None) -> None:
-        self._connection.recorder.hold(self._link.trace, "paused", self._connection.time, end)
 
     def isPaused(self) -> bool:
         return bool(self._link.command("HEXISTS", "meta", "paused"))
@@ -216,8 +211,6 @@ class Queue(QueueGetters[J]):
             while more := self._link.run("obliterate", args):
                 if more < 0:
                     raise BullMQError("Cannot obliterate queue with active jobs")
-        self._link.limits_changed()
-        self._note_pause(self._connection.time)
 
     @contextmanager
     def _freeing_parents_ids(self) -> Iterator[None]:

@@ -10,7 +10,8 @@ from flowsim.client.dependencies import Dependencies
 from flowsim.client.javascript import MAX_SAFE_INTEGER, well_formed
 from flowsim.client.job_fields import ATTRIBUTES, J, read_job
 from flowsim.client.missing import Handle
-from flowsim.client.options import Count, State
+from flowsim.client.options import Count
+from flowsim.record import State
 from flowsim.validation import checked
 
 JobType = Literal[State, "wait", "paused"]

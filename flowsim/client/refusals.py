@@ -4,15 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flowsim.client.codec import POLICIES
 from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import number
 from flowsim.errors import BullMQError, UnrecoverableError
+from flowsim.option_names import POLICIES
+from flowsim.recording.notes import PARENT_CANNOT_BE_REPLACED, PENDING_CHILDREN
 from flowsim.store.base import Argument, Reply
 
 PRIORITY_LIMIT = 2**21 - 1
-PENDING_CHILDREN = -4
-PARENT_CANNOT_BE_REPLACED = -7
 _FAILED_CHILDREN = -9
 
 _MESSAGES = {

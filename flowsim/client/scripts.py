@@ -10,7 +10,7 @@ from pathlib import Path
 
 from flowsim.errors import InputError
 from flowsim.store.base import Script
-from flowsim.store.memory import COMMANDS
+from flowsim.store.commands import COMMANDS
 
 RELEASE_PARENT = "releaseParentIfNoPendingDependencies"  # only in newer Node packages
 
@@ -75,7 +75,6 @@ _OLDER_KEYS = {
 
 # These walk up or down a flow by recursion.
 RECURSIVE = {"cleanJobsInSet", "drain", "obliterate", "removeJob", "removeUnprocessedChildren"}
-_FETCHING = {"moveToActive", "moveToDelayed", "moveToFinished"}
 
 # A job with one of these ids would share a key with its queue.
 QUEUE_KEY_NAMES = frozenset(
@@ -117,7 +116,7 @@ def _collect(
             raise InputError(
                 f"flowsim cannot drive {origin}: {path.name} uses {', '.join(unknown)}. {remedy}"
             )
-        found[name] = Script(name, source, name in RECURSIVE, name in _FETCHING), paths[path]
+        found[name] = Script(name, source, name in RECURSIVE), paths[path]
     return found
 
 

@@ -1,127 +1,160 @@
-"""Everything in one simulation, and the loop that moves it on."""
+"""What the hosts of one simulation share, and the loop that moves it on."""
 
 import asyncio
-import gc
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from itertools import count
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple, NoReturn
 
 from flowsim.client.codec import Json
-from flowsim.client.connection import Connection, QueueLink
+from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.job_fields import read_job
 from flowsim.errors import BullMQError, InputError
-from flowsim.hosts.model.attempt import Work
-from flowsim.hosts.model.marker import Marker
-from flowsim.hosts.model.stalls import StallWatch
-from flowsim.hosts.model.worker import WorkerProcess
-from flowsim.hosts.process import Process
+from flowsim.hosts.host import Host
+from flowsim.hosts.wire import Wires
 from flowsim.progress import showing_progress
-from flowsim.record import CallRow, ErrorRow, FaultRow
-from flowsim.recording.recorder import JobTrace
+from flowsim.record import APP
+from flowsim.recording.traces import JobTrace
+from flowsim.store.memory import MemoryEngine
 from flowsim.times import LONGEST
 from flowsim.timing.clock import Clock
-from flowsim.timing.event_loop import Owner, VirtualLoop
+from flowsim.timing.event_loop import Owner, VirtualLoop, async_patches
 from flowsim.timing.guard import Guard
+from flowsim.timing.interrupts import collecting_rarely, deferring_ctrl_c
 from flowsim.timing.network import GAVE_UP, Network
+from flowsim.timing.outside import Outside
+from flowsim.timing.surroundings import Surroundings
 from flowsim.timing.triggers import Triggers
-from flowsim.validation import suggest
-
-if TYPE_CHECKING:
-    from flowsim.hosts.python.application import Application
 
 _END_OF_TIME = 10 * LONGEST
-_ALLOCATIONS_PER_COLLECTION = 300_000
-_MOST_NAMES_TO_SUGGEST_FROM = 2000
+_REAL_CLIENTS_LATENCY = 1  # since real tests assert that more than a delay has passed
+_EFFORT_OF_AN_ASYNC_STEP = 3
 
 
-@contextmanager
-def collecting_rarely() -> Iterator[None]:
-    """Nearly all that a run allocates stays alive, so frequent collections find nothing."""
-    thresholds = gc.get_threshold()
-    if thresholds[0] in (0, _ALLOCATIONS_PER_COLLECTION):  # off, or another run has set it
-        yield
-        return
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, 50, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
+class Injection(NamedTuple):
+    """What a scenario's behavior does before an application's own processor."""
+
+    duration: int = 0
+    error: str | None = None  # the processor is not called, and the attempt fails with this
+    is_unrecoverable: bool = False
 
 
 class World:
     def __init__(
-        self, connection: Connection, seed: int, latency: int, patience: float, progress: bool
+        self,
+        connection: Connection,
+        latency: int | None,
+        patience: float,
+        progress: bool,
+        allow: Sequence[str],
     ) -> None:
-        self.seed = seed
+        self.seed = connection.seed
         self.connection = connection
-        connection.round_trip = self._round_trip
+        self.recorder = connection.recorder
+        self.notes = connection.notes
         self.clock = Clock(self._time_passed)
-        self.network = Network(self.clock, latency)
-        self.triggers = Triggers(self.clock, connection.recorder)
-        self.token_numbers = count()
-        self.loop_in_use: VirtualLoop | None = None
-        self.app: Application | None = None
-        self.faults: list[FaultRow] = []
-        self.guard = Guard(self.connection.recorder, patience)
-        self.workers: dict[str, Process] = {}
-        self.replaced_workers: list[Process] = []
-        self.calls: list[CallRow] = []
-        self.errors: list[ErrorRow] = []
+        self.network = Network(self.clock, latency or 0)
+        self.triggers = Triggers(self.clock, self.recorder)
+        self.guard = Guard(self.recorder, self.clock, patience)
+        self.outside = Outside(allow, self.notes.outside, self.stop_run)
+        self.hosts: dict[str, Host] = {}  # the latest life of each
+        self.replaced_hosts: list[Host] = []
+        # The BullMQ that an application brings, for the record.
+        self.scripts_origin = connection.scripts.origin
+        # Set before any simulated worker is made, since they may then share a queue with it.
+        self.has_application = False
+        self.has_user_code = False  # then clocks, chance and I/O are replaced while it advances
+        self.is_closed = False
+        # Given a job and its attempts made, if the scenario has behaviors.
+        self.inject: Callable[[JobTrace, int], Injection] | None = None
+        # Each is entered while users' code may run.
+        self.while_running: list[Callable[[], AbstractContextManager[object]]] = []
+        self.on_outage: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], None]] = []
+        self.shared: dict[object, Any] = {}  # for what the hosts of one kind have in common
+        self._latency = latency
         self._progress = progress
-        self._watchers: dict[QueueLink, tuple[Marker, StallWatch]] = {}
         self._unnamed_workers: Counter[str] = Counter()
-        self._horizon = inf
-        self._running = self.is_closed = False
+        self._is_running = False
+        connection.round_trip = self._round_trip
+        self.clock.advance = self.advance
+        self.clock.as_user_code = self.as_user_code
+
+    # These three are made on first use, so that a plain scenario pays nothing for them.
+
+    @cached_property
+    def loop(self) -> VirtualLoop:
+        hooks = self._async_code_woke, self._async_code_blocked
+        return VirtualLoop(self.clock, self.outside, *hooks)  # type: ignore[abstract]
+
+    @cached_property
+    def wires(self) -> Wires:
+        if not isinstance(engine := self.connection.engine, MemoryEngine):
+            raise InputError("a real Redis client needs the memory engine. Leave out `engine`.")
+        engine.keyspace.seed = self.seed
+        latency = _REAL_CLIENTS_LATENCY if self._latency is None else self._latency
+        wires = Wires(engine, self.clock, self.recorder, self.notes, latency)
+        wires.down_until = self.network.down_until
+        wires.on_script = self.connection.count_script
+        return wires
+
+    @cached_property
+    def _surroundings(self) -> Surroundings:
+        return Surroundings(self.clock, self.seed, self.outside)
 
     @property
-    def loop(self) -> VirtualLoop:
-        if self.loop_in_use is None:
-            self.loop_in_use = VirtualLoop(self.clock, self._async_code_woke)  # type: ignore[abstract]
-        return self.loop_in_use
+    def loop_in_use(self) -> VirtualLoop | None:
+        loop: VirtualLoop | None = vars(self).get("loop")
+        return loop
 
-    def add_worker(self, name: str | None, queue: str, opts: Json, work: Work) -> WorkerProcess:
-        """Make a worker from validated options, without starting it."""
-        if name in self.workers:
+    # Hosts and faults
+
+    def check_host_name(self, name: str) -> str:
+        if name in self.hosts:
             raise InputError(f"there is already a worker named {name!r}. Choose another name.")
-        name = name or self.free_worker_name(queue, opts)
-        self.workers[name] = process = WorkerProcess(self, name, queue, opts, work)
-        return process
+        return name
 
     def free_worker_name(self, queue: str, opts: Json) -> str:
-        stem = opts.get("name") or f"{queue}-worker"
+        wanted = opts.get("name") or f"{queue}-worker"
         while True:
-            self._unnamed_workers[stem] += 1
-            number = self._unnamed_workers[stem]
-            if (name := stem if number == 1 else f"{stem}-{number}") not in self.workers:
+            self._unnamed_workers[wanted] += 1
+            number = self._unnamed_workers[wanted]
+            if (name := wanted if number == 1 else f"{wanted}-{number}") not in self.hosts:
                 return name
 
-    def queue_watchers(self, link: QueueLink) -> tuple[Marker, StallWatch]:
-        if link not in self._watchers:
-            self._watchers[link] = Marker(self.clock, link), StallWatch(self.clock, link)
-            link.on_lock_extended = partial(self._lock_extended, link)
-        return self._watchers[link]
+    def note_fault(self, target: str, fault: str, until: int | None = None) -> None:
+        """Call this just before the fault, which may change what housekeeping has to do."""
+        self.notes.fault(target, fault, until)
+        self.resume_housekeeping()
 
-    def replace_worker(self, name: str) -> Process:
-        old = self.workers[name]
-        self.replaced_workers.append(old)
-        self.workers[name] = old.successor()
-        return self.workers[name]
+    def resume_housekeeping(self) -> None:
+        if "wires" in vars(self):
+            self.wires.idling.resume_all()
+
+    def freeze(self, host: Host, until: int) -> None:
+        self.note_fault(host.name, "freeze", until)
+        host.freeze(until)
+        if self.has_application:
+            self.clock.at(until, self.resume_housekeeping)
+
+    def replace_host(self, name: str) -> Host:
+        self.replaced_hosts.append(self.hosts[name])
+        self.hosts[name] = self.hosts[name].successor()
+        return self.hosts[name]
 
     def cut_network(self, duration: int) -> None:
-        if self.app is not None:
-            raise InputError("flowsim does not model an outage for an application. Leave it out.")
         self.network.cut(duration)
         self.note_fault("redis", "outage", self.network.reconnects_at)
-        for worker in self.workers.values():
-            if worker.alive and isinstance(worker, WorkerProcess):
-                worker.lose_touch()
-        for marker, _ in self._watchers.values():
-            marker.interrupt(self.network.reconnects_at)
+        for host in self.hosts.values():
+            if host.alive:
+                host.lose_redis()
+        for listener in self.on_outage:
+            listener()
+        if "wires" in vars(self):
+            self.wires.cut(duration)
 
     def when_reachable(
         self, action: Callable[[int], object], on_rejection: Callable[[str], object]
@@ -143,19 +176,14 @@ class World:
 
         send()
 
-    def note_fault(self, target: str, fault: str, until: int | None = None) -> None:
-        self.faults.append(FaultRow(self.clock.now, target, fault, until))
+    # Jobs
 
     def find_job(self, reference: str, queue: str | None = None) -> JobTrace:
         """The one job that has, or had, this id or else this name."""
-        traces = [b.trace for b in self.connection.queues.values() if queue in (None, b.name)]
-        found = [trace.jobs[reference] for trace in traces if reference in trace.jobs]
+        selector = self.recorder.selector
+        found = selector.select(reference, lambda job: queue in (None, job.queue.name))
         if not found:
-            jobs = [job for trace in traces for job in trace.jobs.values()]
-            found = [job for job in jobs if job.name == reference]
-        if not found:
-            known = [n for job in jobs[:_MOST_NAMES_TO_SUGGEST_FROM] for n in (job.id, job.name)]
-            hint = suggest(reference, known)
+            hint = selector.suggestion(reference)
             raise InputError(f"no job with the id or name {reference!r} has been added. {hint}")
         if len(found) > 1:
             raise InputError(
@@ -167,6 +195,8 @@ class World:
     def read_job(self, job: JobTrace) -> Job | None:
         return read_job(Job, self.connection.link(job.queue.name, job.queue.prefix), job.id)
 
+    # Running
+
     def advance(self, horizon: float = inf, done: Callable[[], bool] | None = None) -> bool:
         """Run until nothing more can happen by `horizon`, or the guard stops the run.
 
@@ -174,40 +204,67 @@ class World:
         """
         if self.is_closed:
             raise InputError("this simulation is closed. Make a new one.")
-        if self._running:
+        if self._is_running:
             raise InputError("a processor cannot run the simulation. Await asyncio.sleep instead.")
         clock, guard = self.clock, self.guard
-        guard.reset()
-        self._horizon, self._running = horizon, True
-        last = min(horizon, _END_OF_TIME)
-        progress = showing_progress(self.connection) if self._progress else nullcontext()
+        clock.is_stopping = False
+        with deferring_ctrl_c(clock.stop), collecting_rarely(), ExitStack() as contexts:
+            guard.reset()
+            guard.has_horizon, self._is_running = horizon < inf, True
+            contexts.callback(setattr, self, "_is_running", False)
+            if self._progress:
+                contexts.enter_context(showing_progress(self.connection))
+            self._enter_surroundings(contexts)
+            is_done = clock.run(min(horizon, _END_OF_TIME), done, guard.has_horizon)
+            if clock.pending and horizon == inf and not is_done and not clock.is_stopping:
+                guard.verdict = "the next thing to happen is over 1,000 years away"
+        return is_done
+
+    def as_user_code(self, step: Callable[[], object], is_counted: bool = True) -> None:
+        """Run a user's callback, or a step of a user's SimPy process."""
+        if is_counted:
+            self.guard.code_woke()
+        outer, self.recorder.generation = self.recorder.generation, 1
         try:
-            with collecting_rarely(), progress, self._with_app():
-                while clock.pending and guard.verdict is None:
-                    if not clock.step(last):
-                        if horizon == inf:
-                            guard.verdict = "the next thing to happen is over 1,000 years away"
-                        break
-                    if done is not None and done():
-                        return True
+            step()
         finally:
-            self._running = False
-        return False
+            self.recorder.generation = outer
+        if self.clock.take_blocked_time():
+            raise InputError(
+                "a callback or a SimPy process waited with time.sleep, or by watching the clock."
+                " Use sim.at or env.timeout."
+            )
+
+    def stop_run(self, error: BaseException) -> NoReturn:
+        """Raise this here, and again from the run in case it is caught."""
+        self.clock.fail(error)
+        raise error
 
     def close(self) -> None:
-        if not self.is_closed:
-            self.is_closed = True
-            with self._with_app():
-                if self.app is not None:
-                    self.app.close()
-                for worker in self.workers.values():
-                    worker.alive = False
-                if self.loop_in_use:
-                    self.loop_in_use.close(self.app.release_connections if self.app else None)
-            self.connection.engine.close()
+        if self.is_closed:
+            return
+        self.is_closed = True
+        with ExitStack() as contexts:
+            contexts.callback(self.connection.engine.close)
+            contexts.callback(self.outside.close)
+            contexts.callback(self.clock.clear)
+            if self.loop_in_use is not None:
+                self._enter_surroundings(contexts)
+            if "wires" in vars(self):
+                contexts.callback(self.wires.close)
+            for listener in self.on_close:
+                contexts.callback(listener)
+            if self.loop_in_use is not None:
+                contexts.callback(self.loop_in_use.close)
+            for host in self.hosts.values():
+                contexts.callback(host.shut_down)
 
-    def _with_app(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.app is None else self.app.running()
+    def _enter_surroundings(self, contexts: ExitStack) -> None:
+        if self.has_user_code:
+            contexts.enter_context(self._surroundings.in_place())
+            contexts.enter_context(async_patches().applied(lambda: self.loop))
+            for context in self.while_running:
+                contexts.enter_context(context())
 
     async def _round_trip(self) -> None:
         network, sent_at = self.network, self.clock.now
@@ -220,20 +277,19 @@ class World:
 
     def _time_passed(self, time: int) -> None:
         self.connection.set_time(time)
-        if self._horizon < inf:
+        if self.guard.has_horizon:
             self.guard.note_progress()  # the run is getting nearer to its end
 
     def _async_code_woke(self, owner: Owner | None, generation: int) -> None:
-        self.connection.recorder.generation = generation
-        if owner is not None:
-            owner.woke()
-            if generation and isinstance(owner, Process):
-                self.guard.step(None)
+        self.recorder.generation = generation
+        if owner is None:
+            return
+        if generation and owner.name != APP:
+            self.guard.processor_woke()
+        else:
+            self.guard.code_woke(_EFFORT_OF_AN_ASYNC_STEP, APP)
 
-    def _lock_extended(self, link: QueueLink, job_id: str, duration: int) -> None:
-        job = link.trace.jobs[job_id]
-        worker = self.workers[job.worker or ""]
-        if isinstance(worker, WorkerProcess):
-            for attempt in worker.attempts:
-                if attempt.lease.job is job and attempt.lease.start == job.starts:
-                    worker.locks.extended(attempt.lease, duration)
+    def _async_code_blocked(self, owner: Owner | None, duration: int) -> None:
+        if isinstance(owner, Host) and not self.is_closed:
+            for host in owner.sharing_its_loop():
+                self.freeze(host, self.clock.now + duration)

@@ -1,170 +1,107 @@
-"""Turns the writes that an engine notes into state changes and events.
+"""Turns the store's writes into state changes and events, for any client and any version.
 
-Neither source is enough alone: some moves emit no event, and a job that is removed as it
-finishes never enters the completed or failed set.
+Both the event stream and the state keys are needed: some moves emit no event, and a job that is
+removed as it finishes never enters the completed or failed set.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from sys import intern
-from typing import Any, Literal
+from typing import Final, Literal
 
-from flowsim.record import (
-    EPOCH,
-    BlockRow,
-    DropRow,
-    EventRow,
-    HoldRow,
-    RefusalRow,
-    RemovalRow,
-    SignalRow,
-    SlotsRow,
-    TransitionRow,
-)
-from flowsim.store.base import Engine
+import orjson
 
-_STATE_OF_KEY = {
+from flowsim.option_names import POLICIES
+from flowsim.record import EPOCH, DropRow, EventRow, HoldRow, RemovalRow, ReuseRow, TransitionRow
+from flowsim.recording.traces import JobTrace, QueueTrace
+from flowsim.selector import Selector
+from flowsim.store.base import Engine, to_raw, to_text
+
+_STATE_OF_KEY: Final = {
     "wait": "waiting",
+    "paused": "waiting",  # where BullMQ 4 and 5 keep the jobs of a paused queue
     "prioritized": "prioritized",
     "delayed": "delayed",
     "waiting-children": "waiting-children",
     "active": "active",
     "marker": "",  # not a state, but it wakes workers
 }
-
-_ALSO_IN_STATE_KEYS = frozenset(["waiting", "active", "waiting-children"])
-_REMOVE_ONE_BY_ONE = frozenset(["removeJob", "removeUnprocessedChildren"])
-_MANY_JOBS = 100
-
-PENDING, PROCESSED, IGNORED = 1, 2, 4
+_REMOVE_ONE_BY_ONE: Final = frozenset(["removeJob", "removeUnprocessedChildren"])
+_MANY_JOBS: Final = 100
 
 
-class QueueTrace:
-    def __init__(self, prefix: str, name: str) -> None:
-        self.prefix = prefix
-        self.name = name
-        self.base = f"{prefix}:{name}:"
-        self.jobs: dict[str, JobTrace] = {}
-        self.counts: dict[str | None, int] = defaultdict(int)
-        self.on_next_change: Callable[[], None] | None = None
-
-    def changed(self) -> None:
-        if (listener := self.on_next_change) is not None:
-            self.on_next_change = None
-            listener()
+def _value(parts: Sequence[str], name: str) -> str | None:
+    """The value of a field, in names and values that come by turns."""
+    for index in range(0, len(parts) - 1, 2):
+        if parts[index] == name:
+            return parts[index + 1]
+    return None
 
 
-class JobTrace:
-    """What is known of one job id, kept after Redis has forgotten it."""
-
-    __slots__ = (
-        *("attempts_made", "children", "finish", "finish_rank", "generation", "policy", "id"),
-        *("index", "lives", "name", "parent", "payload", "position", "queue", "reason", "starts"),
-        *("state", "worker", "options"),
-    )
-
-    def __init__(self, index: int, queue: QueueTrace, job_id: str) -> None:
-        self.index = index
-        self.queue = queue
-        self.id = job_id
-        self.name = ""
-        self.state: str | None = None
-        self.parent: JobTrace | None = None
-        self.children: Children | None = None
-        self.position = 0  # among its parent's children
-        self.policy: str | None = None
-        self.options = "{}"  # as stored
-        self.lives = 0  # how often this id has been added
-        self.generation = 0  # how many processors in a row it took to add this job
-        self.starts = 0
-        self.attempts_made = 0
-        self.worker: str | None = None
-        self.reason: str | None = None  # why it is about to leave `active`
-        self.finish: str | None = None  # how it last finished
-        self.finish_rank = 0
-        self.payload: str | None = None  # the last finish's JSON value or failure reason
-
-    @property
-    def key(self) -> str:
-        return self.queue.base + self.id
-
-    def attach_to(self, parent: "JobTrace", policy: str | None) -> None:
-        children = parent.children = parent.children or Children()
-        if self.parent is not parent:
-            self.parent, self.position = parent, len(children.jobs)
-            children.jobs.append(self)
-            children.hints.append(0)
-        self.policy = policy
-        children.hints[self.position] |= PROCESSED if self.state == "completed" else PENDING
-
-
-class Children:
-    """All that were ever attached to a parent, in order.
-
-    Each has bits for the parent's collections that it may be in, so paging can skip the rest.
-    """
-
-    __slots__ = ("hints", "jobs")
-
-    def __init__(self) -> None:
-        self.jobs: list[JobTrace] = []
-        self.hints = bytearray()
-
-    def note(self, child: JobTrace, state: str) -> None:
-        hint = self.hints[child.position]
-        if state == "completed":
-            hint = hint & ~PENDING | PROCESSED
-        elif state == "failed":
-            hint = hint & ~PENDING | IGNORED if child.policy else hint
-        else:
-            hint = hint & ~PENDING if state == "removed" else hint | PENDING
-        self.hints[child.position] = hint
+@lru_cache(maxsize=256)
+def _policy(stored_parent: str) -> str | None:
+    flags = orjson.loads(to_text(stored_parent))
+    return next((policy for policy, flag in POLICIES.items() if flags.get(flag)), None)
 
 
 class Recorder:
     def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self.jobs: list[JobTrace] = []
+        self.selector = Selector(self.jobs)
+        self.queues: dict[str, QueueTrace] = {}  # by the start that its keys share
         self.transitions: list[TransitionRow] = []
         self.events: list[EventRow] = []
         self.delays: list[tuple[int, int, int]] = []
         self.drops: list[DropRow] = []
-        self.blocks: list[BlockRow] = []
         self.holds: list[HoldRow] = []
         self.removals: list[RemovalRow] = []
-        self.slots: list[SlotsRow] = []
-        self.refusals: list[RefusalRow] = []
-        self.signals: list[SignalRow] = []
-        self.queue_defaults: dict[str, dict[str, Any]] = {}
-        self._last_holds: dict[tuple[QueueTrace, str], int] = {}
-        self.added_jobs = self.finished_jobs = self._removed_jobs = 0
-        self.fetcher: str | None = None  # the worker whose script is running
-        self.generation = 0  # of the jobs that are being added
+        self.reuses: list[ReuseRow] = []
+        self.added_jobs = 0
+        self.finished_jobs = 0
+        # A host sets these two before its commands run, since Redis cannot tell.
+        self.fetcher: str | None = None  # the worker that gets any job that becomes active
+        self.generation = 0  # of any job that is added
         self.on_move: Callable[[JobTrace, str], None] | None = None
-        self._engine = engine
-        self._writes = engine.writes
-        self._queues: dict[str, QueueTrace] = {}
-        self._streams: dict[str, QueueTrace] = {}
-        self._containers: dict[str, tuple[QueueTrace, str]] = {}
+        self._log = engine.log
+        self._removed_jobs = 0
+        self._last_holds: dict[tuple[QueueTrace, str], int] = {}
+        # These are by raw key.
+        self._own_keys: dict[str, QueueTrace] = {}  # each queue's event stream and meta hash
+        self._state_keys: dict[str, tuple[QueueTrace, str]] = {}
+        self._new_hashes: dict[str, Sequence[str]] = {}  # within one script
+        self._adopter: JobTrace | None = None  # the parent that the script gave an existing job
+        self._last_parent: tuple[str, JobTrace | None] = ("", None)
 
     @property
     def live_jobs(self) -> int:
         return len(self.jobs) - self._removed_jobs
 
-    def follow(self, prefix: str, name: str) -> QueueTrace:
-        queue = QueueTrace(prefix, name)
-        containers = {queue.base + key: (queue, state) for key, state in _STATE_OF_KEY.items()}
-        self._queues[queue.base] = queue
-        self._streams[queue.base + "events"] = queue
-        self._containers.update(containers)
-        self._engine.watch([queue.base + "events", *containers])
+    def queue(self, prefix: str, name: str) -> QueueTrace:
+        """Queues are also found by their keys, but then a colon is taken to be the prefix's."""
+        if (queue := self.queues.get(f"{prefix}:{name}:")) is None:
+            queue = QueueTrace(prefix, name)
+            base = to_raw(queue.base)
+            self.queues[queue.base] = queue
+            self._own_keys.update({base + "events": queue, base + "meta": queue})
+            self._state_keys.update({base + k: (queue, s) for k, s in _STATE_OF_KEY.items()})
         return queue
+
+    def queue_of(self, key: str) -> QueueTrace | None:
+        """The known queue that has this key."""
+        end = len(key)
+        while (end := key.rfind(":", 0, end)) >= 0:
+            if (queue := self.queues.get(key[: end + 1])) is not None:
+                return queue
+        return None
 
     def job_at(self, key: str) -> JobTrace | None:
         """The job with this key. Prefixes and ids may hold colons, so each split is tried."""
         end = len(key)
         while (end := key.rfind(":", 0, end)) >= 0:
-            queue = self._queues.get(key[: end + 1])
-            if queue is not None and (job := queue.jobs.get(key[end + 1 :])):
+            queue = self.queues.get(key[: end + 1])
+            if queue is not None and (job := queue.jobs.get(key[end + 1 :])) is not None:
                 return job
         return None
 
@@ -177,54 +114,153 @@ class Recorder:
             self.holds[last] = self.holds[last]._replace(end=end)
         elif end != now:
             self._last_holds[queue, cause] = len(self.holds)
-            self.holds.append(HoldRow(queue.base[:-1], cause, now, end))
+            self.holds.append(HoldRow(queue.qualified_name, cause, now, end))
 
     def absorb(self, time: int, script: str) -> None:
         """Take in one script's writes. Events go first, so a finish precedes its effects."""
-        entries, changes, events = self._writes.entries, self._writes.changes, self.events
-        for stream, event, job_id, detail in entries:
-            if job_id is None or event == "cleaned":  # which comes with a count
+        log = self._log
+        self._adopter = None
+        if log.fields:
+            self._read_fields(time, log.fields)
+        for key, name in log.deleted_fields:
+            if key in self._own_keys:
+                self._change_settings(self._own_keys[key], time, False, name == "paused")
+        if log.entries:
+            self._read_events(time, script, log.entries)
+        if len(log.changes) > _MANY_JOBS and script in _REMOVE_ONE_BY_ONE:
+            self._note_removal(time, [key for key, what in log.changes if type(what) is dict])
+        for key, what in log.changes:
+            if isinstance(what, str):
+                self._read_insert(time, script, key, what)
+            else:
+                self._read_deletion(time, script, key, what)
+        log.clear()
+        self._new_hashes.clear()
+
+    def _queue_owning(self, raw_key: str) -> QueueTrace:
+        if (queue := self._own_keys.get(raw_key)) is None:
+            prefix, _, name = to_text(raw_key).rpartition(":")[0].rpartition(":")
+            queue = self._own_keys[raw_key] = self.queue(prefix, name)
+        return queue
+
+    def _read_fields(self, time: int, writes: list[tuple[str, Sequence[str]]]) -> None:
+        for key, parts in writes:
+            if len(parts) > 4 and "opts" in parts:
+                self._new_hashes[key] = parts
+            elif key.endswith(":meta"):
+                if parts[0] != "opts.maxLenEvents":
+                    is_pause = _value(parts, "paused") is not None
+                    self._change_settings(self._queue_owning(key), time, True, is_pause)
+            elif ("failedReason" in parts or "parentKey" in parts) and (
+                job := self.job_at(to_text(key))
+            ):
+                if (reason := _value(parts, "failedReason")) is not None:
+                    job.reason = to_text(reason)
+                self._adopter = self._attach(job, parts)
+
+    def _change_settings(self, queue: QueueTrace, time: int, is_set: bool, is_pause: bool) -> None:
+        if is_pause:
+            self.hold(queue, "paused", time, None if is_set else time)
+        else:
+            queue.limits_changed(time)
+
+    def _read_events(
+        self, time: int, script: str, entries: list[tuple[str, Sequence[str]]]
+    ) -> None:
+        added = self.added_jobs
+        dropped: DropRow | None = None
+        for key, parts in entries:
+            if len(parts) < 4 or parts[0] != "event" or parts[2] != "jobId":
                 continue
-            queue, event = self._streams[stream], intern(event)
-            if (job := queue.jobs.get(job_id)) is None:
-                job = queue.jobs[job_id] = JobTrace(len(self.jobs), queue, job_id)
-                self.jobs.append(job)
-            events.append((time, job.index, event))
-            if event in _ALSO_IN_STATE_KEYS:
+            if key not in self._own_keys and not key.endswith(":events"):
                 continue
+            queue, event, job_id = self._queue_owning(key), intern(parts[1]), to_text(parts[3])
+            job = queue.jobs.get(job_id)
             if event == "added":
-                job.name = intern(detail)
-                job.lives += 1
-                self.added_jobs += 1
-                job.generation = self.generation
-                job.attempts_made = 0
-            elif event == "completed" or event == "failed":
-                self._finish(job, event, detail)
+                job = self._add(queue, job_id, self._new_hashes.get(key[:-6] + parts[3], parts))
+            if job is None:
+                continue
+            self.events.append((time, job.index, event))
+            if event == "completed" or event == "failed":
+                self._finish(job, event, to_text(parts[5]) if len(parts) > 5 else "null")
                 self._move(job, event, time, script)
             elif event == "stalled":
                 job.reason = event
             elif event == "delayed":
-                self.delays.append((time, job.index, int(float(detail)) - EPOCH))
-        if script in _REMOVE_ONE_BY_ONE and len(changes) > _MANY_JOBS:
-            self._note_removal(time, [key for key, member in changes if member is None])
-        for key, member in changes:
-            if member is None:
-                gone = self.job_at(key)
-                if gone is not None and gone.state != "removed":
-                    self._removed_jobs += 1
-                    self._move(gone, "removed", time, script)
-                continue
-            queue, state = self._containers[key]
-            if not state:
-                queue.changed()
-            elif (job := queue.jobs[member]).state != state:
-                self._move(job, state, time, script)
-        entries.clear()
-        changes.clear()
+                due = int(float(_value(parts, "delay") or 0))
+                self.delays.append((time, job.index, due - EPOCH))
+            elif event == "duplicated":
+                parent = self._adopter
+                dropped = DropRow(time, job.id, "duplicate", job.index, None)
+                if parent is not None:
+                    dropped = dropped._replace(parent=parent.index, parent_key=parent.key)
+            elif event == "deduplicated" or event == "debounced":
+                own_id = to_text(_value(parts, "deduplicatedJobId") or parts[3])
+                dropped = DropRow(time, own_id, "deduplicated", job.index, None)
+        if dropped is not None and self.added_jobs == added:
+            self.drops.append(dropped)
+
+    def _read_insert(self, time: int, script: str, key: str, member: str) -> None:
+        if (place := self._state_keys.get(key)) is None:
+            return
+        queue, state = place
+        if not state:
+            queue.changed(time)
+            return
+        job_id = to_text(member)
+        if (job := queue.jobs.get(job_id)) is None:
+            # It was written by hand, or it is one of the markers that BullMQ 4 keeps in `wait`.
+            if not (stored := self.engine.command("HGETALL", queue.base + job_id)):
+                return
+            job = self._add(queue, job_id, [to_raw(part) for part in stored])
+        if job.state != state:
+            self._move(job, state, time, script)
+
+    def _read_deletion(self, time: int, script: str, key: str, fields: dict[str, str]) -> None:
+        if key in self._own_keys:
+            self.hold(self._own_keys[key], "paused", time, time)
+            self._own_keys[key].limits_changed(time)
+        elif (job := self.job_at(to_text(key))) is not None and job.state != "removed":
+            job.attempts_made = int(fields.get("atm") or fields.get("attemptsMade") or 0)
+            self._removed_jobs += 1
+            self._move(job, "removed", time, script)
+
+    def _add(self, queue: QueueTrace, job_id: str, fields: Sequence[str]) -> JobTrace:
+        if (job := queue.jobs.get(job_id)) is None:
+            job = queue.jobs[job_id] = JobTrace(len(self.jobs), queue, job_id)
+            self.jobs.append(job)
+        else:
+            parent = job.parent
+            self.reuses.append(ReuseRow(job.index, job.name, parent.index if parent else None))
+            if parent is None or _value(fields, "parentKey") != to_raw(parent.key):
+                job.parent = job.policy = None
+        job.name = intern(to_text(_value(fields, "name") or ""))
+        options = _value(fields, "opts") or "{}"
+        last_options = self.jobs[job.index - 1].options
+        job.options = last_options if last_options == options else options  # siblings share one
+        job.generation = self.generation
+        job.lives += 1
+        if job.lives > 1:
+            self.selector.update(job.index)
+        self.added_jobs += 1
+        self._attach(job, fields)
+        return job
+
+    def _attach(self, job: JobTrace, fields: Sequence[str]) -> JobTrace | None:
+        if (parent_key := _value(fields, "parentKey")) is None:
+            return None
+        known_key, parent = self._last_parent
+        if parent is None or parent_key != known_key:
+            parent = self.job_at(to_text(parent_key))
+            self._last_parent = parent_key, parent
+        if parent is not None:
+            job.attach_to(parent, _policy(_value(fields, "parent") or "{}"))
+        return parent
 
     def _note_removal(self, time: int, keys: list[str]) -> None:
         """Children come in hash order, so each is found half way along what is left of its list."""
-        gone = [job for job in map(self.job_at, keys) if job and job.state == "waiting"]
+        jobs = [self.job_at(to_text(key)) for key in keys]
+        gone = [job for job in jobs if job is not None and job.state == "waiting"]
         scanned = sum(
             count * (2 * queue.counts["waiting"] - count) // 4
             for queue, count in Counter(job.queue for job in gone).items()
@@ -240,13 +276,13 @@ class Recorder:
         job.finish_rank = len(self.transitions)
         job.payload = "null" if payload == "null" else payload  # one object for the commonest
         job.reason = payload if state == "failed" else None
-        job.attempts_made += 1
 
     def _move(self, job: JobTrace, state: str, time: int, script: str) -> None:
         if (before := job.state) == "removed":
             before = None
             self._removed_jobs -= 1
-        worker = reason = None
+        worker: str | None = None
+        reason: str | None = None
         if state == "active":
             job.starts += 1
             worker = job.worker = self.fetcher
@@ -264,5 +300,4 @@ class Recorder:
             job.parent.children.note(job, state)
         if self.on_move is not None:
             self.on_move(job, state)
-        if queue.on_next_change is not None:
-            queue.changed()
+        queue.changed(time)

@@ -75,9 +75,9 @@ class Result:
         self._unmet = unmet_expectations(expect, self.history)
         self.unmet_expectations = [each.message for each in self._unmet]
 
-    @property
+    @cached_property
     def returned(self) -> Any:
-        """What an application's `main` returned, as JSON values."""
+        """What an application's `main` returned. A result that was saved has it as JSON values."""
         return next((row.result for row in self.record.calls if row.target == APP), None)
 
     def __reduce__(self) -> tuple[Any, ...]:

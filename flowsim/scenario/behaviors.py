@@ -15,8 +15,8 @@ from flowsim.client.job import Job
 from flowsim.errors import BullMQError, UnrecoverableError, WaitingChildrenError
 from flowsim.globs import glob, is_glob
 from flowsim.hosts.model.attempt import Attempt, Processor, Work, processor_work
-from flowsim.hosts.world import World
-from flowsim.recording.recorder import JobTrace
+from flowsim.hosts.world import Injection, World
+from flowsim.recording.traces import JobTrace
 from flowsim.scenario.calls import record_call
 from flowsim.scenario.copies import expand
 from flowsim.times import readable
@@ -127,18 +127,16 @@ class Behaviors:
 
         return timed
 
-    async def before_app_job(self, world: World, job: JobTrace, attempts_made: int) -> None:
+    def injection(self, world: World, job: JobTrace, attempts_made: int) -> Injection:
         """The time that a behavior adds to an application's processor, and its failure."""
-        from bullmq import UnrecoverableError as OfficialUnrecoverableError
-
         names = job.name, job.queue.name, job.id
         behavior = self._windows.apply(self.match(*names), world.clock.now, *names) or {}
         draw = partial(draw_for_start, world.seed, job.key, job.starts)
-        if behavior.get("duration"):
-            await asyncio.sleep(_duration(behavior, draw) / 1000)
-        if _fails(behavior, lambda: attempts_made, draw):
-            kind = OfficialUnrecoverableError if behavior.get("unrecoverable") else Error
-            raise kind(behavior.get("fail", DEFAULT_FAILURE))
+        time = _duration(behavior, draw) if behavior.get("duration") else 0
+        if not _fails(behavior, lambda: attempts_made, draw):
+            return Injection(time)
+        is_unrecoverable = bool(behavior.get("unrecoverable"))
+        return Injection(time, behavior.get("fail", DEFAULT_FAILURE), is_unrecoverable)
 
     def match(self, name: str, queue: str, job_id: str) -> Json | None:
         """The job's usual behavior, outside any window."""

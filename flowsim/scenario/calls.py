@@ -9,7 +9,6 @@ from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError
 from flowsim.hosts.world import World
-from flowsim.record import CallRow
 from flowsim.scenario.pools import Pool
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
@@ -72,9 +71,9 @@ def record_call(world: World, target: str, name: str, call: Callable[[], Any]) -
     try:
         result = with_valid_text(_as_json(call()))
     except BullMQError as error:
-        world.calls.append(CallRow(world.clock.now, target, name, None, str(error)))
+        world.notes.call(target, name, None, str(error))
     else:
-        world.calls.append(CallRow(world.clock.now, target, name, result, None))
+        world.notes.call(target, name, result, None)
 
 
 def _as_json(result: Any) -> Any:

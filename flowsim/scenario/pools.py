@@ -2,6 +2,7 @@
 
 from flowsim.client.codec import Json
 from flowsim.hosts.model.attempt import Work
+from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.world import World
 from flowsim.scenario.model import WorkerCount
 from flowsim.simulation.handles import Worker
@@ -37,12 +38,12 @@ class Pool:
     @checked
     def scale(self, count: WorkerCount) -> None:
         """Have this many running: start more, or close the newest."""
-        running = [worker for worker in self.workers if not worker._process.closing]
+        running = [worker for worker in self.workers if not worker.host.closing]
         for worker in running[count:]:
             worker.close()
         number = len(self.workers)
         for _ in range(len(running), count):
-            while f"{self.name}-{(number := number + 1)}" in self._world.workers:
+            while f"{self.name}-{(number := number + 1)}" in self._world.hosts:
                 pass
             self.workers.append(self._make(f"{self.name}-{number}"))
             self._world.note_fault(self.workers[-1].name, "start")
@@ -50,4 +51,4 @@ class Pool:
 
     def _make(self, name: str | None) -> Worker:
         queue, opts = self._entry["queueName"], self._entry.get("opts", {})
-        return Worker(self._world, self._world.add_worker(name, queue, opts, self._work).name)
+        return Worker(self._world, new_worker(self._world, name, queue, opts, self._work).name)

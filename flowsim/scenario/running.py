@@ -10,7 +10,6 @@ from typing import Any, TypedDict, Unpack
 from flowsim.client.codec import Json
 from flowsim.errors import InputError
 from flowsim.hosts.model.attempt import Processor
-from flowsim.hosts.world import collecting_rarely
 from flowsim.passwords import file_path
 from flowsim.results.result import Result
 from flowsim.scenario.checks import Attached, check_scenario
@@ -18,7 +17,8 @@ from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
 from flowsim.scenario.yaml_reader import lines_of
 from flowsim.simulation.simulation import App, Simulation
-from flowsim.simulation.snapshot import take_record
+from flowsim.simulation.snapshot import result_of
+from flowsim.timing.interrupts import collecting_rarely
 from flowsim.validation import BadValue, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -36,12 +36,13 @@ class Options(TypedDict, total=False):
     # Python functions for the workers of some queues, by queue name.
     processors: Mapping[str, Processor] | None
     app: App | None
+    allow: list[str] | tuple[str, ...]
 
 
 def run(scenario: Source, **options: Unpack[Options]) -> Result:
     """Run a scenario to its end, or to its `until`, and compare it with its `expect`.
 
-    The options are `seed`, `engine`, `bullmq`, `progress`, `processors` and `app`.
+    The options are `seed`, `engine`, `bullmq`, `progress`, `processors`, `app` and `allow`.
     """
     with collecting_rarely():
         valid = read_scenario(scenario, options)
@@ -76,8 +77,7 @@ def finished(simulation: Simulation, scenario: Json) -> Result:
         except AssertionError as error:
             simulation.result()._attached_to(error)
             raise
-        record = take_record(simulation.world)
-    return Result(record, scenario)
+        return result_of(simulation.world, scenario)
 
 
 def load(scenario: Source, **options: Unpack[Options]) -> Simulation:

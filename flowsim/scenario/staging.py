@@ -13,7 +13,6 @@ from flowsim.client.queue import Queue
 from flowsim.errors import BullMQError, InputError
 from flowsim.hosts.model.attempt import Processor
 from flowsim.hosts.world import World
-from flowsim.record import CallRow
 from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.behaviors import Behaviors
 from flowsim.scenario.calls import record_call, target_kind
@@ -25,6 +24,7 @@ from flowsim.simulation.simulation import Simulation
 def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Processor]) -> None:
     """Timers for one instant fire in order: flows, workers, actions, then workers' own."""
     world = simulation.world
+    world.has_user_code |= bool(processors)
     for time, flow in timed_flows(scenario, world.seed):
         world.clock.at(time, partial(_add_flow, world, flow))
     pools = _stage_workers(world, scenario, processors)
@@ -56,15 +56,15 @@ def _add_flow(world: World, flow: Json) -> None:
 
 
 def _note_error(world: World, target: str, call: str, message: str) -> None:
-    world.calls.append(CallRow(world.clock.now, well_formed(target), call, None, message))
+    world.notes.call(well_formed(target), call, error=message)
 
 
 def _stage_workers(
     world: World, scenario: Json, processors: Mapping[str, Processor]
 ) -> dict[str, Pool]:
     behaviors = Behaviors(scenario["behaviors"])
-    if world.app is not None and scenario["behaviors"]:
-        world.app.workers.before_job = partial(behaviors.before_app_job, world)
+    if scenario["behaviors"]:
+        world.inject = partial(behaviors.injection, world)
     pools: dict[int, Pool] = {}
     # Named workers are made first, so that no default name takes theirs.
     for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: not pool_name(w[1])):
@@ -109,12 +109,10 @@ def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) ->
             return pools[action["worker"]].workers
         return [simulation.worker(action["worker"])]
     except InputError as error:  # there is none yet, which is a result and not a bad scenario
-        if "worker" in action and simulation.world.app is not None:  # it was not checked before
+        if "worker" in action and simulation.world.has_application:  # it was not checked before
             raise InputError(f"at {simulation.now} ms, {error}") from None
         target = action.get("workerOf") or action["worker"]
-        simulation.world.calls.append(
-            CallRow(simulation.now, target, action["call"], None, str(error))
-        )
+        simulation.world.notes.call(target, action["call"], error=str(error))
         return []
 
 

@@ -1,9 +1,8 @@
 """The worker as users see it."""
 
 from flowsim.client.options import PositiveCount, PositiveTime
-from flowsim.hosts.process import Process
+from flowsim.hosts.host import Host
 from flowsim.hosts.world import World
-from flowsim.record import SlotsRow
 from flowsim.times import milliseconds
 from flowsim.validation import checked, validate
 
@@ -16,66 +15,64 @@ class Worker:
         self.name = name
 
     def __repr__(self) -> str:
-        return f"<Worker {self.name!r} on {self._process.link.name!r}>"
+        queues = ", ".join(repr(row.queue_key.rpartition(":")[2]) for row in self.host.rows())
+        return f"<Worker {self.name!r} on {queues}>"
 
     @property
-    def _process(self) -> Process:
-        return self._world.workers[self.name]
+    def host(self) -> Host:
+        return self._world.hosts[self.name]
 
     @property
     def concurrency(self) -> int:
-        return self._process.concurrency
+        return self.host.concurrency
 
     @concurrency.setter
     def concurrency(self, concurrency: int) -> None:
-        after, process = validate(PositiveCount, concurrency, "concurrency"), self._process
-        row = SlotsRow(self._world.clock.now, self.name, process.concurrency, after)
-        self._world.connection.recorder.slots.append(row)
-        process.concurrency = after
+        before, after = self.concurrency, validate(PositiveCount, concurrency, "concurrency")
+        self.host.set_concurrency(after)
+        self._world.notes.concurrency(self.name, before, after)
 
     def run(self) -> None:
         """Start a worker that was given `autorun: false`."""
-        self._process.run()
+        self.host.start()
 
     @checked
     def pause(self, doNotWaitActive: bool = False) -> None:
         """Take no more jobs. Active jobs go on."""
-        if not self._process.paused:
+        if not self.host.paused:
             self._world.note_fault(self.name, "pause")
-            self._process.pause(stay_blocked=doNotWaitActive)
+            self.host.pause(stay_blocked=doNotWaitActive)
 
     def resume(self) -> None:
         if self.isPaused():
             self._world.note_fault(self.name, "resume")
-        self._process.run()
+        self.host.start()
 
     def isPaused(self) -> bool:
-        return self._process.paused and not self._process.closing
+        return self.host.paused and not self.host.closing
 
     @checked
     def close(self, force: bool = False) -> None:
         """Stop for good once the active jobs are done or, with `force`, abandon them."""
-        if not self._process.closing:
+        if not self.host.closing:
             self._world.note_fault(self.name, "close")
-            (self._process.crash if force else self._process.close)()
+            (self.host.crash if force else self.host.close)()
 
     def crash(self) -> None:
         """Die at once: nothing is finished, and no lock is released or renewed."""
-        if self._process.alive:
+        if self.host.alive:
             self._world.note_fault(self.name, "crash")
-            self._process.crash()
+            self.host.crash()
 
     def restart(self) -> None:
         """Start afresh with the same options. A worker that is still running crashes first."""
-        if self._process.is_busy or not self._process.closing:
+        if self.host.is_busy or not self.host.closing:
             self.crash()
         self._world.note_fault(self.name, "restart")
-        self._world.replace_worker(self.name).run()
+        self._world.replace_host(self.name).start()
 
     @checked
     def freeze(self, duration: PositiveTime) -> None:
         """Block the worker's event loop: nothing runs and no lock is renewed for this long."""
-        if self._process.alive:
-            until = self._world.clock.now + milliseconds(duration)
-            self._world.note_fault(self.name, "freeze", until)
-            self._process.freeze(until)
+        if self.host.alive:
+            self._world.freeze(self.host, self._world.clock.now + milliseconds(duration))

@@ -1,12 +1,15 @@
 """The step-by-step interface."""
 
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import simpy
 from pydantic import Field
 
 from flowsim.client.connection import DEFAULT_PREFIX, Connection
@@ -20,25 +23,26 @@ from flowsim.client.options import (
     Prefix,
     QueueName,
     QueueOptions,
-    State,
     WorkerOptions,
 )
 from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.errors import InputError
 from flowsim.hosts.model.attempt import Attempt, Processor, processor_work
-from flowsim.hosts.world import World, collecting_rarely
+from flowsim.hosts.model.worker import new_worker
+from flowsim.hosts.world import World
 from flowsim.markup import html_block, html_table, html_text
-from flowsim.record import STATES
+from flowsim.record import APP, STATES, State
 from flowsim.results.result import Result
 from flowsim.simulation.handles import Worker
-from flowsim.simulation.snapshot import take_record
+from flowsim.simulation.snapshot import result_of
 from flowsim.store import open_engine
-from flowsim.store.base import Engine
 from flowsim.times import Time, milliseconds, readable
-from flowsim.timing.chance import Duration
+from flowsim.timing.chance import DEFAULT_SEED, Duration
+from flowsim.timing.interrupts import collecting_rarely
+from flowsim.timing.outside import Allowed
 from flowsim.timing.triggers import Moment
-from flowsim.validation import brief, checked, suggest, validate
+from flowsim.validation import checked, suggest, validate
 
 _MOST_QUEUES_SHOWN = 30
 
@@ -47,17 +51,13 @@ Patience = Annotated[float, Field(gt=0)]
 App = Callable[..., Awaitable[Any]]
 
 
-def _engine_for(app: App, engine: str, bullmq: str | Path | None) -> Engine:
-    from flowsim.store.open_store import OpenStoreEngine
+def _redis_clients(world: World) -> AbstractContextManager[None]:
+    """Importing redis-py takes longer than most runs, and code that uses it has done so."""
+    if "redis" not in sys.modules:
+        return nullcontext()
+    from flowsim.hosts.python.links import links_of, redis_patches
 
-    if not inspect.iscoroutinefunction(app):
-        raise InputError(f"an application is an `async def main()`; got {brief(app)}.")
-    if engine not in ("memory", "fakeredis") or bullmq is not None:
-        raise InputError(
-            "an application runs on fakeredis, with the scripts of its own client. Leave out"
-            " `engine` and `bullmq`."
-        )
-    return OpenStoreEngine()
+    return redis_patches().applied(links_of(world))
 
 
 class Simulation:
@@ -66,42 +66,58 @@ class Simulation:
     Time passes only in the `run` methods. `bullmq` is the path of a Node package to take the
     scripts from, and `latency` is the time of a round trip to Redis. `patience` scales how long
     a run may go on without getting anywhere before it is stopped as endless. `app` is the
-    `main` of an application, as for `run_app`.
+    `main` of an application, as for `run_app`. `allow` lists the real servers, as HOST:PORT, that
+    your code may use.
     """
 
     @checked
     def __init__(
         self,
         *,
-        seed: Seed = 0,
+        seed: Seed | None = None,
         engine: str = "memory",
         bullmq: str | Path | None = None,
-        latency: Time = 0,
+        latency: Time | None = None,
         patience: Patience = 1,
         progress: bool = True,
         app: App | None = None,
+        allow: list[Allowed] | tuple[Allowed, ...] = (),
     ) -> None:
+        if app is not None and (engine not in ("memory", "fakeredis") or bullmq is not None):
+            raise InputError(
+                "an application runs on the memory engine, with the scripts of its own client."
+                " Leave out `engine` and `bullmq`."
+            )
         scripts = installed_scripts() if bullmq is None else node_scripts(Path(bullmq))
-        store = open_engine(engine) if app is None else _engine_for(app, engine, bullmq)
-        connection = Connection(store, scripts, seed)
-        self.world = World(connection, seed, milliseconds(latency), patience, progress)
+        store = open_engine(engine if app is None else "memory")
+        connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed)
+        round_trip = None if latency is None else milliseconds(latency)
+        self.world = World(connection, round_trip, patience, progress, allow)
+        self.world.while_running.append(partial(_redis_clients, self.world))
         self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX, Job)
         if app is not None:
-            from flowsim.hosts.python.application import Application
+            self._host_application(app)
 
-            wanted = inspect.signature(app).parameters.get("simulation")
-            args = [self] if wanted and wanted.default is wanted.empty else []
-            self.world.app = Application(self.world, app, args, patience)
+    def _host_application(self, main: App) -> None:
+        from flowsim.hosts.python.application import Application
+        from flowsim.hosts.python.workers import AppWorkers
+
+        wanted = inspect.signature(main).parameters.get("simulation")
+        if wanted and wanted.default is wanted.empty:
+            main = partial(main, simulation=self)
+        self.world.hosts[APP] = application = Application(AppWorkers(self.world), main)
+        self.world.clock.after(0, application.start)
 
     def __repr__(self) -> str:
-        jobs, workers = len(self.world.connection.recorder.jobs), len(self.world.workers)
+        jobs, workers = len(self.world.recorder.jobs), len(self.world.hosts.keys() - {APP})
         return f"<Simulation at {readable(self.now)}: {jobs:,} jobs, {workers:,} workers>"
 
     def _repr_html_(self) -> str:
-        workers = Counter(w.link for w in self.world.workers.values() if not w.closing)
-        queues = list(self.world.connection.queues.values())[:_MOST_QUEUES_SHOWN]
-        states = [state for state in STATES if any(q.trace.counts[state] for q in queues)]
-        rows = [[q.name, workers[q], *(q.trace.counts[state] for state in states)] for q in queues]
+        rows_of_workers = (row for host in self.world.hosts.values() for row in host.rows())
+        workers = Counter(row.queue_key for row in rows_of_workers if row.stopped_at is None)
+        queues = list(self.world.recorder.queues.values())[:_MOST_QUEUES_SHOWN]
+        states = [state for state in STATES if any(q.counts[state] for q in queues)]
+        rows = [[q.name, workers[q.qualified_name], *(q.counts[s] for s in states)] for q in queues]
         title = html_text("p", repr(self).strip("<>"))
         return html_block(title, html_table(["queue", "workers", *states], rows))
 
@@ -119,6 +135,12 @@ class Simulation:
     def now(self) -> int:
         """Virtual milliseconds since the start."""
         return self.world.clock.now
+
+    @property
+    def env(self) -> simpy.Environment:
+        """SimPy's environment, for your own processes and resources. It counts milliseconds."""
+        self.world.has_user_code = True
+        return self.world.clock.env
 
     # Setting up and looking
 
@@ -147,15 +169,16 @@ class Simulation:
         work = Attempt.complete if processor is None else processor_work(processor)
         if duration:
             work = partial(Attempt.after, duration=duration, then=work)
-        process = self.world.add_worker(name, queue, valid_opts, work)
+        self.world.has_user_code |= processor is not None
+        worker = new_worker(self.world, name, queue, valid_opts, work)
         if valid_opts.get("autorun", True):
-            process.run()
-        return Worker(self.world, process.name)
+            worker.start()
+        return Worker(self.world, worker.name)
 
     @checked
     def worker(self, name: str) -> Worker:
-        if name not in self.world.workers:
-            raise InputError(f"no worker is named {name!r}. {suggest(name, self.world.workers)}")
+        if name not in self.world.hosts:
+            raise InputError(f"no worker is named {name!r}. {suggest(name, self.world.hosts)}")
         return Worker(self.world, name)
 
     @checked
@@ -163,7 +186,7 @@ class Simulation:
         self, name: QueueName, opts: QueueOptions | None = None, *, prefix: Prefix = DEFAULT_PREFIX
     ) -> Queue[Job]:
         """BullMQ's Queue. As there, its `defaultJobOptions` do not reach the jobs of a flow."""
-        link = self.world.connection.link(name, prefix)
+        link = self.world.connection.link(name, (opts or {}).get("prefix", prefix))
         return Queue(link, Job, (opts or {}).get("defaultJobOptions"))
 
     @checked
@@ -177,7 +200,7 @@ class Simulation:
     def result(self) -> Result:
         """What has happened so far."""
         with collecting_rarely():
-            return Result(take_record(self.world))
+            return result_of(self.world)
 
     @checked
     def worker_of(self, job: str, queue: str | None = None) -> Worker:
@@ -195,9 +218,26 @@ class Simulation:
         self.world.cut_network(milliseconds(duration))
 
     @checked
+    def evict(self, job: str, queue: QueueName | None = None) -> None:
+        """Delete a job behind BullMQ's back, as Redis does when it runs out of memory."""
+        trace = self.world.find_job(job, queue)
+        link = self.world.connection.link(trace.queue.name, trace.queue.prefix)
+        if trace.state in ("waiting", "active"):
+            link.command("LREM", "wait" if trace.state == "waiting" else "active", 0, trace.id)
+        elif trace.state is not None:
+            link.command("ZREM", trace.state, trace.id)
+        link.command("DEL", trace.id)
+        self.world.recorder.absorb(self.now, "eviction")
+
+    @checked
     def at(self, time: Time, action: Callable[[], object]) -> None:
         """Call `action()` at this time, counted from the start."""
-        self.world.clock.at(self._not_past(time), action)
+        self.world.clock.at(self._not_past(time), self._users(action))
+
+    @checked
+    def every(self, period: PositiveTime, action: Callable[[], object]) -> None:
+        """Call `action()` after each period. This alone does not keep the run going."""
+        self.world.clock.every(milliseconds(period), self._users(action, is_counted=False))
 
     @checked
     def when(
@@ -215,8 +255,12 @@ class Simulation:
 
         `job` and `parent` are globs for an id or a name.
         """
-        delay = milliseconds(after)
-        self.world.triggers.add(lambda _: action(), becomes, job, parent, queue, nth, delay)
+        call, delay = self._users(action), milliseconds(after)
+        self.world.triggers.add(lambda _: call(), becomes, job, parent, queue, nth, delay)
+
+    def _users(self, action: Callable[[], object], is_counted: bool = True) -> Callable[[], None]:
+        self.world.has_user_code = True
+        return partial(self.world.as_user_code, action, is_counted)
 
     def _not_past(self, time: Time) -> int:
         if (when := milliseconds(time)) < self.now:
@@ -250,7 +294,7 @@ class Simulation:
 
         Raises AssertionError if the run ends first.
         """
-        world, recorder = self.world, self.world.connection.recorder
+        world, recorder = self.world, self.world.recorder
         seen = len(recorder.transitions)
 
         def fits(index: int) -> bool:
@@ -262,7 +306,8 @@ class Simulation:
             new, seen = recorder.transitions[seen:], len(recorder.transitions)
             return any(row[3] == state and fits(row[1]) for row in new)
 
-        if any(trace.state == state and fits(trace.index) for trace in recorder.jobs):
+        named = recorder.selector.select(job, lambda trace: fits(trace.index))
+        if any(trace.state == state for trace in named):
             return
         if not world.advance(done=reached):
             last_state = world.find_job(job, queue).state

@@ -2,40 +2,51 @@
 
 from functools import lru_cache
 
-from flowsim.client.codec import from_lua_json, lengthen, to_json
+from flowsim.client.codec import Json, from_lua_json, lengthen, to_json
 from flowsim.client.connection import Connection
 from flowsim.client.javascript import well_formed_json
-from flowsim.hosts.process import Process
 from flowsim.hosts.world import World
-from flowsim.record import ENDED, JobRow, Outcome, Record, WorkerRow
+from flowsim.record import ENDED, JobRow, Outcome, Record
+from flowsim.results.result import Result
+from flowsim.store.base import to_text
 from flowsim.times import readable
 
 _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
-_WORKER_OPTIONS = (
-    *("lockDuration", "lockRenewTime", "skipLockRenewal", "limiter", "maxStartedAttempts"),
-    *("maxStalledCount", "stalledInterval", "skipStalledCheck", "removeOnComplete", "removeOnFail"),
-)
+# Older versions of BullMQ spell out the name of the first.
+_STORED_FIELDS = ("atm", "attemptsMade", "failedReason", "returnvalue", "defa")
 
 
 @lru_cache(maxsize=256)
 def _job_options(stored: str) -> str:
-    options = lengthen(from_lua_json(stored))
+    options = lengthen(from_lua_json(to_text(stored)))
     return to_json({name: options[name] for name in options if name not in ("jobId", "parent")})
 
 
-def take_record(world: World) -> Record:
+def result_of(world: World, scenario: Json | None = None) -> Result:
+    result = Result(_record(world), scenario)
+    if world.notes.returned is not None:
+        result.returned = world.notes.returned
+    return result
+
+
+def _record(world: World) -> Record:
     connection = world.connection
-    recorder = connection.recorder
+    recorder, notes = world.recorder, world.notes
+    hosts = [*world.replaced_hosts, *world.hosts.values()]
+    workers = [row for host in hosts for row in host.rows()]
+    is_endless = world.guard.verdict is not None and world.guard.polled_in_vain is None
     jobs = _job_rows(connection)
-    logs = recorder.transitions, recorder.events, world.calls, world.errors
+    logs = recorder.transitions, recorder.events, notes.calls, notes.errors
     end_time = max((log[-1][0] for log in logs if log), default=0)
 
     outcome: Outcome
     stop_reason = None
-    if world.guard.verdict:
+    if is_endless:
         outcome, end_time = "unfinished", world.clock.now
-        stop_reason = f"It would never end: {world.guard.verdict}. If it would, raise `patience`."
-    elif world.clock.pending:
+        stop_reason = (
+            f"It seemed endless: {world.guard.verdict}. If it would end, raise `patience`."
+        )
+    elif world.clock.pending and world.guard.polled_in_vain is None:
         outcome, end_time = "unfinished", world.clock.now
         stop_reason = f"It was stopped at {readable(end_time)}, with more to happen."
     elif any(job.state not in ENDED for job in jobs):
@@ -44,46 +55,37 @@ def take_record(world: World) -> Record:
         outcome = "failed"
     else:
         outcome = "completed"
-    if world.app is not None and outcome != "unfinished":
-        stop_reason = world.app.waiting_in_vain
+    if outcome != "unfinished":
+        stop_reason = " ".join(filter(None, (host.unfinished_business() for host in hosts))) or None
     return Record(
         seed=world.seed,
-        scripts=connection.scripts.origin,
+        scripts=world.scripts_origin,
         outcome=outcome,
         stop_reason=stop_reason,
-        endless=world.guard.verdict is not None,
+        endless=is_endless,
         end_time=end_time,
         jobs=jobs,
         transitions=list(recorder.transitions),
         events=list(recorder.events),
-        calls=list(world.calls),
-        errors=list(world.errors),
-        faults=list(world.faults),
-        workers=list(map(_worker_row, [*world.replaced_workers, *world.workers.values()])),
+        calls=list(notes.calls),
+        errors=list(notes.errors),
+        faults=list(notes.faults),
+        workers=workers,
         drops=list(recorder.drops),
         holds=list(recorder.holds),
-        blocks=list(recorder.blocks),
+        blocks=list(notes.blocks),
         delays=list(recorder.delays),
         removals=list(recorder.removals),
         pending=_pending(connection),
-        socket_timeouts={} if world.app is None else dict(world.app.socket_timeouts),
+        socket_timeouts=dict(notes.socket_timeouts),
+        outside=list(notes.outside),
+        reuses=list(recorder.reuses),
         orphans_keys=_orphans_keys(connection),
-        slots=list(recorder.slots),
-        refusals=list(recorder.refusals),
-        signals=list(recorder.signals),
-        queue_defaults=dict(recorder.queue_defaults),
+        slots=list(notes.slots),
+        refusals=list(notes.refusals),
+        signals=list(notes.signals),
+        queue_defaults=dict(notes.queue_defaults),
     )
-
-
-def _worker_row(worker: Process) -> WorkerRow:
-    facts = worker.name, worker.link.qualified_name, worker.concurrency
-    options = {name: worker.opts[name] for name in _WORKER_OPTIONS if name in worker.opts}
-    row = WorkerRow(*facts, worker.started_at, worker.stopped_at, "running", to_json(options))
-    if worker.closing:
-        return row._replace(status="crashed" if worker.has_crashed else "closed")
-    if worker.paused or not worker.started:
-        return row._replace(status="paused" if worker.paused else "not started")
-    return row
 
 
 def _pending(connection: Connection) -> dict[int, list[int]]:
@@ -115,14 +117,15 @@ def _job_rows(connection: Connection) -> list[JobRow]:
         for job in traces
         if job.state != "removed" and (job.state != "completed" or job.starts > 1 or job.children)
     ]
-    asked = (("HMGET", job.key, "atm", "failedReason", "returnvalue", "defa") for job in unknown)
+    asked = (("HMGET", job.key, *_STORED_FIELDS) for job in unknown)
     stored = dict(zip(unknown, connection.engine.commands(asked), strict=True))
     rows = []
     for job in traces:
         if job in stored:
-            attempts, reason, value, deferred = stored[job]
+            attempts, older_attempts, reason, value, deferred = stored[job]
+            attempts = attempts or older_attempts
         else:
-            attempts, deferred = job.attempts_made, None
+            attempts, deferred = job.attempts_made if job.state == "removed" else 1, None
             reason, value = (job.payload, None) if job.finish == "failed" else (None, job.payload)
         value = value and well_formed_json(value)
         queue, parent = job.queue, job.parent and job.parent.index

@@ -1,17 +1,17 @@
--- The part of Redis's cmsgpack library that BullMQ's scripts use: unpack.
-local byte, sub = string.byte, string.sub
+-- Redis's cmsgpack library: pack and unpack.
+local byte, char, floor, sub = string.byte, string.char, math.floor, string.sub
 
+-- Eight bytes are read as two halves, so that the result is rounded only once.
 local function unsigned(data, at, size)
+  if size == 8 then return unsigned(data, at, 4) * 2 ^ 32 + unsigned(data, at + 4, 4) end
   local value = 0
   for index = at, at + size - 1 do value = value * 256 + byte(data, index) end
   return value
 end
 
 local function signed(data, at, size)
-  if byte(data, at) < 128 then return unsigned(data, at, size) end
-  local complement = 0
-  for index = at, at + size - 1 do complement = complement * 256 + 255 - byte(data, index) end
-  return -complement - 1
+  if size == 8 then return signed(data, at, 4) * 2 ^ 32 + unsigned(data, at + 4, 4) end
+  return unsigned(data, at, size) - (byte(data, at) < 128 and 0 or 256 ^ size)
 end
 
 local function float(data, at, size, exponent_bits)
@@ -75,4 +75,72 @@ function read(data, at)
   error("Bad data format in input.")
 end
 
-return { unpack = function(data) return (read(data, 1)) end }
+local function unpack_from(data, at)
+  if at > #data then return end
+  local value, after = read(data, at)
+  return value, unpack_from(data, after)
+end
+
+-- A negative number comes out in two's complement.
+local function bytes(number, size)
+  return size == 0 and "" or bytes(floor(number / 256), size - 1) .. char(number % 256)
+end
+
+-- `tag` is that of the form with the first size, and each larger size has the next tag.
+local function sized(number, tag, first, last)
+  for index = first, last do
+    local limit = 256 ^ SIZES[index]
+    if index == last or (number >= 0 and number < limit) or (number < 0 and -number <= limit / 2) then
+      return char(tag + index - first) .. bytes(number, SIZES[index])
+    end
+  end
+end
+
+local function pack_float(number)
+  if number ~= number then return "\202\255\192\0\0" end
+  local sign, size = number < 0 and 1 or 0, math.abs(number)
+  if size == math.huge then return "\202" .. bytes((sign * 256 + 255) * 2 ^ 23, 4) end
+  local fraction, exponent = math.frexp(size)
+  if fraction * 2 ^ 24 % 1 == 0 and exponent > -126 and exponent <= 128 then
+    return "\202" .. bytes((sign * 256 + exponent + 125 + fraction * 2) * 2 ^ 23, 4)
+  end
+  local tiny = size * 2 ^ 149
+  if tiny < 2 ^ 23 and tiny % 1 == 0 then return "\202" .. bytes(sign * 2 ^ 31 + tiny, 4) end
+  local mantissa = exponent > -1022 and (fraction * 2 - 1) * 2 ^ 52 or math.ldexp(size, 1074)
+  local head = (sign * 2048 + math.max(exponent + 1022, 0)) * 16 + floor(mantissa / 2 ^ 48)
+  return "\203" .. bytes(head, 2) .. bytes(mantissa % 2 ^ 48, 6)
+end
+
+local function pack(value)
+  local kind = type(value)
+  if kind == "string" then
+    return (#value < 32 and char(0xa0 + #value) or sized(#value, 0xd9, 0, 2)) .. value
+  elseif kind == "boolean" then
+    return value and "\195" or "\194"
+  elseif kind == "number" then
+    if value % 1 ~= 0 or value >= 2 ^ 63 or value < -2 ^ 63 then return pack_float(value) end
+    if value >= -32 and value < 128 then return char(value % 256) end
+    return sized(value, value < 0 and 0xd0 or 0xcc, 0, 3)
+  elseif kind ~= "table" then
+    return "\192"
+  end
+  local parts, count, is_array = {}, 0, true
+  for _ in pairs(value) do
+    count = count + 1
+    is_array = is_array and value[count] ~= nil
+  end
+  if is_array then
+    for index = 1, count do parts[index] = pack(value[index]) end
+  else
+    for key, item in pairs(value) do parts[#parts + 1] = pack(key) .. pack(item) end
+    table.sort(parts) -- the order of pairs() differs from process to process
+  end
+  local short, long = is_array and 0x90 or 0x80, is_array and 0xdc or 0xde
+  return (count < 16 and char(short + count) or sized(count, long, 1, 2)) .. table.concat(parts)
+end
+
+local function pack_all(value, ...)
+  return pack(value) .. (select("#", ...) > 0 and pack_all(...) or "")
+end
+
+return { pack = pack_all, unpack = function(data) return unpack_from(data, 1) end }

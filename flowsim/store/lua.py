@@ -1,137 +1,193 @@
 """Lua interpreters, shared by all runs so that each script is compiled once."""
 
-import re
+import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache, reduce
+from hashlib import sha1
 from importlib import import_module
 from importlib.resources import files
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any, Final
 
 import orjson
 
-from flowsim.store.base import Argument, KeyPattern, RedisError, Reply, Script, ScriptCall
+from flowsim.store.base import KeyPattern, RedisError, Reply, Script, Status, to_raw, to_text
+from flowsim.store.keyspace import UnsupportedError
 
 # Redis embeds Lua 5.1. LuaJIT is the same language and faster, but its stack is smaller.
-REFERENCE = "lua51"
-FASTEST = "luajit21" if find_spec("lupa.luajit21") else REFERENCE
+REFERENCE: Final = "lua51"
+FASTEST: Final = "luajit21" if find_spec("lupa.luajit21") else REFERENCE
 
-_MOST_VALUES_ON_THE_STACK = 1000
-_PLAIN = frozenset([str, int])
-
-# Comments and function definitions. Making those afresh is a tenth of a script's time.
-_DEFINITIONS = re.compile(
-    r"""(?: --\[\[ .*? \]\] | --[^\n]*\n | \s | local\ rcall\ =\ redis\.call;?\n
-          | local\ (?:function\ |\w+\ =\ function\b) .*? \nend\n )*+""",
-    re.DOTALL | re.VERBOSE,
-)
+_MOST_VALUES_ON_THE_STACK: Final = 1000
+_MOST_COMPILED_SCRIPTS: Final = 2000
 
 
 def lua_source(name: str) -> str:
-    return files(__package__).joinpath(name).read_text("utf-8")
+    return files("flowsim.store").joinpath(name).read_text("utf-8")
 
 
-# A command, and what it is like: it replies with a `value`, a `short list`, a `list` or `any` of
-# those, or it is an XADD that takes only an `entry`'s first three values.
-Binding = tuple[Callable[..., Any], Literal["value", "short list", "list", "any", "entry"]]
+def digest(raw: str) -> str:
+    """The name by which Redis knows a script."""
+    return sha1(raw.encode("latin-1"), usedforsecurity=False).hexdigest()
 
 
-class Exchange:
-    """What the scripts over one store share on the Python side."""
+def _int32(number: float) -> int:
+    return (int(number) + 2**31) % 2**32 - 2**31
 
-    def __init__(self, find_command: Callable[[str], Binding]) -> None:
-        """It must give a new object each time: lupa may mix up one that it is given twice."""
-        self.find_command = find_command
-        self.spares_repeats = False
-        # If a store has HOLD, it is used for an HGETALL whose reply a script only passes on,
-        # and leaves a copy here.
-        self.held_hashes: list[dict[str, str]] | None = None
-        self.libraries: dict[Interpreter, Any] = {}  # each interpreter's `redis` table
-        self.last_library: Any = None  # None if something else may have written since
+
+def _bit_library() -> dict[str, Callable[..., object]]:
+    def combining(operation: Callable[[int, int], int]) -> Callable[..., int]:
+        return lambda *numbers: reduce(operation, [_int32(float(each)) for each in numbers])
+
+    return {
+        "band": combining(operator.and_),
+        "bor": combining(operator.or_),
+        "bxor": combining(operator.xor),
+        "tobit": combining(operator.or_),
+        "bnot": lambda number: ~_int32(number),
+        "lshift": lambda number, by: _int32(_int32(number) << by % 32),
+        "rshift": lambda number, by: _int32(_int32(number) % 2**32 >> by % 32),
+        "arshift": lambda number, by: _int32(number) >> by % 32,
+        "tohex": lambda number, digits=8: f"{_int32(number) % 2**32:08x}"[-digits:],
+    }
 
 
 class Interpreter:
     def __init__(self, dialect: str) -> None:
         lupa = import_module(f"lupa.{dialect}")
-        self._error = lupa.LuaError
-        self._lua = lupa.LuaRuntime(
-            encoding="utf8",
+        lua = lupa.LuaRuntime(
+            encoding="latin1",
             register_eval=False,
             register_builtins=False,
             unpack_returned_tuples=True,
         )
-        msgpack = self._lua.execute(lua_source("cmsgpack.lua"))
-        self._runtime = self._lua.execute(lua_source("runtime.lua"), self._decode_json, msgpack)
-        self._compile = cache(self._compiled)
+        self._is_table: Callable[[object], bool] = lambda value: lupa.lua_type(value) == "table"
+        self.table: Callable[..., Any] = lua.table
+        self.table_from: Callable[[Any], Any] = lua.table_from
+        self._null = lua.eval("newproxy()")
+        cjson = lua.execute(lua_source("cjson.lua"), self._decode_json, self._null)
+        cmsgpack, bit = lua.execute(lua_source("cmsgpack.lua")), lua.table_from(_bit_library())
+        self.runtime = lua.execute(lua_source("runtime.lua"), cjson, cmsgpack, bit, digest)
+        self._export: Callable[[Any], Any] = self.runtime.export
+        self.compile = lru_cache(_MOST_COMPILED_SCRIPTS)(self._compile)
 
-    def prepare(self, script: Script, keys: Sequence[KeyPattern], exchange: Exchange) -> ScriptCall:
-        if self not in exchange.libraries:
-            exchange.libraries[self] = self._library(exchange)
-        library, held = exchange.libraries[self], exchange.held_hashes
-        parts = [key if type(key) is str else self._lua.table(*key) for key in keys]
-        forwards_hash = script.forwards_hash and held is not None
-        enter = self._runtime.prepare(self._compile(script), library, forwards_hash, *parts)
-        forget_answers = library.forget
+    def to_lua(self, reply: Reply) -> Any:
+        """A command's reply, as Redis gives it to a script."""
+        if isinstance(reply, list):
+            return self.table_from([self.to_lua(item) for item in reply])
+        if isinstance(reply, RedisError | Status):
+            return self.table_from({"ok" if isinstance(reply, Status) else "err": str(reply)})
+        return False if reply is None else reply
 
-        def call(subject_and_args: Sequence[Argument]) -> Reply:
-            if exchange.last_library is not library:
-                exchange.last_library = library
-                forget_answers()
-            try:
-                reply = enter(*subject_and_args)
-            except self._error as error:
-                raise RedisError(f"ERR {str(error).splitlines()[0]}") from None
-            if held:
-                return [held.pop(), *reply[2:]]
-            if type(reply) is tuple:
-                return [item if type(item) in _PLAIN else self._reply(item) for item in reply[1:]]
-            return reply if type(reply) in _PLAIN else self._reply(reply)
-
-        return call
-
-    def _library(self, exchange: Exchange) -> Any:
-        find = exchange.find_command
-
-        def find_command(name: str) -> tuple[Any, str]:
-            command, kind = find(name.upper())
-            if kind == "any":
-                return lambda *args: self._to_lua(command(*args)), kind
-            return self._spreading(command) if kind == "list" else command, kind
-
-        def error_reply(error: BaseException) -> str:
-            if not isinstance(error, RedisError):
-                raise error
-            return str(error)
-
-        return self._runtime.library(find_command, error_reply, exchange.spares_repeats)
-
-    def _compiled(self, script: Script) -> Any:
-        rest = _DEFINITIONS.sub("", script.source, count=1)
-        return self._runtime.compile(script.name, script.source.removesuffix(rest), rest)
-
-    def _spreading(self, command: Callable[..., list[Any]]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            items = command(*args)
-            return tuple(items) if len(items) < _MOST_VALUES_ON_THE_STACK else self._to_lua(items)
-
-        return call
-
-    def _decode_json(self, text: str) -> Any:
-        return self._to_lua(orjson.loads(text))
-
-    def _to_lua(self, value: Any) -> Any:
-        if isinstance(value, dict | list):
-            return self._lua.table_from(value, recursive=True)
-        return value
-
-    def _reply(self, value: Any) -> Reply:
-        """Convert a script's return value as Redis does."""
-        if value is None or value is False:
+    def from_lua(self, exported: Any, as_text: bool) -> Reply:
+        """A script's return value, as Redis gives it to a client."""
+        if type(exported) is str:
+            return to_text(exported) if as_text else exported
+        if type(exported) is int:
+            return exported
+        if type(exported) is not tuple:
+            if isinstance(exported, float) or exported is True:
+                return int(exported) if abs(exported) < 2**63 else -(2**63)
+            if exported and self._is_table(exported):
+                return self.from_lua(self._export(exported), as_text)
             return None
-        if isinstance(value, int | float):
-            return int(value)
-        items = (value[index] for index in range(1, len(value) + 1))
-        return [item if type(item) in _PLAIN else self._reply(item) for item in items]
+        kind = exported[0]
+        if kind == "items":
+            return [self.from_lua(item, as_text) for item in exported[1:]]
+        if kind == "table":
+            return [self.from_lua(exported[1][at + 1], as_text) for at in range(exported[2])]
+        text = to_text(exported[1]) if as_text else exported[1]
+        if kind == "strings":
+            return text.split("\0")
+        return Status(text) if kind == "status" else RedisError(text)
+
+    def _compile(self, name: str, raw_source: str) -> Any:
+        if raw_source.startswith("#!lua"):
+            raw_source = f"--{raw_source}"
+        compiled = self.runtime.compile(name, raw_source.encode("latin-1"))
+        if type(compiled) is tuple:
+            raise RedisError(f"ERR Error compiling script (new function): {compiled[1]}")
+        return compiled
+
+    def _decode_json(self, raw: object) -> Any:
+        def convert(value: Any) -> Any:
+            if isinstance(value, dict):
+                return self.table_from({to_raw(key): convert(value[key]) for key in value})
+            if isinstance(value, list):
+                return self.table_from([convert(item) for item in value])
+            if value is None:
+                return self._null
+            return to_raw(value) if isinstance(value, str) else value
+
+        try:
+            return convert(orjson.loads(str(raw).encode("latin-1")))
+        except orjson.JSONDecodeError as error:
+            raise RedisError(f"ERR Expected value but found invalid token: {error}") from None
 
 
-interpreter = cache(Interpreter)
+interpreter: Final = cache(Interpreter)
+
+# Gives the function of a command and the kind of its reply, or None if it has no quick form.
+FindCommand = Callable[[str], tuple[Callable[..., Any], str] | None]
+
+
+class Library:
+    """What the scripts of one store share in one interpreter."""
+
+    def __init__(
+        self,
+        dialect: str,
+        find_command: FindCommand,
+        run_slowly: Callable[[list[str]], Reply],
+        may_cache: bool,
+    ) -> None:
+        self.lua = lua = interpreter(dialect)
+        self._loaded: dict[Script, Callable[[Any, Any], Any]] = {}
+
+        # lupa may mix up an object that it is given twice, so these and the commands are new.
+        def bind(name: str) -> tuple[Any, str]:
+            command, kind = find_command(name) or (None, "")
+            if command is None or kind in ("value", "status"):
+                return command, kind
+
+            def shaped(*args: str) -> Any:
+                reply = command(*args)
+                if kind != "nested" and len(reply) < _MOST_VALUES_ON_THE_STACK:
+                    return tuple(reply)
+                return lua.to_lua(reply)
+
+            return shaped, kind
+
+        def recover(problem: object, *words: str) -> Any:
+            """`problem` is what the quick form of the command raised, if it has one."""
+            if not problem or isinstance(problem, UnsupportedError | TypeError):
+                try:
+                    return lua.to_lua(run_slowly(list(words)))
+                except RedisError as error:
+                    problem = error
+            if isinstance(problem, str):
+                problem = RedisError(f"ERR {problem}")
+            if isinstance(problem, BaseException) and not isinstance(problem, RedisError):
+                raise problem
+            return lua.to_lua(problem)
+
+        self._library = lua.runtime.library(bind, recover, may_cache)
+        self.clear_cache: Callable[[], None] = self._library.clear_cache
+
+    def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> Callable[..., Any]:
+        """A function of the job id and the arguments. Pass what it returns to `from_lua`."""
+        patterns = [
+            to_raw(key) if isinstance(key, str) else self.lua.table(*map(to_raw, key))
+            for key in keys
+        ]
+        compiled = self.lua.compile(script.name, to_raw(script.source))
+        call: Callable[..., Any] = self._library.prepare(compiled, *patterns)
+        return call
+
+    def run(self, script: Script, keys: list[str], args: list[str]) -> Reply:
+        """For a script whose source, keys, arguments and reply are raw."""
+        lua = self.lua
+        if (call := self._loaded.get(script)) is None:
+            call = self._library.load(lua.compile(script.name, script.source))
+            self._loaded[script] = call
+        return lua.from_lua(call(lua.table_from(keys), lua.table_from(args)), False)

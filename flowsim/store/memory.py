@@ -1,73 +1,125 @@
 """The default engine: scripts run in this process, over a keyspace written in Python."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any, get_origin
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
 from flowsim.store import lua
-from flowsim.store.base import Command, KeyPattern, RedisError, Reply, Script, ScriptCall
-from flowsim.store.keyspace import Keyspace
+from flowsim.store.base import (
+    Argument,
+    Command,
+    KeyPattern,
+    RedisError,
+    Reply,
+    Script,
+    ScriptCall,
+    to_raw,
+    to_text,
+)
+from flowsim.store.commands import COMMANDS
+from flowsim.store.keyspace import Keyspace, UnsupportedError
 from flowsim.store.meter import Meter
 
-COMMANDS = [name for name in vars(Keyspace) if name.isupper()]
-_FREQUENT_READS = frozenset(["HGET", "HGETALL", "HEXISTS", "ZRANGE"])
-_LISTS: dict[Any, str] = {list: "list", tuple: "short list"}
-_KINDS: dict[str, Any] = {
-    name: _LISTS.get(get_origin(getattr(Keyspace, name).__annotations__["return"]), "value")
-    for name in COMMANDS
-} | {"XADD": "entry", "HOLD": "value"}
+if TYPE_CHECKING:
+    from flowsim.store.fallback import Fallback
+
+_FREQUENT_READS = frozenset(["EXISTS", "HEXISTS", "HGET", "HGETALL", "HMGET", "PTTL", "ZRANGE"])
 
 
-def _find_command(keyspace: Keyspace, meter: Meter | None, name: str) -> lua.Binding:
-    if name not in _KINDS:
-        raise RedisError(f"ERR unknown command '{name}'")
-    command = keyspace.hold_hash if name == "HOLD" else getattr(keyspace, name)
-    if meter is None:
-        return command, _KINDS[name]
+class Commands:
+    """Runs any command on a keyspace. Lua refers to this, so it refers to no client."""
 
-    def metered(*args: Any) -> Any:
-        meter.hear(name, args)
-        return command(*args)
+    def __init__(self, keyspace: Keyspace) -> None:
+        self.keyspace = keyspace
+        self.meter: Meter | None = None
+        self.publish: Callable[[str, str], int] = lambda channel, message: 0
 
-    return metered, _KINDS[name]
+    @cached_property
+    def fallback(self) -> "Fallback":
+        from flowsim.store.fallback import Fallback  # importing fakeredis outlasts most runs
+
+        return Fallback(self.keyspace)
+
+    def run(
+        self, words: Sequence[str], protocol: int = 2, reshape: Callable[..., Reply] | None = None
+    ) -> Reply:
+        """`words` are raw, with the name in capitals. `reshape` sees replies that are RESP2's."""
+        if words[0] == "PUBLISH" and len(words) == 3:
+            return self.publish(words[1], words[2])
+        if (spec := COMMANDS.get(words[0])) is not None:
+            try:
+                reply = spec.function(self.keyspace, *words[1:])
+            except (UnsupportedError, TypeError):  # a TypeError is about the number of arguments
+                pass
+            else:
+                return reply if reshape is None else reshape(words, reply)
+        return self.fallback.run(words, protocol)
+
+    def find(self, name: str) -> tuple[Callable[..., Any], str] | None:
+        if (spec := COMMANDS.get(name)) is None:
+            return None
+        command = MethodType(spec.function, self.keyspace)
+        if self.meter is None:
+            return command, spec.reply
+        return partial(self.meter.run, name, command), spec.reply
+
+
+def _as_text(reply: Reply) -> Reply:
+    if type(reply) is list:
+        return [_as_text(item) for item in reply]
+    return to_text(reply) if type(reply) is str else reply
 
 
 class MemoryEngine:
     def __init__(self, dialect: str = lua.FASTEST) -> None:
-        self._keyspace = Keyspace()
+        self.keyspace = Keyspace()
+        self.log = self.keyspace.log
+        self.raw = Commands(self.keyspace)
         self._dialect = dialect
-        self._meter: Meter | None = None
-        self._exchange = lua.Exchange(partial(_find_command, self._keyspace, None))
-        self._exchange.spares_repeats = True
-        self._exchange.held_hashes = self._keyspace.held_hashes
-        self.writes = self._keyspace.writes
+        self._libraries: dict[str, lua.Library] = {}
+        # The library whose read cache is still right, if any.
+        self._last_library: lua.Library | None = None
 
     def start_meter(self) -> Meter:
         """Call this before any script is prepared."""
-        self._meter = Meter(self._keyspace)
-        self._exchange.find_command = partial(_find_command, self._keyspace, self._meter)
-        self._exchange.spares_repeats = False
-        return self._meter
+        self.raw.meter = Meter(self.keyspace)
+        return self.raw.meter
 
     def set_time(self, epoch_ms: int) -> None:
-        for key in self._keyspace.set_time(epoch_ms):
-            self._note_change(key)
-
-    def watch(self, keys: Iterable[str]) -> None:
-        self._keyspace.watched.update(keys)
+        for key in self.keyspace.set_time(epoch_ms):
+            self.note_outside_write(key)
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
-        dialect = lua.REFERENCE if script.recursive else self._dialect
-        return lua.interpreter(dialect).prepare(script, keys, self._exchange)
+        library = self._library(script)
+        enter, interpreter = library.prepare(script, keys), library.lua
+
+        def call(id_and_args: Sequence[Argument]) -> Reply:
+            if self._last_library is not library:
+                self._last_library = library
+                library.clear_cache()
+            args = [a.encode() if type(a) is str and not a.isascii() else a for a in id_and_args]
+            reply = interpreter.from_lua(enter(*args), True)
+            if isinstance(reply, RedisError):
+                raise reply
+            return reply
+
+        return call
+
+    def evaluate(self, script: Script, keys: list[str], args: list[str]) -> Reply:
+        """Run a script as a client sent it. All is raw, and an error is returned."""
+        self._last_library = None  # its database may be another
+        return self._library(script).run(script, keys, args)
+
+    def compile(self, script: Script) -> None:
+        self._library(script).lua.compile(script.name, script.source)
 
     def command(self, *command: str | int) -> Reply:
-        if command[0] not in _FREQUENT_READS:
-            self._note_change(str(command[1]))
-        reply = getattr(self._keyspace, str(command[0]))(*command[1:])
-        if type(reply) is list or type(reply) is tuple:
-            return [None if item is False else item for item in reply]
-        return None if reply is False else reply
+        words = [to_raw(word) if isinstance(word, str) else str(word) for word in command]
+        if words[0] not in _FREQUENT_READS:
+            self.note_outside_write(words[1])
+        return _as_text(self.raw.run(words))
 
     def commands(self, batch: Iterable[Command]) -> list[Reply]:
         return [self.command(*command) for command in batch]
@@ -75,12 +127,18 @@ class MemoryEngine:
     def close(self) -> None:
         """There is nothing outside the process to release."""
 
-    def _note_change(self, key: str) -> None:
-        """For one that no script made."""
-        self._exchange.last_library = None
-        if self._meter is not None:
-            self._meter.changed[key] = None
+    def note_outside_write(self, key: str) -> None:
+        """Invalidates the read cache after a write from outside a script."""
+        self._last_library = None
+        if self.raw.meter is not None:
+            self.raw.meter.changed[key] = None
+
+    def _library(self, script: Script) -> lua.Library:
+        dialect, raw = lua.REFERENCE if script.recursive else self._dialect, self.raw
+        if dialect not in self._libraries:
+            self._libraries[dialect] = lua.Library(dialect, raw.find, raw.run, raw.meter is None)
+        return self._libraries[dialect]
 
     # The shared interpreter refers to the keyspace until its own collector next runs. This is no
     # method, since a Ctrl-C that arrives in a finalizer's Python code is lost.
-    __del__ = property(attrgetter("_keyspace.data.clear"))
+    __del__ = property(attrgetter("keyspace.data.clear"))

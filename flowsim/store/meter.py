@@ -1,12 +1,13 @@
 """Counts what a real Redis would do and hold for a keyspace's commands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import indexOf
 from typing import Any
 
-from flowsim.store.keyspace import Keyspace, Stream
-from flowsim.store.lists import RedisList, span
-from flowsim.store.sorted_sets import SortedSet
+from flowsim.store.commands.lists import RedisList
+from flowsim.store.commands.sorted_sets import SortedSet
+from flowsim.store.commands.streams import Stream
+from flowsim.store.keyspace import Keyspace, span
 
 # Bytes that Redis 7.0 spends beside the text, for a key and for each element of a value.
 _PER_KEY = 80
@@ -21,14 +22,13 @@ _PER_ELEMENT: dict[type, int] = {
 _PER_PACKED_FIELD = 5
 _LONGEST_PACKED_VALUE = 64
 _MOST_FIELDS_TO_ADD_UP = 32
-_STREAM_LENGTH = 10_000  # BullMQ's default
 
 # For a command that adds elements: where they start in its arguments, and how many make one.
 _ADDS = {"HSET": (1, 2), "HMSET": (1, 2), "SADD": (1, 1), "LPUSH": (1, 1), "RPUSH": (1, 1)}
-_ADDS |= {"ZADD": (2, 1), "XADD": (1, 3)}
+_ADDS |= {"ZADD": (2, 1), "XADD": (1, 1)}
 _CHANGES_ALL_ITS_KEYS = {"DEL", "RENAME", "RPOPLPUSH"}
 _CHANGES = {"SET", "INCR", "HINCRBY", "HDEL", "SREM", "LPOP", "RPOP", "LREM", "LTRIM", "ZREM"}
-_CHANGES |= {"ZPOPMIN", "ZREMRANGEBYRANK", "ZREMRANGEBYSCORE", "PEXPIRE"}
+_CHANGES |= {"ZPOPMIN", "ZREMRANGEBYRANK", "ZREMRANGEBYSCORE", "PEXPIRE", "XTRIM"}
 _SCANS = {"LREM", "LPOS", "LRANGE", "SMEMBERS"}
 _TYPICAL_ELEMENT = 36  # a job's id
 
@@ -46,17 +46,22 @@ class Meter:
     def keys(self) -> int:
         return len(self._data)
 
-    def hear(self, name: str, args: Sequence[Any]) -> None:
-        """Called before a script's command."""
+    def run(self, name: str, command: Callable[..., Any], *args: str) -> Any:
+        """Count a script's command, and run it."""
+        self._count(name, args)
+        return command(*args)
+
+    def _count(self, name: str, args: Sequence[str]) -> None:
         self.commands += 1
         if name in _ADDS:
             self.changed[key := args[0]] = None
             if name[0] != "H" or len(self._data.get(key, ())) >= _MOST_FIELDS_TO_ADD_UP:
                 start, parts = _ADDS[name]
+                # Entries of a stream share the names of their fields.
+                words = args[args.index("*") + 2 :: 2] if name == "XADD" else args[start:]
                 added = self._added.get(key) or self._added.setdefault(key, [0, 0])
-                added[1] += (len(args) - start) // parts
-                for word in args[start:]:
-                    added[0] += len(word) if type(word) is str else 0
+                added[0] += sum(map(len, words))
+                added[1] += 1 if name == "XADD" else len(words) // parts
         elif name in _CHANGES:
             self.changed[args[0]] = None
         elif name in _CHANGES_ALL_ITS_KEYS:
@@ -84,17 +89,14 @@ class Meter:
         kind = type(value)
         overhead = _PER_ELEMENT[kind]
         if kind is str:
-            count, text = 1, len(value.encode())
+            count, text = 1, len(value)
         elif kind is dict and len(value) <= _MOST_FIELDS_TO_ADD_UP:
-            count, text = len(value), len("".join([*value, *value.values()]).encode())
+            count, text = len(value), len("".join([*value, *value.values()]))
             if max(map(len, value.values())) <= _LONGEST_PACKED_VALUE:
                 overhead = _PER_PACKED_FIELD
         else:
             size, added = self._added.get(key, (_TYPICAL_ELEMENT, 1))
-            if kind is Stream:
-                count = min(added, _STREAM_LENGTH)
-            else:
-                count = len(value.scores if kind is SortedSet else value)
+            count = len(value)
             text = count * size // added
         return len(key) + text, _PER_KEY + len(key) + text + count * overhead
 
@@ -106,10 +108,11 @@ class Meter:
             return
         elif name == "LRANGE":
             self.scanned += len(span(int(args[0]), int(args[1]), len(entries)))
-        elif args[-1] not in entries or (name == "LREM" and not int(args[0])):
+        elif args[-1] not in entries.items or (name == "LREM" and not int(args[0])):
             self.scanned += len(entries)
         elif self._in_hash_order:  # which on a server is as good as random
             self.scanned += (len(entries) + 1) // 2
         else:
-            order = reversed(entries) if name == "LREM" and int(args[0]) < 0 else entries
+            from_the_end = name == "LREM" and int(args[0]) < 0
+            order = reversed(entries.items) if from_the_end else entries.items
             self.scanned += indexOf(order, args[-1]) + 1

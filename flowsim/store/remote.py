@@ -13,6 +13,8 @@ import redis
 from redis.exceptions import NoScriptError
 
 from flowsim.errors import InputError
+from flowsim.janitor import after_exit
+from flowsim.patching import unpatched
 from flowsim.store.base import (
     Argument,
     Command,
@@ -21,7 +23,8 @@ from flowsim.store.base import (
     Reply,
     Script,
     ScriptCall,
-    Writes,
+    WriteLog,
+    to_raw,
 )
 from flowsim.store.connecting import CLIENT_OPTIONS, connect, explained
 from flowsim.store.lua import lua_source
@@ -49,7 +52,7 @@ class RemoteEngine:
     """Every command goes through the prelude, so nothing outside the namespace is touched."""
 
     def __init__(self, client: redis.Redis, label: str, prelude: str, cleanup: ExitStack) -> None:
-        self.writes = Writes()
+        self.log = WriteLog()
         self.namespace = f"flowsim:{secrets.token_hex(8)}:"
         self.is_timing = False
         self.last_call_seconds = 0.0
@@ -57,7 +60,6 @@ class RemoteEngine:
         self._client = client
         self._label = label
         self._prelude = prelude + lua_source("prelude.lua")
-        self._watched: set[str] = set()
         self._now = 0
         self._loaded: dict[Script, Any] = {}
         # This also runs if the engine is dropped, or the process exits, without `close`.
@@ -66,13 +68,10 @@ class RemoteEngine:
     def set_time(self, epoch_ms: int) -> None:
         self._now = epoch_ms
 
-    def watch(self, keys: Iterable[str]) -> None:
-        self._watched.update(keys)
-
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
-        def call(subject_and_args: Sequence[Any]) -> Reply:
-            subject, *args = subject_and_args
-            filled = [key if isinstance(key, str) else subject.join(key) for key in keys]
+        def call(id_and_args: Sequence[Any]) -> Reply:
+            job_id, *args = id_and_args
+            filled = [key if isinstance(key, str) else job_id.join(key) for key in keys]
             return self._run(script, filled, args)
 
         return call
@@ -132,23 +131,30 @@ class RemoteEngine:
         if script not in self._loaded:
             source = f"{self._prelude}\nreturn run(function(KEYS, ARGV)\n{script.source}\nend)"
             self._loaded[script] = self._client.register_script(source)
-        with explained(self._label):
+        with unpatched(), explained(self._label):
             argv = [self.namespace, self._now, len(keys), *keys, *args]
             loaded = self._loaded[script]
             answer = self._timed(loaded, argv) if self.is_timing else loaded(args=argv)
-        error, reply, entries, changes, self.last_call_extra_commands = answer
-        watched = self._watched
-        self.writes.entries += [entry for entry in entries if entry[0] in watched]
-        self.writes.changes += [
-            (key, member[0] if member else None)
-            for key, *member in changes
-            if not member or key in watched
-        ]
+        error, reply, log, self.last_call_extra_commands = answer
+        self._add_to_log(*_raw(log))
         if error is None:
             return reply
         if error.startswith(("OOM", "READONLY", "NOPERM", "MISCONF")) or "can't " in error:
             raise InputError(f"{self._label} refused a write: {error}. Use another server.")
         raise RedisError(error)
+
+    def _add_to_log(self, fields: Any, deleted_fields: Any, entries: Any, changes: Any) -> None:
+        self.log.fields += fields
+        self.log.deleted_fields += deleted_fields
+        self.log.entries += entries
+        self.log.changes += [
+            (key, what if isinstance(what, str) else dict(zip(what[::2], what[1::2], strict=True)))
+            for key, what in changes
+        ]
+
+
+def _raw(reply: Reply) -> Any:
+    return tuple(map(_raw, reply)) if isinstance(reply, list) else to_raw(reply)
 
 
 def fake_engine() -> RemoteEngine:
@@ -168,8 +174,20 @@ def server_engine(url: str | None) -> RemoteEngine:
         on_failure.callback(client.close)
         cleanup = on_failure.pop_all()
     engine = RemoteEngine(client, label, "", cleanup)
-    cleanup.callback(_delete_keys, client, engine.namespace)
+    # The process may be killed before it has deleted its keys.
+    call_off = after_exit(_delete_keys_at, url, engine.namespace) if url else lambda: None
+
+    def delete_keys() -> None:
+        with unpatched():
+            _delete_keys(client, engine.namespace)
+        call_off()
+
+    cleanup.callback(delete_keys)
     return engine
+
+
+def _delete_keys_at(url: str, namespace: str) -> None:
+    _delete_keys(connect(url)[0], namespace)
 
 
 def _delete_keys(client: redis.Redis, namespace: str) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from flowsim.client.codec import POLICIES, Json
+from flowsim.client.codec import Json
 from flowsim.errors import InputError
+from flowsim.option_names import POLICIES
 from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors, may_fail
 from flowsim.scenario.copies import templates_in
 from flowsim.selector import Selector

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from flowsim.errors import InputError
 from flowsim.markup import html_block, html_table, text_table
-from flowsim.recording.recorder import JobTrace
+from flowsim.recording.traces import JobTrace
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, finished, read_scenario

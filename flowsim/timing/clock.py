@@ -1,12 +1,16 @@
-"""The one clock: SimPy's, in whole milliseconds, with timers that can be cancelled."""
+"""The one clock: a SimPy environment in whole milliseconds, with timers that can be cancelled."""
 
 from collections import deque
 from collections.abc import Callable
-from functools import partial
-from math import inf
+from heapq import heappop, heappush
+from math import ceil, inf
 from random import Random
+from typing import Any, Final
 
 import simpy
+from simpy.events import NORMAL, EventPriority
+
+from flowsim.errors import InputError
 
 
 def next_tick(origin: int, period: int, earliest: int) -> int:
@@ -15,30 +19,110 @@ def next_tick(origin: int, period: int, earliest: int) -> int:
 
 
 class Timer:
-    __slots__ = ("_action", "_clock", "time")
+    """Lighter than a SimPy event, and so quicker for the timers that each job sets."""
+
+    __slots__ = ("action", "clock", "time", "weight")
 
     def __init__(self, clock: "Clock", time: int, action: Callable[[], object]) -> None:
-        self._clock = clock
-        self._action: Callable[[], object] | None = action
+        self.clock = clock
+        self.action: Callable[[], object] | None = action
         self.time = time
+        self.weight = 1  # 0 if it does not keep a run alive
 
     @property
     def is_set(self) -> bool:
-        return self._action is not None
+        return self.action is not None
 
     def cancel(self) -> None:
-        if self._action is not None:
-            self._action = None
-            self._clock.pending -= 1
+        if self.action is not None:
+            self.action = None
+            self.clock.pending -= self.weight
 
-    def fire(self, _event: object = None) -> None:
-        if (action := self._action) is not None:
-            self._action = None
-            clock = self._clock
-            clock.pending -= 1
-            if self.time != clock.now:
-                clock.move_to(self.time)
+    def unref(self) -> None:
+        """As in Node, it then fires only if something else keeps the run alive until its time."""
+        self.set_weight(0)
+
+    def set_weight(self, weight: int) -> None:
+        if self.action is not None:
+            self.clock.pending += weight - self.weight
+            self.weight = weight
+
+    def fire(self) -> None:
+        if (action := self.action) is not None:
+            self.action = None
+            self.clock.pending -= self.weight
             action()
+
+
+class Tick:
+    """A call that repeats for as long as the run has other things to do."""
+
+    def __init__(self, clock: "Clock", period: int, action: Callable[[], object]) -> None:
+        self._clock = clock
+        self._period = period
+        self._action = action
+        self._set()
+
+    def cancel(self) -> None:
+        self.timer.cancel()
+        self._clock.needed_ticks.pop(self, None)
+
+    def _set(self) -> None:
+        self.timer: Timer = self._clock.after(self._period, self._fire)
+        self.timer.unref()
+
+    def _fire(self) -> None:
+        self._set()
+        self._action()
+
+
+class Environment(simpy.Environment):
+    """SimPy's environment, whose `now` is the run's time in milliseconds.
+
+    Its queue holds flowsim's timers beside users' events.
+    """
+
+    def __init__(self, clock: "Clock") -> None:
+        super().__init__()
+        self.queue: list[tuple[int, int, int, Any]] = self._queue  # type: ignore[assignment]
+        self.numbers = self._eid
+        self.clock = clock
+
+    def schedule(
+        self, event: simpy.Event, priority: EventPriority = NORMAL, delay: float = 0
+    ) -> None:
+        """A fraction of a millisecond rounds up."""
+        if delay != inf:
+            self.clock.pending += 1
+            super().schedule(event, priority, ceil(round(delay, 6)))
+
+    def step(self) -> None:
+        raise InputError("env.step() would leave out flowsim's own steps. Call env.run().")
+
+    def run(self, until: float | simpy.Event | None = None) -> Any:
+        """Advance the whole simulation. As in SimPy, nothing happens at the time `until` itself."""
+        clock = self.clock
+        if isinstance(until, simpy.Event):
+            if not until.processed and not clock.advance(inf, lambda: until.processed):
+                raise RuntimeError(f"nothing more can happen, and {until} was not triggered")
+            return until.value
+        if until is None:
+            clock.advance(inf, None)
+        elif until <= self.now:
+            raise InputError(f"it is already {self.now} ms, so `until` cannot be {until}.")
+        else:
+            clock.advance(ceil(until) - 1, None)
+            clock.move_to(ceil(until))
+        return None
+
+    def set_time(self, time: int) -> None:
+        self._now = time
+
+    def process_next_event(self) -> None:
+        super().step()
+
+
+_ORDINARY: Final[int] = NORMAL
 
 
 class Clock:
@@ -46,24 +130,31 @@ class Clock:
 
     def __init__(self, on_advance: Callable[[int], None]) -> None:
         self.now = 0
-        self.pending = 0  # timers that have neither fired nor been cancelled
+        self.pending = 0  # timers and events that keep the run alive
+        self.is_stopping = False  # ends `run` after the current step
+        self.needed_ticks: dict[Tick, Callable[[], bool]] = {}
+        # Since users' code was last called: the milliseconds for which it has kept its thread
+        # busy, and how often it has slept and read the clock.
+        self.blocked_for = 0.0
+        self.sleeps = 0
+        self.reads = 0
+        self._error: BaseException | None = None
+        self.env = Environment(self)
+        # The world sets these, to run for `env.run`, and to run a step of a user's process.
+        self.advance: Callable[[float, Callable[[], bool] | None], bool] = lambda *_: False
+        self.as_user_code: Callable[[Callable[[], object]], object] = lambda step: step()
         self._on_advance = on_advance
-        self._env = simpy.Environment()
+        self._queue = self.env.queue
         self._due: deque[Timer] = deque()  # set for this very instant, and so spared the heap
         self._urgent: deque[Timer] = deque()
         self._chance: Random | None = None
         self._set_before_shuffle = 0
-        self._next_time = inf  # of SimPy's next event
 
     def after(self, delay: int, action: Callable[[], object]) -> Timer:
         timer = Timer(self, self.now + delay, action)
         self.pending += 1
         if delay:
-            # SimPy's own time lags behind `now` after `move_to`.
-            self._env.timeout(timer.time - self._env.now).callbacks.append(
-                timer.fire if self._chance is None else partial(self._join_due, timer)
-            )
-            self._next_time = min(self._next_time, timer.time)
+            heappush(self._queue, (timer.time, _ORDINARY, next(self.env.numbers), timer))
         else:
             self._due.append(timer)
         return timer
@@ -71,36 +162,111 @@ class Clock:
     def at(self, time: int, action: Callable[[], object]) -> Timer:
         return self.after(max(time - self.now, 0), action)
 
-    def shuffle(self, seed: int) -> None:
-        """Fire each instant's timers in random order, after any that are set already."""
-        self._chance = Random(seed)
-        self._set_before_shuffle = len(self._due)
+    def every(
+        self, period: int, action: Callable[[], object], is_needed: Callable[[], bool] | None = None
+    ) -> Tick:
+        """When nothing else is left, `is_needed` is asked whether the next tick should come."""
+        tick = Tick(self, period, action)
+        if is_needed is not None:
+            self.needed_ticks[tick] = is_needed
+        return tick
+
+    def stop(self) -> None:
+        self.is_stopping = True
+
+    def fail(self, error: BaseException) -> None:
+        """Have `run` raise this after the current step."""
+        self._error, self.is_stopping = self._error or error, True
+
+    def take_blocked_time(self) -> int:
+        blocked, self.blocked_for, self.sleeps, self.reads = self.blocked_for, 0.0, 0, 0
+        return ceil(blocked - 0.001)
 
     def next(self, action: Callable[[], object]) -> None:
         """Act before all ordinary timers."""
         self.pending += 1
         self._urgent.append(Timer(self, self.now, action))
 
-    def step(self, last: float) -> bool:
-        """Fire the next timer, unless it is set for after `last`."""
-        if self._urgent or (self._due and self._next_time > self.now):
-            if self._chance is not None and not self._urgent:
-                self._pick_next(self._chance)
-            (self._urgent or self._due).popleft().fire()
-            return True
-        if self._next_time > last:
-            return False
-        try:
-            self._env.step()
-        finally:
-            self._next_time = self._env.peek()
-        return True
+    def shuffle(self, seed: int) -> None:
+        """Fire each instant's timers in random order, after any that are set already."""
+        self._chance = Random(seed)
+        self._set_before_shuffle = len(self._due)
 
-    def _join_due(self, timer: Timer, _event: object) -> None:
-        if timer.is_set:
-            if timer.time != self.now:
-                self.move_to(timer.time)
-            self._due.append(timer)
+    def oldest_waiting(self) -> float:
+        """The number of the longest-standing timer or event. `env.numbers` counts them."""
+        return min(
+            (
+                number
+                for _, _, number, item in self._queue
+                if not isinstance(item, Timer) or (item.is_set and item.weight)
+            ),
+            default=inf,
+        )
+
+    def run(self, last: float, done: Callable[[], bool] | None, to_the_last: bool) -> bool:
+        """Fire timers until none is left by the time `last`. Returns True once `done()` holds.
+
+        With `to_the_last`, even those fire that do not keep a run alive.
+        """
+        try:
+            is_done = self._run(last, done, to_the_last)
+        finally:
+            error, self._error = self._error, None
+        if error is not None:
+            raise error
+        return is_done
+
+    def _run(self, last: float, done: Callable[[], bool] | None, to_the_last: bool) -> bool:
+        queue, due, urgent = self._queue, self._due, self._urgent
+        while not self.is_stopping and (
+            self.pending or self._keep_needed_ticks() or (to_the_last and (queue or due))
+        ):
+            if urgent:
+                urgent.popleft().fire()
+            elif due and (not queue or queue[0][0] > self.now):
+                if self._chance is not None:
+                    self._pick_next(self._chance)
+                due.popleft().fire()
+            elif queue[0][0] > last:
+                break
+            else:
+                self._take_from_queue()
+            if done is not None and done():
+                return True
+        return False
+
+    def move_to(self, time: int) -> None:
+        self.now = time
+        self.env.set_time(time)
+        self._on_advance(time)
+
+    def clear(self) -> None:
+        """Forget all that was to happen, since it refers to users' objects."""
+        self._queue.clear()
+        self._due.clear()
+        self._urgent.clear()
+        self.needed_ticks.clear()
+
+    def _keep_needed_ticks(self) -> bool:
+        for tick, is_needed in self.needed_ticks.items():
+            tick.timer.set_weight(1 if is_needed() else 0)
+        return self.pending > 0
+
+    def _take_from_queue(self) -> None:
+        time, _, _, item = self._queue[0]
+        if isinstance(item, Timer):
+            heappop(self._queue)
+            if item.action is None:
+                return
+        if time != self.now:
+            self.move_to(time)
+        if not isinstance(item, Timer):
+            self.pending -= 1
+            self.as_user_code(self.env.process_next_event)
+        elif self._chance is None:
+            item.fire()
+        else:
+            self._due.append(item)
 
     def _pick_next(self, chance: Random) -> None:
         if self._set_before_shuffle:
@@ -108,7 +274,3 @@ class Clock:
         else:
             due, other = self._due, chance.randrange(len(self._due))
             due[0], due[other] = due[other], due[0]
-
-    def move_to(self, time: int) -> None:
-        self.now = time
-        self._on_advance(time)

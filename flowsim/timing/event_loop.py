@@ -1,21 +1,23 @@
 """An asyncio event loop whose timers run on the virtual clock."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager, suppress
+import socket
+import threading
+from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context, ContextVar, copy_context
-from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from math import ceil
-from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, cast
+
+import simpy
 
 from flowsim.errors import InputError
+from flowsim.patching import Patches
 from flowsim.times import LONGEST
-from flowsim.timing.clock import Clock, Timer, next_tick
-
-Callback = tuple[asyncio.Handle, Callable[..., object], tuple[Any, ...], Context]
+from flowsim.timing.clock import Clock
+from flowsim.timing.killing import Holdings, Primitive, kill
+from flowsim.timing.outside import Outside
 
 
 class Owner:
@@ -25,34 +27,18 @@ class Owner:
     alive = True
     frozen = False
 
-    def woke(self) -> None:
-        """Called before each of its callbacks."""
+
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
 
 
-@dataclass(eq=False, slots=True)
-class Sleep:
-    """One of the loop's timers."""
-
-    timer: Timer
-    fire: Callable[[], None]
-    set_at: int
-    owner: Owner | None
-    code: CodeType | None  # of the coroutine whose task set it
-
-
-class _Task(asyncio.Task[Any]):
-    """Code may go through a set of tasks, as `asyncio.wait` returns, so the order must repeat."""
-
-    def __init__(self, number: int, coroutine: Any, **options: Any) -> None:
-        self._number = number
-        super().__init__(coroutine, **options)
-
-    def __hash__(self) -> int:
-        return self._number
-
+Callback = tuple[asyncio.Handle, Callable[..., object], tuple[Any, ...], Context]
+# Sets a timer for an owner's code, given its delay and its action.
+SetTimer = Callable[[Owner | None, int, Callable[[], None]], Cancellable]
 
 # With the generation of the jobs that the code adds.
-_owner: ContextVar[tuple[Owner | None, int]] = ContextVar("flowsim_owner", default=(None, 0))
+_NOBODY: tuple[Owner | None, int] = (None, 0)
+_owner: ContextVar[tuple[Owner | None, int]] = ContextVar("flowsim_owner", default=_NOBODY)
 current_owner = _owner.get
 
 _MOST_ROUNDS_OF_CLEANUP = 100
@@ -71,13 +57,74 @@ def stops_the_run(error: BaseException) -> bool:
     return not isinstance(error, Exception | asyncio.CancelledError)
 
 
-def _refuse(what: str) -> Any:
-    def refuse(loop: "VirtualLoop", *_args: object, **_kwargs: object) -> NoReturn:
-        problem = f"async code uses {what}, which cannot run in virtual time."
-        remedy = "Put `await asyncio.sleep(...)` and a made-up answer in its place."
-        loop.stop_run(InputError(f"{problem} {remedy}"))
+class _Task(asyncio.Task[Any]):
+    """Code may go through a set of tasks, as `asyncio.wait` returns, so the order must repeat."""
+
+    def __init__(self, number: int, coroutine: Any, **options: Any) -> None:
+        self._number = number
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class _TimerHandle(asyncio.TimerHandle):
+    """Two timers are distinct even if they call the same function at the same time."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+class _InPlaceOf:
+    """Stands in for the running loop and task, which may be Jupyter's or an async test's."""
+
+    __slots__ = ("_loop", "_outer", "_task")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._loop = loop
+
+    def __enter__(self) -> None:
+        self._outer = outer = asyncio._get_running_loop()
+        self._task = outer and asyncio.current_task(outer)
+        if outer and self._task:
+            asyncio._leave_task(outer, self._task)
+        asyncio._set_running_loop(self._loop)
+
+    def __exit__(self, *_exception: object) -> None:
+        asyncio._set_running_loop(self._outer)
+        if self._outer and self._task:
+            asyncio._enter_task(self._outer, self._task)
+
+
+def _refused(what: str) -> Any:
+    def refuse(loop: "VirtualLoop", *_args: object, **_options: object) -> NoReturn:
+        loop.outside.refuse(
+            what, "Put `await asyncio.sleep(...)` and a made-up answer in its place."
+        )
 
     return refuse
+
+
+def _on_the_real_loop(name: str) -> Any:
+    """A method that opens or uses a connection. The clock stands still until it returns."""
+
+    async def call(loop: "VirtualLoop", *args: Any, **options: Any) -> Any:
+        given = [
+            *args,
+            *(options[key] for key in ("host", "port", "path", "sock") if key in options),
+        ]
+        first, *rest = [each for each in given if each is not None and not callable(each)]
+        if isinstance(first, socket.socket) and name != "sock_connect":
+            loop.outside.check_peer(first)
+        elif name == "sock_connect":
+            loop.outside.check_socket_address(rest[0])
+        else:
+            loop.outside.check_socket_address((first, rest[0]) if rest else first)
+        with _InPlaceOf(None):
+            return loop.outside.complete(lambda real: getattr(real, name)(*args, **options))
+
+    return call
 
 
 def _ignored() -> Any:
@@ -85,18 +132,30 @@ def _ignored() -> Any:
 
 
 class VirtualLoop(asyncio.AbstractEventLoop):
-    def __init__(self, clock: Clock, on_wake: Callable[[Owner | None, int], None]) -> None:
-        """`on_wake` gets each callback's owner and generation before it, and nothing after."""
-        self.slept_in_executor: int | None = None  # milliseconds, while a function runs there
-        self.on_sleep: Callable[[Sleep], None] | None = None
+    def __init__(
+        self,
+        clock: Clock,
+        outside: Outside,
+        on_wake: Callable[[Owner | None, int], None],
+        on_blocked: Callable[[Owner | None, int], None],
+    ) -> None:
+        """`on_wake` gets each callback's owner and generation before it.
+
+        `on_blocked` gets its owner afterwards if it blocked the loop, and for how long.
+        """
+        self.outside = outside
+        self.holdings = Holdings()
+        self.set_timer: SetTimer = lambda _owner, delay, action: clock.after(delay, action)
         self._clock = clock
         self._on_wake = on_wake
+        self._on_blocked = on_blocked
         self._ready: list[Callback] = []
         self._held: dict[Owner, list[Callback]] = {}
-        self._timers: dict[asyncio.TimerHandle, Sleep] = {}
+        self._timers: dict[asyncio.TimerHandle, tuple[Cancellable, Owner | None]] = {}
         self._tasks: dict[asyncio.Task[Any], Owner | None] = {}
         self._task_numbers = count()
-        self._fatal: BaseException | None = None
+        self._no_context = Context()
+        self._thread = threading.get_ident()
         self._closing = False
 
     def spawn(
@@ -106,46 +165,18 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         context.run(_owner.set, (owner, generation))
         return self.create_task(coroutine, context=context)
 
-    def stop_run(self, error: BaseException) -> NoReturn:
-        """Raise this here, and again from the run in case it is caught."""
-        self._fatal = self._fatal or error
-        raise error
-
     def drop_timers(self, owner: Owner) -> None:
-        for handle in [handle for handle, sleep in self._timers.items() if sleep.owner is owner]:
-            self._timers.pop(handle).timer.cancel()
+        for handle in [handle for handle, (_, its) in self._timers.items() if its is owner]:
+            self._timers.pop(handle)[0].cancel()
 
-    def unwind(self, owner: Owner) -> None:
-        """Leave a dead owner's `with` blocks, so that it holds no lock. It awaits nothing more."""
+    def kill(self, owner: Owner) -> None:
+        """End a dead owner's tasks without running any more of their code."""
+        self.drop_timers(owner)
         for task in [task for task, its in self._tasks.items() if its is owner]:
-            with suppress(Exception):  # such as from an `await` on the way out
-                task.get_coro().close()
-
-    def suspend(self, is_chosen: Callable[[Sleep], bool]) -> list[Sleep]:
-        chosen = [
-            sleep for sleep in self._timers.values() if sleep.timer.is_set and is_chosen(sleep)
-        ]
-        for sleep in chosen:
-            sleep.timer.cancel()
-        return chosen
-
-    def resume(self, sleeps: Iterable[Sleep]) -> None:
-        """Each ends when it would if it had been set again and again in the meantime."""
-        still_wanted = set(self._timers.values())
-        for sleep in filter(still_wanted.__contains__, sleeps):
-            due = sleep.timer.time
-            period = max(due - sleep.set_at, 1)
-            sleep.timer = self._clock.at(next_tick(due, period, self._clock.now), sleep.fire)
-            sleep.set_at = sleep.timer.time - period
-
-    @property
-    def is_asleep(self) -> bool:
-        return not self._ready
-
-    def has_only(self, is_chosen: Callable[[Sleep], bool]) -> bool:
-        """Whether these sleeps are all that the clock holds."""
-        chosen = sum(sleep.timer.is_set and is_chosen(sleep) for sleep in self._timers.values())
-        return self._clock.pending == chosen
+            del self._tasks[task]
+            kill(task)
+        self._held.pop(owner, None)
+        self.holdings.free(owner)
 
     def release(self, owner: Owner) -> None:
         """Run what came due while the owner was frozen."""
@@ -153,7 +184,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             self._enqueue(callback)
 
     def close(self, last: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
-        """Cancel the tasks that are left, so that their `finally` blocks run now."""
+        """Cancel the tasks that are left, as `asyncio.run` does. Then run `last`."""
         self._closing = True
         for owner in list(self._held):
             self.release(owner)
@@ -167,11 +198,13 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             self.create_task(last())
             while self._ready:
                 self._run_ready()
+        self._timers.clear()
+        self._ready.clear()
 
     # asyncio's interface
 
     def time(self) -> float:
-        return self._clock.now / 1000
+        return (self._clock.now + self._clock.blocked_for) / 1000
 
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
@@ -180,6 +213,13 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         handle = asyncio.Handle(callback, args, self, context)
         self._enqueue((handle, callback, args, context))
         return handle
+
+    def call_soon_threadsafe(  # type: ignore[override]
+        self, *args: Any, **options: Any
+    ) -> asyncio.Handle:
+        if threading.get_ident() != self._thread:
+            self.outside.refuse("another thread", "Use asyncio.to_thread.")
+        return self.call_soon(*args, **options)
 
     def call_later(  # type: ignore[override]
         self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None
@@ -196,19 +236,17 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             del self._timers[handle]
             self._enqueue((handle, callback, args, context))
 
-        if when * 1000 - self._clock.now <= LONGEST:  # a longer sleep is meant never to end
-            timer = self._clock.at(ceil(round(when * 1000, 3)), fire)
-            task = asyncio.current_task(self)
-            code = getattr(task and task.get_coro(), "cr_code", None)
-            owner = context.get(_owner, (None, 0))[0]
-            self._timers[handle] = sleep = Sleep(timer, fire, self._clock.now, owner, code)
-            if self.on_sleep is not None:
-                self.on_sleep(sleep)
+        if (
+            delay := when * 1000 - self._clock.now
+        ) <= LONGEST:  # a longer one is meant never to end
+            owner = context.get(_owner, _NOBODY)[0]
+            timer = self.set_timer(owner, max(ceil(delay - 0.001), 0), fire)
+            self._timers[handle] = timer, owner
         return handle
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
         if handle in self._timers:
-            self._timers.pop(handle).timer.cancel()
+            self._timers.pop(handle)[0].cancel()
 
     def create_future(self) -> asyncio.Future[Any]:
         return asyncio.Future(loop=self)
@@ -216,23 +254,25 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         options.pop("eager_start", None)
         task = _Task(next(self._task_numbers), coro, loop=self, **options)
-        self._tasks[task] = (options.get("context") or copy_context()).get(_owner, (None, 0))[0]
-        task.add_done_callback(self._task_done, context=Context())
+        context = options.get("context")
+        self._tasks[task] = (current_owner() if context is None else context.get(_owner, _NOBODY))[
+            0
+        ]
+        task.add_done_callback(self._task_done, context=self._no_context)
         return task
 
     def run_in_executor(  # type: ignore[override]
         self, executor: object, func: Callable[..., object], *args: Any
     ) -> asyncio.Future[Any]:
-        """Call the function here and now: a thread would finish at no set virtual time."""
-        future, self.slept_in_executor = self.create_future(), 0
+        """Call the function here and now, since a thread would finish at no set virtual time."""
+        future, before = self.create_future(), self._clock.take_blocked_time()
         try:
             finish = partial(future.set_result, func(*args))
         except Exception as error:
             finish = partial(future.set_exception, error)
         finally:
-            slept, self.slept_in_executor = self.slept_in_executor, None
+            slept, self._clock.blocked_for = self._clock.take_blocked_time(), before
         if slept:
-            self._clock.move_to(self._clock.now)  # the process's clock goes back to it
             self.call_later(slept / 1000, lambda: future.done() or finish())
         else:
             finish()
@@ -253,16 +293,26 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     # No signal comes in virtual time, and the rest have no bearing on it.
     add_signal_handler = remove_signal_handler = _ignored()
     set_debug = set_default_executor = set_exception_handler = get_exception_handler = _ignored()
-    getaddrinfo = create_connection = create_unix_connection = _refuse("the network")
-    sock_connect = create_server = create_datagram_endpoint = _refuse("the network")
-    add_reader = add_writer = _refuse("a socket or pipe")
-    subprocess_exec = subprocess_shell = _refuse("a subprocess")
-    call_soon_threadsafe = _refuse("another thread")
+    getaddrinfo = _on_the_real_loop("getaddrinfo")
+    create_connection = _on_the_real_loop("create_connection")
+    create_unix_connection = _on_the_real_loop("create_unix_connection")
+    sock_connect = _on_the_real_loop("sock_connect")
+    sock_sendall = _on_the_real_loop("sock_sendall")
+    sock_recv = _on_the_real_loop("sock_recv")
+    sock_recv_into = _on_the_real_loop("sock_recv_into")
+    create_server = create_unix_server = _refused("a server socket")
+    create_datagram_endpoint = _refused("asyncio's datagrams")
+    add_reader = add_writer = _refused("a socket or pipe that the loop must watch")
+    subprocess_exec = subprocess_shell = _refused("asyncio's subprocesses")
+
+    async def start_tls(self, *args: Any, **options: Any) -> Any:
+        with _InPlaceOf(None):
+            return self.outside.complete(lambda real: real.start_tls(*args, **options))
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
-        del self._tasks[task]
+        self._tasks.pop(task, None)
         if not task.cancelled() and (error := task.exception()) and stops_the_run(error):
-            self._fatal = self._fatal or error
+            self._clock.fail(error)
 
     def _enqueue(self, callback: Callback) -> None:
         if not self._ready and not self._closing:
@@ -270,44 +320,72 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._ready.append(callback)
 
     def _run_ready(self) -> None:
-        batch, self._ready = self._ready, []
-        with self._as_running_loop():
+        batch, self._ready, clock = self._ready, [], self._clock
+        with _InPlaceOf(self):
             for handle, callback, args, context in batch:
-                owner, generation = context.get(_owner, (None, 0))
+                owner, generation = context.get(_owner, _NOBODY)
                 if handle.cancelled():
                     continue
-                if owner is not None and (owner.frozen or not owner.alive) and not self._closing:
-                    self._held.setdefault(owner, []).append((handle, callback, args, context))
-                    continue
+                if owner is not None and (owner.frozen or not owner.alive):
+                    if not self._closing:
+                        self._held.setdefault(owner, []).append((handle, callback, args, context))
+                        continue
+                    if (task := getattr(callback, "__self__", None)) and task not in self._tasks:
+                        continue  # it was killed
                 self._on_wake(owner, generation)
                 try:
                     context.run(callback, *args)
                 except BaseException as error:
-                    self._fatal = self._fatal or error
+                    clock.fail(error)
+                if (clock.reads or clock.sleeps) and (blocked := clock.take_blocked_time()):
+                    self._on_blocked(owner, blocked)
         self._on_wake(None, 0)
-        fatal, self._fatal = self._fatal, None
-        if fatal is not None and not self._closing:
-            raise fatal
-
-    @contextmanager
-    def _as_running_loop(self) -> Iterator[None]:
-        """Stand in for the loop and the task that Jupyter or an async test may be running."""
-        outer = asyncio._get_running_loop()
-        task = outer and asyncio.current_task(outer)
-        if outer and task:
-            asyncio._leave_task(outer, task)
-        asyncio._set_running_loop(self)
-        try:
-            yield
-        finally:
-            asyncio._set_running_loop(outer)
-            if outer and task:
-                asyncio._enter_task(outer, task)
+        if self.outside.real_loop is not None and not self._ready and not self._closing:
+            awake = [
+                t for t, its in self._tasks.items() if not its or (its.alive and not its.frozen)
+            ]
+            with _InPlaceOf(None):
+                self.outside.wait_for_replies(awake, lambda: bool(self._ready))
 
 
-class _TimerHandle(asyncio.TimerHandle):
-    """Two timers are distinct even if they call the same function at the same time."""
+def _await_event(loop: VirtualLoop, event: simpy.Event) -> Generator[Any, None, Any]:
+    loop.holdings.awaited(event, current_owner()[0])
+    if not event.processed:
+        happened = loop.create_future()
 
-    __slots__ = ()
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
+        def wake(_event: simpy.Event) -> None:
+            event.defused = True  # a failure is raised in the code that waits
+            if not happened.done():
+                happened.set_result(None)
+
+        event.callbacks.append(wake)
+        yield from happened.__await__()
+    if not event.ok:
+        raise cast(BaseException, event.value)
+    return event.value
+
+
+@cache
+def async_patches() -> Patches[Callable[[], VirtualLoop]]:
+    """Lets async code await SimPy's events, and follows who holds each lock."""
+    patches = Patches[Callable[[], VirtualLoop]]()
+    patches.attribute(simpy.Event, "__await__", lambda loop, event: _await_event(loop(), event))
+
+    def follow(kind: Any) -> None:
+        acquire, release = kind.acquire, kind.release
+
+        async def acquiring(loop: Callable[[], VirtualLoop], primitive: Primitive) -> bool:
+            await acquire(primitive)
+            loop().holdings.acquired(primitive, current_owner()[0])
+            return True
+
+        def releasing(loop: Callable[[], VirtualLoop], primitive: Primitive) -> None:
+            release(primitive)
+            loop().holdings.released(primitive, current_owner()[0])
+
+        patches.attribute(kind, "acquire", acquiring)
+        patches.attribute(kind, "release", releasing)
+
+    follow(asyncio.Lock)
+    follow(asyncio.Semaphore)
+    return patches

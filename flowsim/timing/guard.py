@@ -1,69 +1,137 @@
-"""Tells a run that would never end from one that is merely long, without a wall clock."""
+"""Tells a run that only repeats itself from one that is merely long, without a wall clock."""
 
-from flowsim.recording.recorder import JobTrace, Recorder
+from typing import Final
 
-# Starts and async wake-ups that may pass without any job finishing for the first time.
-_IDLE_STEPS = 100_000
-_IDLE_STEPS_PER_OPEN_JOB = 100
-_MANY_ATTEMPTS = 100
-_EXTRA_STEPS_PER_LATE_ATTEMPT = 4  # a failure costs several times what a wake-up does
+from flowsim.recording.recorder import Recorder
+from flowsim.recording.traces import JobTrace
+from flowsim.timing.clock import Clock
 
-# Jobs that processors may add. One that descends from a long line of them counts for more,
+# Starts of jobs that may pass without any job finishing for the first time. A wake-up of a
+# processor counts as a tenth of a start, and the start of a much retried job as five.
+_IDLE_STARTS: Final = 100_000
+_IDLE_STARTS_PER_OPEN_JOB: Final = 100
+_START: Final = 10
+_LATE_START: Final = 50
+_MANY_STARTS: Final = 100
+_CHECK_EVERY: Final = 10_000
+
+# Jobs that users' code may add. One that descends from a long line of them counts for more,
 # so a wide fan-out passes while recursion is caught early.
-_OFFSPRING = 1_000_000
-_OFFSPRING_PER_GIVEN_JOB = 100
-_HEAVIEST_GENERATION = 25
+_OFFSPRING: Final = 1_000_000
+_OFFSPRING_PER_GIVEN_JOB: Final = 100
+_HEAVIEST_GENERATION: Final = 25
 
-_CHECK_EVERY = 1024
+# Other code is judged after this much effort in which no job has moved. One callback is 1.
+_EFFORT_PER_REVIEW: Final = 100_000
+_REVIEWS_IN_ONE_INSTANT: Final = 10
+_LONG_WAITS: Final = 100  # that may end with no effect, while other code polls
 
 
 class Guard:
-    def __init__(self, recorder: Recorder, patience: float) -> None:
+    def __init__(self, recorder: Recorder, clock: Clock, patience: float) -> None:
+        self.verdict: str | None = None  # why the run was stopped
+        # The host that was stopped for polling with nothing left to happen, if that was all.
+        self.polled_in_vain: str | None = None
+        self.has_horizon = False  # then any passing of time brings the end nearer
         self._recorder = recorder
+        self._clock = clock
         self._patience = patience
-        self._steps = 0
         self._latest: JobTrace | None = None
         self._jobs_seen = 0
         self._given_jobs = 0
-        self.reset()
+        self._offspring = 0
+        self._work = 0  # by processors
+        self._next_check = 0
+        self._work_at_progress = 0
+        self._finished = 0
+        self._effort = 0  # by other code
+        self._last_review: tuple[int, int, int, int] = (-1, 0, 0, 0)
+        self._reviews_in_instant = 0
+        self._awaited = -1.0
+        self._long_waits = 0
 
     def reset(self) -> None:
-        self.verdict: str | None = None
-        self._offspring = 0
+        self.verdict = self.polled_in_vain = None
+        self._offspring = self._effort = self._long_waits = 0
+        self._last_review = -1, 0, 0, 0
         self.note_progress()
+
+    def stop(self, verdict: str) -> None:
+        self.verdict = verdict
+        self._clock.stop()
 
     def note_progress(self) -> None:
         self._finished = self._recorder.finished_jobs
-        self._progress_at = self._steps
+        self._work_at_progress = self._work
 
-    def step(self, job: JobTrace | None) -> None:
-        self._latest = job or self._latest
-        self._steps += 1
-        if job is not None and job.attempts_made > _MANY_ATTEMPTS:
-            self._progress_at -= _EXTRA_STEPS_PER_LATE_ATTEMPT
-        if not self._steps % _CHECK_EVERY or len(self._recorder.jobs) > self._jobs_seen:
-            self._check()
+    def job_started(self, job: JobTrace) -> None:
+        self._latest = job
+        self._add_work(_LATE_START if job.starts > _MANY_STARTS else _START)
 
-    def _check(self) -> None:
+    def processor_woke(self) -> None:
+        self._add_work(1)
+
+    def code_woke(self, effort: int = 1, host: str | None = None) -> None:
+        """For code outside any processor: an application, a callback or a SimPy process."""
+        if not self._effort:
+            self._begin_review()
+        self._effort += effort
+        if len(self._recorder.jobs) > self._jobs_seen:
+            self._check_offspring()
+        if self._effort > self._patience * _EFFORT_PER_REVIEW:
+            self._effort = 0
+            self._review(host)
+
+    def _add_work(self, amount: int) -> None:
+        self._work += amount
         recorder = self._recorder
-        for job in recorder.jobs[self._jobs_seen :]:
-            self._offspring += min(job.generation, _HEAVIEST_GENERATION)
-            self._given_jobs += not job.generation
-        self._jobs_seen = len(recorder.jobs)
+        if len(recorder.jobs) > self._jobs_seen:
+            self._check_offspring()
+        if self._work < self._next_check:
+            return
+        self._next_check = self._work + _CHECK_EVERY
         if recorder.finished_jobs != self._finished:
             self.note_progress()
-        idle_steps = self._steps - self._progress_at
         open_jobs = len(recorder.jobs) - recorder.finished_jobs
-        if idle_steps > self._patience * (_IDLE_STEPS + _IDLE_STEPS_PER_OPEN_JOB * open_jobs):
-            latest = self._latest
-            self.verdict = "processors ran again and again, and no job finished" + (
-                f"; the latest was {latest.id!r}, on start {latest.starts:,}" if latest else ""
+        allowed = _START * (_IDLE_STARTS + _IDLE_STARTS_PER_OPEN_JOB * open_jobs)
+        if self._work - self._work_at_progress > self._patience * allowed:
+            job = self._latest
+            latest = f"; the latest was {job.id!r}, on start {job.starts:,}" if job else ""
+            self.stop(f"processors ran again and again, and no job finished{latest}")
+
+    def _check_offspring(self) -> None:
+        jobs = self._recorder.jobs
+        for job in jobs[self._jobs_seen :]:
+            self._offspring += min(job.generation, _HEAVIEST_GENERATION)
+            self._given_jobs += 0 if job.generation else 1
+        self._jobs_seen = len(jobs)
+        allowed = _OFFSPRING + _OFFSPRING_PER_GIVEN_JOB * self._given_jobs
+        if self._offspring > self._patience * allowed:
+            self.stop(
+                f"jobs keep adding jobs: {len(jobs) - self._given_jobs:,} so far, the latest named"
+                f" {jobs[-1].name!r}, in generation {jobs[-1].generation:,}"
             )
-        elif self._offspring > self._patience * (
-            _OFFSPRING + _OFFSPRING_PER_GIVEN_JOB * self._given_jobs
-        ):
-            newest = recorder.jobs[-1]
-            self.verdict = (
-                f"jobs keep adding jobs: {len(recorder.jobs) - self._given_jobs:,} so far, the"
-                f" latest named {newest.name!r}, in generation {newest.generation:,}"
-            )
+
+    def _begin_review(self) -> None:
+        clock = self._clock
+        moves = len(self._recorder.transitions)
+        self._last_review = moves, self._work, clock.now, next(clock.env.numbers)
+
+    def _review(self, host: str | None) -> None:
+        moves, work, time, first_timer = self._last_review
+        who = "the application" if host else "a callback or a SimPy process"
+        if moves != len(self._recorder.transitions) or work != self._work:
+            self._reviews_in_instant = self._long_waits = 0
+        elif time == self._clock.now:
+            self._reviews_in_instant += 1
+            if self._reviews_in_instant >= _REVIEWS_IN_ONE_INSTANT:
+                self.stop(f"{who} keeps running without letting time pass")
+        elif not self.has_horizon:
+            self._reviews_in_instant = 0
+            # A timer that has stood throughout is something that the run is still heading for.
+            oldest = self._clock.oldest_waiting()
+            self._long_waits += 0 if oldest == self._awaited else 1
+            self._awaited = oldest
+            if oldest > first_timer or self._long_waits > _LONG_WAITS:
+                self.stop(f"{who} keeps waking, and no job moves")
+                self.polled_in_vain = host if self._recorder.jobs else None

@@ -26,6 +26,7 @@ def _retry_gaps() -> Iterator[int]:
 class Network:
     def __init__(self, clock: Clock, latency: int) -> None:
         self.latency = latency
+        self.down_until = 0  # when Redis is back, which clients find out later
         self.reconnects_at = 0
         self._clock = clock
         self._cut_at = 0
@@ -49,6 +50,7 @@ class Network:
         if not self.is_down:
             self._cut_at = self._clock.now
         end, retry = self._clock.now + duration, self._cut_at
+        self.down_until = max(self.down_until, end)
         for gap in _retry_gaps():
             retry += gap
             if retry >= end:

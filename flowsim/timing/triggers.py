@@ -1,13 +1,16 @@
 """Calls an action when a job reaches a state."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from flowsim.client.options import State
 from flowsim.globs import glob
-from flowsim.recording.recorder import JobTrace, Recorder
+from flowsim.record import State
+from flowsim.recording.recorder import Recorder
+from flowsim.recording.traces import JobTrace
+from flowsim.selector import References
 from flowsim.timing.clock import Clock
 
 # Not a state: the processor has returned or raised, and Redis has not been told yet.
@@ -18,17 +21,11 @@ Moment = Literal[State, "removed", "finishing"]
 
 @dataclass(eq=False)
 class _Trigger:
-    fits_job: Callable[[str], object]
     fits_parent: Callable[[str], object] | None
     queue: str | None
     left: int | None
     after: int
     action: Callable[[JobTrace], object]
-
-    def fits(self, job: JobTrace) -> bool:
-        if self.queue not in (None, job.queue.name):
-            return False
-        return bool(self.fits_job(job.id) or self.fits_job(job.name))
 
 
 class Triggers:
@@ -36,7 +33,7 @@ class Triggers:
         self._clock = clock
         self._recorder = recorder
         self.watches_finishing = False
-        self._by_state: dict[str, list[_Trigger]] = {}
+        self._by_state: dict[str, References[_Trigger]] = defaultdict(References)
 
     def add(
         self,
@@ -49,27 +46,26 @@ class Triggers:
         after: int = 0,
     ) -> None:
         """Act the `nth` time, or else each time, that a fitting job enters the state."""
-        trigger = _Trigger(glob(job), glob(parent) if parent else None, queue, nth, after, action)
-        self._by_state.setdefault(becomes, []).append(trigger)
+        trigger = _Trigger(glob(parent) if parent else None, queue, nth, after, action)
+        self._by_state[becomes].add(job, trigger)
         self._recorder.on_move = self.notice
         self.watches_finishing |= becomes == FINISHING
 
     def notice(self, job: JobTrace, state: str) -> None:
-        for trigger in self._by_state.get(state, ()):
-            if trigger.fits(job):
-                # A new job's parent is known only once its script has returned.
-                self._clock.next(partial(self._count, trigger, job, state))
-
-    def _count(self, trigger: _Trigger, job: JobTrace, state: str) -> None:
-        if (fits := trigger.fits_parent) and not (
-            job.parent and (fits(job.parent.id) or fits(job.parent.name))
-        ):
+        if state not in self._by_state:
             return
-        if trigger.left is not None:
-            trigger.left -= 1
-            if trigger.left:
-                return
-            self._by_state[state].remove(trigger)
+        for trigger in self._by_state[state].fitting(job.id, job.name):
+            if trigger.left == 0 or trigger.queue not in (None, job.queue.name):
+                continue
+            parent, fits = job.parent, trigger.fits_parent
+            if fits and not (parent and (fits(parent.id) or fits(parent.name))):
+                continue
+            if trigger.left is not None:
+                trigger.left -= 1
+            if not trigger.left:  # the script that moved the job is still running
+                self._clock.next(partial(self._act, trigger, job))
+
+    def _act(self, trigger: _Trigger, job: JobTrace) -> None:
         if trigger.after:
             self._clock.after(trigger.after, partial(trigger.action, job))
         else:

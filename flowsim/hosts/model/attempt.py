@@ -1,18 +1,19 @@
 """One start of a job on a worker, and the ways to run a user's processor in it."""
 
 import inspect
-import traceback
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from functools import partial
 from typing import Any, Protocol
+
+import simpy
 
 from flowsim.client.awaitable import AsyncJob
 from flowsim.client.backoff import is_async
 from flowsim.client.connection import Connection
-from flowsim.client.javascript import well_formed
 from flowsim.client.job import Job
 from flowsim.client.missing import flowsims_own_error
 from flowsim.errors import BullMQError, InputError
+from flowsim.hosts.failures import stopping_the_run, users_traceback
 from flowsim.hosts.model.locks import Lease
 from flowsim.timing.chance import draw_for_start, quantile
 from flowsim.timing.clock import Clock, Timer
@@ -101,24 +102,9 @@ class Attempt:
 Work = Callable[[Attempt], None]
 
 
-def stopping_the_run(error: BaseException, time: int, job_id: str) -> BaseException:
-    error.add_note(f"It stopped the run at {time} ms, in job {job_id!r}.")
-    return error
-
-
-def users_traceback(error: BaseException) -> str:
-    """The traceback, without the frame that called the processor."""
-    users_frames = error.__traceback__ and error.__traceback__.tb_next
-    return well_formed("".join(traceback.format_exception(None, error, users_frames)))
-
-
 def processor_work(processor: Callable[..., Any]) -> Work:
-    """Work that calls `processor(job, token)` or `processor(job)`, plain or async."""
-    arity = _arity(processor)
-
-    def raised(attempt: Attempt, error: BaseException) -> None:
-        attempt.stop_unless_the_jobs_own(error)
-        attempt.fail(error, users_traceback(error))
+    """Work that calls `processor(job, token)` or `processor(job)`, plain, async or a generator."""
+    arity, is_generator = _arity(processor), inspect.isgeneratorfunction(processor)
 
     def call(attempt: Attempt) -> None:
         if attempt.worker.network.is_down:  # a plain function cannot wait part way
@@ -126,27 +112,57 @@ def processor_work(processor: Callable[..., Any]) -> Work:
         try:
             value = processor(*(attempt.job, attempt.job.token)[:arity])
         except BaseException as error:
-            return raised(attempt, error)
+            attempt.stop_unless_the_jobs_own(error)
+            failure = partial(Attempt.fail, error=error, stack=users_traceback(error))
+            return _after_its_sleeps(attempt, failure)
         if inspect.iscoroutine(value):
             value.close()
             raise InputError(f"{brief(processor)} returned a coroutine. Declare it `async def`.")
         attempt.stop_unless_the_jobs_own(None)
-        return attempt.complete(value)
+        return _after_its_sleeps(attempt, partial(Attempt.complete, value=value))
 
     async def call_and_wait(attempt: Attempt) -> None:
         try:
-            value = await processor(*(AsyncJob(attempt.job), attempt.job.token)[:arity])
+            job = attempt.job if is_generator else AsyncJob(attempt.job)
+            started = processor(*(job, attempt.job.token)[:arity])
+            value = await (_as_simpy_process(started) if is_generator else started)
         except GeneratorExit:
             raise
         except BaseException as error:
-            return raised(attempt, error)
+            attempt.stop_unless_the_jobs_own(error)
+            return attempt.fail(error, users_traceback(error))
         attempt.stop_unless_the_jobs_own(None)
         return attempt.complete(value)
 
     def spawn(attempt: Attempt) -> None:
         attempt.worker.spawn(attempt, call_and_wait(attempt))
 
-    return spawn if is_async(processor) else call
+    return spawn if is_generator or is_async(processor) else call
+
+
+def _after_its_sleeps(attempt: Attempt, finish: Work) -> None:
+    """A plain function cannot wait part way, so the time of its `time.sleep`s passes afterwards."""
+    if slept := attempt.worker.clock.take_blocked_time():
+        attempt.after(slept, finish)
+    else:
+        finish(attempt)
+
+
+async def _as_simpy_process(generator: Generator[Any, Any, object]) -> object:
+    """Wait for each event that the generator yields, as SimPy would."""
+    resume: Callable[[Any], Any] = generator.send
+    outcome = None
+    while True:
+        try:
+            event = resume(outcome)
+        except StopIteration as stop:
+            return stop.value
+        if not isinstance(event, simpy.Event):
+            raise InputError(f"a processor yielded {brief(event)}. Yield a SimPy event.")
+        try:
+            resume, outcome = generator.send, await event  # type: ignore[misc]
+        except Exception as error:
+            resume, outcome = generator.throw, error
 
 
 def _arity(processor: Callable[..., Any]) -> int:

@@ -6,11 +6,13 @@ when renewal stops. So a job that runs for a week costs no more than a short one
 """
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from flowsim.client.processing import Processing
-from flowsim.hosts.model.stalls import StallWatch
-from flowsim.recording.recorder import JobTrace
+from flowsim.hosts.idling import Chore, Idling
+from flowsim.hosts.model.stalls import StallChecks
+from flowsim.recording.traces import JobTrace, QueueTrace
 from flowsim.timing.clock import Clock, next_tick
 
 FOR_EVER = 10**14 - 1
@@ -42,7 +44,7 @@ class Lease:
 
 class Locks:
     def __init__(
-        self, clock: Clock, calls: Processing, stalls: StallWatch, opts: Mapping[str, Any]
+        self, clock: Clock, calls: Processing, stalls: StallChecks, opts: Mapping[str, Any]
     ) -> None:
         self._clock = clock
         self._calls = calls
@@ -109,3 +111,47 @@ class Locks:
             lost = self._calls.extend_locks([lease.job.id], [lease.token], FOR_EVER)
             lease.for_ever = not lost
         self._watch(lease)
+
+
+class RenewedLocks(Locks):
+    """Makes each renewal, since an application's workers see what is really in the store."""
+
+    def __init__(
+        self,
+        idling: Idling,
+        queue: QueueTrace,
+        worker: str,
+        clock: Clock,
+        calls: Processing[Any],
+        opts: Mapping[str, Any],
+    ) -> None:
+        super().__init__(clock, calls, StallChecks(), opts)
+        self._taken_for_ever = False
+        self._set_timer = partial(idling.timer, queue, worker, "renewal")
+        self._leases: dict[Lease, None] = {}
+        self._timer: Chore | None = None
+
+    def finished(self, lease: Lease) -> None:
+        self._leases.pop(lease, None)
+        if not self._leases and self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def abandon(self, lease: Lease) -> None:
+        lease.job.queue.changed(self._clock.now)
+        self.finished(lease)
+
+    def _renew_if_in_time(self, lease: Lease) -> None:
+        if self._renews:
+            self._leases[lease] = None
+            if self._timer is None:
+                now = self._clock.now
+                first = next_tick(self.timer_started_at, self._period, now + 1)
+                self._timer = self._set_timer(first - now, self._renew)
+
+    def _renew(self) -> None:
+        due = [each for each in self._leases if each.taken_at + self._period <= self._clock.now]
+        if due:
+            ids, tokens = [each.job.id for each in due], [each.token for each in due]
+            self._calls.extend_locks(ids, tokens, self._duration)
+        self._timer = self._set_timer(self._period, self._renew)

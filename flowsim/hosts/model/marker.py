@@ -8,17 +8,12 @@ at the time when Node would make it, so idle time is free.
 from collections.abc import Callable
 
 from flowsim.client.connection import QueueLink
+from flowsim.hosts.idling import next_delayed
 from flowsim.record import EPOCH
 from flowsim.timing.clock import Clock, Timer, next_tick
 
 LONGEST_BLOCK = 10_000
 _WATCHDOG_GRACE = 1000
-_SCORES_PER_MILLISECOND = 0x1000
-
-
-def next_delayed(link: QueueLink) -> int | None:
-    first = link.command("ZRANGE", "delayed", 0, 0, "WITHSCORES")
-    return int(float(first[1]) / _SCORES_PER_MILLISECOND) - EPOCH if first else None
 
 
 class Wait:
@@ -102,7 +97,7 @@ class Marker:
         if self._blocked and (popped := self._link.command("ZPOPMIN", "marker")):
             self._wake([next(iter(self._blocked))], max(int(float(popped[1])) - EPOCH, 0))
         elif self._blocked or self._limited:
-            self._trace.on_next_change = self._review_soon
+            self._trace.on_next_change[self._review_soon] = None
             self._plan_poll()
 
     def _wake(self, waits: list[Wait], marker_time: int | None) -> None:
@@ -114,13 +109,13 @@ class Marker:
     def _plan_poll(self) -> None:
         counts, now = self._trace.counts, self._clock.now
         ready = counts["waiting"] + counts["prioritized"] > 0
-        due = next_delayed(self._link) if counts["delayed"] else None
+        due = next_delayed(self._link.connection.engine, self._trace)
         if not ready and due is None:
             return
         polls = self._blocked_polls(ready, due) if self._blocked else {}
         for alike in self._limited.values():
             wait = next(iter(alike))
-            if self._link.limits_changed_at >= wait.since:
+            if self._trace.limits_changed_at >= wait.since:
                 polls[wait] = wait.next_poll_when_limited(now)
             else:
                 polls[wait] = wait.next_poll_when_limited(wait.until if due is None else due)

@@ -10,18 +10,60 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from flowsim.client.connection import QueueLink
-from flowsim.recording.recorder import JobTrace
+from flowsim.hosts.idling import Chore, Idling
+from flowsim.recording.traces import JobTrace, QueueTrace
 from flowsim.timing.clock import Clock, Timer, next_tick
 
 
 @dataclass(eq=False)
 class Checker:
+    worker: str
     since: int
     interval: int
     check: Callable[[], None]
 
 
-class StallWatch:
+class StallChecks:
+    """By itself this checks nothing."""
+
+    def join(self, checker: Checker) -> None:
+        """Start a worker's checks."""
+
+    def leave(self, checker: Checker) -> None:
+        """Stop a worker's checks."""
+
+    def endanger(self, job: JobTrace, renewed_at: int, expiry: int) -> None:
+        """Watch an active job whose lock is not being renewed."""
+
+    def forget(self, job: JobTrace) -> None:
+        """The job's lock is safe again, or has been released."""
+
+
+class EveryStallCheck(StallChecks):
+    """Runs each check, since an application's workers may stall too, and see what checks leave."""
+
+    def __init__(self, idling: Idling, queue: QueueTrace, clock: Clock) -> None:
+        self._idling = idling
+        self._queue = queue
+        self._clock = clock
+        self._timers: dict[Checker, Chore] = {}
+
+    def join(self, checker: Checker) -> None:
+        self._set(checker, max(checker.since - self._clock.now, 0))
+
+    def leave(self, checker: Checker) -> None:
+        self._timers.pop(checker).cancel()
+
+    def _set(self, checker: Checker, delay: int) -> None:
+        def check() -> None:
+            checker.check()
+            self._set(checker, checker.interval)
+
+        timer = self._idling.timer(self._queue, checker.worker, "stalled check", delay, check)
+        self._timers[checker] = timer
+
+
+class StallWatch(StallChecks):
     def __init__(self, clock: Clock, link: QueueLink) -> None:
         self._clock = clock
         self._link = link
@@ -49,7 +91,6 @@ class StallWatch:
         self._set_timer()
 
     def endanger(self, job: JobTrace, renewed_at: int, expiry: int) -> None:
-        """Watch an active job whose lock is not being renewed."""
         self._count_past_checks()
         self._first_expiry = min(self._first_expiry, expiry) if self._at_risk else expiry
         self._at_risk[job] = renewed_at, expiry

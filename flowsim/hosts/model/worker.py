@@ -1,9 +1,10 @@
 """A worker that fetches, runs and finishes jobs as Node BullMQ's does."""
 
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import count
+from typing import Any
 
 from flowsim.client.awaitable import AsyncJob
 from flowsim.client.backoff import Strategy, awaited_strategy
@@ -20,18 +21,17 @@ from flowsim.client.processing import (
     moved_by_processor,
 )
 from flowsim.errors import BullMQError, UnrecoverableError
+from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, OnRejection, Work
-from flowsim.hosts.model.locks import Locks, first_lock_duration
+from flowsim.hosts.model.locks import Locks, RenewedLocks, first_lock_duration
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Wait
 from flowsim.hosts.model.stalls import Checker
-from flowsim.hosts.process import Process
-from flowsim.record import ErrorRow, SignalRow
+from flowsim.hosts.model.watchers import watchers_of
+from flowsim.hosts.world import World
+from flowsim.record import WorkerRow
 from flowsim.timing.clock import Timer, next_tick
 from flowsim.timing.network import GAVE_UP
 from flowsim.timing.triggers import FINISHING
-
-if TYPE_CHECKING:
-    from flowsim.hosts.world import World
 
 _DEFAULTS = {
     "prefix": DEFAULT_PREFIX,
@@ -45,15 +45,15 @@ _DEFAULTS = {
 _NEVER = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
 
 
-class WorkerProcess(Process):
+class SimulatedWorker(Host):
     """Each round trip to Redis is an event of its own, so workers take turns within an instant."""
 
-    def __init__(self, world: "World", name: str, queue: str, opts: Json, work: Work) -> None:
+    def __init__(self, world: World, name: str, queue: str, opts: Json, work: Work) -> None:
         self.world = world
         self.name = name
         self.opts = opts = {**_DEFAULTS, **opts}
         self.link = world.connection.link(queue, opts["prefix"])
-        self.concurrency = opts["concurrency"]
+        self.slots: int = opts["concurrency"]
         # Set here too, since an instance's attributes are quicker to read than a class's.
         self.started = self.paused = self.closing = self.frozen = False
         self.alive = True
@@ -61,15 +61,23 @@ class WorkerProcess(Process):
         self.work = work
         self.clock = world.clock
         self.connection = world.connection
-        self._marker, self._stalls = world.queue_watchers(self.link)
-        self._calls = Processing(self.link, Job, name, opts, first_lock_duration(opts))
+        watchers = watchers_of(world, self.link)
+        watchers.on_lock_extended[name] = self._lock_extended
+        self._marker, self._stalls = watchers.marker, watchers.stalls
+        self._tokens: Iterator[int] = world.shared.setdefault("tokens", count())
+        duration = opts["lockDuration"] if world.has_application else first_lock_duration(opts)
+        self._calls = Processing(self.link, Job, name, opts, duration)
         self._calls.on_unclaimed = self._leave_to_stall
-        self.locks = Locks(self.clock, self._calls, self._stalls, opts)
+        self.locks = (
+            RenewedLocks(world.wires.idling, self.link.trace, name, self.clock, self._calls, opts)
+            if world.has_application
+            else Locks(self.clock, self._calls, self._stalls, opts)
+        )
         self._checker: Checker | None = None
         self._first_check = 0
         self.network = world.network
         self._wake_up: Timer | None = None  # set while the worker is frozen or disconnected
-        self._lost_touch_at = self._frozen_until = 0
+        self._lost_touch_at = self.frozen_until = 0
         self._held: list[Callable[[], None]] = []
         self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
         self._fetching = False
@@ -79,7 +87,7 @@ class WorkerProcess(Process):
         self._block_until = 0
         self._limit_until = 0
         if self.network.is_down:
-            self.lose_touch()
+            self.lose_redis()
 
     # Life cycle
 
@@ -87,10 +95,20 @@ class WorkerProcess(Process):
     def is_busy(self) -> bool:
         return bool(self.attempts)
 
-    def successor(self) -> "WorkerProcess":
-        return WorkerProcess(self.world, self.name, self.link.name, self.opts, self.work)
+    @property
+    def concurrency(self) -> int:
+        return self.slots
 
-    def run(self) -> None:
+    def set_concurrency(self, concurrency: int) -> None:
+        self.slots = concurrency
+
+    def rows(self) -> list[WorkerRow]:
+        return [self.row(self.link.qualified_name, self.slots, self.opts)]
+
+    def successor(self) -> "SimulatedWorker":
+        return SimulatedWorker(self.world, self.name, self.link.name, self.opts, self.work)
+
+    def start(self) -> None:
         if self.closing or (self.started and not self.paused):
             return
         if not self.started:
@@ -135,14 +153,14 @@ class WorkerProcess(Process):
             self.locks.abandon(attempt.lease)
         self.attempts.clear()
         if loop := self.world.loop_in_use:
-            loop.drop_timers(self)
+            loop.kill(self)
 
     def _check_stalls_from(self, first_check: int) -> None:
         self._first_check = first_check
         wanted = self.started and not self.paused and not self.opts.get("skipStalledCheck")
         if wanted and self._wake_up is None:
             interval = self.opts["stalledInterval"]
-            self._checker = Checker(first_check, interval, self._calls.recover_stalled)
+            self._checker = Checker(self.name, first_check, interval, self._calls.recover_stalled)
             self._stalls.join(self._checker)
 
     def _stop_checking_stalls(self) -> None:
@@ -154,10 +172,10 @@ class WorkerProcess(Process):
 
     def freeze(self, until: int) -> None:
         self.frozen = True
-        self._frozen_until = max(self._frozen_until, until)
-        self.lose_touch()
+        self.frozen_until = max(self.frozen_until, until)
+        self.lose_redis()
 
-    def lose_touch(self) -> None:
+    def lose_redis(self) -> None:
         """Send nothing to Redis until the worker is neither frozen nor cut off."""
         if self._wake_up is None:
             self._lost_touch_at = self.clock.now
@@ -166,13 +184,13 @@ class WorkerProcess(Process):
                 self.locks.abandon(attempt.lease)
         else:
             self._wake_up.cancel()
-        until = self._frozen_until if self.frozen else self.network.reconnects_at
+        until = self.frozen_until if self.frozen else self.network.reconnects_at
         self._wake_up = self.clock.at(until, self._get_in_touch)
 
     def _get_in_touch(self) -> None:
         self.frozen = False
         if self.network.is_down:
-            self.lose_touch()
+            self.lose_redis()
         else:
             self._wake_up = None
             self.locks.resume([attempt.lease for attempt in self.attempts], self._lost_touch_at)
@@ -203,7 +221,7 @@ class WorkerProcess(Process):
     def _arrive(
         self, action: Callable[[], None], sent_at: int, on_rejection: OnRejection | None
     ) -> None:
-        sent_at = max(sent_at, self._frozen_until)
+        sent_at = max(sent_at, self.frozen_until)
         if self._wake_up is None:
             if self.alive:
                 self.connection.as_sent_at(sent_at, action)
@@ -227,7 +245,7 @@ class WorkerProcess(Process):
             return
         limited = self._limit_until > self.clock.now
         idle = self._blocked or self._limited
-        if len(self.attempts) < self.concurrency and not (idle or limited or self.paused):
+        if len(self.attempts) < self.slots and not (idle or limited or self.paused):
             self._fetching = True
             self.round_trip(self._fetch)
             return
@@ -284,7 +302,7 @@ class WorkerProcess(Process):
         self._fill_slots()
 
     def _move_to_active(self) -> None:
-        self._receive(self._calls.fetch(f"{self.name}:{next(self.world.token_numbers)}"))
+        self._receive(self._calls.fetch(f"{self.name}:{next(self._tokens)}"))
 
     def _receive(self, fetched: Fetched[Job]) -> None:
         job, limited_for, self._block_until = fetched
@@ -299,13 +317,19 @@ class WorkerProcess(Process):
     def _leave_to_stall(self, job: Job) -> None:
         self.locks.abandon(self.locks.take(self.link.trace.jobs[job.id], job.token or ""))
 
+    def _lock_extended(self, job_id: str, duration: int) -> None:
+        job = self.link.trace.jobs[job_id]
+        for attempt in self.attempts:
+            if attempt.lease.job is job and attempt.lease.start == job.starts:
+                self.locks.extended(attempt.lease, duration)
+
     # Running
 
     def spawn(self, attempt: Attempt, coroutine: Coroutine[Any, Any, None]) -> None:
         self.world.loop.spawn(coroutine, self, attempt.lease.job.generation + 1)
 
     def _start(self, attempt: Attempt) -> None:
-        self.world.guard.step(attempt.lease.job)
+        self.world.guard.job_started(attempt.lease.job)
         if reason := self._calls.refusal_to_start(attempt.job):
             self.fail(attempt, UnrecoverableError(reason), None)
         else:
@@ -368,16 +392,16 @@ class WorkerProcess(Process):
                 wait = job.moveToWait(lease.token)
                 now = self.clock.now
                 self._limit_until = now + wait if wait else 0
-                self.connection.recorder.hold(lease.job.queue, "rate limit", now, now + wait)
+                self.world.notes.rate_limit(lease.job.queue, wait)
                 self.locks.finished(lease)
             elif signal := moved_by_processor(error):
-                self._note_signal(attempt, signal)
+                self.world.notes.signal(lease.job, self.name, signal)
                 self.locks.abandon(lease)
                 fetched = self._calls.fetch(lease.token) if self._wants_next() else None
             else:
                 self._note_error(attempt, message, stack)
                 if is_named(error, "UnrecoverableError") and not self._calls.refusal_to_start(job):
-                    self._note_signal(attempt, "UnrecoverableError")
+                    self.world.notes.signal(lease.job, self.name, "UnrecoverableError")
                 stack = stack or f"{type(error).__name__}: {message}"
                 fetched = self._calls.fail(
                     job, lease.token, error, stack, self._wants_next(), strategy
@@ -398,7 +422,7 @@ class WorkerProcess(Process):
 
     def _wants_next(self) -> bool:
         slots_in_use = len(self.attempts) + (self._fetching or self._blocked is not None)
-        return slots_in_use <= self.concurrency and not self.paused
+        return slots_in_use <= self.slots and not self.paused
 
     def _free_slot(self, attempt: Attempt, fetched: Fetched[Job] | None) -> None:
         del self.attempts[attempt]
@@ -408,11 +432,13 @@ class WorkerProcess(Process):
             self._receive(fetched)
         self._fill_slots()
 
-    def _note_signal(self, attempt: Attempt, signal: str) -> None:
-        row = SignalRow(self.clock.now, attempt.lease.job.index, self.name, signal)
-        self.connection.recorder.signals.append(row)
-
     def _note_error(self, attempt: Attempt, message: str, stack: str | None) -> None:
         lease = attempt.lease
-        row = ErrorRow(self.clock.now, lease.job.index, self.name, lease.start, message, stack)
-        self.world.errors.append(row)
+        self.world.notes.error(lease.job, self.name, lease.start, message, stack)
+
+
+def new_worker(world: World, name: str | None, queue: str, opts: Json, work: Work) -> Host:
+    """Make a worker from validated options, without starting it."""
+    name = world.check_host_name(name or world.free_worker_name(queue, opts))
+    worker = world.hosts[name] = SimulatedWorker(world, name, queue, opts, work)
+    return worker

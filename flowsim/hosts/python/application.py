@@ -1,36 +1,22 @@
-"""An application as a part of a world."""
+"""The `main` of a Python application, as a host."""
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from threading import RLock
-from typing import Any, NoReturn
-from unittest.mock import patch
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-import bullmq
 import orjson
-from bullmq.event_emitter import EventEmitter
-from redis.asyncio import Redis
-from redis.asyncio.connection import AbstractConnection
 
-from flowsim.errors import APP_RAISED
-from flowsim.hosts.python.idling import Main
-from flowsim.hosts.python.links import Links
-from flowsim.hosts.python.surroundings import Surroundings, users_place
-from flowsim.hosts.world import World
-from flowsim.record import APP, CallRow
-from flowsim.store.open_store import OpenStoreEngine
+from flowsim.errors import APP_RAISED, InputError
+from flowsim.frames import awaiting, users_place
+from flowsim.hosts.host import Host
+from flowsim.hosts.python.workers import AppWorkers
+from flowsim.record import APP, WorkerRow
 from flowsim.timing.event_loop import stops_the_run
+from flowsim.validation import brief
 
-# The jobs that `main` adds count towards the guard against endless runs, about 100,000 of them.
-_GENERATION = 10
-# The replacements hold for the whole process, so threads take turns.
-_PATCHING = RLock()
-
-
-def _no_shield(_awaitable: object) -> NoReturn:
-    raise RuntimeError("the simulation is closed")
+# The jobs that `main` adds count towards the guard against endless runs, about 250,000 of them.
+_GENERATION = 4
 
 
 def _as_json(value: object) -> Any:
@@ -40,76 +26,82 @@ def _as_json(value: object) -> Any:
         return repr(value)
 
 
-class Application:
-    def __init__(
-        self, world: World, main: Callable[..., Awaitable[Any]], args: list[Any], patience: float
-    ) -> None:
-        engine = world.connection.engine
-        assert isinstance(engine, OpenStoreEngine)
-        self._world = world
-        self._engine = engine
-        self._owner = Main(world, patience)
-        self.workers = self._owner.workers
-        self._links = Links(world, engine, self._owner.note_request)
-        self.release_connections = self._links.release_connections
-        self.socket_timeouts = self._links.socket_timeouts
-        own_variables = getattr(inspect.unwrap(getattr(main, "func", main)), "__globals__", {})
-        self._surroundings = Surroundings(world, [own_variables])
+class Application(Host):
+    """A fault on this hits the whole process, with its workers."""
+
+    name = APP
+
+    def __init__(self, workers: AppWorkers, main: Callable[[], Awaitable[Any]]) -> None:
+        self.clock = workers.world.clock
+        self._world = workers.world
+        self._workers = workers
+        self._main = main
         self._task: asyncio.Task[None] | None = None
 
-        def start() -> None:
-            self._owner.note_change()
-            self._task = world.loop.spawn(self._run(main, args), self._owner, _GENERATION)
+    def start(self) -> None:
+        if not self.started and self.alive:
+            self.started = True
+            self._task = self._world.loop.spawn(self._run(), self, _GENERATION)
 
-        world.clock.after(0, start)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with (
-            _PATCHING,
-            self._engine.in_virtual_time(),
-            self._surroundings.in_place(),
-            patch.multiple(AbstractConnection, **self._links.replacements()),
-            patch.multiple(Redis, **self._links.client_replacements()),
-            patch.multiple(bullmq.Worker, **self.workers.replacements()),
-            patch.object(EventEmitter, "emit", lambda *args, **kw: self.workers.emit(*args, **kw)),
-            # At the end all tasks are cancelled, and the client would wait on shielded ones.
-            patch.object(asyncio, "shield", _no_shield) if self._world.is_closed else nullcontext(),
-        ):
-            yield
+    def crash(self) -> None:
+        self.alive, self.closing, self._task = False, True, None
+        self._workers.kill(self)
+        for worker in self._workers.lives.values():
+            worker.crash()
 
     def close(self) -> None:
-        self._owner.end()
+        """No signal reaches an application, so it is cancelled, as Ctrl-C would cancel it."""
+        self.closing = True
+        if self._task is not None:
+            self._task.cancel()
 
-    @property
-    def waiting_in_vain(self) -> str | None:
-        """Where `main` is, if it has not returned."""
+    def successor(self) -> "Application":
+        self._workers.start_afresh()
+        return Application(self._workers, self._main)
+
+    def rows(self) -> list[WorkerRow]:
+        return []
+
+    def thaw(self) -> None:
+        self._world.loop.release(self)
+
+    def sharing_its_loop(self) -> list[Host]:
+        return self._workers.living_hosts()
+
+    def shut_down(self) -> None:
+        self.alive = False
+        for worker in self._workers.lives.values():
+            worker.shut_down()
+        self._world.loop.drop_timers(self)
+
+    def unfinished_business(self) -> str | None:
         if self._task is None or self._task.done():
             return None
-        frames = []
-        awaited: Any = self._task.get_coro()
-        while frame := getattr(awaited, "cr_frame", None):
-            frames.append(frame)
-            awaited = getattr(awaited, "cr_await", None)
-        place = users_place(reversed(frames))
-        if self._owner.gave_up:
+        place = users_place(frame for _, frame in [*awaiting(self._task.get_coro())][::-1])
+        if self._world.guard.polled_in_vain:
             return (
                 f"The application kept polling{place} with nothing left to happen, and was"
                 " stopped. If it would have gone on to act, raise `patience`."
             )
         return f"The application is still waiting{place}."
 
-    async def _run(self, main: Callable[..., Awaitable[Any]], args: list[Any]) -> None:
+    async def _run(self) -> None:
         world = self._world
         try:
-            value = await main(*args)
+            if not inspect.isawaitable(started := self._main()):
+                problem = f"an application must give a coroutine, and it gave {brief(started)}."
+                raise InputError(f"{problem} Declare it `async def`.")
+            value = await started
         except BaseException as error:
             if world.is_closed or isinstance(error, GeneratorExit):
                 raise
+            self.shut_down()
+            if self.closing and isinstance(error, asyncio.CancelledError):
+                return
             if not stops_the_run(error):
                 error.add_note(APP_RAISED)
-            self._owner.end()
-            world.loop.stop_run(error)
+            world.stop_run(error)
         if not world.is_closed:
-            world.calls.append(CallRow(world.clock.now, APP, "main", _as_json(value), None))
-            self._owner.end()  # as a process does
+            world.notes.call(APP, "main", _as_json(value))
+            world.notes.returned = value
+            self.shut_down()  # as a process does

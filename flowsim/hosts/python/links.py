@@ -1,239 +1,194 @@
-"""Answers redis-py's asyncio connections from the simulated Redis, whatever host they name."""
+"""Answers redis-py's connections from the simulated Redis, whatever host they name.
+
+Commands and replies pass as values, with no bytes in between. Pools, retries and the parsing of
+replies are still redis-py's own.
+"""
 
 import asyncio
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
+from functools import cache
 from math import inf
 from typing import Any
 
 import redis
-from redis.asyncio.connection import AbstractConnection
+import redis.asyncio
 
-from flowsim.hosts.python.blocking import BlockingRead, blocking_read
-from flowsim.hosts.python.script_calls import ScriptCalls
+from flowsim.client.scripts import installed_folder
+from flowsim.errors import InputError
+from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import World
-from flowsim.store.open_store import OpenStoreEngine
+from flowsim.patching import Patches
+from flowsim.record import APP
+from flowsim.store.base import RedisError, Reply, to_raw
+from flowsim.store.lua import digest
 from flowsim.timing.event_loop import Owner, current_owner
+from flowsim.timing.outside import same_address
 
-Words = list[bytes]
-
-_ROUND_TRIPS_IN_ONE_INSTANT = 20  # of one question; then it is a loop that waits for time to pass
-_SUBSCRIPTIONS = (b"SUBSCRIBE", b"PSUBSCRIBE", b"UNSUBSCRIBE", b"PUNSUBSCRIBE")
+_EFFORT_OF_A_REQUEST = 15
 _initialize = redis.asyncio.Redis.initialize
 
 
-def _commands(packed: bytes) -> Iterator[Words]:
-    """Each is `*COUNT`, and then `$LENGTH` and the text of each word, on lines of their own."""
-    at = 0
-
-    def number() -> int:
-        nonlocal at
-        start, at = at + 1, packed.index(b"\n", at) + 1
-        return int(packed[start : at - 2])
-
-    while at < len(packed):
-        words = []
-        for _ in range(number()):
-            length = number()
-            words.append(packed[at : at + length])
-            at += length + 2
-        yield [words[0].upper(), *words[1:]]
+@cache
+def _script_names() -> dict[str, str]:
+    """The official client's scripts, by SHA-1."""
+    paths = sorted(installed_folder().glob("*.lua"))
+    return {digest(to_raw(path.read_text("utf-8"))): path.stem.rpartition("-")[0] for path in paths}
 
 
-class Link:
-    """The server's side of one connection."""
+class _Commands(list[list[str]]):
+    """What stands in for the bytes that redis-py would send."""
 
-    def __init__(self, plain: Any) -> None:
-        self.plain = plain
-        self.replies: deque[Any] = deque()
-        self.backlog: deque[Words] = deque()  # what waits behind a blocking read
-        self.transaction: list[Words] | None = None
-        self.blocked: BlockingRead | None = None
+
+def _words(connection: Any, args: Iterable[Any]) -> list[str]:
+    encode = connection.encoder.encode
+    words = [
+        arg if type(arg) is str and arg.isascii() else str(encode(arg), "latin-1") for arg in args
+    ]
+    return [*words[0].split(), *words[1:]] if " " in words[0] else words
+
+
+def _as_read(reply: Reply, connection: Any, as_text: bool) -> Any:
+    if isinstance(reply, str):
+        if as_text and reply.isascii():
+            return str(reply)
+        encoded = reply.encode("latin-1")
+        return connection.encoder.decode(encoded) if as_text else encoded
+    if isinstance(reply, list):
+        return [_as_read(item, connection, as_text) for item in reply]
+    if isinstance(reply, dict):
+        return dict(_as_read([list(pair) for pair in reply.items()], connection, as_text))
+    return connection._parser.parse_error(str(reply)) if isinstance(reply, RedisError) else reply
+
+
+class _Link:
+    """The client's end of a wire."""
+
+    wire: Wire
+
+    def __init__(self) -> None:
+        self.replies: deque[Reply] = deque()
         self.arrival: asyncio.Future[None] | None = None
-        self.owner: Owner | None = None
-        self.last_request: tuple[int, bytes] | None = None
-        self.repeats = 0
+        self.sender: Owner | None = None
+        self.unanswered = 0
 
-    def ask(self, *words: bytes) -> Any:
-        self.plain.send_command(*words)
-        return self.next_reply()
-
-    def next_reply(self) -> Any:
-        try:
-            return self.plain.read_response(push_request=True)
-        except redis.ResponseError as error:
-            return error
+    def receive(self, reply: Reply) -> None:
+        self.replies.append(reply)
+        self.unanswered = max(self.unanswered - 1, 0)
+        self.signal()
 
     def signal(self) -> None:
         if self.arrival is not None and not self.arrival.done():
             self.arrival.set_result(None)
 
-
-class Links:
-    def __init__(
-        self, world: World, engine: OpenStoreEngine, on_request: Callable[[bool], None]
-    ) -> None:
-        """`on_request` hears whether each command may have changed a queue."""
-        self._world = world
-        self._engine = engine
-        self._scripts = ScriptCalls(world, on_request)
-        self._links: dict[Any, Link] = {}
-        self._blocked: dict[bytes, dict[Link, None]] = defaultdict(dict)  # longest blocked first
-        self._holders: dict[Any, None] = {}  # clients that keep one connection
-        self._subscribers: dict[Link, None] = {}
-        self._filled: dict[bytes, None] = {}
-        self.socket_timeouts: dict[str, float] = {}
-        engine.on_insert = self._note_insert
-
-    def replacements(self) -> dict[str, Any]:
-        """Members of AbstractConnection, for as long as the simulation runs."""
-
-        async def connect(connection: Any, *_args: Any, **_options: Any) -> None:
-            self._link(connection)
-
-        async def disconnect(connection: Any, *_args: Any, **_options: Any) -> None:
-            self._drop(connection)
-
-        async def can_read(connection: Any) -> bool:
-            return bool(self._link(connection).replies)
-
-        async def send(connection: Any, command: Any, check_health: bool = True) -> None:
-            await self._send(connection, command)
-
-        async def read(connection: Any, *args: Any, **options: Any) -> Any:
-            return await self._read(connection, *args, **options)
-
-        members = {
-            **dict.fromkeys(["connect", "connect_check_health", "check_health"], connect),
-            **dict.fromkeys(["can_read", "can_read_destructive"], can_read),
-            "is_connected": property(lambda connection: connection in self._links),
-            "disconnect": disconnect,
-            "send_packed_command": send,
-            "read_response": read,
-        }
-        return {name: members[name] for name in members if hasattr(AbstractConnection, name)}
-
-    def client_replacements(self) -> dict[str, Any]:
-        """Members of redis.asyncio.Redis."""
-
-        async def initialize(client: Any) -> Any:
-            if client.single_connection_client and client.connection is None:
-                self._holders[client] = None
-            return await _initialize(client)
-
-        return {"initialize": initialize}
-
-    async def release_connections(self) -> None:
-        """A stuck or crashed application closes nothing, and redis-py would warn of that."""
-        for client in self._holders:
-            connection, client.connection = client.connection, None
-            if connection is not None:
-                await client.connection_pool.release(connection)
-
-    def _link(self, connection: Any) -> Link:
-        if connection not in self._links:
-            settings = {
-                name: getattr(connection, name) for name in ("db", "protocol", "client_name")
-            }
-            self._links[connection] = Link(self._engine.connect(**settings))
-        return self._links[connection]
-
-    def _drop(self, connection: Any) -> None:
-        if link := self._links.pop(connection, None):
-            self._unblock(link)
-            self._subscribers.pop(link, None)
-            link.plain.disconnect()
-            link.signal()
-
-    async def _send(self, connection: Any, command: bytes | Iterable[bytes]) -> None:
-        packed, world = command if isinstance(command, bytes) else b"".join(command), self._world
-        link = self._link(connection)
-        link.repeats = link.repeats + 1 if link.last_request == (world.clock.now, packed) else 0
-        is_spinning = link.repeats > _ROUND_TRIPS_IN_ONE_INSTANT and self._scripts.only_read
-        await asyncio.sleep(max(world.network.latency, is_spinning) / 1000)  # 0 lets others run
-        if world.is_closed:
-            raise asyncio.CancelledError
-        link.last_request, link.owner = (world.clock.now, packed), current_owner()[0]
-        link.backlog += _commands(packed)
-        self._work_off(link)
-        self._serve_blocked()
-
-    def _work_off(self, link: Link) -> None:
-        while link.backlog and link.blocked is None:
-            words = link.backlog.popleft()
-            if link.transaction is not None or words[0] == b"MULTI":
-                link.replies.append(self._in_transaction(link, words))
-            elif words[0] in _SUBSCRIPTIONS:
-                self._subscribers[link] = None
-                link.plain.send_command(*words)
-            elif (read := blocking_read(words, link.ask, self._world.clock.now)) is None:
-                link.replies.append(self._execute(link, words))
-            elif reply := read.attempt():
-                link.replies.append(reply)
-            else:
-                link.blocked = read
-                for key in read.keys:
-                    self._blocked[key][link] = None
-        for subscriber in self._subscribers:
-            while subscriber.plain.can_read():
-                subscriber.replies.append(subscriber.next_reply())
-                subscriber.signal()
-
-    def _in_transaction(self, link: Link, words: Words) -> Any:
-        """Scripts do not go to fakeredis, so the commands are queued here."""
-        if link.transaction is None:
-            link.transaction = []
-            return b"OK"
-        if words[0] not in (b"EXEC", b"DISCARD"):
-            link.transaction.append(words)
-            return b"QUEUED"
-        queued, link.transaction = link.transaction, None
-        link.ask(b"MULTI")
-        ending = link.ask(words[0])  # which also says whether a watched key has changed
-        return [self._execute(link, each) for each in queued] if ending == [] else ending
-
-    def _execute(self, link: Link, words: Words) -> Any:
-        if self._scripts.knows(words):
-            return self._scripts.run(words, int(link.plain.db))
-        read = blocking_read(words, link.ask, 0)  # in a transaction, it does not block
-        reply = link.ask(*words) if read is None else read.attempt()
-        self._filled |= {word: None for word in words[1:] if word in self._blocked}
-        self._scripts.note_command(words)
-        if words[0] == b"INFO" and isinstance(reply, bytes):
-            reply += b"\r\nmaxmemory_policy:noeviction\r\n"
+    def take(self, connection: Any, disable_decoding: bool) -> Any:
+        as_text = connection.encoder.decode_responses and not disable_decoding
+        reply = _as_read(self.replies.popleft(), connection, as_text)
+        if isinstance(reply, redis.RedisError):
+            raise reply
         return reply
 
-    def _note_insert(self, key: str) -> None:
-        if (name := key.encode()) in self._blocked:
-            if not self._filled:  # flowsim's own handles and workers send nothing through here
-                self._world.clock.after(0, self._serve_blocked)
-            self._filled[name] = None
 
-    def _serve_blocked(self) -> None:
-        while self._filled:
-            del self._filled[key := next(iter(self._filled))]
-            for link in list(self._blocked.get(key, ())):
-                if (read := link.blocked) is None or (link.owner and not link.owner.alive):
-                    continue
-                if reply := read.attempt():
-                    self._answer(link, reply)
-                elif read.takes:
-                    break
+class Links:
+    """Most methods replace redis-py's of the same name, and get its connection first."""
 
-    def _answer(self, link: Link, reply: Any) -> None:
-        self._unblock(link)
-        link.replies.append(reply)
-        link.signal()
-        self._work_off(link)
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._links: dict[Any, _Link] = {}
+        self._holders: dict[Any, None] = {}  # clients that keep one connection
+        world.on_close.append(self._release_connections)
 
-    def _unblock(self, link: Link) -> None:
-        for key in link.blocked.keys if link.blocked else ():
-            self._blocked[key].pop(link, None)
-            if not self._blocked[key]:
-                del self._blocked[key]
-        link.blocked = None
+    def drop_those_of(self, owner: Owner) -> None:
+        """A crashed owner reads no replies, and they must not reach whoever shares its client."""
+        for connection, link in list(self._links.items()):
+            if link.sender is owner:
+                self._links.pop(connection).wire.drop()
 
-    async def _read(
+    def is_connected(self, connection: Any) -> bool:
+        return connection in self._links
+
+    def pack_command(self, connection: Any, *args: Any) -> _Commands:
+        return _Commands([_words(connection, args)])
+
+    def pack_commands(self, connection: Any, commands: Iterable[Iterable[Any]]) -> _Commands:
+        return _Commands(_words(connection, command) for command in commands)
+
+    def _try_to_connect(self, connection: Any) -> _Link | None:
+        path = getattr(connection, "path", None)
+        address = same_address(path or connection.host, None if path else connection.port)
+        link = _Link()
+
+        def on_cut() -> None:
+            self._links.pop(connection, None)
+            link.signal()
+
+        try:
+            wires = self._world.wires
+            wire = wires.connect(address, APP, link.receive, on_cut)
+        except InputError as error:
+            self._world.stop_run(error)
+        if wire is None:
+            return None
+        wires.script_names |= _script_names()
+        link.wire, session = wire, wire.session
+        session.database, session.name = int(connection.db or 0), connection.client_name or ""
+        session.protocol = int(connection.protocol or 2)
+        if connection.socket_timeout:
+            wire.read_timeout = round(connection.socket_timeout * 1000)
+        self._links[connection] = link
+        return link
+
+    def _address(self, link: _Link, commands: _Commands) -> None:
+        """Tell the wire who is sending."""
+        owner, link.wire.generation = current_owner()
+        link.sender, link.wire.host = owner, APP if owner is None else owner.name
+        link.unanswered += len(commands)
+        if link.wire.host == APP:
+            self._world.guard.code_woke(_EFFORT_OF_A_REQUEST, APP)
+
+    def _close(self, connection: Any) -> None:
+        if link := self._links.pop(connection, None):
+            link.wire.close()
+            link.signal()
+
+    # redis.asyncio
+
+    async def connect(self, connection: Any, *_args: Any, **options: Any) -> None:
+        if connection in self._links:
+            return
+
+        async def attempt() -> None:
+            if self._try_to_connect(connection) is None:
+                await asyncio.sleep(self._world.wires.latency / 1000)
+                raise redis.ConnectionError("Error 111 connecting to Redis. Connection refused.")
+
+        if options.get("retry_socket_connect", True):
+            await connection.retry.call_with_retry(attempt, lambda _error: connection.disconnect())
+        else:
+            await attempt()
+        for reference in connection._connect_callbacks:  # such as one that subscribes again
+            if (callback := reference()) and asyncio.iscoroutine(started := callback(connection)):
+                await started
+
+    async def check_health(self, _connection: Any) -> None:
+        """A simulated connection is known to be healthy, or is cut."""
+
+    async def disconnect(self, connection: Any, *_args: Any, **_options: Any) -> None:
+        self._close(connection)
+
+    async def can_read(self, connection: Any) -> bool:
+        return connection in self._links and bool(self._links[connection].replies)
+
+    async def send_packed_command(self, connection: Any, commands: _Commands, **_: Any) -> None:
+        if self._world.is_closed:
+            raise asyncio.CancelledError
+        if connection not in self._links:
+            await self.connect(connection)
+        link = self._links[connection]
+        self._address(link, commands)
+        link.wire.send(*commands)
+
+    async def read_response(
         self,
         connection: Any,
         disable_decoding: bool = False,
@@ -242,49 +197,118 @@ class Links:
         disconnect_on_error: bool = True,
         push_request: bool = False,
     ) -> Any:
-        link = self._link(connection)
-        try:
-            while not link.replies:
-                if not await self._wait(connection, link, inf if timeout is None else timeout):
-                    return None
-        except BaseException:  # it was cancelled, or its worker has crashed
-            if disconnect_on_error:
-                self._drop(connection)
-            raise
-        reply = link.replies.popleft()
-        if isinstance(reply, redis.ResponseError):
-            raise reply
-        return _encoded(reply, connection.encoder, disable_decoding)
-
-    async def _wait(self, connection: Any, link: Link, patience: float) -> bool:
-        """For a reply, or the end of a blocking read. False if the reader gives up first."""
-        loop, clock, read = self._world.loop, self._world.clock, link.blocked
-        seconds = patience if read is None else min(patience, (read.until - clock.now) / 1000)
-        link.arrival = loop.create_future()
-        timer = loop.call_later(seconds, link.signal) if seconds < inf else None
-        try:
-            await link.arrival
-        finally:
-            if timer is not None:
-                timer.cancel()
-        if connection not in self._links:
+        link = self._links.get(connection)
+        if link is not None and not link.replies:
+            # The wire times a blocking read, and any other reply comes after one round trip.
+            limit = link.wire.read_timeout
+            is_timed = limit is not None and (
+                not link.unanswered or self._world.wires.latency > limit
+            )
+            seconds = (
+                timeout if timeout is not None else connection.socket_timeout if is_timed else inf
+            )
+            link.arrival = self._world.loop.create_future()
+            timer = self._world.loop.call_later(seconds, link.signal) if seconds < inf else None
+            try:
+                await link.arrival
+            except BaseException:  # it was cancelled
+                if disconnect_on_error:
+                    self._close(connection)
+                raise
+            finally:
+                if timer is not None:
+                    timer.cancel()
+        if link is not None and link.replies:
+            return link.take(connection, disable_decoding)
+        if link is None or (link.wire.session.is_closed and not link.wire.has_timed_out):
             raise redis.ConnectionError("Connection closed by server.")
-        if read is not None:
-            if (limit := connection.socket_timeout) and clock.now - read.since >= limit * 1000:
-                self.socket_timeouts[read.name] = limit
-            if link.blocked is read and clock.now >= read.until:
-                self._answer(link, None)
-        return bool(link.replies)
+        if timeout is not None:
+            return None
+        self._close(connection)
+        raise redis.TimeoutError(f"Timeout reading from {connection._host_error()}")
+
+    async def initialize(self, client: Any) -> Any:
+        if client.single_connection_client and client.connection is None:
+            self._holders[client] = None
+            await _initialize(client)
+        return client
+
+    def _release_connections(self) -> None:
+        """A stuck or crashed application closes nothing, and redis-py would warn of that."""
+
+        async def release() -> None:
+            for client in self._holders:
+                connection, client.connection = client.connection, None
+                if connection is not None:
+                    await client.connection_pool.release(connection)
+
+        if self._holders:
+            self._world.loop.close(release)
+
+    # Blocking redis-py, whose calls take no time
+
+    def connect_now(self, connection: Any, *_args: Any, **_options: Any) -> None:
+        if connection not in self._links and self._try_to_connect(connection) is None:
+            raise redis.ConnectionError("Error 111 connecting to Redis. Connection refused.")
+
+    def disconnect_now(self, connection: Any, *_args: Any, **_options: Any) -> None:
+        self._close(connection)
+
+    def can_read_now(self, connection: Any, *_args: Any, **_options: Any) -> bool:
+        return connection in self._links and bool(self._links[connection].replies)
+
+    def send_command_now(self, connection: Any, *args: Any, **_options: Any) -> None:
+        self.send_now(connection, self.pack_command(connection, *args))
+
+    def send_now(self, connection: Any, commands: _Commands, *_args: Any, **_options: Any) -> None:
+        self.connect_now(connection)
+        link = self._links[connection]
+        self._address(link, commands)
+        link.wire.generation = self._world.recorder.generation
+        link.wire.send_now(*commands)
+
+    def read_now(self, connection: Any, disable_decoding: bool = False, **_options: Any) -> Any:
+        if not self.can_read_now(connection):
+            self._world.outside.refuse("blocking redis-py to wait", "Use redis.asyncio there.")
+        return self._links[connection].take(connection, disable_decoding)
 
 
-def _encoded(reply: Any, encoder: Any, as_bytes: bool) -> Any:
-    """Text as the connection wants it."""
-    if isinstance(reply, str):
-        reply = reply.encode()
-    if isinstance(reply, bytes):
-        return reply if as_bytes else encoder.decode(reply)
-    if isinstance(reply, list | tuple):
-        return [_encoded(item, encoder, as_bytes) for item in reply]
-    if isinstance(reply, dict):
-        return dict(_encoded(list(reply.items()), encoder, as_bytes))
-    return reply
+def _unless_fake(name: str, method: Any) -> Any:
+    """fakeredis's connections are redis-py's too, and users' tests may have some."""
+    original = getattr(redis.connection.AbstractConnection, name)
+
+    def call(links: Links, connection: Any, *args: Any, **options: Any) -> Any:
+        if type(connection).__module__.startswith("fakeredis"):
+            return original(connection, *args, **options)
+        return method(links, connection, *args, **options)
+
+    return call
+
+
+@cache
+def redis_patches() -> Patches[Links]:
+    patches = Patches[Links]()
+    own = "is_connected pack_command pack_commands connect check_health disconnect can_read"
+    awaited = {name: getattr(Links, name) for name in own.split()}
+    awaited |= {"connect_check_health": Links.connect, "can_read_destructive": Links.can_read}
+    awaited |= {name: getattr(Links, name) for name in ("send_packed_command", "read_response")}
+    for name, method in awaited.items():
+        patches.attribute(redis.asyncio.connection.AbstractConnection, name, method)
+    patches.attribute(redis.asyncio.Redis, "initialize", Links.initialize)
+    blocking = {
+        **dict.fromkeys(["connect", "connect_check_health", "check_health"], Links.connect_now),
+        **{"pack_command": Links.pack_command, "pack_commands": Links.pack_commands},
+        **{"send_command": Links.send_command_now, "send_packed_command": Links.send_now},
+        **{"can_read": Links.can_read_now, "read_response": Links.read_now},
+        "disconnect": Links.disconnect_now,
+    }
+    for name, method in blocking.items():
+        patches.attribute(redis.connection.AbstractConnection, name, _unless_fake(name, method))
+    return patches
+
+
+def links_of(world: World) -> Links:
+    if Links not in world.shared:
+        world.shared[Links] = Links(world)
+    links: Links = world.shared[Links]
+    return links

@@ -1,51 +1,76 @@
-"""The official client's Worker as a process that can be watched, crashed and restarted."""
+"""The official Python client's workers, as hosts that can be watched, crashed and restarted."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
+import random
+import uuid
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import bullmq
-from bullmq.custom_errors import DelayedError, WaitingChildrenError
+from bullmq.event_emitter import EventEmitter
+from bullmq.queue_keys import QueueKeys
 
-from flowsim.hosts.model.attempt import stopping_the_run, users_traceback
-from flowsim.hosts.model.marker import LONGEST_BLOCK
-from flowsim.hosts.process import Process
+from flowsim.client.javascript import well_formed
+from flowsim.client.processing import is_named
+from flowsim.hosts.failures import stopping_the_run, users_traceback
+from flowsim.hosts.host import Host
+from flowsim.hosts.idling import Kind
+from flowsim.hosts.python.links import links_of
 from flowsim.hosts.world import World
-from flowsim.record import ErrorRow
-from flowsim.timing.event_loop import set_generation, stops_the_run
+from flowsim.patching import Patches
+from flowsim.record import APP, WorkerRow
+from flowsim.recording.traces import JobTrace
+from flowsim.timing.event_loop import Cancellable, Owner, set_generation, stops_the_run
 from flowsim.timing.triggers import FINISHING
 
 # Kept before any is replaced.
-_run, _close, _emit = bullmq.Worker.run, bullmq.Worker.close, bullmq.Worker.emit
+_run, _close, _emit = bullmq.Worker.run, bullmq.Worker.close, EventEmitter.emit
+_get_keys, _new_queue, _shield = QueueKeys.getKeys, bullmq.Queue.__init__, asyncio.shield
+
+# The client's own timers, by the coroutine of the task that sets them.
+_HOUSEKEEPING: dict[str, Kind] = {
+    "LockManager._renewal_loop": "renewal",
+    "Timer._job": "stalled check",
+    **dict.fromkeys(["Worker.waitForJob", "Worker.retryIfFailed"], "retry"),
+    **dict.fromkeys(["QueueEvents._autorun", "QueueEvents.run"], "retry"),
+}
+_SIGNALS = ("DelayedError", "WaitingChildrenError", "UnrecoverableError")
 
 
-class AppWorker(Process):
+class Error(Exception):
+    """What a scenario's behavior fails with."""
+
+
+class AppWorker(Host):
     """The application keeps its Worker object through a restart, and this is one life of it."""
 
     def __init__(self, workers: "AppWorkers", name: str, worker: Any) -> None:
+        self._world = world = workers.world
         self.name = name
+        self.clock = world.clock
         self.worker = worker
-        self.opts = worker.opts
-        self.link = workers.world.connection.link(worker.name, worker.prefix)
+        self.queue = world.recorder.queue(worker.prefix, worker.name)
         self.started = True
-        self.started_at = workers.world.clock.now
-        self.died = workers.world.loop.create_future()
+        self.started_at = world.clock.now
+        self.task: asyncio.Task[None] | None = None
+        self.ended: asyncio.Future[None] = world.loop.create_future()  # through all its lives
+        self._died = world.loop.create_future()
         self._workers = workers
-        self._world = workers.world
-        self._last_concurrency = self._frozen_until = 0
+        self._slots = int(worker.opts["concurrency"])
         self._processor = worker.processor
-        self._task: asyncio.Task[None] | None = None
-        self._ended: asyncio.Future[None] = workers.world.loop.create_future()
         self._was_closed = False
 
     @property
     def concurrency(self) -> int:
-        return int(self.worker.opts["concurrency"]) if self.alive else self._last_concurrency
+        """The application may change it at any time, by editing the worker's options."""
+        if self.alive and (now := int(self.worker.opts["concurrency"])) != self._slots:
+            self._world.notes.concurrency(self.name, self._slots, now)
+            self._slots = now
+        return self._slots
 
-    @concurrency.setter
-    def concurrency(self, concurrency: int) -> None:
-        self.worker.opts["concurrency"] = concurrency
+    def set_concurrency(self, concurrency: int) -> None:
+        self._slots = self.worker.opts["concurrency"] = concurrency
 
     @property
     def paused(self) -> bool:  # type: ignore[override]
@@ -63,53 +88,16 @@ class AppWorker(Process):
     def has_crashed(self) -> bool:
         return not self._was_closed and bool(not self.alive or self.worker.forceClosing)
 
-    @property
-    def poll_time(self) -> int:
-        """The longest gap between its looks at the queue. The client rounds up to seconds."""
-        return int(max(self.worker.opts["drainDelay"] * 1000, LONGEST_BLOCK)) + 1000
+    def rows(self) -> list[WorkerRow]:
+        return [self.row(self.queue.qualified_name, self.concurrency, self.worker.opts)]
 
-    @property
-    def settling_time(self) -> int:
-        """How long its stalled checks may take to find a job."""
-        return int(self.worker.opts["lockDuration"] + 2 * self.worker.opts["stalledInterval"])
-
-    def woke(self) -> None:
-        self._workers.on_wake()
-
-    def lock_keys(self) -> list[str]:
-        held = self.worker.lockManager.get_tracked_job_ids() if self.alive else ()
-        return [f"{self.link.base}{job_id}:lock" for job_id in held]
-
-    def run(self) -> None:
-        self._workers.on_change()
-        if self._task is None:
+    def start(self) -> None:
+        if self.task is None:
             self.worker.processor = self._process
-            self._task = self._world.loop.spawn(_run(self.worker), self, 0)
-            self._task.add_done_callback(self._run_ended)
+            self.task = self._world.loop.spawn(_run(self.worker), self, 0)
+            self.task.add_done_callback(self._run_ended)
         elif not self.closing:
             self.worker.resume()
-
-    async def run_to_the_end(self) -> None:
-        self.run()
-        try:
-            await self._ended
-        except asyncio.CancelledError:
-            if (task := self._workers.lives[self.worker]._task) is not None:
-                task.cancel()
-            raise
-
-    async def close_and_wait(self, force: bool) -> None:
-        """A worker that dies is closed as far as the application can tell."""
-        if self.alive:
-            closing = self._world.loop.spawn(_close(self.worker, force), self, 0)
-            wait = partial(asyncio.wait, [closing, self.died], return_when=asyncio.FIRST_COMPLETED)
-            try:
-                await wait()
-            except asyncio.CancelledError:
-                await wait()  # as the client does
-                raise
-            self.stopped_at = self.stopped_at or self._world.clock.now
-            self._workers.on_change()
 
     def pause(self, stay_blocked: bool = False) -> None:
         self._world.loop.spawn(self.worker.pause(True), self, 0)
@@ -117,103 +105,143 @@ class AppWorker(Process):
     def close(self) -> None:
         self._world.loop.spawn(self.close_and_wait(False), self, 0)
 
+    async def close_and_wait(self, force: bool) -> None:
+        """A worker that dies is closed as far as the application can tell."""
+        if self.alive:
+            closing = self._world.loop.spawn(_close(self.worker, force), self, 0)
+            wait = partial(asyncio.wait, [closing, self._died], return_when=asyncio.FIRST_COMPLETED)
+            try:
+                await wait()
+            except asyncio.CancelledError:
+                await wait()  # as the client does
+                raise
+            self.stopped_at = self.stopped_at or self.clock.now
+
     def crash(self) -> None:
         if self.alive:
-            self._workers.on_change()
-            self._last_concurrency, self.alive = self.concurrency, False
-            self.stopped_at = self._world.clock.now if self.stopped_at is None else self.stopped_at
-            self.died.set_result(None)
-            self._world.loop.unwind(self)
-            self._world.loop.drop_timers(self)
-            self.worker.processor = self._processor
+            self._end()
+            self._workers.kill(self)
 
-    def end_with_the_application(self) -> None:
+    def shut_down(self) -> None:
         if self.alive:
             self._was_closed = not self.is_busy and not self.has_crashed
-            self.crash()
+            self._end()
+            self._world.loop.drop_timers(self)
+            links_of(self._world).drop_those_of(self)
 
-    def freeze(self, until: int) -> None:
-        def thaw() -> None:
-            if until == self._frozen_until:
-                self.frozen = False
-                self._workers.on_change()
-                self._world.loop.release(self)
+    def thaw(self) -> None:
+        self._world.loop.release(self)
 
-        self._workers.on_change()
-        self.frozen, self._frozen_until = True, max(until, self._frozen_until)
-        self._world.clock.at(until, thaw)
+    def sharing_its_loop(self) -> list[Host]:
+        return self._workers.living_hosts()
 
     def successor(self) -> "AppWorker":
-        self.end_with_the_application()
+        self.shut_down()
         worker, listeners = self.worker, self.worker._callbacks
-        bullmq.Worker.__init__(
-            worker, worker.name, self._processor, {**worker.opts, "autorun": False}
-        )
+        opts = {**worker.opts, "autorun": False}
+        bullmq.Worker.__init__(worker, worker.name, self._processor, opts)
         worker._callbacks = listeners
         new = self._workers.lives[worker] = AppWorker(self._workers, self.name, worker)
-        new._ended = self._ended
+        new.ended = self.ended
         return new
 
+    def _end(self) -> None:
+        self._slots, self.alive = self.concurrency, False
+        self.stopped_at = self.clock.now if self.stopped_at is None else self.stopped_at
+        self._died.set_result(None)
+        self.worker.processor = self._processor
+
     def _run_ended(self, task: asyncio.Task[None]) -> None:
-        if self._ended.done():
+        if self.ended.done():
             return
         if not task.cancelled() and (error := task.exception()):
-            self._ended.set_exception(error)
+            self.ended.set_exception(error)
         else:
-            self._ended.set_result(None)
+            self.ended.set_result(None)
 
     async def _process(self, job: Any, *args: Any) -> Any:
-        world, trace = self._world, self.link.trace.jobs[job.id]
-        start = trace.starts
-        world.guard.step(trace)
+        world, trace = self._world, self.queue.jobs[job.id]
+        start, self._slots = trace.starts, self.concurrency
+        world.guard.job_started(trace)
         set_generation(trace.generation + 1)
         try:
-            if self._workers.before_job is not None:
-                await self._workers.before_job(trace, job.attemptsMade)
+            if world.inject is not None:
+                duration, failure, is_unrecoverable = world.inject(trace, job.attemptsMade)
+                if duration:
+                    await asyncio.sleep(duration / 1000)
+                if failure is not None:
+                    raise (bullmq.UnrecoverableError if is_unrecoverable else Error)(failure)
             return await self._processor(job, *args)
         except BaseException as error:
-            if world.is_closed or isinstance(error, asyncio.CancelledError | GeneratorExit):
-                raise
-            if stops_the_run(error):
-                world.loop.stop_run(stopping_the_run(error, world.clock.now, job.id))
-            elif not isinstance(error, DelayedError | WaitingChildrenError):
-                trace.reason = str(error)
-                stack = users_traceback(error)
-                world.errors.append(
-                    ErrorRow(world.clock.now, trace.index, self.name, start, str(error), stack)
-                )
+            if not (world.is_closed or isinstance(error, asyncio.CancelledError | GeneratorExit)):
+                self._note_error(trace, start, error)
             raise
         finally:
+            self.queue.changed(world.clock.now)  # its lock is no longer renewed
             if world.triggers.watches_finishing and self.alive:
                 world.triggers.notice(trace, FINISHING)
                 await asyncio.sleep(0)
 
+    def _note_error(self, trace: JobTrace, start: int, error: BaseException) -> None:
+        world = self._world
+        if stops_the_run(error):
+            world.stop_run(stopping_the_run(error, world.clock.now, trace.id))
+        signal = next((name for name in _SIGNALS if is_named(error, name)), None)
+        if signal in (None, "UnrecoverableError"):
+            world.notes.error(
+                trace, self.name, start, well_formed(str(error)), users_traceback(error)
+            )
+        if signal is not None:
+            world.notes.signal(trace, self.name, signal)
+
 
 class AppWorkers:
-    def __init__(
-        self, world: World, on_change: Callable[[], None], on_wake: Callable[[], None]
-    ) -> None:
-        self.on_wake = on_wake
+    """The workers of one application. Most methods replace the client's of the same name."""
+
+    def __init__(self, world: World) -> None:
         self.world = world
-        self.on_change = on_change
         self.lives: dict[Any, AppWorker] = {}  # the latest of each Worker
-        self.before_job: Callable[[Any, int], Awaitable[None]] | None = None
+        # Job ids have a stream of their own, so that a restarted worker does not change them.
+        self._job_ids = random.Random(f"{world.seed} 1")
+        self._names_to_reuse: dict[tuple[str, object], list[str]] = {}
+        world.has_application = world.has_user_code = True
+        world.while_running.append(lambda: _patches().applied(self))
+        world.loop.set_timer = self._set_timer
 
-    def replacements(self) -> dict[str, Any]:
-        """Members of bullmq.Worker, for as long as the simulation runs."""
+    def living_hosts(self) -> list[Host]:
+        return [host for host in (self.world.hosts[APP], *self.lives.values()) if host.alive]
 
-        async def run(worker: Any) -> None:
-            if worker.running:
-                await _run(worker)  # which refuses
-            name = self.world.free_worker_name(worker.name, worker.opts)
-            self.lives[worker] = self.world.workers[name] = life = AppWorker(self, name, worker)
-            await life.run_to_the_end()
+    def kill(self, host: Host) -> None:
+        self.world.loop.kill(host)
+        links_of(self.world).drop_those_of(host)
 
-        async def close(worker: Any, force: bool = False) -> None:
-            life = self.lives.get(worker)
-            await (_close(worker, force) if life is None else life.close_and_wait(force))
+    def start_afresh(self) -> None:
+        """After a restart of the whole application, its new workers take the old ones' names."""
+        for worker, life in self.lives.items():
+            sort = worker.name, worker.opts.get("name")
+            self._names_to_reuse.setdefault(sort, []).append(life.name)
+        self.lives = {}
 
-        return {"run": run, "close": close}
+    async def run(self, worker: Any) -> None:
+        if worker.running:
+            await _run(worker)  # which refuses
+        world = self.world
+        if names := self._names_to_reuse.get((worker.name, worker.opts.get("name"))):
+            world.replaced_hosts.append(world.hosts[name := names.pop(0)])
+        else:
+            name = world.free_worker_name(worker.name, worker.opts)
+        self.lives[worker] = world.hosts[name] = life = AppWorker(self, name, worker)
+        life.start()
+        try:
+            await life.ended
+        except asyncio.CancelledError:
+            if (task := self.lives.get(worker, life).task) is not None:
+                task.cancel()
+            raise
+
+    async def close(self, worker: Any, force: bool = False) -> None:
+        life = self.lives.get(worker)
+        await (_close(worker, force) if life is None else life.close_and_wait(force))
 
     def emit(self, emitter: Any, *args: Any, **options: Any) -> None:
         """The client would take a listener's failed assertion for a failed job."""
@@ -221,5 +249,53 @@ class AppWorkers:
             _emit(emitter, *args, **options)
         except Exception as error:
             if stops_the_run(error):
-                self.world.loop.stop_run(error)
+                self.world.stop_run(error)
             raise
+
+    def get_keys(self, keys: Any, name: str) -> Any:
+        """A queue's keys alone do not tell where a prefix with a colon ends."""
+        self.world.recorder.queue(keys.prefix, name)
+        return _get_keys(keys, name)
+
+    def new_queue(self, queue: Any, *args: Any, **options: Any) -> None:
+        _new_queue(queue, *args, **options)
+        if defaults := queue.opts.get("defaultJobOptions"):
+            self.world.notes.queue_defaults[queue.qualifiedName] = dict(defaults)
+
+    def uuid4(self) -> uuid.UUID:
+        return uuid.UUID(bytes=self._job_ids.randbytes(16), version=4)
+
+    def shield(self, awaitable: Any) -> asyncio.Future[Any]:
+        """At the end all tasks are cancelled, and the client would wait on shielded ones."""
+        if self.world.is_closed:
+            raise RuntimeError("the simulation is closed")
+        return _shield(awaitable)
+
+    def _set_timer(
+        self, owner: Owner | None, delay: int, action: Callable[[], None]
+    ) -> Cancellable:
+        world = self.world
+        task = asyncio.current_task(world.loop)
+        coroutine: Any = task and task.get_coro()
+        kind = _HOUSEKEEPING.get(getattr(coroutine, "__qualname__", ""))
+        if kind is None or owner is None or coroutine.cr_frame.f_globals["__package__"] != "bullmq":
+            return world.clock.after(delay, action)
+        if isinstance(owner, AppWorker) and "QueueEvents" not in coroutine.__qualname__:
+            queue = owner.queue
+        else:
+            client = coroutine.cr_frame.f_locals["self"]
+            queue = world.recorder.queue(client.prefix, client.name)
+        return world.wires.idling.timer(queue, owner.name, kind, delay, action)
+
+
+@cache
+def _patches() -> Patches[AppWorkers]:
+    patches = Patches[AppWorkers]()
+    patches.attribute(bullmq.Worker, "run", AppWorkers.run)
+    patches.attribute(bullmq.Worker, "close", AppWorkers.close)
+    patches.attribute(EventEmitter, "emit", AppWorkers.emit)
+    patches.attribute(QueueKeys, "getKeys", AppWorkers.get_keys)
+    patches.attribute(bullmq.Queue, "__init__", AppWorkers.new_queue)
+    patches.attribute(bullmq.flow_producer, "uuid4", AppWorkers.uuid4)
+    patches.attribute(asyncio, "shield", AppWorkers.shield)
+    return patches

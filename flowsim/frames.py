@@ -1,0 +1,46 @@
+"""Finds users' own code on a stack, or in a coroutine that is waiting."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from traceback import walk_stack
+from types import FrameType
+from typing import Any
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_users(frame: FrameType) -> bool:
+    file = frame.f_globals.get("__file__")
+    if not isinstance(file, str):
+        return module_of(frame) == "__main__"
+    return not file.startswith(_LIBRARIES) and not module_of(frame).startswith("flowsim.")
+
+
+def users_place(frames: Iterable[FrameType]) -> str:
+    """The words " at FILE:LINE" for the first of these frames that is the user's own."""
+    for frame in filter(is_users, frames):
+        file = frame.f_globals.get("__file__") or frame.f_code.co_filename
+        return f" at {os.path.basename(file)}:{frame.f_lineno}"
+    return ""
+
+
+def stack() -> Iterator[FrameType]:
+    """The running frames, innermost first."""
+    return (frame for frame, _ in walk_stack(sys._getframe(1)))
+
+
+def awaiting(coroutine: Any) -> Iterator[tuple[Any, FrameType]]:
+    """A waiting coroutine and each one that it waits for, with their frames, outermost first."""
+    while coroutine is not None:
+        kind = next((k for k in ("cr", "gi", "ag") if hasattr(coroutine, f"{k}_frame")), None)
+        if kind is None:
+            return
+        if (frame := getattr(coroutine, f"{kind}_frame")) is not None:
+            yield coroutine, frame
+        coroutine = getattr(coroutine, "gi_yieldfrom" if kind == "gi" else f"{kind}_await")

@@ -1,0 +1,16 @@
+"""Errors from users' processors, as the record and the user get them."""
+
+import traceback
+
+from flowsim.client.javascript import well_formed
+
+
+def stopping_the_run(error: BaseException, time: int, job_id: str) -> BaseException:
+    error.add_note(f"It stopped the run at {time} ms, in job {job_id!r}.")
+    return error
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback, without the frame that called the processor."""
+    users_frames = error.__traceback__ and error.__traceback__.tb_next
+    return well_formed("".join(traceback.format_exception(None, error, users_frames)))

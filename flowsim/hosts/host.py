@@ -1,0 +1,113 @@
+"""What faults and results need of whoever talks to Redis."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Literal, NoReturn
+
+from flowsim.client.codec import to_json
+from flowsim.errors import InputError
+from flowsim.option_names import ignored_worker_options
+from flowsim.record import WorkerRow
+from flowsim.timing.clock import Clock
+from flowsim.timing.event_loop import Owner
+
+_RECORDED_OPTIONS = (
+    *("lockDuration", "lockRenewTime", "skipLockRenewal", "limiter", "maxStartedAttempts"),
+    *("maxStalledCount", "stalledInterval", "skipStalledCheck", "removeOnComplete", "removeOnFail"),
+)
+
+
+class Host(Owner, ABC):
+    """One life of something that a fault hits as a whole: a worker, or a process.
+
+    A host says when it next wakes by setting timers on the run's clock. It sets those of BullMQ's
+    own housekeeping through `Idling`, which may put them off.
+    """
+
+    clock: Clock
+    started = paused = closing = False
+    started_at: int | None = None
+    stopped_at: int | None = None
+    frozen_until = 0
+
+    @abstractmethod
+    def start(self) -> None:
+        """Start, or go on after a pause."""
+
+    @abstractmethod
+    def crash(self) -> None:
+        """Die at once, and run nothing more."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Begin to shut down in good order."""
+
+    @abstractmethod
+    def successor(self) -> "Host":
+        """The next life after a restart, with the same name, and not yet started."""
+
+    @abstractmethod
+    def rows(self) -> list[WorkerRow]:
+        """The BullMQ workers in it, for the record. `row` makes one."""
+
+    def freeze(self, until: int) -> None:
+        """Run nothing until then. Whatever comes due meanwhile waits for `thaw`."""
+
+        def end() -> None:
+            if self.frozen and until == self.frozen_until:
+                self.frozen = False
+                self.thaw()
+
+        self.frozen, self.frozen_until = True, max(until, self.frozen_until)
+        self.clock.at(until, end)
+
+    def thaw(self) -> None:
+        """Called when a freeze ends."""
+
+    def lose_redis(self) -> None:
+        """Called when an outage begins. A host whose connections are `Wire`s hears it from them."""
+
+    def pause(self, stay_blocked: bool = False) -> None:
+        self._refuse("paused")
+
+    def set_concurrency(self, concurrency: int) -> None:
+        self._refuse("given another concurrency")
+
+    def sharing_its_loop(self) -> list["Host"]:
+        """Those that stand still if its code blocks the event loop."""
+        return [self]
+
+    def shut_down(self) -> None:
+        """The simulation is being closed, so release whatever is held."""
+        self.alive = False
+
+    def unfinished_business(self) -> str | None:
+        """A sentence about what its own code still waits for, when nothing more can happen."""
+        return None
+
+    @property
+    def concurrency(self) -> int:
+        return sum(row.concurrency for row in self.rows())
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a processor is running."""
+        return False
+
+    @property
+    def has_crashed(self) -> bool:
+        return not self.alive
+
+    def row(self, queue_key: str, concurrency: int, opts: Mapping[str, Any]) -> WorkerRow:
+        status: Literal["not started", "running", "paused", "closed", "crashed"] = "running"
+        if self.closing:
+            status = "crashed" if self.has_crashed else "closed"
+        elif self.paused or not self.started:
+            status = "paused" if self.paused else "not started"
+        recorded = {name: opts[name] for name in _RECORDED_OPTIONS if name in opts}
+        options = to_json(recorded | dict.fromkeys(ignored_worker_options(opts), True))
+        times = self.started_at, self.stopped_at
+        return WorkerRow(self.name, queue_key, concurrency, *times, status, options)
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise InputError(f"{self.name!r} is a whole process, and cannot be {what} from outside.")

@@ -1,0 +1,213 @@
+"""Skips BullMQ's own housekeeping while it can have no effect, for each queue by itself.
+
+A real worker polls, renews locks and checks for stalls on timers. A host sets those timers here.
+One that could change nothing is parked: it is taken off the clock until its queue changes, and
+then fires when it would have if it had gone round and round. So an idle week costs nothing, and a
+run ends when only parked timers are left.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+from flowsim.record import EPOCH
+from flowsim.recording.traces import QueueTrace
+from flowsim.store.base import Engine
+from flowsim.timing.clock import Clock, Timer, next_tick
+
+# A `poll` is a worker's wait for a job, and `listen` is a wait for events. A `retry` is either of
+# those on a connection that keeps failing.
+Kind = Literal["poll", "listen", "retry", "renewal", "stalled check"]
+
+_ABOUT_LOCKS = ("renewal", "stalled check")
+_SCORES_PER_MILLISECOND = 0x1000
+_LONGEST_ROUND_TRIPS = 1000  # in one round of any housekeeping
+# A worker that has not taken a job in this long, though it could, will not take it later.
+_GIVE_UP_AFTER = 15 * 60_000
+_CHECKS_TO_FIND_A_STALL = 3
+
+
+def next_delayed(engine: Engine, queue: QueueTrace) -> int | None:
+    """When the first delayed job is due."""
+    if not queue.counts["delayed"]:
+        return None
+    first = engine.command("ZRANGE", queue.base + "delayed", 0, 0, "WITHSCORES")
+    return int(float(first[1]) / _SCORES_PER_MILLISECOND) - EPOCH if first else None
+
+
+class Chore:
+    """One timer of housekeeping."""
+
+    def __init__(
+        self, queue: "_QueueIdling", host: str, kind: Kind, delay: int, action: Callable[[], object]
+    ) -> None:
+        self.host = host
+        self.kind = kind
+        self.delay = self.period = delay
+        self.time = queue.clock.now + delay
+        self.timer: Timer | None = None  # None while it is parked
+        self._queue = queue
+        self._action = action
+
+    def cancel(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+        elif self.kind == "renewal" and self in self._queue.chores:
+            self._queue.resume()  # its locks are no longer safe
+            return self.cancel()
+        self._queue.chores.pop(self, None)
+        return None
+
+    def park(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
+
+    def schedule(self, time: int) -> None:
+        self.time, self.timer = time, self._queue.clock.at(time, self._fire)
+
+    def _fire(self) -> None:
+        del self._queue.chores[self]
+        self._action()
+
+
+class Idling:
+    def __init__(self, clock: Clock, engine: Engine) -> None:
+        self._clock = clock
+        self._engine = engine
+        self._queues: dict[QueueTrace, _QueueIdling] = {}
+
+    def timer(
+        self, queue: QueueTrace, host: str, kind: Kind, delay: int, action: Callable[[], object]
+    ) -> Chore:
+        """Call `action` after `delay`, or whole rounds later. `host` is the worker's name."""
+        if queue not in self._queues:
+            self._queues[queue] = _QueueIdling(self._clock, self._engine, queue)
+        return self._queues[queue].add(host, kind, delay, action)
+
+    def resume(self, queue: QueueTrace) -> None:
+        """Call this before a lock is looked at or changed with no job moving."""
+        if queue in self._queues:
+            self._queues[queue].resume()
+
+    def resume_all(self) -> None:
+        """Call this before a fault, since it may stop some housekeeping."""
+        for queue in self._queues:
+            queue.changed(self._clock.now)
+
+
+class _QueueIdling:
+    def __init__(self, clock: Clock, engine: Engine, queue: QueueTrace) -> None:
+        self.clock = clock
+        self.chores: dict[Chore, None] = {}
+        self._engine = engine
+        self._queue = queue
+        # When each sort of chore was last set, and how long its round takes with its round trips.
+        self._last_set: dict[tuple[object, ...], int] = {}
+        self._periods: dict[tuple[object, ...], int] = {}
+        self._alarm: Timer | None = None  # shortly before a job is due
+        # Each active job's lock as it was first seen since the queue changed: when it would
+        # lapse, or minus the time at which it was found missing.
+        self._seen_locks: dict[str, int] = {}
+        self._seen_since = -1
+        # The locks that do not lapse while renewal is parked, with their deadlines and renewals.
+        self._kept_locks: list[tuple[str, int, Chore, int]] = []
+
+    def add(self, host: str, kind: Kind, delay: int, action: Callable[[], object]) -> Chore:
+        chore = Chore(self, host, kind, delay, action)
+        self.chores[chore] = None
+        chore.schedule(chore.time)
+        if delay and self._learn_period(chore):
+            for idle in self._idle_locks(chore) if kind in _ABOUT_LOCKS else self._idle_wait(chore):
+                idle.park()
+                self._queue.on_next_change[self.resume] = None
+        return chore
+
+    def resume(self) -> None:
+        now = self.clock.now
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None
+        for chore in self.chores:
+            if chore.timer is None:
+                chore.schedule(next_tick(chore.time, chore.period, now))
+        kept, self._kept_locks = self._kept_locks, []
+        for key, deadline, renewal, was_due in kept:
+            if self._engine.command("PTTL", key) == -1:
+                self._engine.command("PEXPIRE", key, deadline + renewal.time - was_due - now)
+
+    def _learn_period(self, chore: Chore) -> bool:
+        """False the first time, as the length of a round is not known until one has passed."""
+        now, has_locks = self.clock.now, self._queue.counts["active"] > 0
+        sort = chore.host, chore.kind, chore.delay, has_locks and chore.kind == "renewal"
+        last, self._last_set[sort] = self._last_set.get(sort, -1), now
+        is_next_round = self._queue.changed_at <= last
+        if is_next_round and 0 <= now - last - chore.delay < _LONGEST_ROUND_TRIPS:
+            self._periods.setdefault(sort, now - last)
+        chore.period = self._periods.get(sort, chore.delay)
+        return is_next_round or sort in self._periods
+
+    def _idle_wait(self, chore: Chore) -> list[Chore]:
+        """The wait itself, if the look at the queue that ends it would find nothing."""
+        now, queue = self.clock.now, self._queue
+        has_given_up = now - queue.changed_at > _GIVE_UP_AFTER
+        if chore.kind == "retry" and not has_given_up:
+            return []
+        if chore.kind != "listen":
+            due, limit_ends = next_delayed(self._engine, queue), self._limit_ends()
+            is_ready = queue.counts["waiting"] + queue.counts["prioritized"] > 0
+            if is_ready and limit_ends is None and not has_given_up and not self._is_paused():
+                return []
+            lead = 2 * chore.period + _LONGEST_ROUND_TRIPS
+            for time in filter(None, (due, limit_ends)):
+                if time - lead > now:
+                    self._set_alarm(time - lead)
+                elif now - time < _GIVE_UP_AFTER:
+                    return []
+        return [chore]
+
+    def _idle_locks(self, chore: Chore) -> list[Chore]:
+        """Renewals and stalled checks, if each active job's lock is being renewed or is gone."""
+        now, queue, command = self.clock.now, self._queue, self._engine.command
+        if not queue.counts["active"]:
+            return [chore]
+        if now - queue.changed_at < chore.delay:
+            return []
+        if self._seen_since != queue.changed_at:
+            self._seen_since, self._seen_locks = queue.changed_at, {}
+        chores = [each for each in self.chores if each.kind in _ABOUT_LOCKS]
+        renewals = {each.host: each for each in chores if each.kind == "renewal"}
+        longest = max((each.delay for each in chores if each.kind != "renewal"), default=0)
+        to_keep, is_safe = [], True
+        for job in filter(
+            None, map(queue.jobs.get, command("LRANGE", queue.base + "active", 0, -1))
+        ):
+            key = f"{job.key}:lock"
+            if (left := command("PTTL", key)) == -2:
+                if self._seen_locks.get(key, 1) > 0:
+                    self._seen_locks[key] = -now
+                is_safe &= now + self._seen_locks[key] >= _CHECKS_TO_FIND_A_STALL * longest
+            elif left != -1:
+                was_renewed = now + left > self._seen_locks.setdefault(key, now + left)
+                if (renewal := renewals.get(job.worker or "")) and was_renewed:
+                    is_safe &= now + left > renewal.time
+                    to_keep.append((key, now + left, renewal, renewal.time))
+                else:
+                    is_safe = False
+        if not is_safe:
+            return []
+        self._engine.commands(("PERSIST", key) for key, *_ in to_keep)
+        self._kept_locks += to_keep
+        return chores
+
+    def _limit_ends(self) -> int | None:
+        left = self._engine.command("PTTL", self._queue.base + "limiter")
+        return self.clock.now + left if left > 0 else None
+
+    def _is_paused(self) -> bool:
+        return bool(self._engine.command("HEXISTS", self._queue.base + "meta", "paused"))
+
+    def _set_alarm(self, time: int) -> None:
+        if self._alarm is None or time < self._alarm.time:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm = self.clock.at(time, self.resume)

@@ -1,0 +1,265 @@
+"""The connections of real clients to the simulated Redis, in Python or in Node."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import ormsgpack
+
+from flowsim.client.scripts import RECURSIVE
+from flowsim.errors import InputError
+from flowsim.hosts.idling import Chore, Idling, Kind
+from flowsim.recording.notes import Notes
+from flowsim.recording.recorder import Recorder
+from flowsim.recording.traces import QueueTrace
+from flowsim.store.base import Reply, Script, to_text
+from flowsim.store.blocking import BlockingRead
+from flowsim.store.memory import MemoryEngine
+from flowsim.store.server import Server
+from flowsim.timing.clock import Clock, Timer, next_tick
+
+_FETCHING = frozenset(["moveToActive", "moveToFinished", "moveToDelayed"])
+_CHANGE_A_LIMIT = frozenset(["DEL", "PEXPIRE", "SET", "UNLINK"])
+_LONGEST_PACKED_ARGUMENTS = 10_000
+
+
+class Wires:
+    """The server, and what its connections share."""
+
+    def __init__(
+        self, engine: MemoryEngine, clock: Clock, recorder: Recorder, notes: Notes, latency: int
+    ) -> None:
+        self.server = Server(engine)
+        self.clock = clock
+        self.recorder = recorder
+        self.notes = notes
+        self.latency = latency
+        self.idling = Idling(clock, engine)
+        # Hosts add the names of their BullMQ's scripts, by SHA-1, before those are sent.
+        self.script_names: dict[str, str] = {}
+        self.open: dict[Wire, None] = {}
+        self.down_until = 0
+        self.on_script: Callable[[], None] = lambda: None
+        self._address: str | None = None
+        self._database: int | None = None
+        self.server.describe_script = self._describe
+        self.server.on_ready = lambda: clock.next(self.server.serve_blocked)
+
+    @property
+    def is_down(self) -> bool:
+        return self.clock.now < self.down_until
+
+    def connect(
+        self, address: str, host: str, on_reply: Callable[[Reply], None], on_cut: Callable[[], None]
+    ) -> "Wire | None":
+        """None if the connection is refused, as in an outage. `address` is from `same_address`."""
+        if (self._address or address) != address:
+            raise InputError(
+                f"the application uses two Redis servers, {self._address} and {address}, and"
+                " flowsim simulates one. If they may be the same, give both clients one address."
+            )
+        self._address = address
+        return None if self.is_down else Wire(self, host, on_reply, on_cut)
+
+    def cut(self, duration: int) -> None:
+        self.down_until = max(self.down_until, self.clock.now + duration)
+        self.clock.at(self.down_until, self.idling.resume_all)
+        for wire in list(self.open):
+            wire.drop()
+            wire.on_cut()
+
+    def close(self) -> None:
+        for wire in list(self.open):
+            wire.drop()
+        self.server.close()
+
+    def use_database(self, database: int) -> None:
+        """The database that holds the queues, and that flowsim's own handles look in."""
+        if self._database is None and not self.recorder.jobs:
+            self._database = self.server.home_database = database
+        if database != (self._database or 0):
+            raise InputError(
+                f"queues are in Redis databases {self._database or 0} and {database}, and"
+                " flowsim follows one. Put them in the same."
+            )
+
+    def _describe(self, digest: str, source: str) -> Script:
+        if (name := self.script_names.get(digest)) is None:
+            return Script("user_script", source, recursive=True)
+        return Script(name, source, name in RECURSIVE)
+
+
+class Watchdog:
+    """A timer that goes off a little after a blocking read should have ended, even a parked one."""
+
+    def __init__(self, clock: Clock, delay: int, action: Callable[[], object]) -> None:
+        self._clock = clock
+        self._action = action
+        self._timer = clock.after(delay, action)
+        self._read: tuple[Chore, int] | None = None  # and how much later this is due
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+        self._read = None
+
+    def follow(self, read: Chore) -> None:
+        if self._timer.is_set and self._timer.time > read.time:
+            self._timer.cancel()
+            self._read = read, self._timer.time - read.time
+
+    def stop_following(self) -> None:
+        if self._read is not None:
+            (read, later), self._read = self._read, None
+            due = next_tick(read.time, read.period, self._clock.now)
+            self._timer = self._clock.at(due + later, self._action)
+
+
+class Wire:
+    """One connection. A command takes effect when its round trip ends."""
+
+    def __init__(
+        self, wires: Wires, host: str, on_reply: Callable[[Reply], None], on_cut: Callable[[], None]
+    ) -> None:
+        # A host whose workers share a connection sets these two before each `send`.
+        self.host = host  # the worker that gets the jobs that are fetched
+        self.generation = 0  # of the jobs that are added
+        self.on_cut = on_cut
+        # After so many milliseconds a client gives up on a blocking read, and `on_cut` is called.
+        self.read_timeout: int | None = None
+        self.has_timed_out = False
+        self.session = wires.server.connect(on_reply)
+        self.session.on_block = self._blocked
+        self.session.on_unblock = self._unblocked
+        self.session.on_command = self._record
+        self._wires = wires
+        self._in_flight: deque[tuple[Timer, tuple[list[str], ...], str, int]] = deque()
+        self._sender = host, 0
+        self._timeout: Timer | Chore | None = None
+        self._watchdog: Watchdog | None = None
+        wires.open[self] = None
+
+    def send(self, *commands: list[str]) -> None:
+        timer = self._wires.clock.after(self._wires.latency, self._arrive)
+        self._in_flight.append((timer, commands, self.host, self.generation))
+
+    def send_now(self, *commands: list[str]) -> None:
+        """For a client that cannot let time pass."""
+        self._sender = self.host, self.generation
+        self.session.send(*commands)
+
+    def watchdog(self, delay: int, action: Callable[[], object]) -> "Watchdog":
+        """A client's timer around the blocking read that it is about to send."""
+        self._watchdog = Watchdog(self._wires.clock, delay, action)
+        return self._watchdog
+
+    def close(self) -> None:
+        """What has been sent still arrives."""
+        if self._in_flight:
+            self.session.on_reply = lambda reply: None
+            self._wires.clock.at(self._in_flight[-1][0].time + 1, self.drop)
+        else:
+            self.drop()
+
+    def drop(self) -> None:
+        """What is on its way is lost."""
+        while self._in_flight:
+            self._in_flight.pop()[0].cancel()
+        self.session.close()
+        self._wires.open.pop(self, None)
+
+    def _arrive(self) -> None:
+        """Commands keep their order, even if an instant's timers are shuffled."""
+        if self._in_flight:
+            _, commands, host, generation = self._in_flight.popleft()
+            self._sender = host, generation
+            self.session.send(*commands)
+
+    def _blocked(self, read: BlockingRead) -> None:
+        wires, limit = self._wires, self.read_timeout
+        delay, action = read.timeout, self.session.time_out
+        kind: Kind = "listen" if read.attempt[0] == "XREAD" else "poll"
+        if limit is not None and (not delay or limit <= delay + wires.latency):
+            delay, action = max(limit - wires.latency, 0), partial(self._give_up, read, limit)
+            kind = "retry"
+        elif not delay:
+            return
+        if (queue := self._queue_awaited(read)) is None:
+            self._timeout = wires.clock.after(delay, action)
+        else:
+            self._timeout = wires.idling.timer(queue, self._sender[0], kind, delay, action)
+            if self._watchdog is not None:
+                self._watchdog.follow(self._timeout)
+
+    def _unblocked(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.stop_following()
+        if self._timeout is not None:
+            self._timeout.cancel()
+            self._timeout = None
+
+    def _give_up(self, read: BlockingRead, limit: int) -> None:
+        if self._queue_awaited(read) is not None:
+            self._wires.notes.socket_timeouts[read.attempt[0]] = limit / 1000
+        self.has_timed_out = True
+        self.drop()
+        self.on_cut()
+
+    def _queue_awaited(self, read: BlockingRead) -> QueueTrace | None:
+        base, _, name = to_text(read.keys[0]).rpartition(":")
+        is_bullmqs = name in ("marker", "wait", "events")
+        return self._wires.recorder.queues.get(f"{base}:") if is_bullmqs else None
+
+    def _record(self, script: Script | None, words: list[str], reply: Reply) -> None:
+        wires = self._wires
+        recorder, now = wires.recorder, wires.clock.now
+        is_bullmqs = script is not None and script.name != "user_script"
+        if is_bullmqs:
+            wires.use_database(self.session.database)
+            wires.on_script()
+        elif self.session.database != wires.server.home_database:
+            recorder.engine.log.clear()
+            return
+        outer = recorder.generation
+        recorder.fetcher, recorder.generation = self._sender
+        recorder.absorb(now, words[0] if script is None else script.name)
+        recorder.generation = outer
+        if script is not None and is_bullmqs:
+            self._note_script(script.name, words, reply)
+        elif words[0] in _CHANGE_A_LIMIT and words[1].endswith((":limiter", ":lock")):
+            queue = recorder.queue_of(to_text(words[1]))
+            if queue is not None:
+                queue.limits_changed(now)
+
+    def _note_script(self, name: str, words: list[str], reply: Reply) -> None:
+        """What a script's reply says, where its writes do not."""
+        wires, is_refusal = self._wires, type(reply) is int and reply < 0
+        found_none = name in _FETCHING and type(reply) is list and len(reply) > 2 and not reply[0]
+        if not (is_refusal or found_none or name.startswith("extendLock")):
+            return
+        keys = [to_text(key) for key in words[3 : 3 + int(words[2])]]
+        if (queue := wires.recorder.queue_of(keys[0])) is None:
+            return
+        if found_none:
+            wires.notes.rate_limit(queue, int(reply[2]))
+        elif not is_refusal:
+            wires.idling.resume(queue)
+        elif name.startswith("add"):
+            wires.notes.refused_add(queue, *_job_and_parent(queue, words), reply)
+        elif job := next(filter(None, map(wires.recorder.job_at, keys)), None):
+            wires.notes.refusal(job, name, reply)
+
+
+def _job_and_parent(queue: QueueTrace, words: list[str]) -> tuple[str, str | None]:
+    """The id or name of a refused job, and its parent's key.
+
+    They are known by their values, since their places among the arguments differ by version.
+    """
+    for word in words:
+        with suppress(ValueError):
+            values = ormsgpack.unpackb(word[:_LONGEST_PACKED_ARGUMENTS].encode("latin-1"))
+            if isinstance(values, list) and queue.base in values:
+                texts = [v for v in values if isinstance(v, str) and v not in ("", queue.base)]
+                parent_key = next((t for t in texts if f"{t}:dependencies" in texts), None)
+                return next(iter(texts), ""), parent_key
+    return "", None

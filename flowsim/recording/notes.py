@@ -1,0 +1,87 @@
+"""What Redis never sees, or sees without a write. Hosts report it here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flowsim.record import (
+    BlockRow,
+    CallRow,
+    DropRow,
+    ErrorRow,
+    FaultRow,
+    RefusalRow,
+    SignalRow,
+    SlotsRow,
+)
+from flowsim.recording.recorder import Recorder
+from flowsim.recording.traces import JobTrace, QueueTrace
+
+# Two of the error codes that BullMQ's scripts return.
+PENDING_CHILDREN = -4
+PARENT_CANNOT_BE_REPLACED = -7
+
+
+class Notes:
+    def __init__(self, recorder: Recorder, now: Callable[[], int]) -> None:
+        self._recorder = recorder
+        self._now = now
+        self.calls: list[CallRow] = []
+        self.errors: list[ErrorRow] = []
+        self.faults: list[FaultRow] = []
+        self.signals: list[SignalRow] = []
+        self.refusals: list[RefusalRow] = []
+        self.blocks: list[BlockRow] = []
+        self.slots: list[SlotsRow] = []
+        # By qualified name, the `defaultJobOptions` of each Queue that has some.
+        self.queue_defaults: dict[str, dict[str, Any]] = {}
+        # By command, the seconds after which a client gave up on a blocking read.
+        self.socket_timeouts: dict[str, float] = {}
+        self.returned: Any = None  # by an application's `main`; `calls` has it as JSON
+        self.outside: dict[str, None] = {}  # the allowed addresses that the run has used
+
+    def call(self, target: str, name: str, result: Any = None, error: str | None = None) -> None:
+        self.calls.append(CallRow(self._now(), target, name, result, error))
+
+    def fault(self, target: str, fault: str, until: int | None = None) -> None:
+        self.faults.append(FaultRow(self._now(), target, fault, until))
+
+    def error(
+        self, job: JobTrace, worker: str, start: int, message: str, stack: str | None
+    ) -> None:
+        """An attempt ended with an error."""
+        self.errors.append(ErrorRow(self._now(), job.index, worker, start, message, stack))
+
+    def signal(self, job: JobTrace, worker: str, name: str) -> None:
+        """An attempt ended with an error that steers the worker, such as DelayedError."""
+        self.signals.append(SignalRow(self._now(), job.index, worker, name))
+
+    def concurrency(self, worker: str, before: int, after: int) -> None:
+        self.slots.append(SlotsRow(self._now(), worker, before, after))
+
+    def rate_limit(self, queue: QueueTrace, milliseconds: int) -> None:
+        """A worker was told to wait this long, or with 0, that it need not."""
+        self._recorder.hold(queue, "rate limit", self._now(), self._now() + milliseconds)
+
+    def refusal(self, job: JobTrace, script: str, code: int) -> None:
+        """A script refused to act on a job."""
+        recorder = self._recorder
+        self.refusals.append(RefusalRow(self._now(), job.index, script, code))
+        if code == PENDING_CHILDREN and script == "moveToFinished":
+            keys = recorder.engine.command("SMEMBERS", f"{job.key}:dependencies")
+            children = filter(None, map(recorder.job_at, keys))
+            pending = sorted((child.index, child.state or "") for child in children)
+            self.blocks.append(BlockRow(self._now(), job.index, pending))
+
+    def refused_add(self, queue: QueueTrace, label: str, parent_key: str | None, code: int) -> None:
+        """A script refused to add a job. `label` is the job's id, or else its name."""
+        existing, parent = queue.jobs.get(label), self._recorder.job_at(parent_key or "")
+        self._recorder.drops.append(
+            DropRow(
+                self._now(),
+                label,
+                "other-parent" if code == PARENT_CANNOT_BE_REPLACED else "missing-parent",
+                existing.index if existing else None,
+                parent.index if parent else None,
+                parent_key,
+            )
+        )

@@ -1,0 +1,70 @@
+-- Redis's cjson library. Python does the decoding, and gives `null` where the text has one.
+local decode, null = ...
+
+local concat, find, format, gsub = table.concat, string.find, string.format, string.gsub
+local pairs, type = pairs, type
+
+local ESCAPES = {
+  ['"'] = '\\"', ["\\"] = "\\\\", ["/"] = "\\/", ["\127"] = "\\u007f",
+  ["\b"] = "\\b", ["\f"] = "\\f", ["\n"] = "\\n", ["\r"] = "\\r", ["\t"] = "\\t",
+}
+for code = 0, 31 do
+  local character = string.char(code)
+  ESCAPES[character] = ESCAPES[character] or format("\\u%04x", code)
+end
+
+-- Jobs repeat the same names and values, so the quoted form of each short string is cached.
+local quoted, cached = {}, 0
+
+local function quote(text)
+  local result = '"' .. (find(text, '[%c"\\/]') and gsub(text, '[%c"\\/]', ESCAPES) or text) .. '"'
+  if #text < 100 then
+    if cached == 1000 then quoted, cached = {}, 0 end
+    quoted[text], cached = result, cached + 1
+  end
+  return result
+end
+
+-- The length of a table whose keys are all positive integers, or else 0.
+local function array_length(value)
+  local length = 0
+  for key in pairs(value) do
+    if type(key) ~= "number" or key < 1 or key % 1 ~= 0 then return 0 end
+    if key > length then length = key end
+  end
+  return length
+end
+
+local function encode(value)
+  local kind = type(value)
+  if kind == "string" then
+    return quoted[value] or quote(value)
+  elseif kind == "number" then
+    if value - value ~= 0 then error("Cannot serialise number: must not be NaN or Inf") end
+    return format("%.14g", value)
+  elseif kind == "boolean" then
+    return value and "true" or "false"
+  elseif value == nil or value == null then
+    return "null"
+  elseif kind ~= "table" then
+    error("Cannot serialise " .. kind .. ": type not supported")
+  end
+  local parts, count = {}, array_length(value)
+  if count > 0 then
+    for index = 1, count do parts[index] = encode(value[index]) end
+    return "[" .. concat(parts, ",") .. "]"
+  end
+  for key, item in pairs(value) do
+    count = count + 1
+    parts[count] = (quoted[key] or quote(tostring(key))) .. ":" .. encode(item)
+  end
+  -- The order of pairs() differs from process to process.
+  if count > 2 then
+    table.sort(parts)
+  elseif count == 2 and parts[2] < parts[1] then
+    parts[1], parts[2] = parts[2], parts[1]
+  end
+  return "{" .. concat(parts, ",") .. "}"
+end
+
+return { decode = decode, encode = encode, null = null }

@@ -1,0 +1,91 @@
+"""Commands for hashes, which keep their fields in the order in which they were added."""
+
+from typing import Final
+
+from flowsim.store.base import OK, Status
+from flowsim.store.keyspace import Keyspace, UnsupportedError, integer, wrong_type
+
+_MOST_SHARED_STRINGS: Final = 1000
+_NO_FIELDS: Final[dict[str, str]] = {}
+
+
+def fields_at(db: Keyspace, key: str) -> dict[str, str]:
+    """Only for reading, since all missing keys share one empty hash."""
+    fields = db.data.get(key, _NO_FIELDS)
+    if type(fields) is not dict:
+        raise wrong_type(fields)
+    return fields
+
+
+def HGET(db: Keyspace, key: str, name: str) -> str | None:
+    return fields_at(db, key).get(name)
+
+
+def HMGET(db: Keyspace, key: str, name: str, *more: str) -> list[str | None]:
+    fields = fields_at(db, key)
+    values = [fields.get(name)]
+    for other in more:
+        values.append(fields.get(other))
+    return values
+
+
+def HGETALL(db: Keyspace, key: str) -> list[str]:
+    parts: list[str] = []
+    for pair in fields_at(db, key).items():
+        parts.extend(pair)
+    return parts
+
+
+def HEXISTS(db: Keyspace, key: str, name: str) -> int:
+    return 1 if name in fields_at(db, key) else 0
+
+
+def HLEN(db: Keyspace, key: str) -> int:
+    return len(fields_at(db, key))
+
+
+def HSET(db: Keyspace, key: str, *parts: str) -> int:
+    return _set_fields(db, key, parts)
+
+
+def HMSET(db: Keyspace, key: str, *parts: str) -> Status:
+    _set_fields(db, key, parts)
+    return OK
+
+
+def HINCRBY(db: Keyspace, key: str, name: str, step: str) -> int:
+    total = integer(step)
+    old = fields_at(db, key).get(name)
+    if old is not None:
+        total += integer(old, "ERR hash value is not an integer")
+    if total.bit_length() > 63:
+        raise UnsupportedError
+    _set_fields(db, key, (name, str(total)))
+    return total
+
+
+def HDEL(db: Keyspace, key: str, name: str, *more: str) -> int:
+    fields, deleted = fields_at(db, key), 0
+    for each in (name, *more):
+        if fields.pop(each, None) is not None:
+            db.log.deleted_fields.append((key, each))
+            deleted += 1
+    if not fields:
+        db.delete(key)
+    return deleted
+
+
+def _set_fields(db: Keyspace, key: str, parts: tuple[str, ...]) -> int:
+    if not parts or len(parts) % 2:
+        raise UnsupportedError
+    fields = fields_at(db, key)
+    if fields is _NO_FIELDS:
+        fields = db.data[key] = {}
+    before, shared = len(fields), db.shared_strings
+    if len(shared) > _MOST_SHARED_STRINGS:
+        shared.clear()
+    for index in range(0, len(parts), 2):
+        name, value = parts[index], parts[index + 1]
+        fields[shared.setdefault(name, name)] = shared.setdefault(value, value)
+    db.log.fields.append((key, parts))
+    return len(fields) - before

@@ -1,0 +1,89 @@
+"""Commands that go through keys, fields or members in an order that Redis does not promise."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import translate
+from hashlib import blake2b
+from typing import Any, Final
+
+from flowsim.store.base import RedisError
+from flowsim.store.commands.hashes import fields_at
+from flowsim.store.commands.keys import TYPE
+from flowsim.store.commands.sets import members_at
+from flowsim.store.keyspace import Keyspace, integer
+
+# With its default settings, Redis keeps a hash this small in order, and returns it whole.
+_COMPACT_HASH_FIELDS: Final = 512
+_COMPACT_HASH_BYTES: Final = 64
+_POSITIONS: Final = 10**8  # a cursor is the number of its scan times this, plus a position
+_MOST_SCANS_KEPT: Final = 100
+
+
+def is_compact(fields: dict[str, str]) -> bool:
+    return len(fields) <= _COMPACT_HASH_FIELDS and all(
+        max(len(name), len(value)) <= _COMPACT_HASH_BYTES for name, value in fields.items()
+    )
+
+
+def shuffled(seed: int, names: Iterable[str]) -> list[str]:
+    """In an order that depends on the seed, as a server's depends on its own."""
+    return sorted(names, key=lambda name: blake2b(f"{seed}\n{name}".encode()).digest())
+
+
+def matcher(pattern: str) -> Callable[[str], object]:
+    """A test for Redis's wildcards, which negate with `^` and escape with a backslash."""
+    escaped = re.sub(
+        r"\\(.)|\[\^",
+        lambda found: "[!" if found[1] is None else re.sub(r"[*?[]", r"[\g<0>]", found[1]),
+        pattern,
+    )
+    return re.compile(translate(escaped)).match
+
+
+def KEYS(db: Keyspace, pattern: str) -> list[str]:
+    return list(filter(matcher(pattern), db.data))
+
+
+def SCAN(db: Keyspace, cursor: str, *options: str) -> list[Any]:
+    chosen = _options(options)
+    following, keys = _page(db, db.data, cursor, chosen)
+    if "TYPE" in chosen:
+        keys = [key for key in keys if TYPE(db, key) == chosen["TYPE"].lower()]
+    return [following, keys]
+
+
+def SSCAN(db: Keyspace, key: str, cursor: str, *options: str) -> list[Any]:
+    return list(_page(db, members_at(db, key), cursor, _options(options)))
+
+
+def HSCAN(db: Keyspace, key: str, cursor: str, *options: str) -> list[Any]:
+    fields, chosen = fields_at(db, key), _options(options)
+    if is_compact(fields):
+        following, names = "0", list(filter(matcher(chosen.get("MATCH", "*")), fields))
+    else:
+        following, names = _page(db, fields, cursor, chosen)
+    return [following, [part for name in names for part in (name, fields[name])]]
+
+
+def _options(words: tuple[str, ...]) -> dict[str, str]:
+    chosen = dict(zip(map(str.upper, words[::2]), words[1::2], strict=False))
+    if len(words) % 2 or not chosen.keys() <= {"MATCH", "COUNT", "TYPE"}:
+        raise RedisError("ERR syntax error")
+    return chosen
+
+
+def _page(
+    db: Keyspace, present: Collection[str], cursor: str, options: dict[str, str]
+) -> tuple[str, list[str]]:
+    """Keeps SCAN's promise: whatever is there throughout is returned, and the last cursor is 0."""
+    number, start = divmod(integer(cursor, "ERR invalid cursor"), _POSITIONS)
+    if (count := integer(options.get("COUNT", "10"))) < 1:
+        raise RedisError("ERR syntax error")
+    if (order := db.scans.get(number)) is None:
+        order, start = shuffled(db.seed, present), 0
+        number = max(db.scans, default=0) + 1
+        db.scans[number] = order
+        db.scans.pop(number - _MOST_SCANS_KEPT, None)
+    end, fits = start + count, matcher(options.get("MATCH", "*"))
+    names = [name for name in order[start:end] if name in present and fits(name)]
+    return str(number * _POSITIONS + end if end < len(order) else 0), names

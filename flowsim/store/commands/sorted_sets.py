@@ -1,0 +1,192 @@
+"""Sorted sets and their commands."""
+
+from collections.abc import Sequence
+from math import inf, isnan, nextafter
+
+from sortedcontainers import SortedList
+
+from flowsim.store.base import RedisError
+from flowsim.store.keyspace import Keyspace, UnsupportedError, integer, span
+
+Entry = tuple[float, str]
+
+
+class SortedSet:
+    """Scores by member. The order is worked out when first asked for, which is often never."""
+
+    def __init__(self) -> None:
+        self.scores: dict[str, float] = {}
+        self._index: SortedList[Entry] | None = None
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def contents(self) -> object:
+        return self.scores
+
+    def add(self, member: str, score: float) -> None:
+        if self._index is not None:
+            self.remove(member)
+            self._index.add((score, member))
+        self.scores[member] = score
+
+    def remove(self, member: str) -> bool:
+        score = self.scores.pop(member, None)
+        if score is not None and self._index is not None:
+            self._index.remove((score, member))
+        return score is not None
+
+    def at(self, ranks: range) -> Sequence[Entry]:
+        """The entries with these ranks, which may run backwards."""
+        if not ranks:
+            return ()
+        if len(self.scores) == 1:
+            ((member, score),) = self.scores.items()
+            return ((score, member),)
+        low, high = sorted((ranks[0], ranks[-1]))
+        return self._ordered()[low : high + 1][:: ranks.step]
+
+    def ranks_between(self, low: float, high: float) -> range:
+        """The ranks of the entries whose scores lie in this closed interval."""
+        ordered = self._ordered()
+        start = ordered.bisect_left((low, ""))
+        stop = len(ordered) if high == inf else ordered.bisect_left((nextafter(high, inf), ""))
+        return range(start, max(start, stop))
+
+    def _ordered(self) -> "SortedList[Entry]":
+        if self._index is None:
+            self._index = SortedList((score, member) for member, score in self.scores.items())
+        return self._index
+
+
+def ZADD(db: Keyspace, key: str, score: str, member: str) -> int:
+    number = _number(score)
+    entries = db.find_or_create(key, SortedSet)
+    old = entries.scores.get(member)
+    if old != number:
+        entries.add(member, number)
+        db.log.changes.append((key, member))
+    return 1 if old is None else 0
+
+
+def ZREM(db: Keyspace, key: str, member: str, *more: str) -> int:
+    return _remove(db, key, (member, *more))
+
+
+def ZCARD(db: Keyspace, key: str) -> int:
+    entries = db.find(key, SortedSet)
+    return 0 if entries is None else len(entries.scores)
+
+
+def ZSCORE(db: Keyspace, key: str, member: str) -> str | None:
+    entries = db.find(key, SortedSet)
+    score = None if entries is None else entries.scores.get(member)
+    return None if score is None else _score_text(score)
+
+
+def ZCOUNT(db: Keyspace, key: str, low: str, high: str) -> int:
+    lowest, highest = _bound(low, inf), _bound(high, -inf)
+    entries = db.find(key, SortedSet)
+    return 0 if entries is None else len(entries.ranks_between(lowest, highest))
+
+
+def ZPOPMIN(db: Keyspace, key: str) -> list[str]:
+    entries = db.find(key, SortedSet)
+    if entries is None:
+        return []
+    score, member = entries.at(range(1))[0]
+    _remove(db, key, (member,))
+    return [member, _score_text(score)]
+
+
+def BZPOPMIN(db: Keyspace, key: str, _timeout: str) -> list[str] | None:
+    """One attempt. The server does the waiting."""
+    popped = ZPOPMIN(db, key)
+    return [key, *popped] if popped else None
+
+
+def ZRANGE(db: Keyspace, key: str, start: str, stop: str, option: str = "") -> list[str]:
+    return _by_rank(db, key, start, stop, option, 1)
+
+
+def ZREVRANGE(db: Keyspace, key: str, start: str, stop: str, option: str = "") -> list[str]:
+    return _by_rank(db, key, start, stop, option, -1)
+
+
+def ZRANGEBYSCORE(db: Keyspace, key: str, low: str, high: str, *options: str) -> list[str]:
+    return _by_score(db, key, low, high, options, 1)
+
+
+def ZREVRANGEBYSCORE(db: Keyspace, key: str, high: str, low: str, *options: str) -> list[str]:
+    return _by_score(db, key, low, high, options, -1)
+
+
+def ZREMRANGEBYRANK(db: Keyspace, key: str, start: str, stop: str) -> int:
+    return _remove(db, key, ZRANGE(db, key, start, stop))
+
+
+def ZREMRANGEBYSCORE(db: Keyspace, key: str, low: str, high: str) -> int:
+    return _remove(db, key, ZRANGEBYSCORE(db, key, low, high))
+
+
+def _number(word: str, error: str = "ERR value is not a valid float") -> float:
+    try:
+        number = float(word)
+    except ValueError:
+        raise RedisError(error) from None
+    if isnan(number) or "_" in word:
+        raise RedisError(error)
+    return number
+
+
+def _bound(word: str, inwards: float) -> float:
+    """One end of a closed interval. A bracket before the number makes that end open."""
+    number = _number(word.removeprefix("(") or "0", "ERR min or max is not a float")
+    return nextafter(number, inwards) if word.startswith("(") else number
+
+
+def _score_text(score: float) -> str:
+    return f"{score:.17g}"
+
+
+def _remove(db: Keyspace, key: str, members: Sequence[str]) -> int:
+    entries = db.find(key, SortedSet)
+    if entries is None:
+        return 0
+    removed = sum([entries.remove(member) for member in members])
+    if not entries.scores:
+        db.delete(key)
+    return removed
+
+
+def _members(entries: Sequence[Entry], with_scores: bool) -> list[str]:
+    if with_scores:
+        return [part for score, member in entries for part in (member, _score_text(score))]
+    return [member for _, member in entries]
+
+
+def _by_rank(db: Keyspace, key: str, start: str, stop: str, option: str, step: int) -> list[str]:
+    if option and option.upper() != "WITHSCORES":
+        raise UnsupportedError
+    first, last = integer(start), integer(stop)
+    entries = db.find(key, SortedSet)
+    if entries is None:
+        return []
+    wanted = span(first, last, len(entries))
+    ranks = range(len(entries))[::step][wanted.start : wanted.stop]
+    return _members(entries.at(ranks), bool(option))
+
+
+def _by_score(
+    db: Keyspace, key: str, low: str, high: str, options: tuple[str, ...], step: int
+) -> list[str]:
+    rest = [word for word in options if word.upper() != "WITHSCORES"]
+    if rest and (len(rest) != 3 or rest[0].upper() != "LIMIT"):
+        raise UnsupportedError
+    lowest, highest = _bound(low, inf), _bound(high, -inf)
+    offset, count = (integer(rest[1]), integer(rest[2])) if rest else (0, -1)
+    entries = db.find(key, SortedSet)
+    if entries is None or offset < 0:
+        return []
+    ranks = entries.ranks_between(lowest, highest)[::step][offset:]
+    return _members(entries.at(ranks if count < 0 else ranks[:count]), len(rest) < len(options))

@@ -1,0 +1,105 @@
+"""Streams without consumer groups, and their commands."""
+
+from bisect import bisect_left, bisect_right
+from typing import Any, Final
+
+from flowsim.store.keyspace import Keyspace, UnsupportedError, integer
+
+# Milliseconds, and a number within that millisecond.
+EntryId = tuple[int, int]
+
+_ENTRIES_PER_NODE: Final = 100  # `MAXLEN ~` drops only whole nodes
+_HIGHEST: Final = 2**64
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.last_id: EntryId = (0, 0)
+        self.ids: list[EntryId] = []
+        self.entries: list[tuple[str, ...]] = []
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def contents(self) -> object:
+        return self.ids
+
+    def trim(self, length: int, roughly: bool) -> int:
+        excess = len(self.ids) - length
+        if roughly and length:
+            excess -= excess % _ENTRIES_PER_NODE
+        if excess <= 0:
+            return 0
+        del self.ids[:excess], self.entries[:excess]
+        return excess
+
+    def read(self, start: int, stop: int) -> list[Any]:
+        ids, entries = self.ids[start:stop], self.entries[start:stop]
+        return [[id_text(ids[at]), list(entries[at])] for at in range(len(ids))]
+
+
+def id_text(entry_id: EntryId) -> str:
+    return f"{entry_id[0]}-{entry_id[1]}"
+
+
+def parse_id(word: str, missing_number: int = 0) -> EntryId:
+    time, dash, number = word.partition("-")
+    if not time.isdigit() or (dash and not number.isdigit()):
+        raise UnsupportedError
+    return int(time), int(number) if dash else missing_number
+
+
+def XADD(db: Keyspace, key: str, *words: str) -> str:
+    start = 0
+    if len(words) > 5 and words[0] == "MAXLEN" and words[1] == "~" and words[2].isdigit():
+        start = 3
+    if len(words) < 3 or words[start] != "*" or not (len(words) - start) % 2:
+        raise UnsupportedError
+    stream = db.data.get(key)
+    if not isinstance(stream, Stream):
+        stream = db.find_or_create(key, Stream)
+    time, number = stream.last_id
+    stream.last_id = (db.now, 0) if db.now > time else (time, number + 1)
+    fields = words[start + 1 :]
+    stream.ids.append(stream.last_id)
+    stream.entries.append(fields)
+    db.log.entries.append((key, fields))
+    if start:
+        stream.trim(int(words[2]), True)
+    if key in db.awaited:
+        db.awaited[key](key)
+    return id_text(stream.last_id)
+
+
+def XTRIM(db: Keyspace, key: str, strategy: str, sign: str, length: str) -> int:
+    if strategy != "MAXLEN" or sign != "~" or not length.isdigit():
+        raise UnsupportedError
+    stream = db.find(key, Stream)
+    return 0 if stream is None else stream.trim(int(length), True)
+
+
+def XLEN(db: Keyspace, key: str) -> int:
+    return len(db.find(key, Stream) or ())
+
+
+def XRANGE(db: Keyspace, key: str, first: str, last: str) -> list[Any]:
+    low = (0, 0) if first == "-" else parse_id(first)
+    high = (_HIGHEST, 0) if last == "+" else parse_id(last, _HIGHEST)
+    stream = db.find(key, Stream) or Stream()
+    return stream.read(bisect_left(stream.ids, low), bisect_right(stream.ids, high))
+
+
+def XREAD(db: Keyspace, *words: str) -> list[Any] | None:
+    """Without BLOCK, which the server deals with."""
+    count = 0
+    if len(words) > 2 and words[0].upper() == "COUNT":
+        count, words = max(integer(words[1]), 0), words[2:]
+    if len(words) < 3 or words[0].upper() != "STREAMS" or not len(words) % 2:
+        raise UnsupportedError
+    middle, found = len(words) // 2 + 1, []
+    for key, after in zip(words[1:middle], words[middle:], strict=True):
+        seen, stream = parse_id(after), db.find(key, Stream) or Stream()
+        start = bisect_right(stream.ids, seen)
+        if start < len(stream):
+            found.append([key, stream.read(start, start + (count or len(stream)))])
+    return found or None
