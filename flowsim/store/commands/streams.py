@@ -8,7 +8,9 @@ from flowsim.store.keyspace import Keyspace, UnsupportedError, integer
 # Milliseconds, and a number within that millisecond.
 EntryId = tuple[int, int]
 
-_ENTRIES_PER_NODE: Final = 100  # `MAXLEN ~` drops only whole nodes
+# Redis keeps entries in nodes of at most this size, and `MAXLEN ~` drops only whole nodes.
+_ENTRIES_PER_NODE: Final = 100
+_BYTES_PER_NODE: Final = 4096
 _HIGHEST: Final = 2**64
 
 
@@ -17,6 +19,7 @@ class Stream:
         self.last_id: EntryId = (0, 0)
         self.ids: list[EntryId] = []
         self.entries: list[tuple[str, ...]] = []
+        self._full_first_node = 0  # its length, once that is known and cannot grow
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -24,14 +27,27 @@ class Stream:
     def contents(self) -> object:
         return self.ids
 
-    def trim(self, length: int, roughly: bool) -> int:
-        excess = len(self.ids) - length
-        if roughly and length:
-            excess -= excess % _ENTRIES_PER_NODE
-        if excess <= 0:
-            return 0
-        del self.ids[:excess], self.entries[:excess]
-        return excess
+    def trim(self, length: int) -> int:
+        """Drop the nodes that can go without leaving fewer entries than this."""
+        before = len(self.ids)
+        while len(self.ids) > length and len(self.ids) - self._first_node() >= length:
+            del self.ids[: self._first_node()], self.entries[: self._first_node()]
+            self._full_first_node = 0
+        return before - len(self.ids)
+
+    def _first_node(self) -> int:
+        """How many entries the oldest node has."""
+        if self._full_first_node:
+            return self._full_first_node
+        names, size = self.entries[0][::2], 0
+        for count, fields in enumerate(self.entries[:_ENTRIES_PER_NODE], 1):
+            # An entry with the same fields as the node's first leaves out their names.
+            stored = fields[1::2] if fields[::2] == names else fields
+            size += 10 + 2 * len(stored) + sum(map(len, stored))
+            if size >= _BYTES_PER_NODE or count == _ENTRIES_PER_NODE:
+                self._full_first_node = count
+                return count
+        return len(self.entries)
 
     def read(self, start: int, stop: int) -> list[Any]:
         ids, entries = self.ids[start:stop], self.entries[start:stop]
@@ -65,7 +81,7 @@ def XADD(db: Keyspace, key: str, *words: str) -> str:
     stream.entries.append(fields)
     db.log.entries.append((key, fields))
     if start:
-        stream.trim(int(words[2]), True)
+        stream.trim(int(words[2]))
     if key in db.awaited:
         db.awaited[key](key)
     return id_text(stream.last_id)
@@ -75,7 +91,7 @@ def XTRIM(db: Keyspace, key: str, strategy: str, sign: str, length: str) -> int:
     if strategy != "MAXLEN" or sign != "~" or not length.isdigit():
         raise UnsupportedError
     stream = db.find(key, Stream)
-    return 0 if stream is None else stream.trim(int(length), True)
+    return 0 if stream is None else stream.trim(int(length))
 
 
 def XLEN(db: Keyspace, key: str) -> int:
