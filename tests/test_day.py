@@ -6,11 +6,14 @@ from itertools import pairwise
 from statistics import fmean, stdev
 
 import pytest
-from helpers import ROOT, job
+from helpers import ROOT, job, run_json
 
 import flowsim
+from flowsim.record import ROUTINE
 from flowsim.scenario.arrivals import expected_jobs, timed_flows
 from flowsim.scenario.running import read_scenario
+from flowsim.scenario.writing import save_scenario
+from flowsim.studies.search.variations import written_out
 
 FLOW = {"name": "a", "queueName": "q"}
 WORKERS = [{"queueName": "q"}]
@@ -144,3 +147,61 @@ def test_a_timeout(duration, processor, end):
     result = flowsim.run(scenario, processors=processor and {"q": processor})
     assert finishes(result) == [end]
     assert result.record.jobs[0].failed_reason == {"failed": "timed out after 3s"}.get(end[1])
+
+
+def pool_run(flows, duration, actions=(), **pool):
+    workers = [{"queueName": "q", "name": "w", **pool}]
+    scenario = {"flows": flows, "workers": workers, "behaviors": [{"duration": duration}]}
+    result = flowsim.run({**scenario, "actions": list(actions)})
+    return result, [(row.time / 1000, row.target, row.fault) for row in result.record.faults]
+
+
+def test_an_autoscaler_waits_for_startup_and_cooldown():
+    rule = {"max": 3, "backlogPerWorker": 1, "every": "10s", "startup": "5s", "cooldown": "1m"}
+    flows = [{**FLOW, "count": 4}, {**FLOW, "at": "10m"}]
+    _, faults = pool_run(flows, "38s", autoscale=rule)
+    # Three are last wanted at 50s: the first job ends at 38s, and the next two at 53s.
+    assert faults == [
+        *[(15, "w-2", "scale-up"), (15, "w-3", "scale-up")],
+        *[(110, "w-2", "scale-down"), (110, "w-3", "scale-down")],
+    ]
+
+
+@pytest.mark.parametrize(("startup", "end"), [(0, 71_000), ("5s", 76_000)])
+def test_an_autoscaler_wakes_from_zero_for_the_last_job(startup, end):
+    rule = {"min": 0, "max": 3, "backlogPerWorker": 5, "every": "10s", "startup": startup}
+    result, _ = pool_run([{**FLOW, "at": "61s"}], "1s", autoscale=rule)
+    assert (result.outcome, result.end_time) == ("completed", end)
+
+
+def test_an_autoscaler_replaces_a_crashed_worker():
+    crash = {"at": "1s", "worker": "w", "call": "crash"}
+    result, faults = pool_run([FLOW], "5s", [crash], autoscale={"max": 1, "backlogPerWorker": 1})
+    assert (result.outcome, faults[1:]) == ("completed", [(15, "w-2", "scale-up")])
+
+
+def test_an_autoscaler_does_not_keep_a_run_going():
+    rule = {"max": 9, "backlogPerWorker": 1, "every": "1s", "startup": "1h"}
+    result, faults = pool_run([{**FLOW, "count": 3}], "1s", autoscale=rule)
+    assert (result.outcome, result.end_time, faults) == ("completed", 3000, [])
+    result, _ = pool_run([FLOW], 0, [{"queue": "q", "call": "pause"}], autoscale=rule)
+    assert result.outcome == "stuck"
+
+
+def test_a_rolling_deploy_kills_only_what_outlasts_the_grace_period():
+    deploy = {"worker": "w", "call": "deploy", "args": [{"grace": "12s", "startup": "5s"}]}
+    result, faults = pool_run([{**FLOW, "count": 2}], "20s", [deploy], count=2)
+    assert faults == [
+        *[(5, "w-3", "deploy-start"), (5, "w-1", "deploy-stop")],
+        *[(10, "w-4", "deploy-start"), (10, "w-2", "deploy-stop")],
+        (17, "w-1", "crash"),
+    ]
+    assert {fault for _, _, fault in faults} - set(ROUTINE) == {"crash"}
+    result.expect(outcome="completed", repeats=1)
+    assert [row[6] for row in result.record.transitions].count("stalled") == 1
+
+
+def test_a_day_is_the_same_when_saved_or_written_out(tmp_path):
+    scenario = {**read_scenario(DAY), "load": 0.5}
+    save_scenario(scenario, tmp_path / "day.yaml", overwrite=False)
+    assert run_json(tmp_path / "day.yaml") == run_json(scenario) == run_json(written_out(scenario))

@@ -11,11 +11,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import redis
 from helpers import job
 from typer.testing import CliRunner
 
 import flowsim
 from flowsim.cli import app, session
+from flowsim.store.private_server import private_server
 
 SCENARIO = {"flows": [job("a")], "workers": [{"queueName": "q"}]}
 URL = "redis://reader:hun/ter2@127.0.0.1:1"  # always given where nothing connects to it
@@ -146,3 +148,18 @@ def test_a_killed_program_leaves_no_server(redis_program):
         folder = Path(server.cwd())
         program.terminate()
     assert eventually(lambda: has_ended(server) and not folder.exists())
+
+
+def test_a_killed_program_leaves_no_keys(redis_program):
+    code = (
+        "import flowsim; sim = flowsim.Simulation(engine=input()); sim.queue('q').add('a');"
+        " print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with private_server() as url, redis.Redis.from_url(url) as server:
+        with subprocess.Popen([sys.executable, "-c", code], **pipes) as program:
+            print(url, file=program.stdin, flush=True)
+            program.stdout.readline()
+            assert server.dbsize() > 0
+            program.kill()
+        assert eventually(lambda: server.dbsize() == 0)

@@ -27,8 +27,8 @@ _CALLS: dict[type, dict[str, Callable[..., Any]]] = {
     Job: _public_methods(Job),
     Queue: _public_methods(Queue),
     Worker: _public_methods(Worker),
-    Pool: {"scale": Pool.scale},
-    Simulation: {"outage": Simulation.outage},
+    Pool: {"scale": Pool.scale, "deploy": Pool.deploy},
+    Simulation: {"outage": Simulation.outage, "evict": Simulation.evict},
 }
 
 
@@ -46,7 +46,8 @@ def target_kind(action: Json) -> type:
         return Queue
     if action["call"] not in _CALLS[Simulation]:
         raise BadValue(
-            (), "every call but `outage` needs a target. Add `job`, `queue` or `worker`."
+            (),
+            "every call but `outage` and `evict` needs a target. Add `job`, `queue` or `worker`.",
         )
     return Simulation
 

@@ -58,6 +58,26 @@ class Root(Node, total=False):
     queuesOptions: QueuesOptions
 
 
+@closed
+class Autoscale(TypedDict, total=False):
+    """Keeps one worker for each `backlogPerWorker` jobs that are waiting or active."""
+
+    backlogPerWorker: Required[_Factor]
+    min: WorkerCount
+    max: Required[WorkerCount]
+    every: PositiveTime
+    startup: Time
+    cooldown: Time
+    grace: Time
+
+
+@closed
+class Deploy(TypedDict, total=False):
+    grace: Time
+    startup: Time
+    batch: PositiveCount
+
+
 @lenient()
 class Workers(TypedDict, total=False):
     """One worker, or `count` alike."""
@@ -67,6 +87,7 @@ class Workers(TypedDict, total=False):
     name: str
     count: WorkerCount
     at: Time
+    autoscale: Autoscale
 
 
 @closed

@@ -14,6 +14,7 @@ from flowsim.errors import BullMQError, InputError
 from flowsim.hosts.model.attempt import Processor
 from flowsim.hosts.world import World
 from flowsim.scenario.arrivals import timed_flows
+from flowsim.scenario.autoscaling import Autoscaler
 from flowsim.scenario.behaviors import Behaviors
 from flowsim.scenario.calls import record_call, target_kind
 from flowsim.scenario.pools import Pool, pool_name
@@ -74,6 +75,8 @@ def _stage_workers(
     for index, workers in enumerate(scenario["workers"]):
         if workers.get("opts", {}).get("autorun", True):
             world.clock.at(workers.get("at", 0), pools[index].start)
+        if "autoscale" in workers:
+            world.clock.at(workers.get("at", 0), Autoscaler(world, pools[index], workers).start)
     return {pool.name: pool for pool in pools.values() if pool.name}
 
 
