@@ -267,7 +267,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         """Call the function here and now, since a thread would finish at no set virtual time."""
         future, before = self.create_future(), self._clock.take_blocked_time()
         try:
-            finish = partial(future.set_result, func(*args))
+            with _InPlaceOf(None):
+                finish = partial(future.set_result, func(*args))
         except Exception as error:
             finish = partial(future.set_exception, error)
         finally:

@@ -1,5 +1,6 @@
 """What users' code sees of its process while a run advances: clocks, chance, and no real I/O."""
 
+import asyncio
 import os
 import random
 import signal
@@ -75,6 +76,11 @@ def _really(owner: Any, name: str, check: Callable[..., None]) -> Callable[..., 
     return call
 
 
+def _real_time(_surroundings: Surroundings, _loop: object) -> float:
+    with unpatched():
+        return time.monotonic()
+
+
 def _check_peer(outside: Outside, connected: socket.socket, *_args: Any, **_options: Any) -> None:
     outside.check_peer(connected)
 
@@ -107,6 +113,8 @@ def _patches() -> Patches[Surroundings]:
         patches.builtin(getattr(time, name), lambda ours: ours.now() / 1000)
         patches.builtin(getattr(time, f"{name}_ns"), lambda ours: round(ours.now() * 1_000_000))
     patches.builtin(time.sleep, Surroundings.sleep)
+    # An event loop of the code's own, as from `asyncio.run` in a thread, waits for real.
+    patches.attribute(asyncio.BaseEventLoop, "time", _real_time)
     patches.attribute(signal, "signal", lambda _, number, handler: signal.getsignal(number))
     patches.attribute(threading.Thread, "start", _refuse_thread)
 
