@@ -14,6 +14,7 @@ from matplotlib.text import Text
 
 import flowsim
 from flowsim.results.folding import fold
+from flowsim.results.lanes import worker_lanes
 from flowsim.results.plots import fonts
 
 NAMES = ["<script>", "$x^$", "=1+1", "[red]", "销售报告"]
@@ -215,6 +216,22 @@ def test_a_worker_that_replaces_another_reuses_its_row():
     assert "fault" not in words(ax)
 
 
+def test_a_rolling_deploy_keeps_the_rows_although_new_workers_start_first():
+    deploy = {"at": 100, "worker": "w", "call": "deploy", "args": [{"startup": 50}]}
+    result = flowsim.run(
+        {
+            "flows": [{"name": "job", "queueName": "q", "count": 60}],
+            "workers": [{"queueName": "q", "name": "w", "count": 3}],
+            "behaviors": [{"duration": 40}],
+            "actions": [deploy],
+        }
+    )
+    lanes = [lane.names for lane in worker_lanes(result.record)]
+    assert lanes == [["w-1", "w-4"], ["w-2", "w-5"], ["w-3", "w-6"]]
+    (bars,) = panel(drawn("overview", result), "workers").collections
+    assert sorted(round(path.get_extents().y0) for path in bars.get_paths()) == [0, 0, 1, 1, 2, 2]
+
+
 def test_utilisation_follows_a_change_of_concurrency(sim):
     worker = sim.add_worker("q", duration=1000)
     sim.add_flow(job("top", *(job(f"child-{n}") for n in range(6)), queue="other"))
@@ -253,11 +270,11 @@ def test_the_trace_has_a_slice_for_each_attempt_and_links_to_parents(tmp_path):
     assert sorted(found) == [
         ("v", "lost", 20, "waiting"),
         ("v", "lost", 50, "completed"),
-        ("w slot 1", "slow", 500, "completed"),
-        ("w slot 1", "top", 0, "completed"),
-        ("w slot 2", "flaky", 100, "completed"),
-        ("w slot 2", "flaky", 100, "waiting"),
-        ("w slot 2", "instant", 0, "completed"),
+        ("w (slot 1)", "slow", 500, "completed"),
+        ("w (slot 1)", "top", 0, "completed"),
+        ("w (slot 2)", "flaky", 100, "completed"),
+        ("w (slot 2)", "flaky", 100, "waiting"),
+        ("w (slot 2)", "instant", 0, "completed"),
     ]
 
     def enclosing(event):

@@ -84,7 +84,7 @@ class _Trace:
             yield _name("process", key.removeprefix("bull:"), pid)
         has_several = {thread[:2] for thread in self._tids if thread[2] > 1}
         for (key, worker, slot), tid in self._tids.items():
-            name = f"{worker} slot {slot}" if (key, worker) in has_several else worker
+            name = f"{worker} (slot {slot})" if (key, worker) in has_several else worker
             yield _name("thread", name, self._pids[key], tid)
         yield from self._attempts()
         yield from self._links()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from flowsim.record import APP, STATES
+from flowsim.record import APP, ENDED, STATES
 from flowsim.results.expectations import Unmet
 from flowsim.results.folding import SETBACKS, kinds, setbacks
 from flowsim.results.history import History
@@ -117,14 +117,18 @@ def _jobs(history: History, texts: _Texts) -> dict[str, list[int]]:
 
 
 def _changes(history: History, texts: _Texts) -> dict[str, list[int]]:
-    rows = history.record.transitions
+    rows, jobs = history.record.transitions, history.jobs
+    # A parent that its child fails without a worker has its reason only in the job's row.
+    reasons = (
+        row[6] or (jobs[row[1]].failed_reason if row[3] == "failed" else None) for row in rows
+    )
     codes = {state: code for code, state in enumerate(STATES)}
     return {
         "time": _differences(row[0] for row in rows),
         "job": _differences(row[1] for row in rows),
         "state": [codes[row[3]] for row in rows],
         "worker": texts.column(row[4] for row in rows),
-        "reason": texts.column(row[6] for row in rows),
+        "reason": texts.column(reasons),
         "script": texts.column(row[7] for row in rows),
     }
 
@@ -152,6 +156,10 @@ def _notes(history: History, texts: _Texts) -> Iterator[dict[str, Any]]:
     for error in record.errors:
         details = {"error": texts.number(error.error), "traceback": texts.number(error.traceback)}
         yield note(error.time, error.job, f"Worker {error.worker} met an error:", **details)
+    for job, row in enumerate(record.jobs):
+        if row.deferred_failure is not None and row.state not in ENDED:
+            text = "When a worker takes it, it will fail with:"
+            yield note(record.end_time, job, text, error=texts.number(row.deferred_failure))
 
 
 def _calls_by_job(history: History) -> dict[int, list[int]]:

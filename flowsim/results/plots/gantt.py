@@ -64,7 +64,10 @@ class _Chart:
         if row.size == 1 and len(spans.start) <= _MOST_BARS:
             for state, own in by_state.items():
                 bars = list(zip(own.start, own.end - own.start, strict=True))
-                look: Any = {"facecolor": style.COLOURS[state], "edgecolor": "white", "lw": 0.4}
+                # A white edge parts one bar from the next, but would cover a thin bar.
+                colour, thin = style.COLOURS[state], (self._end - self._start) / _BINS
+                rims = ["white" if length > thin else colour for _, length in bars]
+                look: Any = {"facecolor": colour, "edgecolor": rims, "lw": 0.4}
                 self.ax.broken_barh(bars, (y - _HEIGHT / 2, _HEIGHT), **look)
         elif by_state:
             self._has_stacks = True

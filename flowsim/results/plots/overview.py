@@ -3,6 +3,7 @@
 import base64
 import io
 from bisect import bisect_right
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -173,35 +174,28 @@ class _Panels:
     def workers(self, ax: Axes) -> _Legend:
         """A row for each worker and its replacements, in the colour of its queue."""
         focus, legend = self._focus, _Legend()
-        by_queue: dict[str, list[Any]] = {key: [] for key in self._looks}
-        for lane in worker_lanes(focus.record):
-            lives = [
-                (
-                    life.started_at or 0,
-                    focus.end if life.stopped_at is None else life.stopped_at,
-                    life,
-                )
-                for life in lane.lives
-            ]
-            lives = [each for each in lives if each[0] <= focus.end and each[1] >= focus.start]
-            if lives and lane.queue_key in by_queue:
-                by_queue[lane.queue_key].append(lives)
-        lanes = [(key, lives) for key, own in by_queue.items() for lives in own]
-        boxes, colours, crashes = [], [], []
-        for y, (key, lives) in enumerate(lanes):
-            for start, stop, life in lives:
-                boxes.append([(start, y + 0.1), (stop, y + 0.1), (stop, y + 0.9), (start, y + 0.9)])
-                colours.append(self._looks[key]["color"])
-                if life.status == "crashed":
-                    crashes.append((stop, y + 0.5))
-        seam = 0.5 if len(lanes) <= 25 else 0  # shows where one worker replaced another
+        lanes = [lane for lane in worker_lanes(focus.record) if lane.queue_key in self._looks]
+        lanes.sort(key=lambda lane: list(self._looks).index(lane.queue_key))
+        boxes, colours, crashes, rows = [], [], [], 0
+        for lane in lanes:
+            low, high, count = rows + 0.1, rows + 0.9, len(boxes)
+            for life in lane.lives:
+                stopped_at = inf if life.stopped_at is None else life.stopped_at
+                start, stop = max(life.started_at or 0, focus.start), min(stopped_at, focus.end)
+                if start <= stop:
+                    boxes.append([(start, low), (stop, low), (stop, high), (start, high)])
+                    colours.append(self._looks[lane.queue_key]["color"])
+                    if life.status == "crashed" and stop == stopped_at:
+                        crashes.append((stop, rows + 0.5))
+            rows += len(boxes) > count
+        seam = 0.5 if rows <= 25 else 0  # shows where one worker replaced another
         bars = PolyCollection(boxes, facecolors=colours, edgecolors="white", lw=seam, alpha=0.7)
         ax.add_collection(bars, autolim=False)
         if crashes:
             look: Any = {"color": style.COLOURS["failed"], "mec": "white", "mew": 0.5, "ms": 7}
             legend["crash"] = ax.plot(*zip(*crashes, strict=True), "X", **look)[0]
         ax.set_ylabel("workers")
-        style.count_axis(ax, 1.08 * len(lanes), 3)
+        style.count_axis(ax, 1.08 * rows, 3)
         return legend
 
     def failures(self, ax: Axes) -> _Legend:

@@ -7,21 +7,24 @@ import { FAILED, NONE } from './run.js';
  * @import { Call, Fault, Run } from './run.js'
  */
 
-const TAIL = 10; // how many characters at the end of a name or an id are never cut
+const TAIL = 10; // how many characters at the end of a name are never cut
+const ID_TAIL = 14;
 const LONGEST_LINK = 70;
+const CHARACTERS = new Intl.Segmenter();
 
 /** Splits off the last few characters. An emoji is kept whole. @param {string} text */
 function headAndTail(text, length = TAIL) {
-  const characters = Array.from(new Intl.Segmenter().segment(text), (each) => each.segment);
-  const split = Math.max(characters.length - length, 0);
-  return [characters.slice(0, split).join(''), characters.slice(split).join('')];
+  const ending = Array.from(CHARACTERS.segment(text.slice(-20 * length)), (each) => each.segment);
+  const tail = ending.slice(-length).join('');
+  return [text.slice(0, text.length - tail.length), tail];
 }
 
 /** The end of the id, unless the name says it all. @param {Run} run @param {number} job */
 function shortId(run, job) {
   const [id, name] = [run.ids[job], run.name(job)];
   if (id === name) return '';
-  const [head, tail] = headAndTail(id.startsWith(`${name}-`) ? id.slice(name.length + 1) : id, 14);
+  const repeatsName = id.length > name.length + 8 && id.startsWith(`${name}-`);
+  const [head, tail] = headAndTail(repeatsName ? id.slice(name.length + 1) : id, ID_TAIL);
   return ` #${head && '…'}${tail}`;
 }
 
@@ -114,7 +117,7 @@ export function rowLines(run, row, changeCount, remark) {
   const { job, group } = row;
   const tally = run.tally(group ?? [job], changeCount);
   const state = tally[0]?.state ?? NONE;
-  const name = group ? groupSummary(run, group).name : run.name(job);
+  const name = (group ? groupSummary(run, group).name : run.name(job)).replace(/[\t-\r]/g, ' ');
   const [head, tail] = name.length > TAIL + 4 ? headAndTail(name) : ['', name];
   const status = (group ? tallyText(run, tally) : run.tables.states[state]) || 'not added yet';
   const line = (/** @type {Node[]} */ ...parts) => make('div', { className: 'line' }, ...parts);

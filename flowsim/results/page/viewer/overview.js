@@ -44,9 +44,8 @@ export class Overview {
     /** @type {string[]} */
     const titles = [];
 
-    const density = densityOf(run, run.all, this.scale);
-    painter.stack(density, lane, LANE_HEIGHT);
-    titles.push(`Unfinished jobs, up to ${thousands(Math.ceil(density.peak - 1e-6))}`);
+    painter.stack(densityOf(run, run.all, this.scale), lane, LANE_HEIGHT);
+    titles.push(`Unfinished jobs, up to ${thousands(run.mostUnfinished)}`);
 
     if (hasFlows) {
       const longest = this.#bins();

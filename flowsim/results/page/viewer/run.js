@@ -89,8 +89,13 @@ export class Run {
     this.endedAt = Float64Array.from(this.all, (job) => this.addedAt(job));
     // The last state of each job, where one that was removed counts as it had finished.
     this.ending = new Int8Array(ids.length).fill(NONE);
+    this.mostUnfinished = 0;
+    let unfinished = 0;
     this.changes.state.forEach((state, change) => {
       const job = this.changes.job[change];
+      const wasUnfinished = this.ending[job] !== NONE && this.ending[job] < COMPLETED;
+      unfinished += Number(state < COMPLETED) - Number(wasUnfinished);
+      this.mostUnfinished = Math.max(this.mostUnfinished, unfinished);
       if (state !== REMOVED || this.ending[job] < COMPLETED) this.ending[job] = state;
       if (state >= COMPLETED) return;
       const length = this.until(change) - this.changes.time[change];

@@ -80,6 +80,7 @@ class Story {
     } else if (before === ACTIVE && state !== REMOVED) {
       this.#tellEndOfAttempt(previous, change);
     } else if (call) {
+      this.#takeNote(time, (note) => !note.error && texts[note.text].startsWith(call));
       const verb = state === REMOVED ? 'Removed' : `Moved to ${tables.states[state]}`;
       this.#tell(change, () => [make('b', {}, verb), ` by a call of ${call}.`]);
     } else if (state === REMOVED) {
@@ -107,7 +108,7 @@ class Story {
     } else if (setback) {
       // The worker's own note of the same error has the traceback.
       const reason = changes.reason[change];
-      const note = this.#takeNote(time, reason);
+      const note = this.#takeNote(time, (note) => note.error === reason);
       const next = setback === 'retried' ? ', and the job will be retried:' : ':';
       this.#tell(
         change,
@@ -199,10 +200,13 @@ class Story {
     return NONE;
   }
 
-  /** @param {number} time @param {number} error */
-  #takeNote(time, error) {
+  /**
+   * Takes out a note that a change tells already.
+   * @param {number} time @param {(note: Note) => boolean} fits
+   */
+  #takeNote(time, fits) {
     for (const note of this.notes) {
-      if (note.time === time && note.error === error && this.notes.delete(note)) return note;
+      if (note.time === time && fits(note) && this.notes.delete(note)) return note;
     }
     return undefined;
   }

@@ -111,7 +111,7 @@ function findingCard(run, { sentence, remedy, isCause, jobs, involved }, list) {
     [isCause ? 'Cause' : 'Warning', sentence],
     ['Remedy', remedy],
     ['Chain', ...(chain.length > 1 ? arrows(run, chain, stateOf) : [])],
-    jobsLine(run, jobs.length ? jobs : involved, list),
+    jobsLine(run, jobs.length > 1 ? jobs : [...new Set([...jobs, ...involved])], list),
   );
 }
 

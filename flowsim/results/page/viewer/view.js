@@ -90,8 +90,8 @@ export class View {
     this.show(this.from + shift, this.to + shift);
   }
 
-  /** Zooms to the time in which these jobs were unfinished. @param {number[]} jobs */
-  fit(jobs) {
+  /** Zooms to the time in which these jobs were unfinished, and brings the cursor along. */
+  fit(/** @type {number[]} */ jobs) {
     let [from, to] = [Infinity, 0];
     for (const job of jobs) {
       from = Math.min(from, this.run.addedAt(job));
@@ -99,5 +99,6 @@ export class View {
     }
     const margin = Math.max((to - from) * 0.03, SHORTEST_SPAN);
     this.show(from - margin, to + margin);
+    if (this.time < this.from || this.time > this.to) this.goToTime(to);
   }
 }
