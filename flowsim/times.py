@@ -6,7 +6,7 @@ from itertools import pairwise
 from numbers import Real
 from typing import Annotated
 
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, PlainValidator, WithJsonSchema
 
 UNITS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 YEAR = 365 * UNITS["d"]
@@ -45,6 +45,12 @@ def _delay(value: object) -> int:
     return 0 if _signed_milliseconds(value) < 0 else milliseconds(value)
 
 
+def _not_zero(time: int) -> int:
+    if not time:
+        raise ValueError("write a time of at least 1ms")
+    return time
+
+
 def readable(span: int) -> str:
     """A span of milliseconds in its two largest units, such as `1h 5m` or `2.5s`."""
     if span < UNITS["s"]:
@@ -63,3 +69,4 @@ Time = Annotated[
     int | float | str | timedelta, PlainValidator(milliseconds), WithJsonSchema(_SCHEMA)
 ]
 Delay = Annotated[int | float | str | timedelta, PlainValidator(_delay), WithJsonSchema(_SCHEMA)]
+PositiveTime = Annotated[Time, AfterValidator(_not_zero)]

@@ -10,6 +10,7 @@ from flowsim.client.codec import Json
 from flowsim.client.leniency import Unused, as_stored, lenient, name_only
 from flowsim.client.scripts import QUEUE_KEY_NAMES
 from flowsim.times import Delay, Time, milliseconds
+from flowsim.times import PositiveTime as PositiveTime
 from flowsim.validation import one_of
 
 
@@ -25,12 +26,6 @@ def _job_id(job_id: str) -> str:
     if job_id in QUEUE_KEY_NAMES or job_id.startswith("0:"):
         raise ValueError("BullMQ keeps that name for the queue's own use, so choose another jobId")
     return job_id
-
-
-def _not_zero(time: int) -> int:
-    if not time:
-        raise ValueError("write a time of at least 1ms")
-    return time
 
 
 def _backoff_strategy(strategy: object) -> Callable[..., Any] | list[int]:
@@ -70,7 +65,6 @@ Name = Annotated[str, BeforeValidator(_number_as_text, json_schema_input_type=st
 _JobsToKeep = Annotated[int, Field(ge=-1, lt=2**53), _WHOLE]
 Count = Annotated[int, Field(ge=0, lt=2**53), _WHOLE]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**53), _WHOLE]
-PositiveTime = Annotated[Time, AfterValidator(_not_zero)]
 QueueName = Annotated[str, AfterValidator(_queue_name)]
 Prefix = Annotated[str, Field(min_length=1)]
 

@@ -11,7 +11,6 @@ from flowsim.client.options import (
     FlowJob,
     Name,
     PositiveCount,
-    PositiveTime,
     Prefix,
     QueueName,
     QueuesOptions,
@@ -21,7 +20,7 @@ from flowsim.results.expect_model import Expect
 from flowsim.scenario.counts import Copies
 from flowsim.scenario.streams import Stream
 from flowsim.simulation.simulation import Patience, Seed
-from flowsim.times import Time
+from flowsim.times import PositiveTime, Time
 from flowsim.timing.chance import Duration
 from flowsim.timing.triggers import Moment
 from flowsim.validation import adapter, closed, one_of

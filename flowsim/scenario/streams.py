@@ -12,10 +12,9 @@ from pydantic import AfterValidator, PlainValidator, WithJsonSchema
 from typing_extensions import TypedDict
 
 from flowsim.client.codec import Json
-from flowsim.client.options import PositiveTime
 from flowsim.record import EPOCH
 from flowsim.scenario.counts import Copies, mean_of
-from flowsim.times import UNITS, Time, milliseconds
+from flowsim.times import UNITS, PositiveTime, Time, milliseconds
 from flowsim.timing.chance import Duration, quantile
 from flowsim.validation import closed
 

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
-from flowsim.client.options import PositiveTime
-from flowsim.times import Time
+from flowsim.times import PositiveTime, Time
 from flowsim.validation import closed, one_of, suggest
 
 _NORMAL = NormalDist()
