@@ -17,6 +17,10 @@ def rare_runs(chance, rate, usual, rare, flows=50):
     return [rare(flows) if chance.random() < rate else usual(flows) for _ in range(RUNS)]
 
 
+def smooth(values):
+    return intervals.mean(values, is_smooth=True)
+
+
 def share_of(runs):
     return intervals.share([int(sum(run)) for run in runs], [len(run) for run in runs])
 
@@ -31,10 +35,11 @@ def percentile_with_slow_runs(chance, rate, part):
 
 
 CASES = {
-    "mean, normal": (lambda c: intervals.mean(c.normal(10, 1, RUNS)), 10),
-    "mean, exponential": (lambda c: intervals.mean(c.exponential(1, RUNS)), 1),
-    "mean, three exponential runs": (lambda c: intervals.mean(c.exponential(1, 3)), 1),
-    "mean, lognormal": (lambda c: intervals.mean(c.lognormal(0, 1, RUNS)), exp(0.5)),
+    "mean, normal": (lambda c: smooth(c.normal(10, 1, RUNS)), 10),
+    "mean, two normal runs": (lambda c: smooth(c.normal(10, 1, 2)), 10),
+    "mean, exponential": (lambda c: smooth(c.exponential(1, RUNS)), 1),
+    "mean, three exponential runs": (lambda c: smooth(c.exponential(1, 3)), 1),
+    "mean, lognormal": (lambda c: smooth(c.lognormal(0, 1, RUNS)), exp(0.5)),
     "mean, rare long run": (lambda c: intervals.mean(1 + 99 * (c.random(RUNS) < 0.05)), 5.95),
     "mean, rare short run in noise": (
         lambda c: intervals.mean(c.normal(1, 0.01, RUNS) * (c.random(RUNS) > 0.05)),

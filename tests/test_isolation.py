@@ -1,8 +1,10 @@
 """Each run of a study starts from the same state of the user's code, wherever that is kept."""
 
 import sys
+import threading
 from importlib import import_module
 
+import joblib
 import pytest
 from helpers import job
 
@@ -134,3 +136,24 @@ def test_what_cannot_be_reset_is_refused():
     numbers = (n for n in range(9))
     with pytest.raises(flowsim.InputError, match="generator object cannot be copied"):
         flowsim.compare(SCENARIO, processors={"c": lambda job: next(numbers)})
+
+
+def test_a_backoff_strategy_in_a_scenario():
+    delays = [3000, 2000, 1000]
+    worker = {"queueName": "q", "opts": {"settings": {"backoffStrategy": lambda *_: delays.pop()}}}
+    scenario = {
+        "flows": [job("j", attempts=2, backoff={"type": "own"})],
+        "workers": [worker],
+        "behaviors": [{"failAttempts": 1}],
+    }
+    for source in scenario, lambda: scenario:
+        assert list(flowsim.sweep(source, seeds=3).runs.end_time) == [1000] * 3
+
+
+def test_a_lock_keeps_a_study_in_one_process():
+    lock = threading.Lock()
+    options = {"seeds": 2, "processors": {"c": lambda job: lock.locked()}}
+    with joblib.parallel_config(n_jobs=2):
+        assert flowsim.sweep(SCENARIO, **options).table.runs[0] == 2
+    with pytest.raises(flowsim.InputError, match="use one process"):
+        flowsim.sweep(SCENARIO, processes=2, **options)

@@ -3,6 +3,8 @@
 import math
 import os
 import signal
+import subprocess
+import sys
 
 import joblib
 import pandas as pd
@@ -161,6 +163,28 @@ def test_figures_by_queue_and_by_kind_of_flow_after_a_warm_up():
     assert "Up to 25% of flows were still open" in repr(found)
     ax = found.plot("latency_p95", ax=Figure().add_subplot())
     assert list(ax.lines[1].get_xdata()) == [1]  # marked as too low
+
+
+def test_load_multiplies_the_arrivals():
+    flow = {"name": "j", "queueName": "q", "arrivals": {"rate": "2/s", "for": "100s"}}
+    scenario = {**jobs(), "flows": [flow], "behaviors": [{"duration": 100}]}
+    found = flowsim.sweep(scenario, {"load": [1, 4]}, seeds=2).table
+    assert list(found.utilisation) == pytest.approx([0.2, 0.8], rel=0.12)
+    steady = jobs()
+    steady["flows"][0]["every"] = "1s"
+    assert flowsim.fewest_workers(steady, "1s", load=4, seeds=1).workers == 4
+
+
+def test_a_forked_process_that_dies_is_reported():
+    code = (
+        "import os; from flowsim.studies.parallel import run_all\n"
+        "run = lambda n: os._exit(1) if n == 9 else n * n\n"
+        "print(run_all(run, range(4), 0, 2, None, may_fork=True))\n"
+        "print(run_all(run, range(10), 0, 2, None, may_fork=True).stopped_by)"
+    )
+    lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert "{0: 0, 1: 1, 2: 4, 3: 9}" in lines[0]
+    assert lines[1].startswith("A process died")
 
 
 def model(workers=1, policy=None, seed=0):

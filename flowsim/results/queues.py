@@ -98,25 +98,29 @@ def queue_figures(history: History, edges: Sequence[int] | None = None) -> list[
 
 def _integrate(changes: list[_Change], rows: list[QueueFigures]) -> None:
     """Add up each level over time. A level counts once all that happens at an instant is over."""
-    levels, following = [0, 0, 0, 0], 0
+    levels, upcoming = [0, 0, 0, 0], iter(changes)
+    no_more = (rows[-1].end + 1, _BUSY, 0)
+    time, level, amount = next(upcoming, no_more)
     for row in rows:
-        now = row.start
+        now, end = row.start, row.end
+        # This loop runs for every instant of a run, so it calls as little as it can.
         while True:
-            while following < len(changes) and changes[following][0] <= now:
-                _, level, amount = changes[following]
+            while time <= now:
                 levels[level] += amount
-                following += 1
-            busy, slots, workers, row.backlog = levels
-            row.peak_backlog = max(row.peak_backlog, row.backlog)
-            row.was_full |= busy >= max(slots, 1)
-            upcoming = changes[following][0] if following < len(changes) else inf
-            span = int(min(upcoming, row.end)) - now
+                time, level, amount = next(upcoming, no_more)
+            busy, slots, workers, backlog = levels
+            if backlog > row.peak_backlog:
+                row.peak_backlog = backlog
+            if busy and busy >= slots:
+                row.was_full = True
+                slots = busy  # jobs keep their slots when concurrency is lowered under them
+            span = (time if time < end else end) - now
             row.busy_time += busy * span
-            # Jobs keep their slots when concurrency is lowered under them.
-            row.slot_time += max(slots, busy) * span
+            row.slot_time += slots * span
             row.worker_time += workers * span
             now += span
-            if upcoming > row.end or (upcoming == row.end and row is not rows[-1]):
+            if time > end or (time == end and row is not rows[-1]):
+                row.backlog = backlog
                 break
 
 

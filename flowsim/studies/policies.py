@@ -91,7 +91,7 @@ def compare(
         nodes = choose_children(valid, [children] if isinstance(children, str) else children)
         if fail:
             make_fail(valid, nodes)
-        setup, names = Setup(options), {node["name"] for node in nodes}
+        setup, names = Setup(options, valid), {node["name"] for node in nodes}
     results, sights = {}, {}
     for policy in POLICY_CHOICES:
         watcher = _ParentWatcher()

@@ -14,14 +14,14 @@ from flowsim.scenario.running import Options, attached, check_option_names, fini
 from flowsim.scenario.staging import stage
 from flowsim.simulation.simulation import Simulation
 from flowsim.studies.isolation.user_code import UserCode
+from flowsim.studies.parallel import COST_OF_A_RUN
 from flowsim.timing.chance import DEFAULT_SEED
 from flowsim.validation import brief
 
 # A function of a study's parameters that returns a scenario, a Simulation or a Result.
 Builder = Callable[..., Mapping[str, Any] | Simulation | Result]
 
-# In jobs of a scenario: the fixed cost of a run, and how much more an application's job costs.
-_COST_OF_A_RUN = 10
+# How many times as much an application's job costs as a scenario's.
 _COST_OF_AN_APPLICATION = 40
 
 
@@ -30,12 +30,22 @@ def empty_scenario(seed: int) -> Json:
     return {"seed": seed, "flows": [], "workers": [], "behaviors": [], "actions": []}
 
 
+def backoff_strategies(scenario: Json) -> dict[tuple[str, int, str], Any]:
+    """The functions in a scenario's workers, by the position and queue of their entries."""
+    return {
+        ("backoff", index, entry["queueName"]): strategy
+        for index, entry in enumerate(scenario["workers"])
+        if (strategy := entry.get("opts", {}).get("settings", {}).get("backoffStrategy"))
+    }
+
+
 class Setup:
     """Stage, run and check each run inside `with setup.fresh():`."""
 
     def __init__(
         self,
         options: Options,
+        scenario: Json | None = None,
         check: Callable[..., object] | None = None,
         builder: Builder | None = None,
     ) -> None:
@@ -45,6 +55,7 @@ class Setup:
         functions: dict[Any, Any] = {"app": options.get("app"), "check": check, "builder": builder}
         functions = {role: each for role, each in functions.items() if each is not None}
         functions |= {("processor", queue): processors[queue] for queue in processors}
+        functions |= backoff_strategies(scenario) if scenario else {}
         self._code = UserCode(functions)
         self._options: Options = {**options, "seed": None, "processors": None, "app": None}
 
@@ -56,13 +67,18 @@ class Setup:
     def has_code(self) -> bool:
         return bool(self._code.functions)
 
+    @property
+    def may_fork(self) -> bool:
+        """The user's code may hold connections, and a server needs cleaning up after a run."""
+        return not self.has_code and self._engine == "memory"
+
     def fresh(self) -> AbstractContextManager[None]:
         """One run, which starts from the state that the user's code had when the study began."""
         return self._code.fresh()
 
     def weigh(self, jobs: int) -> int:
         """The work of a run, in jobs of a scenario."""
-        return _COST_OF_AN_APPLICATION * (jobs + _COST_OF_A_RUN) if self.attached.has_app else jobs
+        return _COST_OF_AN_APPLICATION * (jobs + COST_OF_A_RUN) if self.attached.has_app else jobs
 
     def stage(
         self, scenario: Json, engine: str | None = None, progress: bool = False
@@ -122,7 +138,16 @@ class Setup:
 
     def _staged(self, scenario: Json, engine: str | None, progress: bool) -> Simulation:
         functions = self._code.functions
-        processors = {role[1]: functions[role] for role in functions if isinstance(role, tuple)}
+        processors, workers = {}, list(scenario["workers"])
+        for role, function in functions.items():
+            match role:
+                case "processor", queue:
+                    processors[queue] = function
+                # In another process, this is the copy whose state is reset.
+                case "backoff", index, _ if role in backoff_strategies(scenario):
+                    opts = workers[index]["opts"]
+                    settings = {**opts["settings"], "backoffStrategy": function}
+                    workers[index] = {**workers[index], "opts": {**opts, "settings": settings}}
         options: Options = {
             **self._options,
             "processors": processors,
@@ -130,7 +155,7 @@ class Setup:
             "progress": progress,
             "engine": engine or self._engine,
         }
-        return staged(scenario, options)
+        return staged({**scenario, "workers": workers}, options)
 
 
 def _takes_seed(builder: Builder) -> bool:

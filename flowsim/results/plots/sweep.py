@@ -48,9 +48,9 @@ def against_parameter(
         if others:
             legend[clipped(", ".join(map("{} {}".format, others, values)), 60)] = line
     _y_axis(ax, metric, top)
-    notes = [f"{table['runs'].max():,} seeds; bars are 95% confidence intervals"]
-    notes += ["dotted: too few runs for an upper bound"] * unbounded
-    notes += ["hollow: too low, as flows were still open"] * bool(too_low.any())
+    notes = [f"{table['runs'].max():,} seeds, 95% intervals"]
+    notes += ["dotted: no upper bound"] * unbounded
+    notes += ["triangle: omits open flows"] * bool(too_low.any())
     notes += [f"the first {_MOST_LINES} of {len(lines):,} lines"] * (len(lines) > _MOST_LINES)
     return style.finish(ax, metric.replace("_", " ").capitalize(), "; ".join(notes), legend)
 

@@ -11,7 +11,7 @@ from flowsim.scenario.running import Options, Source, finished, read_scenario
 from flowsim.simulation.simulation import Simulation
 from flowsim.store.memory import MemoryEngine
 from flowsim.studies.cost.on_server import ServerCost, measure_on_server
-from flowsim.studies.parallel import Setup
+from flowsim.studies.setup import Setup
 from flowsim.times import readable
 
 _KEYS_PER_SCRIPT_UNSIZED = 200  # so a peak size is missed by under one part in this
@@ -150,18 +150,24 @@ def redis_cost(scenario: Source, **options: Unpack[Options]) -> RedisCost:
         valid["seed"] = seed
 
     def staged_on(engine: str) -> tuple[Simulation, Connection]:
-        simulation = setup.stage(valid, engine, options.get("progress", True))[0]
+        simulation = setup.stage(valid, engine, options.get("progress", True))
         simulation.world.connection.ids.as_uuids = True  # their length decides much
         return simulation, simulation.world.connection
 
-    on_server = None if engine == "memory" else staged_on(engine)  # so that it fails early
-    simulation, connection = staged_on("memory")
-    count = _Count(connection)
-    finished(simulation, valid)
-    cost = count.cost()
-    if on_server is None:
+    # The server is opened first, so that a bad URL is reported at once.
+    if engine != "memory":
+        with setup.fresh(), setup.stage({**valid, "flows": []}, engine):
+            pass
+    with setup.fresh():
+        simulation, connection = staged_on("memory")
+        count = _Count(connection)
+        finished(simulation, valid)
+        cost = count.cost()
+    if engine == "memory":
         return cost
-    measured = measure_on_server(
-        on_server[1], count.fullest_at, lambda: finished(on_server[0], valid)
-    )
+    with setup.fresh():
+        simulation, connection = staged_on(engine)
+        measured = measure_on_server(
+            connection, count.fullest_at, lambda: finished(simulation, valid)
+        )
     return replace(cost, measured=measured)

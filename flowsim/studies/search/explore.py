@@ -57,7 +57,7 @@ def explore(
     if (seed := options.get("seed")) is not None:
         valid["seed"] = seed
     valid = written_out(valid)
-    trials = Trials(flatten(valid), Setup(options, check))
+    trials = Trials(flatten(valid), Setup(options, valid, check))
     search = _Search(trials, valid, max_runs, processes, options.get("progress", True))
     search.run([may_fail] if isinstance(may_fail, str) else may_fail, vary, max_faults)
     return search.conclude(options, check)
@@ -122,9 +122,9 @@ class _Search:
         if name == "pairs" and len(chosen) < len(wanted):  # only random runs vary order and seed
             chosen = chosen[: len(chosen) * 3 // 4]
         label = name if self._progress else None
-        batch = run_all(
-            self._trials, chosen, self._trials.setup.weigh(self._jobs), self._processes, label
-        )
+        setup = self._trials.setup
+        work = setup.weigh(self._jobs)
+        batch = run_all(self._trials, chosen, work, self._processes, label, setup.may_fork)
         self._stopped_by = self._stopped_by or batch.stopped_by
         self._runs_left -= len(chosen)
         self._stages.append(Stage(name, len(batch.results), len(batch.results) == len(wanted)))

@@ -18,7 +18,7 @@ from flowsim.scenario.running import Options, Source, read_scenario
 from flowsim.studies.setup import Builder
 from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import total
-from flowsim.studies.sweeps.parameters import with_parameters, worker_entries
+from flowsim.studies.sweeps.parameters import worker_entries
 from flowsim.studies.sweeps.runs import Runner
 from flowsim.studies.sweeps.tables import Sweep, shown
 from flowsim.times import Time, readable
@@ -69,14 +69,13 @@ def fewest_workers(
     share = validate(Share, share, "share")
     fixed = {} if load is None else {"load": load}
     if callable(scenario):
-        runner = Runner(scenario, seeds, warmup, processes, options)
-        runner.try_function({"workers": 1, **fixed})
+        runner = Runner(scenario, {"workers": 1, **fixed}, seeds, warmup, processes, options)
         parameter, entries, most = "workers", [], MAX_WORKERS
         queues = [queue] if queue else []
     else:
         valid = read_scenario(scenario, options)
         valid.pop("until", None)  # a flow that it cut short would count as late
-        runner = Runner(partial(with_parameters, valid), seeds, warmup, processes, options)
+        runner = Runner(valid, {}, seeds, warmup, processes, options)
         parameter = f"workers@{queue}" if queue else "workers"
         entries = worker_entries(valid, queue or "")
         queues = sorted({entry["queueName"] for entry in entries})

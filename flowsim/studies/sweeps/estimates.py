@@ -29,6 +29,7 @@ class Variant:
 
     choice: Json
     is_random: bool = True  # the seed may matter
+    is_smooth: bool = False  # chance decides how long things take, but not what happens
     may_fail: bool = False  # an attempt fails by chance
     runs: dict[int, Measures] = field(default_factory=dict)  # by seed
     errors: dict[int, str] = field(default_factory=dict)
@@ -87,7 +88,7 @@ class Variant:
     def _mean(self, values: Sequence[float]) -> Estimate:
         # If no run had the failure that the scenario allows, nothing says what it would cost.
         is_unseen = self.may_fail and not any(run.errors for run in self.runs.values())
-        return intervals.mean(values, nan if is_unseen else None)
+        return intervals.mean(values, nan if is_unseen else None, self.is_smooth)
 
     def _settled(self, found: Estimates) -> Estimates:
         if not self.is_exact:

@@ -2,8 +2,8 @@
 
 Runs are independent, but the flows of one run are not, and a kind of run that is rare may be in
 none of the seeds. So every bound assumes one more run that is as extreme as a run can be, and takes
-a quantile of the mean under random weights. This is Gaffke's bound for a mean (Learned-Miller and
-Thomas, "A New Confidence Interval for the Mean of a Bounded Random Variable"). It assumes no
+a quantile of the mean under random weights. This is the bound of Learned-Miller and
+Thomas ("A New Confidence Interval for the Mean of a Bounded Random Variable"). It assumes no
 distribution, and for runs that are all or nothing it is the Clopper-Pearson interval.
 """
 
@@ -19,8 +19,6 @@ from flowsim.results import percentiles
 from flowsim.results.spans import Array
 
 _Z = NormalDist().inv_cdf(0.975)
-# Few runs show little of a long tail. This gives 95% for exponential values from two runs on.
-_SPREADS_FOR_ONE_RUN = 40
 
 
 class Estimate(NamedTuple):
@@ -29,17 +27,26 @@ class Estimate(NamedTuple):
     high: float = nan
 
 
-def mean(values: Sequence[float], most: float | None = None) -> Estimate:
-    """Of values from 0 to `most`. Without a known limit, one is guessed from the values."""
+def mean(values: Sequence[float], most: float | None = None, is_smooth: bool = False) -> Estimate:
+    """Of values from 0 to `most`. Without a known limit, one is guessed from the values.
+
+    `is_smooth` says that runs differ only by degrees, so that none is far from all the others.
+    """
     known = np.array([value for value in values if not isnan(value)], dtype=float)
     if len(known) < 2:
         return Estimate(*known.tolist())
-    if most is None:
-        # Runs that all agree say nothing about how far a rare one would be from them.
-        spread = known.max() - known.min()
-        most = 2 * known.max() + spread * _SPREADS_FOR_ONE_RUN / len(known) if spread else nan
+    centre, lowest, highest = float(known.mean()), float(known.min()), float(known.max())
+    least = 0.0
+    if most is None and lowest == highest:
+        most = nan  # runs that all agree say nothing about how far a rare one would be from them
+    elif most is None:
+        # Few runs show little of the spread. The factor is chosen by simulation, to give 95%
+        # for normal, exponential and lognormal values.
+        reach = (highest - lowest) * (4 + 50 / len(known)) / len(known)
+        least = max(lowest - reach, 0) if is_smooth else 0
+        most = highest * (1 if is_smooth else 2) + reach * highest / centre
     high = nan if isnan(most) else _upper_bound(known, most)
-    return Estimate(float(known.mean()), 0 - _upper_bound(-known, 0), high)
+    return Estimate(centre, 0 - _upper_bound(-known, -least), high)
 
 
 def share(hits: Sequence[int], totals: Sequence[int]) -> Estimate:

@@ -115,7 +115,14 @@ def _policy(scenario: Json, target: str, policy: Any) -> None:
     give_policy(choose_children(scenario, [target] if target else ()), policy)
 
 
+def _load(scenario: Json, target: str, factor: Any) -> None:
+    if target:
+        raise InputError("it applies to the whole scenario, so leave out the @.")
+    scenario["load"] = factor
+
+
 _NAMED = {
+    "load": _load,
     "width": _copies("count"),
     "depth": _copies("chain"),
     "workers": _workers,

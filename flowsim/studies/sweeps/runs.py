@@ -1,7 +1,7 @@
 """Runs the variants of a sweep or of a search for capacity, each with the same seeds."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -10,47 +10,59 @@ from flowsim.client.options import PositiveCount
 from flowsim.errors import InputError
 from flowsim.flat import Json, flatten, unflatten
 from flowsim.results.result import Result
+from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.checks import check_scenario
-from flowsim.scenario.copies import count_jobs
 from flowsim.scenario.running import Options, finished
 from flowsim.simulation.simulation import Simulation
 from flowsim.studies.parallel import run_all
-from flowsim.studies.setup import Builder, Setup
+from flowsim.studies.setup import Builder, Setup, backoff_strategies
 from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import Measures, measure
+from flowsim.studies.sweeps.parameters import with_parameters
 from flowsim.times import Time
 from flowsim.validation import brief, validate
 
 # The keys of a scenario that leave something to chance.
 _RANDOM_KEYS = frozenset(["distribution", "failRate", "shuffle", "arrivals", "load"])
+# Those by which chance can make a run of quite another kind. `values` holds samples.
+_ABRUPT_KEYS = frozenset(["failRate", "values", "weight", "timeout"])
 _JOBS_ASSUMED_IN_A_MODEL = 100
 
 
 class Runner:
-    """`make` takes a variant's parameters, and returns a scenario, a Simulation or a Result."""
+    """`source` is a checked scenario, or a function of a variant's parameters."""
 
     def __init__(
-        self, make: Builder, seeds: int, warmup: Time, processes: int | None, options: Options
+        self,
+        source: Json | Builder,
+        first_choice: Json,
+        seeds: int,
+        warmup: Time,
+        processes: int | None,
+        options: Options,
     ) -> None:
-        self._make = make
         self._seeds: int = validate(PositiveCount, seeds, "seeds")
         self._warmup: int = validate(Time, warmup, "warmup")
+        self._first_seed: int | None = validate(int | None, options.get("seed"), "seed")
         self._processes = processes
         self._options = options
-        self._first_seed: int | None = validate(int | None, options.get("seed"), "seed")
-        self._is_built = False  # `make` is called for each run, and not once for each variant
-        self.setup = Setup(options)
+        self._make = source if callable(source) else partial(with_parameters, source)
+        self._is_built = False  # whether `_make` is called for each run, or once for each variant
+        if callable(source):
+            self.setup = Setup(options, builder=source)
+            self._is_built = self._needs_each_run(source, first_choice)
+        if not self._is_built:
+            self.setup = Setup(options, None if callable(source) else source)
 
-    def try_function(self, choice: Json) -> None:
-        """Call a user's function once, to learn what it returns and to report its errors once."""
-        setup = Setup(self._options, builder=self._make)
-        with setup.fresh():
-            built = _naming(choice, partial(setup.build, choice, self._first_seed or 0))
+    def _needs_each_run(self, function: Builder, choice: Json) -> bool:
+        """Call it once to learn what it returns. That also reports its errors only once."""
+        with self.setup.fresh():
+            built = _naming(choice, partial(self.setup.build, choice, self._first_seed or 0))
             if isinstance(built, Simulation):
                 built.close()
-        seed = inspect.signature(self._make).parameters.get("seed")
-        if not isinstance(built, Mapping) or (seed and seed.default is seed.empty):
-            self.setup, self._is_built = setup, True
+        seed = inspect.signature(function).parameters.get("seed")
+        needs_seed = seed is not None and seed.default is seed.empty
+        return not isinstance(built, dict) or needs_seed or bool(backoff_strategies(built))
 
     def replay(self, variant: Variant, seed: int) -> Result:
         with self.setup.fresh():
@@ -72,7 +84,7 @@ class Runner:
         else:
             scenarios = list(map(self._scenario, choices))
             first = scenarios[0].get("seed") if first is None else first
-            size = sum(count_jobs(each["flows"]) for each in scenarios) // len(scenarios)
+            size = sum(map(expected_jobs, scenarios)) // len(scenarios)
             # A bad engine or processor is then one error, and not one for each run.
             with self.setup.fresh(), self.setup.stage({**scenarios[0], "flows": []}):
                 pass
@@ -81,7 +93,8 @@ class Runner:
         runs = list(product(tasks, range(first or 0, (first or 0) + self._seeds)))
         run = partial(_run_built if self._is_built else _run_scenario, self.setup, self._warmup)
         label = "sweep" if self._options.get("progress", True) else None
-        batch = run_all(run, runs, self.setup.weigh(size), self._processes, label)
+        work = self.setup.weigh(size)
+        batch = run_all(run, runs, work, self._processes, label, self.setup.may_fork)
         for number, measures in batch.results.items():
             variants[number // self._seeds].runs[runs[number][1]] = measures
         for number, problem in batch.errors.items():
@@ -89,9 +102,12 @@ class Runner:
         return variants, batch.stopped_by
 
     def _variant(self, choice: Json, flat: Json) -> Variant:
-        is_random = self.setup.has_code or not _RANDOM_KEYS.isdisjoint(_keys_in(flat))
+        keys, has_code = set(_keys_in(flat)), self.setup.has_code
+        is_random = has_code or bool(keys & _RANDOM_KEYS)
+        has_events = flat["actions"] or any("at" in behavior for behavior in flat["behaviors"])
+        is_smooth = not (has_code or has_events or keys & _ABRUPT_KEYS)
         may_fail = any(0 < behavior.get("failRate", 0) < 1 for behavior in flat["behaviors"])
-        return Variant(choice, is_random, may_fail)
+        return Variant(choice, is_random, is_smooth, may_fail)
 
 
 def _keys_in(flat: Json) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Runs every combination of some parameters, over the same seeds."""
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from itertools import product
 from math import prod
 from typing import Any, Unpack
@@ -12,7 +11,6 @@ from flowsim.client.options import PositiveCount
 from flowsim.errors import InputError
 from flowsim.scenario.running import Options, Source, read_scenario
 from flowsim.studies.setup import Builder
-from flowsim.studies.sweeps.parameters import with_parameters
 from flowsim.studies.sweeps.runs import Runner
 from flowsim.studies.sweeps.tables import METRICS, Sweep
 from flowsim.times import Time
@@ -43,13 +41,8 @@ def sweep(
             f"that makes over {MAX_RUNS:,} runs, the limit. Use fewer values or seeds."
         )
     choices = [dict(zip(ranges, values, strict=True)) for values in product(*ranges.values())]
-    if callable(scenario):
-        runner = Runner(scenario, seeds, warmup, processes, options)
-        runner.try_function(choices[0])
-    else:
-        make = partial(with_parameters, read_scenario(scenario, options))
-        runner = Runner(make, seeds, warmup, processes, options)
-    return Sweep(*runner.run(choices))
+    source = scenario if callable(scenario) else read_scenario(scenario, options)
+    return Sweep(*Runner(source, choices[0], seeds, warmup, processes, options).run(choices))
 
 
 def _values(name: str, values: Iterable[Any]) -> list[Any]:
