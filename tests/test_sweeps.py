@@ -9,6 +9,7 @@ import sys
 import joblib
 import pandas as pd
 import pytest
+import simpy
 from helpers import ROOT
 from matplotlib.figure import Figure
 from test_cli import flowsim_command
@@ -209,6 +210,24 @@ def test_every_study_takes_a_function_that_builds_a_simulation():
         flowsim.sweep(model, engine="fakeredis")
 
 
+def test_a_simpy_model_is_swept():
+    def build(connections):
+        sim = flowsim.Simulation()
+        database = simpy.Resource(sim.env, connections)
+
+        async def query(job):
+            with database.request() as turn:
+                await turn
+                await sim.env.timeout(100)
+
+        sim.queue("q").addBulk([{"name": "j", "data": {}}] * 12)
+        sim.add_worker("q", query, {"concurrency": 12})
+        return sim
+
+    found = flowsim.sweep(build, {"connections": [1, 5]}, seeds=2)
+    assert list(found.table.end_time) == [1200, 300]
+
+
 def test_a_function_gets_each_seed_and_may_run_its_model_itself():
     duration = {"distribution": "exponential", "mean": "1s"}
 
@@ -219,7 +238,8 @@ def test_a_function_gets_each_seed_and_may_run_its_model_itself():
         return sim.run()
 
     expected = [build(seed).end_time for seed in (7, 8, 9)]
-    assert list(flowsim.sweep(build, seeds=3, seed=7).runs.end_time) == expected
+    for function in build, lambda: build(None):
+        assert list(flowsim.sweep(function, seeds=3, seed=7).runs.end_time) == expected
     with pytest.raises(flowsim.InputError, match="fixes the seed at 3"):
         flowsim.sweep(lambda: build(3))
 

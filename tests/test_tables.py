@@ -43,6 +43,19 @@ def test_each_use_of_an_id_is_a_flow(sim):
     assert (root.finished_at - root.added_at, root.run_time) == (200, 100)
 
 
+def test_a_reused_child_belongs_to_each_flow_in_turn(sim):
+    child = job("part", removeOnComplete=True)
+    sim.add_worker("q", duration=100)
+    sim.add_flow(job("first", child))
+    sim.at("1h", lambda: sim.add_flow(job("second", child)))
+    sim.at("2h", lambda: sim.add_flow(child))
+    assert sim.run().flows[["name", "jobs", "latency"]].values.tolist() == [
+        ["first", 2, 200],
+        ["second", 2, 200],
+        ["part", 1, 100],
+    ]
+
+
 CRASH = {"at": 50, "worker": "w", "call": "crash"}
 PAUSE = {"at": 50, "queue": "q", "call": "pause"}
 

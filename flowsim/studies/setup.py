@@ -104,10 +104,11 @@ class Setup:
             raise InputError(
                 f"the function returned {brief(built)}. Return a Simulation or a scenario."
             )
-        if any(self.attached) or self._engine != "memory" or self._options.get("bullmq"):
+        has_options = self._options.get("bullmq") or self._options.get("allow")
+        if any(self.attached) or self._engine != "memory" or has_options:
             raise InputError(
                 "the function builds its own Simulation, so give it the engine, scripts,"
-                " processors or application there, and leave them out of the study's options."
+                " processors, application or `allow` there, and leave them out of the study."
             )
         used = built.seed if isinstance(built, Result) else built.world.seed
         if used != seed and not _takes_seed(builder):
