@@ -12,6 +12,7 @@ from strategies import scenarios
 
 import flowsim
 from flowsim.results.history import History
+from flowsim.results.text import summary
 from flowsim.results.why.critical_path import CriticalPaths
 from flowsim.results.why.explanation import Explanation
 
@@ -202,6 +203,14 @@ def test_a_move_by_an_operator_is_not_put_down_to_the_processor():
     result = flowsim.run({**scenario, "actions": [move]})
     assert "delayed" in list(result.timeline.to_state)
     assert_finds(result, [])
+
+
+def test_a_run_that_used_a_real_server_says_so():
+    record = flowsim.run({"flows": [job("a")], "workers": WORKERS}).record
+    history = History(replace(record, outside=["db.invalid:5432"]))
+    for text in (repr(Explanation(history)), summary(history, [], [])):
+        assert "depended on db.invalid:5432" in text
+    assert "depended on" not in repr(Explanation(History(record)))
 
 
 def test_a_failure_is_told_after_its_id_was_used_again():

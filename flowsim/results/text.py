@@ -25,6 +25,14 @@ def headline(record: Record) -> str:
     return f"{record.outcome} at {readable(record.end_time)} ({states})"
 
 
+def outside_note(record: Record) -> list[str]:
+    """A line about the real servers that the run used, if it used any."""
+    if not record.outside:
+        return []
+    addresses = clipped(", ".join(record.outside), 200)
+    return [f"The result depended on {addresses}, outside the simulation, so it may not repeat."]
+
+
 def summary(history: History, findings: Sequence[str], unmet: Sequence[str]) -> str:
     record = history.record
     lines = list(_tree_lines(history))
@@ -37,6 +45,7 @@ def summary(history: History, findings: Sequence[str], unmet: Sequence[str]) -> 
     lines += ["", f"Outcome: {headline(record)}"]
     if record.stop_reason:
         lines.append(printable(record.stop_reason))
+    lines += outside_note(record)
     lines += [f"- {finding}" for finding in findings[:_MOST_FINDINGS]]
     if len(findings) > _MOST_FINDINGS:
         lines.append(f"- and {len(findings) - _MOST_FINDINGS:,} more findings; see `explain`")

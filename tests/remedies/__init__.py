@@ -4,7 +4,15 @@ A case takes the name of a fix, or None for the run with the mistake. Its decora
 each fix, the words of the remedy that the fix follows.
 """
 
-from remedies import limits, options, processors, silent_effects, stuck_flows
+from remedies import applications, limits, options, processors, silent_effects, stuck_flows
 from remedies.cases import CASES
 
-__all__ = ["CASES", "limits", "options", "processors", "silent_effects", "stuck_flows"]
+__all__ = [
+    "CASES",
+    "applications",
+    "limits",
+    "options",
+    "processors",
+    "silent_effects",
+    "stuck_flows",
+]

@@ -86,6 +86,18 @@ def bulls_timeout(fix):
     return run(job("c", **{} if fix else {"timeout": 100}), behaviors=TAKES_10S)
 
 
+@shows("ignored-option", "The worker 'w'", "`settings.lockDuration`", move="top level")
+def a_worker_option_in_bulls_place(fix):
+    lock = {"lockDuration": 60_000}
+    return run(job("c"), workers=[worker(**lock if fix else {"settings": lock})])
+
+
+@shows("ignored-option", "The worker 'w'", "`attempts`", move="options of each job")
+def a_jobs_option_on_the_worker(fix):
+    on_job, on_worker = ({"attempts": 2}, {}) if fix else ({}, {"attempts": 2})
+    return run(job("c", **on_job), workers=[worker(**on_worker)])
+
+
 @shows("unknown-backoff", "custom backoff type", strategy="backoffStrategy", built_in="fixed")
 def a_backoff_type_that_nobody_knows(fix):
     backoff = {"type": "fixed" if fix == "built_in" else "jitter", "delay": 100}

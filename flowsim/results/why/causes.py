@@ -1,7 +1,7 @@
 """Follows each stuck or failed flow down to the jobs that made it so."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 
 from flowsim.record import ENDED, DropRow
 from flowsim.results.history import History
@@ -61,6 +61,7 @@ class Causes:
         if not pending and drop is not None and drop.cause == "other-parent":
             yield add("other-parent", None, parent, partial(self._taken, parent, drop)), parent
         elif not pending or "completed" in states:
+            drop = drop or self._orphan_added_with(parent)
             describe = partial(self._unreleased, parent, drop)
             yield add("never-released", drop is None, parent, describe), parent
         for child, state in zip(pending, states, strict=True):
@@ -68,6 +69,24 @@ class Causes:
                 yield add("lost-child", None, child, partial(self._lost, child, parent)), child
             elif state == "failed":
                 yield self._failed_child(child, parent)
+
+    @cached_property
+    def _orphans_added_again(self) -> dict[int, DropRow]:
+        """By time, adds of a job whose parent has been removed. Those name no new parent."""
+        drops = {}
+        for drop in self._record.drops:
+            owner = None if drop.existing is None else self._jobs[drop.existing].parent
+            if (
+                drop.cause == "duplicate"
+                and owner is not None
+                and self._jobs[owner].state == "removed"
+            ):
+                drops[drop.time] = drop
+        return drops
+
+    def _orphan_added_with(self, parent: int) -> DropRow | None:
+        added = [row[0] for row in self._history.changes(parent) if row[2] is None]
+        return self._orphans_added_again.get(added[-1]) if added else None
 
     def _failed_child(self, child: int, parent: int) -> tuple[Finding, int]:
         origin, findings = child, self._findings

@@ -42,6 +42,10 @@ class CriticalPaths:
         self._delays: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for time, job, due in history.record.delays:
             self._delays[job].append((time, due))
+        # The forest has only the last parent of an id that was used again.
+        self._earlier_children: dict[int | None, set[int]] = defaultdict(set)
+        for reuse in history.record.reuses:
+            self._earlier_children[reuse.parent].add(reuse.job)
         self._child_ends: dict[int, dict[int, int]] = {}
 
     def back_from(self, position: int) -> list[Step]:
@@ -85,7 +89,10 @@ class CriticalPaths:
     def _releasing_change(self, parent: int, time: int) -> int | None:
         """The position of the last end of a child at this time."""
         if parent not in self._child_ends:
-            children = self._history.forest.children.get(parent, ())
+            children = {
+                *self._history.forest.children.get(parent, ()),
+                *self._earlier_children[parent],
+            }
             changes = (
                 position for child in children for position in self._history.positions[child]
             )

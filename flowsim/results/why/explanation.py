@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from flowsim.markup import html_block, html_text
 from flowsim.results.history import History
-from flowsim.results.text import headline
+from flowsim.results.text import headline, outside_note
 from flowsim.results.why.adds import find_add_mistakes
 from flowsim.results.why.bottleneck import Bottleneck, describe_bottleneck, find_bottleneck
 from flowsim.results.why.causes import Causes
@@ -98,7 +98,7 @@ class Explanation:
     def _paragraphs(self) -> list[list[str]]:
         record = self._history.record
         opening = f"Outcome: {headline(record)}. {record.stop_reason or ''}"
-        paragraphs = [[opening.strip() + " No warnings." * (not self.found)]]
+        paragraphs = [[opening.strip() + " No warnings." * (not self.found), *outside_note(record)]]
         for finding in self.found[:_MOST_FINDINGS]:
             chain = [f"Chain: {finding.chain}"] * ("→" in finding.chain)
             kind = "Cause" if finding.roots else "Warning"

@@ -46,8 +46,7 @@ def find_earlier_failures(findings: Findings) -> None:
             "Fix the error. To keep such failures in view, give each flow an id of its own.",
         )
 
-    has_reuses = sum(row[2] is None for row in rows) > len(run.jobs)
-    flows = run.history.flows if has_reuses else []
+    flows = run.history.flows if run.record.reuses else []
     latest = {flow.job: flow for flow in flows}
     for flow in flows:
         if flow.state == "failed" and flow is not latest[flow.job]:
