@@ -358,6 +358,22 @@ def test_a_report_is_the_same_each_time_and_loads_nothing(small):
     assert not re.search(r"https?:", html)
 
 
+def unpacked_tables(html):
+    return zlib.decompress(base64.b64decode(re.search(r'id="tables".*?>(.*?)<', html)[1])).decode()
+
+
+def test_a_report_and_a_trace_hold_no_password(tmp_path):
+    behaviors = [{"fail": "cannot reach redis://user:hunter2@cache:6379"}]
+    result = flowsim.run(
+        {"flows": [job("a")], "workers": [{"queueName": "q"}], "behaviors": behaviors}
+    )
+    result.to_trace(tmp_path / "trace.json")
+    html = result.report().html
+    for text in (html, unpacked_tables(html), (tmp_path / "trace.json").read_text()):
+        assert "hunter2" not in text
+        assert "redis://user:***@cache" in text
+
+
 def test_a_report_holds_no_data_or_return_values():
     flow = {**job("parent", job("child")), "data": {"card": "secret-data"}}
     result = flowsim.run(
@@ -374,8 +390,6 @@ def test_a_report_holds_no_data_or_return_values():
     )
     assert ["secret-value" in each for each in result.unmet_expectations] == [True, True]
     html = result.report().html
-    tables = zlib.decompress(
-        base64.b64decode(re.search(r'id="tables".*?>(.*?)<', html)[1])
-    ).decode()
+    tables = unpacked_tables(html)
     assert "'child' returned another value" in tables
     assert "secret" not in html + tables

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from flowsim.passwords import without_passwords
 from flowsim.results.history import History, Stint
 from flowsim.results.lanes import slot_numbers
 
@@ -31,7 +32,8 @@ class _Slice(NamedTuple):
 
 def trace_json(history: History) -> bytes:
     events = b",\n".join(map(orjson.dumps, _Trace(history).events()))
-    return b'{"displayTimeUnit":"ms","traceEvents":[\n' + events + b"\n]}\n"
+    trace = f'{{"displayTimeUnit":"ms","traceEvents":[\n{events.decode()}\n]}}\n'
+    return without_passwords(trace).encode()
 
 
 def _microseconds(nanoseconds: int) -> float:

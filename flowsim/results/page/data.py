@@ -1,6 +1,6 @@
 """The record as the report's viewer reads it. viewer/run.js has the matching types.
 
-Job data, return values and the results of calls are left out.
+Job data, return values, the results of calls and the passwords in Redis URLs are left out.
 """
 
 import base64
@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from flowsim.passwords import without_passwords
 from flowsim.record import APP, ENDED, STATES
 from flowsim.results.expectations import Unmet
 from flowsim.results.folding import SETBACKS, kinds, setbacks
@@ -84,7 +85,7 @@ def encode(history: History, explanation: Explanation, unmet: Sequence[Unmet]) -
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    return without_passwords(json.dumps(value, separators=(",", ":")))
 
 
 def _without_values(unmet: Unmet) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 
 from flowsim.markup import printable
+from flowsim.passwords import without_passwords
 from flowsim.results.expectations import Unmet
 from flowsim.results.export import replacing
 from flowsim.results.history import History
@@ -28,9 +29,9 @@ class Report:
         record = history.record
         words, tables = data.encode(history, explanation, unmet)
         page = Template(_read("page.html")).substitute(
-            title=escape(printable(title)),
+            title=escape(without_passwords(printable(title))),
             provenance=escape(f"Simulated by flowsim with seed {record.seed} on {record.scripts}"),
-            explanation=explanation._repr_html_(),
+            explanation=without_passwords(explanation._repr_html_()),
             words=words,
             tables=tables,
             style=_read("page.css"),

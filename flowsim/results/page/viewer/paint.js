@@ -178,6 +178,7 @@ export function densityOf(run, jobs, scale) {
   };
   const { state, time } = run.changes;
   for (const job of jobs) {
+    if (run.endedAt[job] < from || run.addedAt(job) > scale.to) continue;
     for (let change = run.first[job]; change !== NONE; change = run.next[change]) {
       if (state[change] >= COMPLETED) continue;
       add(layers[state[change]], time[change], 1);
