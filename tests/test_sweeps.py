@@ -176,6 +176,18 @@ def test_load_multiplies_the_arrivals():
     assert flowsim.fewest_workers(steady, "1s", load=4, seeds=1).workers == 4
 
 
+def test_fewest_workers_finds_an_autoscalers_maximum():
+    def answer(deadline, backlog_per_worker):
+        rule = {"min": 1, "max": 2, "backlogPerWorker": backlog_per_worker, "every": 100}
+        pool = {"queueName": "q", "autoscale": rule}
+        return flowsim.fewest_workers(jobs(12, [pool]), deadline, 1, seeds=1)
+
+    # Three rounds of a second each, after the autoscaler has first looked.
+    assert repr(answer("3.5s", 1)).startswith("A maximum of 4 workers on 'q' completes")
+    timid = answer("3.5s", 6)  # it never asks for more than two
+    assert (timid.workers, timid.tried.table.workers.max()) == (None, 4)
+
+
 def test_a_forked_process_that_dies_is_reported():
     code = (
         "import os; from flowsim.studies.parallel import run_all\n"

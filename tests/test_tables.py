@@ -49,10 +49,10 @@ def test_a_reused_child_belongs_to_each_flow_in_turn(sim):
     sim.add_flow(job("first", child))
     sim.at("1h", lambda: sim.add_flow(job("second", child)))
     sim.at("2h", lambda: sim.add_flow(child))
-    assert sim.run().flows[["name", "jobs", "latency"]].values.tolist() == [
-        ["first", 2, 200],
-        ["second", 2, 200],
-        ["part", 1, 100],
+    assert sim.run().flows[["name", "jobs", "latency", "running"]].values.tolist() == [
+        ["first", 2, 200, 200],
+        ["second", 2, 200, 200],
+        ["part", 1, 100, 100],
     ]
 
 

@@ -12,7 +12,7 @@ FlowState = Literal["completed", "failed", "removed", "stuck", "open"]
 
 # Under these policies a child's failure releases its parent, whatever its siblings do.
 _RELEASING = ("failParentOnFailure", "continueParentOnFailure")
-_REVIVING_CALLS = ("run", "resume", "restart", "scale")
+_REVIVING_CALLS = ("run", "resume", "restart", "scale", "deploy")
 
 
 @dataclass(slots=True)

@@ -69,12 +69,3 @@ class Spans:
             return np.asarray(edges * totals[passed] - moments[passed])
 
         return np.diff(area_since(self.start) - area_since(self.end)) / np.diff(edges)
-
-
-def telling_times(record: Record, most: int) -> Array:
-    """Every time at which a job changed state or, of more than `most`, an even sample."""
-    times = np.unique([0, record.end_time, *(row[0] for row in record.transitions)])
-    if len(times) <= most:
-        return times
-    by_rank = times[np.linspace(0, len(times) - 1, most // 2).astype(int)]
-    return np.unique([*by_rank, *np.linspace(0, record.end_time, most // 2).astype(np.int64)])

@@ -50,11 +50,11 @@ def worker_entries(scenario: Json, queue: str) -> list[Json]:
 
 def _workers(scenario: Json, queue: str, count: Any) -> None:
     for entry in worker_entries(scenario, queue):
+        names = worker_names(entry)
         if "autoscale" in entry:
             entry["autoscale"] = {**entry["autoscale"], "max": count}
-            continue
-        names = worker_names(entry)
-        entry["count"] = count
+        else:
+            entry["count"] = count
         if pool_name(entry) and type(count) is int and 0 <= count < len(names):
             _redirect_actions(scenario, names[:count], names[count:], pool_name(entry))
 
