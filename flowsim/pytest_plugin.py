@@ -31,6 +31,10 @@ class _Hooks:
     def pytest_flowsim_processors(self, path: Path) -> Mapping[str, Any] | None:
         """Python processors for a scenario file, by queue name. Called for each run."""
 
+    @pytest.hookspec(firstresult=True)
+    def pytest_flowsim_node(self, path: Path) -> list[str] | None:
+        """The Node commands to run with a scenario file, each as [NAME=]COMMAND."""
+
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(_Hooks)
@@ -40,6 +44,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("flowsim").addoption
     add("--flowsim-engine", default="memory", help="memory, fakeredis, redis, or a Redis URL")
     add("--flowsim-bullmq", metavar="PATH", help="use the scripts in node_modules/bullmq")
+    add("--flowsim-node", action="append", metavar="[NAME=]COMMAND", help="run this with scenarios")
+    add("--flowsim-allow", action="append", metavar="HOST:PORT", help="let code use this server")
     add("--flowsim-seed", type=int, metavar="N", help="use this seed, or start from it")
     add("--flowsim-seeds", type=int, metavar="N", help="run each test with this many seeds")
     add("--flowsim-reports", metavar="FOLDER", help="write an HTML report of each failure there")
@@ -61,7 +67,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _settings(config: pytest.Config) -> dict[str, Any]:
     chosen = {name: config.getoption(f"flowsim_{name}") for name in ("engine", "bullmq")}
-    return {**chosen, "progress": False}
+    return {**chosen, "allow": config.getoption("flowsim_allow") or [], "progress": False}
 
 
 def _replay_and_report(item: pytest.Item, result: "Result") -> str:
@@ -72,6 +78,8 @@ def _replay_and_report(item: pytest.Item, result: "Result") -> str:
     words = ["pytest", f"{file}::{test}", f"--flowsim-seed={result.seed}"]
     if bullmq := config.getoption("flowsim_bullmq"):
         words.append(f"--flowsim-bullmq={bullmq}")
+    for name in ("node", "allow"):
+        words += [f"--flowsim-{name}={each}" for each in config.getoption(f"flowsim_{name}") or ()]
     lines = f"Replay: {shlex.join(words)}"
     if folder := config.getoption("flowsim_reports"):
         digest = hashlib.sha256(item.nodeid.encode()).hexdigest()[:8]
@@ -110,7 +118,8 @@ class ScenarioTest(pytest.Item):
 
     def runtest(self) -> None:
         processors = self.ihook.pytest_flowsim_processors(path=self.path)
-        settings = _settings(self.config)
+        node = self.ihook.pytest_flowsim_node(path=self.path)
+        settings = {**_settings(self.config), "node": node or self.config.getoption("flowsim_node")}
         result = flowsim.run(self.path, seed=self._seed, processors=processors, **settings)
         if failure := result._failure((result.scenario or {}).get("expect", {})):
             pytest.fail(f"{failure}\n\n{_replay_and_report(self, result)}", pytrace=False)

@@ -21,6 +21,8 @@ EPOCH = 1_262_304_000_000
 
 # The target in `calls` of an application's `main`, with what it returned.
 APP = "(application)"
+# The name in `calls` of the end of a Node command, with its status. One that failed has an error.
+EXIT = "exit"
 
 # The rows of `faults` that are planned changes to a pool of workers, and no fault at all.
 ROUTINE = ("scale-up", "scale-down", "deploy-start", "deploy-stop")
@@ -195,3 +197,8 @@ class Record:
     reuses: list[ReuseRow] = field(default_factory=list)
     # The `defaultJobOptions` of each Queue that was given some, by its qualified name.
     queue_defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def failed_exits(self) -> list[str]:
+        """What went wrong with each Node command that failed, with the end of its output."""
+        return [row.error for row in self.calls if row.call == EXIT and row.error]

@@ -72,3 +72,14 @@ def engine(request):
 def sim():
     with flowsim.Simulation(progress=False) as simulation:
         yield simulation
+
+
+@pytest.fixture
+def project(npm_bullmq, tmp_path, monkeypatch, capsys):
+    """An empty Node project, which is the working directory."""
+    from node_helpers import Project
+
+    require(shutil.which("node"), "node on PATH")
+    (tmp_path / "node_modules").symlink_to(npm_bullmq.parent)
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, capsys)

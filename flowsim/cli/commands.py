@@ -9,18 +9,22 @@ import typer
 import flowsim
 from flowsim.cli.root import app
 from flowsim.cli.session import (
+    NO_FILE,
     SAVED,
     UNMET,
+    Allow,
     App,
     Bullmq,
     Engine,
     File,
+    Node,
     Overwrite,
     Processors,
     Progress,
     Runnable,
     Seed,
     Session,
+    Until,
     complain,
     echo,
 )
@@ -32,8 +36,8 @@ from flowsim.passwords import file_path
 @app.command()
 def run(
     files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Scenarios or applications.")
-    ],
+        list[str] | None, typer.Argument(metavar="FILE...", help="Scenarios or applications.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON a file.")] = False,
     csv: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write the result's tables there.")
@@ -47,26 +51,31 @@ def run(
     bullmq: Bullmq = None,
     processors: Processors = None,
     application: App = None,
+    node: Node = None,
+    allow: Allow = None,
+    until: Until = None,
     progress: Progress = True,
 ) -> None:
-    """Run scenarios and check their `expect`.
+    """Run scenarios or applications, and check their `expect`.
 
-    Exits 0 if all is as expected, 1 if an expectation fails or a run would never end, and 2
-    on bad input.
+    Exits 0 if all is as expected, 1 if an expectation or an application fails or a run would
+    never end, and 2 on bad input.
     """
     from flowsim.results.export import json_line
 
-    session = Session(seed, engine, bullmq, processors, progress, application)
+    session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
+    files = files or [session.file_or_command(None)]
     with session.reporting():
         _check_outputs(files, csv, save, overwrite)
     session.exit_if_failed()
     for number, file in enumerate(files):
         with session.reporting(file):
-            result = session.run(file)
+            result = session.run(file, is_for_a_program=as_json)
             if as_json:
                 typer.echo(json_line(result.record, {"file": printable(file)}))
             else:
-                echo("\n" * (number > 0) + f"{printable(file)}\n\n{result}")
+                title = f"{printable(file)}\n\n" * (file != NO_FILE)
+                echo("\n" * (number > 0) + f"{title}{result}")
             session.judge(file, result, aloud=as_json)
             if csv:
                 result.to_csv(csv, _stem(file), overwrite=overwrite)
@@ -77,16 +86,20 @@ def run(
 
 @app.command()
 def explain(
-    file: Runnable,
+    file: Runnable = None,
     seed: Seed = None,
     engine: Engine = "memory",
     bullmq: Bullmq = None,
     processors: Processors = None,
     application: App = None,
+    node: Node = None,
+    allow: Allow = None,
+    until: Until = None,
     progress: Progress = True,
 ) -> None:
     """Say why a scenario ends as it does, and what to change. Exits as `run` does."""
-    session = Session(seed, engine, bullmq, processors, progress, application)
+    session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
+    file = session.file_or_command(file)
     with session.reporting(file):
         result = session.run(file)
         echo(result.explain())
@@ -96,7 +109,7 @@ def explain(
 
 @app.command()
 def report(
-    file: Runnable,
+    file: Runnable = None,
     output: Annotated[
         Path,
         typer.Option(
@@ -109,10 +122,14 @@ def report(
     bullmq: Bullmq = None,
     processors: Processors = None,
     application: App = None,
+    node: Node = None,
+    allow: Allow = None,
+    until: Until = None,
     progress: Progress = True,
 ) -> None:
     """Write a run as an HTML page, a figure or a trace for Perfetto. Exits as `run` does."""
-    session = Session(seed, engine, bullmq, processors, progress, application)
+    session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
+    file = session.file_or_command(file)
     with session.reporting(file):
         result = session.run(file)
         _write_report(result, Path(file).name, output, overwrite)
@@ -172,6 +189,20 @@ def capture(
 
 
 @app.command()
+def node_setup(
+    seed: Annotated[int, typer.Option(help="The seed of every test file's run.")] = 0,
+    allow: Allow = None,
+) -> None:
+    """Print the path of a set-up file that runs a vitest or jest suite with no Redis."""
+    from flowsim.node_tests.setup_file import write_setup_file
+
+    session = Session(None, "memory", None, None, False)
+    with session.reporting():
+        typer.echo(write_setup_file(seed, allow or []))
+    session.exit()
+
+
+@app.command()
 def schema() -> None:
     """Print the JSON Schema of scenario files, for editors."""
     from flowsim.scenario.model import json_schema
@@ -191,7 +222,7 @@ def _write_report(result: "flowsim.Result", title: str, path: Path, overwrite: b
 
 
 def _stem(file: str) -> str:
-    return Path(file).stem.removesuffix(".flow")
+    return "node" if file == NO_FILE else Path(file).stem.removesuffix(".flow")
 
 
 def _check_outputs(files: list[str], csv: Path | None, save: Path | None, overwrite: bool) -> None:

@@ -24,10 +24,14 @@ UNMET = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 SAVED = ".result.json"
+NO_FILE = "--node"  # what a run of --node alone is called
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="A YAML or JSON scenario.")]
 Runnable = Annotated[
-    str, typer.Argument(metavar="FILE", help="A scenario, or an application as FILE.py:FUNCTION.")
+    str | None,
+    typer.Argument(
+        metavar="FILE", help="A scenario, or an application as FILE.js or FILE.py:FUNCTION."
+    ),
 ]
 Seed = Annotated[int | None, typer.Option(help="Use this seed, not the file's.")]
 Engine = Annotated[
@@ -50,6 +54,19 @@ App = Annotated[
         "--app", metavar="FILE.py:FUNCTION", help="Run this application with the scenario."
     ),
 ]
+Node = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--node",
+        metavar="[NAME=]COMMAND",
+        help="Run a Node application, with or without a scenario. May be repeated.",
+    ),
+]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(metavar="HOST:PORT", help="Let your code use this real server. May be repeated."),
+]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Stop then, such as at 2h.")]
 Progress = Annotated[bool, typer.Option(help="Show the progress of a long run.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
@@ -63,10 +80,14 @@ class Session:
         processors: list[str] | None,
         progress: bool,
         app: str | None = None,
+        node: list[str] | None = None,
+        allow: list[str] | None = None,
+        until: str | None = None,
     ) -> None:
         self.status = 0
         self.options: Options = {"seed": seed, "engine": engine, "bullmq": bullmq}
-        self.options["progress"] = progress
+        self.options |= {"progress": progress, "node": [*(node or ())], "allow": allow or []}
+        self.options["until"] = int(until) if until and until.isdecimal() else until
         interrupt_on_stop_signals()  # so that a server is cleared of this run's keys
         with self.reporting(), redirect_stdout(sys.stderr):
             if bullmq:
@@ -75,7 +96,14 @@ class Session:
             self.options["app"] = import_function(app, f"--app {app}") if app else None
         self.exit_if_failed()
 
-    def run(self, file: str) -> "Result":
+    def file_or_command(self, file: str | None) -> str:
+        """What to call the run. Without a file, --node says what to run."""
+        if file is None and not self.options["node"]:
+            complain("give a scenario, an application or --node. See --help.")
+            raise typer.Exit(BAD_INPUT)
+        return NO_FILE if file is None else file
+
+    def run(self, file: str, *, is_for_a_program: bool = False) -> "Result":
         if file.endswith(SAVED):
             if given := self._run_options_given():
                 raise InputError(
@@ -83,7 +111,9 @@ class Session:
                 )
             return flowsim.load_result(file)
         source, options = self.source(file)
-        with redirect_stdout(sys.stderr):  # what a processor prints is not the command's output
+        # What a processor prints is not the command's output, but a Node application's is.
+        passes_through = options["node"] and not is_for_a_program
+        with redirect_stdout(sys.stdout if passes_through else sys.stderr):
             return flowsim.run(source, **options)
 
     def _run_options_given(self) -> list[str]:
@@ -94,15 +124,22 @@ class Session:
             "--bullmq": options["bullmq"],
             "--processor": options["processors"],
             "--app": options["app"],
+            "--node": options["node"],
+            "--allow": options["allow"],
+            "--until": options["until"] is not None,
         }
         return [option for option, is_given in given.items() if is_given]
 
     def source(self, file: str) -> tuple["Source", "Options"]:
-        """FILE.py:FUNCTION is an application with no scenario."""
+        """FILE.js and FILE.py:FUNCTION are applications with no scenario."""
+        from flowsim.scenario.running import with_script_attached
+
+        if file == NO_FILE:
+            return {}, self.options
         if file.endswith(".py"):
             raise InputError(f"name the application's function too, as in {file}:main.")
         if ".py:" not in file:
-            return file, self.options
+            return with_script_attached(file, self.options)
         if self.options["app"]:
             raise InputError("this is an application already. Leave out --app, or give a scenario.")
         with redirect_stdout(sys.stderr):
@@ -114,6 +151,11 @@ class Session:
             self.status = max(self.status, UNMET)
             if aloud:
                 complain(f"{file}: {problem}")
+        for failure in result.record.failed_exits:
+            for line in f"{file}: {failure}".splitlines():
+                complain(line)
+            if not (result.scenario or {}).get("expect"):  # which would say what matters
+                self.status = max(self.status, UNMET)
 
     @contextmanager
     def reporting(self, file: str = "") -> Iterator[None]:

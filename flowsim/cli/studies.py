@@ -16,16 +16,19 @@ from flowsim.cli.session import (
     BAD_INPUT,
     INTERRUPTED,
     UNMET,
+    Allow,
     App,
     Bullmq,
     Engine,
     File,
+    Node,
     Overwrite,
     Processors,
     Progress,
     Runnable,
     Seed,
     Session,
+    Until,
     complain,
     echo,
 )
@@ -78,7 +81,7 @@ def compare(
 
 @app.command()
 def explore(
-    file: Runnable,
+    file: Runnable = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FOUND.yaml", help="Write the simplest find there.")
     ] = None,
@@ -101,12 +104,16 @@ def explore(
     bullmq: Bullmq = None,
     processors: Processors = None,
     application: App = None,
+    node: Node = None,
+    allow: Allow = None,
+    until: Until = None,
     progress: Progress = True,
 ) -> None:
     """Search for a run that breaks `expect`, or else ends stuck. Exits 1 if there is one."""
     from flowsim.results.export import check_outputs, write_csv
 
-    session = Session(seed, engine, bullmq, processors, progress, application)
+    session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
+    file = session.file_or_command(file)
     with session.reporting(file):
         check_outputs(overwrite, save, table)
         kinds: Any = [word.strip() for word in vary.split(",")]

@@ -77,6 +77,9 @@ class Host(Owner, ABC):
         """Those that stand still if its code blocks the event loop."""
         return [self]
 
+    def after_advancing(self) -> None:
+        """Called each time that the run stops advancing. It may raise InputError."""
+
     def shut_down(self) -> None:
         """The simulation is being closed, so release whatever is held."""
         self.alive = False

@@ -218,6 +218,8 @@ class World:
             is_done = clock.run(min(horizon, _END_OF_TIME), done, guard.has_horizon)
             if clock.pending and horizon == inf and not is_done and not clock.is_stopping:
                 guard.verdict = "the next thing to happen is over 1,000 years away"
+        for host in self.hosts.values() if self.has_application else ():
+            host.after_advancing()
         return is_done
 
     def as_user_code(self, step: Callable[[], object], is_counted: bool = True) -> None:

@@ -10,16 +10,18 @@ from typing import Any, TypedDict, Unpack
 from flowsim.client.codec import Json
 from flowsim.errors import InputError
 from flowsim.hosts.model.attempt import Processor
+from flowsim.hosts.node.commands import is_script, script_command
 from flowsim.passwords import file_path
 from flowsim.results.result import Result
 from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
 from flowsim.scenario.yaml_reader import lines_of
-from flowsim.simulation.simulation import App, Simulation
+from flowsim.simulation.simulation import App, Node, Simulation
 from flowsim.simulation.snapshot import result_of
+from flowsim.times import Time, milliseconds
 from flowsim.timing.interrupts import collecting_rarely
-from flowsim.validation import BadValue, suggest
+from flowsim.validation import BadValue, suggest, validate
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -27,7 +29,7 @@ _MOST_CHARACTERS_TO_SEARCH = 5_000_000
 
 
 class Options(TypedDict, total=False):
-    """How to run a scenario. All but `processors` are as for Simulation."""
+    """How to run a scenario. All but `processors` and `until` are as for Simulation."""
 
     seed: int | None
     engine: str
@@ -36,14 +38,18 @@ class Options(TypedDict, total=False):
     # Python functions for the workers of some queues, by queue name.
     processors: Mapping[str, Processor] | None
     app: App | None
+    node: Node | None
+    until: Time | None  # in place of the scenario's
     allow: list[str] | tuple[str, ...]
 
 
 def run(scenario: Source, **options: Unpack[Options]) -> Result:
     """Run a scenario to its end, or to its `until`, and compare it with its `expect`.
 
-    The options are `seed`, `engine`, `bullmq`, `progress`, `processors`, `app` and `allow`.
+    The options are `seed`, `engine`, `bullmq`, `progress`, `processors`, `app`, `node`, `allow`
+    and `until`. A JavaScript file in place of the scenario is run as a Node application.
     """
+    scenario, options = with_script_attached(scenario, options)
     with collecting_rarely():
         valid = read_scenario(scenario, options)
         result = finished(staged(valid, options), valid)
@@ -82,8 +88,18 @@ def finished(simulation: Simulation, scenario: Json) -> Result:
 
 def load(scenario: Source, **options: Unpack[Options]) -> Simulation:
     """A scenario as a Simulation at time 0, to step through. `until` and `expect` are unused."""
+    scenario, options = with_script_attached(scenario, options)
     with collecting_rarely():
         return staged(read_scenario(scenario, options), options)
+
+
+def with_script_attached(source: Source, options: Options) -> tuple[Source, Options]:
+    """A JavaScript file stands for an empty scenario, with that file as one more Node command."""
+    if not isinstance(source, str | os.PathLike) or not is_script(source):
+        return source, options
+    others = options.get("node") or ()
+    others = [others] if isinstance(others, str | Path) else others
+    return {}, {**options, "node": [script_command(source), *others]}
 
 
 def check_option_names(options: Options) -> None:
@@ -99,21 +115,32 @@ def staged(scenario: Json, options: Options) -> Simulation:
     }
     settings |= {name: value for name, value in options.items() if value is not None}
     processors = settings.pop("processors", {})
+    settings.pop("until", None)
     simulation = Simulation(**settings)
     stage(simulation, scenario, processors)
     return simulation
 
 
 def attached(options: Options) -> Attached:
-    return Attached(list(options.get("processors") or ()), options.get("app") is not None)
+    has_app = options.get("app") is not None or bool(options.get("node"))
+    return Attached(list(options.get("processors") or ()), has_app)
 
 
 def read_scenario(source: Source, options: Options | None = None) -> Json:
-    code = attached(options or {})
+    options = options or {}
+    scenario = _checked(source, attached(options))
+    if (until := options.get("until")) is not None:
+        scenario["until"] = milliseconds(validate(Time, until, "until"))
+    return scenario
+
+
+def _checked(source: Source, code: Attached) -> Json:
     if not isinstance(source, str | os.PathLike):
         plain = dict(source) if isinstance(source, Mapping) else source
         return check_scenario(plain, code)
     path = file_path(source)
+    if is_script(path):
+        raise InputError(f"{path} is a Node application. Give a scenario, and this as `node`.")
     try:
         text = read_text(path)
         return check_scenario(parse(text, path), code)

@@ -30,6 +30,7 @@ from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.errors import InputError
 from flowsim.hosts.model.attempt import Attempt, Processor, processor_work
 from flowsim.hosts.model.worker import new_worker
+from flowsim.hosts.node.commands import NodeCommand, read_commands
 from flowsim.hosts.world import World
 from flowsim.markup import html_block, html_table, html_text
 from flowsim.record import APP, STATES, State
@@ -49,6 +50,7 @@ _MOST_QUEUES_SHOWN = 30
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Patience = Annotated[float, Field(gt=0)]
 App = Callable[..., Awaitable[Any]]
+Node = str | Path | list[str | Path] | tuple[str | Path, ...]
 
 
 def _redis_clients(world: World) -> AbstractContextManager[None]:
@@ -66,8 +68,9 @@ class Simulation:
     Time passes only in the `run` methods. `bullmq` is the path of a Node package to take the
     scripts from, and `latency` is the time of a round trip to Redis. `patience` scales how long
     a run may go on without getting anywhere before it is stopped as endless. `app` is the
-    `main` of an application, as for `run_app`. `allow` lists the real servers, as HOST:PORT, that
-    your code may use.
+    `main` of an application, as for `run_app`. `node` is a Node application's script or its
+    `[NAME=]COMMAND`, or a list of those. `allow` lists the real servers, as HOST:PORT, that your
+    code may use.
     """
 
     @checked
@@ -81,15 +84,18 @@ class Simulation:
         patience: Patience = 1,
         progress: bool = True,
         app: App | None = None,
+        node: Node = (),
         allow: list[Allowed] | tuple[Allowed, ...] = (),
     ) -> None:
-        if app is not None and (engine not in ("memory", "fakeredis") or bullmq is not None):
+        commands = read_commands([node] if isinstance(node, str | Path) else node)
+        has_application = app is not None or bool(commands)
+        if has_application and (engine not in ("memory", "fakeredis") or bullmq is not None):
             raise InputError(
                 "an application runs on the memory engine, with the scripts of its own client."
                 " Leave out `engine` and `bullmq`."
             )
         scripts = installed_scripts() if bullmq is None else node_scripts(Path(bullmq))
-        store = open_engine(engine if app is None else "memory")
+        store = open_engine("memory" if has_application else engine)
         connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed)
         round_trip = None if latency is None else milliseconds(latency)
         self.world = World(connection, round_trip, patience, progress, allow)
@@ -97,6 +103,15 @@ class Simulation:
         self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX, Job)
         if app is not None:
             self._host_application(app)
+        if commands:
+            self._host_node(commands, patience)
+
+    def _host_node(self, commands: list[NodeCommand], patience: float) -> None:
+        from flowsim.hosts.node.host import NodeHost
+
+        for command in commands:
+            self.world.hosts[command.name] = host = NodeHost(self.world, command, patience)
+            self.world.clock.after(0, host.start)
 
     def _host_application(self, main: App) -> None:
         from flowsim.hosts.python.application import Application
@@ -128,7 +143,7 @@ class Simulation:
         self.close()
 
     def close(self) -> None:
-        """Cancel async processors that are still waiting, and release the engine."""
+        """Cancel async processors that are still waiting, end Node processes, free the engine."""
         self.world.close()
 
     @property

@@ -1,5 +1,6 @@
 // Makes Math.random and random ids follow the run's seed.
 const crypto = require('node:crypto');
+const { patch } = require('./patching.cjs');
 
 const BLOCK = Buffer.alloc(4096);
 
@@ -20,4 +21,61 @@ function byteStream(seed) {
   };
 }
 
-module.exports = { byteStream };
+/**
+ * Lets a function that has an optional callback for its last argument call it, as Node's would.
+ * @param {(...args: any[]) => unknown} compute
+ */
+function withOptionalCallback(compute) {
+  return (/** @type {any[]} */ ...args) => {
+    if (typeof args.at(-1) !== 'function') return compute(...args);
+    process.nextTick(args.pop(), null, compute(...args));
+  };
+}
+
+/**
+ * @param {typeof globalThis} global
+ * @param {string} seed
+ */
+function install(global, seed) {
+  const fill = byteStream(seed);
+  const scratch = Buffer.alloc(16);
+
+  function random() {
+    fill(scratch);
+    return (scratch.readUIntLE(0, 6) * 32 + (scratch[6] & 31)) / 2 ** 53;
+  }
+
+  function randomUUID() {
+    fill(scratch);
+    scratch[6] = (scratch[6] & 0x0f) | 0x40; // version 4
+    scratch[8] = (scratch[8] & 0x3f) | 0x80; // the standard variant
+    return scratch.toString('hex').replace(/(.{8})(.{4})(.{4})(.{4})/, '$1-$2-$3-$4-');
+  }
+
+  /** @param {any} target A typed array or an ArrayBuffer. Offset and size count its elements. */
+  function randomFill(target, offset = 0, size = Infinity) {
+    const width = target.BYTES_PER_ELEMENT ?? 1;
+    const bytes = new Uint8Array(target.buffer ?? target, target.byteOffset, target.byteLength);
+    fill(bytes.subarray(offset * width, (offset + size) * width));
+    return target;
+  }
+
+  /** @param {number[]} range */
+  function randomInt(...range) {
+    const [low, high] = range.length === 1 ? [0, range[0]] : range;
+    if (!(low < high)) throw new RangeError(`"max" must be greater than ${low}, and is ${high}`);
+    return low + Math.floor(random() * (high - low));
+  }
+
+  const randomBytes = (/** @type {number} */ size) => randomFill(Buffer.alloc(size));
+  patch(global.Math, 'random', () => random);
+  patch(crypto, 'randomUUID', () => randomUUID);
+  patch(crypto, 'randomFillSync', () => randomFill);
+  patch(crypto, 'randomFill', () => withOptionalCallback(randomFill));
+  patch(crypto, 'randomBytes', () => withOptionalCallback(randomBytes));
+  patch(crypto, 'randomInt', () => withOptionalCallback(randomInt));
+  patch(crypto.webcrypto, 'randomUUID', () => randomUUID);
+  patch(crypto.webcrypto, 'getRandomValues', () => randomFill);
+}
+
+module.exports = { install };

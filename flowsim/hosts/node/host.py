@@ -1,0 +1,212 @@
+"""One life of a Node command, as a host: its processes and threads, and how they end."""
+
+import signal
+from collections.abc import Callable
+from itertools import count
+from typing import NamedTuple
+
+from flowsim.errors import InputError
+from flowsim.hosts.host import Host
+from flowsim.hosts.node.commands import NodeCommand
+from flowsim.hosts.node.process import NodeProcess
+from flowsim.hosts.node.program import Channel, Program
+from flowsim.hosts.node.sockets import Sockets
+from flowsim.hosts.node.timers import Timers
+from flowsim.hosts.node.workers import NodeWorker, Workers
+from flowsim.hosts.world import World
+from flowsim.record import EXIT, WorkerRow
+
+# What a turn counts as with the guard, for which one call of a Python function is 1.
+_EFFORT_OF_A_TURN = 10
+# Jobs that repeat for ever are given this many starts, in case the application ends by itself.
+# While it waits for a timer of its own, they are given up to a hundred times as many.
+_REPEATS_PER_REVIEW = 200
+_MOST_REVIEWS = 100
+_NO_SUCH_COMMAND = (126, 127)  # the shell's exit statuses
+
+
+class _Parts(NamedTuple):
+    sockets: Sockets
+    timers: Timers
+    workers: Workers
+
+
+class NodeHost(Host):
+    # A test runner deals with failed assertions, and with tests that go on for too long.
+    is_test = False
+
+    def __init__(self, world: World, command: NodeCommand, patience: float, life: int = 0) -> None:
+        self.name = command.name
+        self.world = world
+        self.clock = world.clock
+        self.program: Program | None = None
+        self.main: NodeProcess | None = None  # the one that the command itself has started
+        self._command = command
+        self._patience = patience
+        self._life = life
+        self._parts: dict[NodeProcess, _Parts] = {}
+        self._process_numbers = count(1)
+        self._was_killed = False
+        self._reviews = 0
+        self._oldest_timer: object = None
+        world.has_application = True
+
+    # Faults
+
+    def start(self) -> None:
+        if not self.started and self.alive:
+            self.started, self.started_at = True, self.clock.now
+            self.program = Program(self.name, self._is_interrupted)
+            self.program.launch(self._command.line)
+            self._run_next_process()
+
+    def crash(self) -> None:
+        self._was_killed = self._was_killed or self.alive
+        self._stop()
+
+    def close(self) -> None:
+        self.closing = True
+        if self.main is None:
+            self._stop()
+        else:
+            self.main.post("signal", "SIGTERM")
+
+    def thaw(self) -> None:
+        if self.main is not None:
+            self.main.put_timers_first()
+            self.main.wake()
+
+    def successor(self) -> "NodeHost":
+        return NodeHost(self.world, self._command, self._patience, self._life + 1)
+
+    def shut_down(self) -> None:
+        self._stop()
+
+    # For the record
+
+    @property
+    def is_busy(self) -> bool:
+        return any(parts.workers.attempts for parts in self._parts.values())
+
+    @property
+    def has_crashed(self) -> bool:
+        return self._was_killed
+
+    def rows(self) -> list[WorkerRow]:
+        return [self._row(w) for parts in self._parts.values() for w in parts.workers.all.values()]
+
+    def after_advancing(self) -> None:
+        """Some I/O can be told from a Redis connection only once nothing more can happen."""
+        if self.alive and self.program is not None:
+            self.program.check_for_strays()
+            for parts in () if self.clock.pending else self._parts.values():
+                parts.sockets.check_for_silent_sockets()
+
+    def unfinished_business(self) -> str | None:
+        if self.alive and self.world.guard.polled_in_vain == self.name:
+            return (
+                f"The timers of {self.name} kept firing with nothing left to happen, so the run"
+                " was ended. If they would have gone on to act, raise `patience`."
+            )
+        return None
+
+    def _row(self, worker: NodeWorker) -> WorkerRow:
+        row = self.row(worker.queue.base[:-1], int(worker.opts["concurrency"]), worker.opts)
+        status = worker.status if worker.status != "paused" or self.alive else None
+        return row._replace(
+            started_at=worker.started_at,
+            stopped_at=self.stopped_at if worker.stopped_at is None else worker.stopped_at,
+            status=status or ("running" if self.alive else row.status),  # type: ignore[arg-type]
+        )
+
+    # Its processes
+
+    def refuse(self, error: InputError) -> None:
+        raise error
+
+    def join(self, channel: Channel, parent: NodeProcess | None = None, number: int = 0) -> None:
+        """Take a process that has said hello into the run, and give it its first turn."""
+        process = NodeProcess(self, channel, parent, number)
+        workers = Workers(process, stops_on_assertions=not self.is_test)
+        sockets = Sockets(process, self.refuse)
+        timers = Timers(process, workers.queue_of, sockets.wire_of)
+        self._parts[process] = _Parts(sockets, timers, workers)
+        process.handlers["child"] = lambda: next(self._process_numbers)
+        if parent is None:
+            self.main, number = process, next(self._process_numbers)
+        else:
+            parent.children[number] = process
+        self.welcome(process, f"{self.world.seed} {self.name} {self._life} {number}")
+
+    def welcome(self, process: NodeProcess, seed: str) -> None:
+        process.begin(seed=seed, injects=self.world.inject is not None)
+
+    def adopt(self, parent: NodeProcess, number: int, has_ended: Callable[[], bool]) -> None:
+        assert self.program is not None
+        if channel := self.program.accept(has_ended, number):
+            self.join(channel, parent, number)
+
+    def took_turn(self, process: NodeProcess) -> None:
+        guard, workers = self.world.guard, self._parts[process].workers
+        if self.is_busy:
+            guard.processor_woke()
+        else:
+            guard.code_woke(_EFFORT_OF_A_TURN, self.name)
+        may_go_on = guard.has_horizon or self.is_test
+        if workers.repeats >= _REPEATS_PER_REVIEW * self._patience and not may_go_on:
+            workers.repeats = 0
+            self._review_repeats()
+
+    def main_ended(self) -> None:
+        self.main = None
+        self.world.resume_housekeeping()
+        self._run_next_process()
+
+    def _run_next_process(self) -> None:
+        """A command such as `node migrate.js && node main.js` runs one after another."""
+        program = self.program
+        assert program is not None
+        if channel := program.accept(lambda: program.status is not None):
+            self.join(channel)
+            return
+        program.check_for_strays()
+        status = program.status or 0
+        self._was_killed = status != 0 and not self.closing
+        self._stop()
+        output = program.output_tail.strip()
+        if not self._parts and (status in _NO_SUCH_COMMAND or status == 0):
+            problem = output if status else "it ended without running a Node application"
+            self.refuse(InputError(f"cannot run {self._command.line!r}: {problem}"))
+        is_as_asked = status == 0 or (not self._was_killed and _signal(status) == "SIGTERM")
+        ending = f"was ended by {_signal(status)}" if status < 0 else f"exited with status {status}"
+        error = f"{self.name} {ending}" + (f". Its output ends:\n{output}" if output else "")
+        self.world.notes.call(self.name, EXIT, status, None if is_as_asked else error)
+
+    def _is_interrupted(self) -> bool:
+        return self.clock.is_stopping and self.world.guard.verdict is None
+
+    def _stop(self) -> None:
+        if self.alive:
+            self.alive, self.closing, self.stopped_at = False, True, self.clock.now
+        if self.main is not None:
+            self.main.kill()
+            self.main = None
+        if self.program is not None:
+            self.program.kill()
+
+    def _review_repeats(self) -> None:
+        timers = (timer for parts in self._parts.values() for timer in parts.timers.own.values())
+        oldest = next(timers, None)
+        is_waiting = oldest is not None and (self._reviews == 0 or oldest is self._oldest_timer)
+        self._reviews, self._oldest_timer = self._reviews + 1, oldest
+        if not is_waiting or self._reviews >= _MOST_REVIEWS:
+            self.world.guard.stop(
+                f"{self.name} has repeatable jobs or schedulers, so it never ends. Say when to stop"
+                " with `until` in a scenario, or with --until"
+            )
+
+
+def _signal(status: int) -> str | None:
+    """A shell or a launcher turns the signal that ended its child into a status."""
+    number = -status if status < 0 else status - 128
+    return signal.Signals(number).name if number in set(signal.Signals) else None

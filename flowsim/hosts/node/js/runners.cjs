@@ -1,0 +1,95 @@
+// What flowsim needs of vitest and of jest: to know when a test or a hook is running, and to be
+// able to fail it. Neither has a public way for a set-up file to do that.
+const { createRequire } = require('node:module');
+const { pathToFileURL } = require('node:url');
+const { patch } = require('./patching.cjs');
+const { holdFor } = require('./real-work.cjs');
+
+// Calls with which a vitest worker loads a module from the main process.
+const LOADING_CALL = /^(fetch|resolve|resolveId|transform)$/;
+
+/**
+ * @typedef {object} Runner
+ * @property {string} file The test file.
+ * @property {(watch: Watch, onEnd: () => void) => void} attach
+ */
+/** @typedef {(testOrHook: Function, takesDone: boolean) => Function} Watch */
+
+/** @param {any} global @returns {Runner} */
+function vitest(global) {
+  const worker = global.__vitest_worker__;
+  return {
+    file: worker.filepath,
+    attach(watch) {
+      patch(worker, 'rpc', (rpc) => {
+        return new Proxy(rpc, {
+          get(_, name) {
+            if (!LOADING_CALL.test(String(name))) return rpc[name];
+            return (/** @type {unknown[]} */ ...args) => holdFor(rpc[name](...args));
+          },
+        });
+      });
+      global.__vitest_index__.beforeAll(async () => {
+        const home = createRequire(worker.filepath).resolve('vitest/package.json');
+        const url = pathToFileURL(createRequire(home).resolve('@vitest/runner'));
+        const { getFn, getHooks, setFn } = await import(url.href);
+        const tasks = [worker.current];
+        for (const task of tasks) {
+          if (task.type === 'suite') {
+            tasks.push(...task.tasks);
+            for (const hooks of Object.values(getHooks(task) ?? {})) {
+              hooks.splice(
+                0,
+                Infinity,
+                ...hooks.map((/** @type {Function} */ h) => watch(h, false)),
+              );
+            }
+          } else if (getFn(task)) setFn(task, watch(getFn(task), false));
+        }
+      });
+    },
+  };
+}
+
+/** @param {any} global @returns {Runner} */
+function jest(global) {
+  const key = Object.getOwnPropertySymbols(global).find((symbol) => {
+    return symbol.description === 'JEST_STATE_SYMBOL';
+  });
+  return {
+    file: global.expect.getState().testPath,
+    attach(watch, onEnd) {
+      global.afterAll(onEnd);
+      global.beforeAll(() => {
+        const root = global[/** @type {symbol} */ (key)].rootDescribeBlock;
+        // jest has listed the hooks already, so ours becomes the last by trading places.
+        const lastHooks = root.hooks.filter((/** @type {any} */ hook) => hook.type === 'afterAll');
+        const contents = lastHooks.map((/** @type {object} */ hook) => ({ ...hook }));
+        contents.push(
+          ...contents.splice(
+            contents.findIndex((/** @type {any} */ h) => h.fn === onEnd),
+            1,
+          ),
+        );
+        for (const hook of lastHooks) Object.assign(hook, contents.shift());
+        const parts = [root];
+        for (const part of parts) {
+          if (part.type === 'describeBlock') parts.push(...part.hooks, ...part.children);
+          else if (part.fn) part.fn = watch(part.fn, part.fn.length > 0);
+        }
+      });
+    },
+  };
+}
+
+/** @param {any} global @returns {Runner} */
+function findRunner(global) {
+  if (global.__vitest_worker__) return vitest(global);
+  if (global.beforeAll && global.expect?.getState) return jest(global);
+  throw new Error(
+    "flowsim's set-up file belongs in vitest's `setupFiles` or jest's `setupFilesAfterEnv`." +
+      ' To run an application, use `flowsim run`.',
+  );
+}
+
+module.exports = { findRunner };

@@ -1,0 +1,174 @@
+// Puts one test file of vitest or jest under flowsim. The file that `flowsim node-setup` writes
+// loads this afresh for each test file.
+const { AsyncLocalStorage } = require('node:async_hooks');
+const { syncBuiltinESMExports } = require('node:module');
+const path = require('node:path');
+const { setTimeout: setRealTimeout } = require('node:timers');
+const { processing, workerIds } = require('./bullmq.cjs');
+const { blockRedis } = require('./outside.cjs');
+const { restoreAll } = require('./patching.cjs');
+const { findRunner } = require('./runners.cjs');
+const { SETTINGS } = require('./settings.cjs');
+const { takeOver } = require('./takeover.cjs');
+const { connect } = require('./test-server.cjs');
+const { filter } = require('./timers.cjs');
+const turns = require('./turns.cjs');
+
+// Real milliseconds for which something that flowsim cannot see may still end a test's wait.
+const GRACE = 100;
+
+/** @type {Set<(error: Error) => void>} Each fails a test or a hook that is running. */
+const running = new Set();
+/** @type {Map<number, { resolve: (value: unknown) => void, reject: (error: Error) => void }>} */
+const calls = new Map();
+const crashedWorkers = new WeakSet();
+/** @type {AsyncLocalStorage<object>} The worker whose processor the code belongs to. */
+const currentWorker = new AsyncLocalStorage();
+let realTimersAtStart = 0;
+let callCount = 0;
+let graceCount = 0;
+
+function realTimers() {
+  return process.getActiveResourcesInfo().filter((name) => name === 'Timeout').length;
+}
+
+/** @type {import('./runners.cjs').Watch} */
+function watch(testOrHook, takesDone) {
+  /** @param {(error: Error) => void} fail */
+  function begin(fail) {
+    running.add(fail);
+    realTimersAtStart = realTimers();
+    turns.tell('began');
+    return () => running.delete(fail);
+  }
+  return new Proxy(testOrHook, {
+    apply(target, self, args) {
+      if (takesDone) {
+        const done = (/** @type {unknown} */ error) => end() && args[0](error);
+        const end = begin(done);
+        return target.call(self, done);
+      }
+      const { promise, reject } = rejectable();
+      const end = begin(reject);
+      let result;
+      try {
+        result = Reflect.apply(target, self, args);
+      } finally {
+        if (typeof result?.then !== 'function') end();
+      }
+      return typeof result?.then === 'function'
+        ? Promise.race([result, promise]).finally(end)
+        : result;
+    },
+  });
+}
+
+function rejectable() {
+  let reject = (/** @type {Error} */ _error) => {};
+  const promise = new Promise((_, onError) => {
+    reject = onError;
+  });
+  return { promise, reject };
+}
+
+/** @param {string} message */
+function failRunning(message) {
+  const error = new Error(message);
+  error.stack = `Error: ${message}`;
+  for (const fail of running) fail(error);
+}
+
+/** A test may be waiting for a real timer, as vi.waitFor does. */
+function failIfStillIdle() {
+  const [count, turn] = [++graceCount, turns.state.turn];
+  setRealTimeout(() => {
+    if (count !== graceCount || turn !== turns.state.turn || running.size === 0) return;
+    if (realTimers() > realTimersAtStart || !turns.isAtRest()) failIfStillIdle();
+    else failRunning(turns.ask('why-idle'));
+  }, GRACE).unref();
+}
+
+turns.handlers.idle = () => {
+  turns.rest();
+  failIfStillIdle();
+};
+turns.handlers.endless = failRunning;
+turns.handlers.stopped = (/** @type {string} */ message) => {
+  if (running.size > 0) failRunning(message);
+  else console.error(`flowsim: ${message}`);
+};
+turns.handlers.answer = (/** @type {number} */ id, /** @type {unknown} */ value, error) => {
+  if (error) calls.get(id)?.reject(new Error(error));
+  else calls.get(id)?.resolve(value);
+  calls.delete(id);
+};
+
+/** @param {string} name @param {unknown[]} args */
+function call(name, ...args) {
+  return new Promise((resolve, reject) => {
+    calls.set(++callCount, { resolve, reject });
+    turns.tell('call', callCount, name, args);
+  });
+}
+
+/** What tests get as the global `flowsim`. */
+const api = {
+  /**
+   * Stops a Worker as if its process had been killed. Its jobs stay active until they stall.
+   * @param {any} worker
+   */
+  async crash(worker) {
+    if (!workerIds.has(worker)) throw new TypeError('flowsim.crash needs a Worker that has run.');
+    crashedWorkers.add(worker);
+    turns.tell('status', workerIds.get(worker), 'crashed');
+    worker.removeAllListeners().on('error', () => {});
+    await currentWorker.exit(() => worker.close(true));
+  },
+  /** @param {number | string} duration */
+  outage: (duration) => call('outage', duration),
+  explain: () => call('explain'),
+  /** @param {string} file */
+  save: (file) => call('save', path.resolve(file)),
+};
+
+/** A crashed worker's processors never wake from a timer, and it never hears their results. */
+function enableCrashes() {
+  const never = new Promise(() => {});
+  filter.mayFire = () => !crashedWorkers.has(currentWorker.getStore() ?? api);
+  processing.around = (worker, process) => {
+    if (crashedWorkers.has(worker)) return never;
+    const result = new Promise((resolve) => resolve(currentWorker.run(worker, process)));
+    return result.finally(() => crashedWorkers.has(worker) && never);
+  };
+}
+
+/**
+ * Returns a function that undoes it all.
+ * @param {any} global The one that the tests see.
+ * @param {{ python: string }} settings The rest is for Python.
+ */
+function setUp(global, { python, ...settings }) {
+  const runner = findRunner(global);
+  const file = path.relative(process.cwd(), runner.file);
+  const { channel, welcome } = connect(python, { file, ...settings });
+  if (welcome.error) throw new Error(`flowsim: ${welcome.error}`);
+  SETTINGS.socket = welcome.socket;
+  takeOver(global, channel, welcome);
+  enableCrashes();
+  global.flowsim = api;
+
+  function tearDown() {
+    turns.finish()?.close();
+    currentWorker.disable();
+    restoreAll();
+    syncBuiltinESMExports();
+  }
+  runner.attach(watch, () => {
+    tearDown();
+    // Code that a test has left running may still try to connect.
+    blockRedis((address) => new Error(`flowsim keeps a finished test from reaching ${address}`));
+  });
+  return tearDown;
+}
+
+module.exports = { setUp };
