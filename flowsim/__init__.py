@@ -32,6 +32,7 @@ __all__ = [
     "bench",
     "capture",
     "compare",
+    "explain",
     "explore",
     "fewest_workers",
     "load",
@@ -46,6 +47,7 @@ __all__ = [
 if TYPE_CHECKING:
     from flowsim import trees
     from flowsim.capturing.capture import capture
+    from flowsim.capturing.triage.triage import explain
     from flowsim.client.awaitable import AsyncJob
     from flowsim.client.flow_producer import FlowProducer
     from flowsim.client.job import Job
@@ -78,6 +80,7 @@ else:
         "sweep": "studies.sweeps.sweep",
         "capture": "capturing.capture",
         "compare": "studies.policies",
+        "explain": "capturing.triage.triage",
         "explore": "studies.search.explore",
         "load_result": "results.result",
         "load": "scenario.running",

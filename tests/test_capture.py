@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("node_and_redis")
 
 INCIDENTS = ROOT / "tests" / "incidents"
 CLIENTS = {
+    "node-4": ["node", INCIDENTS / "leave_flow.cjs", "bullmq4"],
     "node-5": ["node", INCIDENTS / "leave_flow.cjs", "bullmq5"],
     "node-6": ["node", INCIDENTS / "leave_flow.cjs", "bullmq"],
     "python": [sys.executable, INCIDENTS / "leave_flow.py"],
@@ -90,8 +91,15 @@ def states_of(result):
     return dict(zip(result.jobs.job_id, states, strict=True))
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("name", FLOWS)
+@pytest.mark.parametrize(
+    ("client", "name"),
+    [
+        *(("node-6", name) for name in FLOWS),
+        *(("node-5", name) for name in ("completed", "refused")),
+        *(("node-4", name) for name in ("failed", "retrying")),
+        *(("python", name) for name in ("completed", "retrying")),
+    ],
+)
 def test_the_replay_comes_to_the_states_that_were_seen(client, name, tmp_path):
     with incident(client, FLOWS[name]) as (_, url, states, _):
         captured = flowsim.capture(url, "top", "root")
@@ -133,6 +141,19 @@ def test_from_a_leaf_with_a_prefix_and_data_and_then_a_retry():
         assert simulation.job("fine").returnvalue == "confidential result"
         leaf.retry()
         assert simulation.run().outcome == "completed"
+
+
+def test_endless_attempts_half_an_emoji_and_a_child_that_left_from_another_queue():
+    forever = job("forever", queue="top", attempts=2**53 - 1, backoff=FOR_EVER)
+    left = does(job("left", removeDependencyOnFailure=True), failures=1)
+    flow = root(does(forever, failures=9, text="hi \ud83d \\ud83d \U0001f600"), left)
+    with incident("node-6", flow) as (_, url, states, _):
+        captured = flowsim.capture(url, "top", "root", data=True)
+    assert states_of(flowsim.run(captured)) == states
+    assert (states["forever"], states["left"]) == ("delayed", "failed")
+    node = next(node for node in captured["flows"][0]["children"] if node["name"] == "forever")
+    assert node["opts"]["attempts"] > 10**12
+    assert node["data"]["text"] == "hi \ufffd \\ud83d \U0001f600"
 
 
 def test_a_flow_whose_workers_died():

@@ -15,7 +15,9 @@ def text_outputs(notebook):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_its_saved_text_is_current(path, tmp_path):
+def test_a_notebook_runs_and_its_saved_text_is_current(path, tmp_path, request):
+    if "redis-server" in path.read_text("utf-8"):
+        request.getfixturevalue("redis_program")
     notebook = nbformat.read(path, as_version=4)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
     saved = "".join(text_outputs(notebook))

@@ -1,1 +1,1 @@
-"""Reads a flow from a live Redis, and makes a scenario that replays it."""
+"""Reads a live Redis: what is stuck there, a replay of one flow, or a model of its workload."""

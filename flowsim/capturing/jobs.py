@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import median_low
 
-from flowsim.capturing.reader import LiveJob, LiveQueue
+from flowsim.capturing.queues import LiveQueue
+from flowsim.capturing.reader import LiveJob, is_lost, read_json
 from flowsim.client.backoff import BUILT_IN
-from flowsim.client.codec import Json, from_json, lengthen
+from flowsim.client.codec import Json, lengthen
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.options import DefaultJobOptions, JobOptions
 from flowsim.client.refusals import check_job_id
@@ -14,24 +15,31 @@ from flowsim.errors import BullMQError, InputError
 from flowsim.globs import literally
 from flowsim.option_names import POLICIES
 from flowsim.record import ENDED, FINISHED
+from flowsim.times import LONGEST
 from flowsim.validation import validate
 
 # These are given in other ways, or have no effect once a job is in its flow.
 _NOT_COPIED = ("jobId", "parent", "timestamp", "deduplication", "sizeLimit", *POLICIES)
-_LOST_CHILD = "the child was deleted from Redis"
+_MAX_SAFE_INTEGER = 2**53 - 1
 
 
 class Assumptions(Counter[str]):
     """Sentences, each with the number of jobs that it is about, or 0."""
 
-    def note(self, sentence: str) -> None:
+    def __init__(self) -> None:
+        super().__init__()
+        self._listed: dict[str, list[str]] = {}
+
+    def note(self, sentence: str, about: str | None = None) -> None:
+        """What a sentence is `about` is listed after it, so that it is said only once."""
         self.setdefault(sentence, 0)
+        if about is not None:
+            self._listed.setdefault(sentence, []).append(about)
 
     def sentences(self) -> list[str]:
-        return [
-            f"{text} ({count:,} job{'s' * (count > 1)})" if count else text
-            for text, count in self.items()
-        ]
+        details = {text: ", ".join(each) for text, each in self._listed.items()}
+        details |= {text: f"{n:,} job{'s' * (n > 1)}" for text, n in self.items() if n}
+        return [f"{text} ({details[text]})" if text in details else text for text in self]
 
 
 def run_time(job: LiveJob) -> int | None:
@@ -42,11 +50,11 @@ def run_time(job: LiveJob) -> int | None:
 
 def has_run(job: LiveJob) -> bool:
     """Whether a worker starts it in the replay, by the moment of capture."""
-    return job.state in (*ENDED, "active") or _is_backing_off(job)
+    return (job.state in (*ENDED, "active") and not is_lost(job)) or is_backing_off(job)
 
 
-def _is_backing_off(job: LiveJob) -> bool:
-    made = job.number("atm", "attemptsMade")
+def is_backing_off(job: LiveJob) -> bool:
+    made = job.attempts_made
     has_failed = "failedReason" in job.fields and 0 < made < (job.json("opts").get("attempts") or 0)
     return job.state == "delayed" and has_failed
 
@@ -56,7 +64,29 @@ def is_failed_by_a_child(job: LiveJob) -> bool:
     return job.state == "failed" and any(reason == f"child {c.key} failed" for c in job.children)
 
 
+def stored_options(job: LiveJob, assumed: Assumptions) -> Json:
+    """The job's options that a scenario can give it, with their long names."""
+    opts: Json = {}
+    for name, value in {**lengthen(job.json("opts")), "priority": job.number("priority")}.items():
+        is_default = value is None or (value == 0 and name in ("attempts", "delay", "priority"))
+        if name in _NOT_COPIED or is_default:
+            continue
+        if name == "backoff" and isinstance(value, dict) and value.get("type") not in BUILT_IN:
+            assumed["A custom backoff is fixed"] += 1
+            value = {"type": "fixed", "delay": value.get("delay") or 0}
+        if isinstance(value, int | float) and value > LONGEST:
+            # Lua keeps 14 digits, which rounds Number.MAX_SAFE_INTEGER up and out of range.
+            value = LONGEST if name in ("delay", "backoff") else int(min(value, _MAX_SAFE_INTEGER))
+        try:
+            opts |= validate(DefaultJobOptions, {name: value})
+        except InputError:
+            assumed[f"The option {name!r} is left out, since flowsim does not take it"] += 1
+    return opts | ({job.policy: True} if job.policy else {})
+
+
 class Translator:
+    """Turns each job of one flow into a node and a behavior."""
+
     def __init__(self, jobs: Sequence[LiveJob], assumed: Assumptions) -> None:
         self._assumed = assumed
         self.ids = {job: self._usable_id(job) for job in jobs}
@@ -71,29 +101,29 @@ class Translator:
         """A job that is held stays in `delayed` for at least that long."""
         opts = {"jobId": self.ids[job], **self._opts[job]}
         if held_for is not None:
-            delay = max(held_for, job.number("delay"))
-            opts["backoff" if _is_backing_off(job) else "delay"] = delay
+            delay = min(max(held_for, job.number("delay")), LONGEST)
+            opts["backoff" if is_backing_off(job) else "delay"] = delay
         node: Json = {"name": job.fields.get("name", "removed"), "queueName": job.queue.name}
         if job.queue.prefix != DEFAULT_PREFIX:
             node["prefix"] = job.queue.prefix
         if job.fields.get("data", "{}") != "{}":
-            node["data"] = from_json(job.fields["data"])
+            node["data"] = read_json(job.fields["data"])
         return {**node, "opts": opts, "children": children}
 
     def failures(self, job: LiveJob) -> int:
         """How many attempts fail in the replay."""
         if job.state == "removed":
-            return int(job.listed_in != "processed")
-        made, allowed = job.number("atm", "attemptsMade"), self._opts[job].get("attempts") or 1
+            return int(job.listed_in not in ("processed", "dependencies"))
+        made, allowed = job.attempts_made, self._opts[job].get("attempts") or 1
         if job.state == "failed":
             return allowed if made >= allowed else 1
         if job.state == "completed":
             return max(min(made, allowed) - 1, 0)
-        return int(_is_backing_off(job))
+        return int(is_backing_off(job))
 
     def behavior(self, job: LiveJob) -> Json:
         match = {"jobId": literally(self.ids[job]), "queueName": literally(job.queue.name)}
-        if is_failed_by_a_child(job):
+        if is_failed_by_a_child(job) or is_lost(job):
             return {"match": match, "duration": self.typical.get(job.queue, 0)}
         if (duration := run_time(job)) is None:
             self._assumed["A job with no recorded duration takes the median of its queue"] += 1
@@ -101,20 +131,19 @@ class Translator:
         behavior: Json = {"match": match, "duration": duration}
         if failures := self.failures(job):
             behavior |= self._failure(job, failures)
-        if job.state not in ENDED and job.number("atm", "attemptsMade") > failures:
+        if job.state not in ENDED and job.attempts_made > failures:
             self._assumed["Earlier attempts of a job that has not finished are left out"] += 1
         if job.number("stc"):
             self._assumed["Stalls are left out; add a crash to see one"] += 1
         value = job.fields.get("returnvalue") or (job.listed_in == "processed" and job.listed_with)
         if value and value != "null":
-            behavior["returns"] = from_json(value)
+            behavior["returns"] = read_json(value)
         return behavior
 
     def _failure(self, job: LiveJob, failures: int) -> Json:
-        made, allowed = job.number("atm", "attemptsMade"), self._opts[job].get("attempts") or 1
+        made, allowed = job.attempts_made, self._opts[job].get("attempts") or 1
         reason = job.fields.get("failedReason") or job.listed_with
-        lost = _LOST_CHILD if job.listed_in == "dependencies" and not job.fields else None
-        failure = {"fail": reason or lost or "failed for a reason that is gone"}
+        failure = {"fail": reason or "failed for a reason that is gone"}
         if made > 1 or job.state not in ("failed", "removed"):
             self._assumed["Earlier attempts took as long as the last, and had the last error"] += 1
         if made > allowed:
@@ -135,33 +164,16 @@ class Translator:
     def _options(self, job: LiveJob) -> Json:
         if job.state == "removed":
             return self._options_of_removed(job)
-        opts: Json = {}
-        stored = {**lengthen(job.json("opts")), "priority": job.number("priority")}
-        if stored.get("delay") and job.state != "waiting-children":  # it may have been promoted
+        opts = stored_options(job, self._assumed)
+        if "delay" in opts and job.state != "waiting-children":  # it may have been promoted
             waited = job.number("processedOn") - job.number("timestamp")
-            stored["delay"] = max(min(stored["delay"], waited), 0)
-        for name, value in stored.items():
-            if (
-                name in _NOT_COPIED
-                or value is None
-                or (value == 0 and name in ("attempts", "delay", "priority"))
-            ):
-                continue
-            if name == "backoff" and isinstance(value, dict) and value.get("type") not in BUILT_IN:
-                self._assumed["A custom backoff is fixed"] += 1
-                value = {"type": "fixed", "delay": value.get("delay") or 0}
-            try:
-                opts |= validate(DefaultJobOptions, {name: value})
-            except InputError:
-                self._assumed[f"The option {name!r} has no bearing, and is left out"] += 1
-        flags = job.json("parent")
-        policies = [name for name, flag in POLICIES.items() if flags.get(flag) or stored.get(name)]
-        return opts | dict.fromkeys(policies[:1], True)
+            opts["delay"] = max(min(opts["delay"], waited), 0)
+        return {name: value for name, value in opts.items() if value or name != "delay"}
 
     def _options_of_removed(self, job: LiveJob) -> Json:
         if job.listed_in == "dependencies":
-            self._assumed["A pending child that is gone from Redis fails with no policy"] += 1
-            return {}
+            self._assumed["A pending child that is gone from Redis is evicted at once"] += 1
+            return {"delay": 1}
         self._assumed["A removed child is named `removed`, and had no children or retries"] += 1
         if job.listed_in == "processed":
             return {"removeOnComplete": True}

@@ -6,31 +6,40 @@ all else has happened. That instant stands for the moment of capture.
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
 
+from flowsim.capturing.events import most_at_once
+from flowsim.capturing.health import Health
 from flowsim.capturing.jobs import Assumptions, Translator, has_run, run_time
-from flowsim.capturing.reader import LiveJob, LiveQueue
+from flowsim.capturing.queues import LiveQueue
+from flowsim.capturing.reader import LiveJob, is_lost
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.globs import literally
 from flowsim.record import Record
 from flowsim.scenario.running import run
-from flowsim.times import YEAR
+from flowsim.times import YEAR, readable
 
 _READY = ("waiting", "prioritized")
 _MOST_JOBS_TO_NAME = 200
 _ADDED_LATER = 1000  # milliseconds after its parent; one flow's jobs are stamped closer
 _NEVER = 50 * YEAR
+_NO_LIMIT = 1_000_000
 
 
 class Replay:
-    def __init__(self, jobs: Sequence[LiveJob]) -> None:
+    def __init__(
+        self, jobs: Sequence[LiveJob], health: Mapping[LiveQueue, Health], now: int | None
+    ) -> None:
+        """With the time of capture, `now`, each active job runs for as long as it really has."""
         self.assumed = Assumptions()
+        self.moment = 0
+        self._health, self._now = health, now
         self._jobs = [jobs[0]]  # level by level, as queues fill
         self._by_queue: dict[LiveQueue, list[LiveJob]] = {}
         self._order()
         self._translator = Translator(self._jobs, self.assumed)
+        self.ids = self._translator.ids
         self._behaviors = {job: self._translator.behavior(job) for job in self._jobs}
         self._slots = {queue: max(_most_at_once(its), 1) for queue, its in self._by_queue.items()}
         self._is_held = {queue: any(map(has_run, its)) for queue, its in self._by_queue.items()}
@@ -74,16 +83,24 @@ class Replay:
                 active = sum(job.state == "active" for job in jobs)
                 self._slots[queue] = max(self._slots[queue], active + 1)
             draft = self._draft()
-        scenario = self._scenario(draft.moment)
+        self.moment = max([draft.moment, *self._moments_at_real_ages(draft)])
+        scenario = self._scenario(self.moment)
         is_over = all(job.state in ("completed", "failed", "removed") for job in self._jobs)
         final = draft if is_over else _Run(scenario)
         return scenario, [job for job in self._jobs if self._is_wrong(job, final)]
+
+    def _moments_at_real_ages(self, draft: "_Run") -> list[int]:
+        if self._now is None:
+            return []
+        active = [j for j in self._jobs if j.state == "active" and "processedOn" in j.fields]
+        starts = {job: draft.last_starts.get(job.queue.base + self.ids[job], 0) for job in active}
+        return [start + self._now - job.number("processedOn") for job, start in starts.items()]
 
     def _draft(self) -> "_Run":
         return _Run(self._scenario(None))
 
     def _is_wrong(self, job: LiveJob, played: "_Run") -> bool:
-        return played.states[job.queue.base + self._translator.ids[job]] != _state_to_expect(job)
+        return played.states[job.queue.base + self.ids[job]] != job.state
 
     def _scenario(self, moment: int | None) -> Json:
         """Without a moment, a draft in which what was still open stays so for ever."""
@@ -105,7 +122,10 @@ class Replay:
         for queue, duration in self._translator.typical.items():
             behaviors.append({"match": {"queueName": literally(queue.name)}, "duration": duration})
         scenario: Json = {"flows": [nodes[self._jobs[0]]], "workers": [], "behaviors": behaviors}
-        scenario["actions"] = []
+        scenario["actions"] = [
+            {"call": "evict", "args": [self.ids[job], job.queue.name]}
+            for job in filter(is_lost, self._jobs)
+        ]
         are_running = [self._serve(scenario, queue, moment) for queue in self._by_queue]
         if moment is None:
             scenario["until"] = _NEVER - 1
@@ -118,22 +138,20 @@ class Replay:
         """Add a queue's worker and actions. Returns whether the queue had more to do."""
         jobs, actions = self._by_queue[queue], scenario["actions"]
         note = self.assumed.note if moment is not None else lambda _sentence: None
-        target = {"queue": queue.name} | _prefix(queue)
+        target = {"queue": queue.name} | prefix_option(queue)
         states = {job.state for job in jobs}
-        is_live = queue.has_live_worker or any(job.is_locked for job in jobs)
-        is_paused, has_ready = "paused" in queue.meta, bool(states.intersection(_READY))
-        if "concurrency" in queue.meta:
-            limit = [int(queue.meta["concurrency"])]
-            actions.append({**target, "call": "setGlobalConcurrency", "args": limit})
-        if "max" in queue.meta and "duration" in queue.meta:
-            limit = [int(queue.meta["max"]), int(queue.meta["duration"])]
-            actions.append({**target, "call": "setGlobalRateLimit", "args": limit})
+        health = self._health[queue]
+        is_live = health.trouble not in ("no worker", "dead worker", "idle worker")
+        is_paused, has_ready = health.look.is_paused, bool(states.intersection(_READY))
+        actions += global_limits(queue)
+        if moment is not None and health.is_rate_limited:
+            actions += ({"at": moment, **target, **call} for call in self._spent_limit(health))
         if has_ready and not (self._is_held[queue] or is_live or is_paused):
-            note(f"Queue {queue.name!r} has no worker, since none has been seen lately")
+            note(f"Queue {queue.name!r} has no worker, since none takes its jobs")
             return False
         note(f"Queue {queue.name!r} has one worker, with concurrency {self._slots[queue]:,}")
-        name = queue.base.removeprefix(f"{DEFAULT_PREFIX}:")[:-1] + "-worker"
-        opts = {"concurrency": self._slots[queue]} | _prefix(queue)
+        name = f"{queue.title}-worker"
+        opts = {"concurrency": self._slots[queue]} | prefix_option(queue)
         scenario["workers"].append({"queueName": queue.name, "name": name, "opts": opts})
         stop_at = moment if self._is_held[queue] else 0
         if stop_at is None:
@@ -142,7 +160,7 @@ class Replay:
             actions.append({"at": stop_at, **target, "call": "pause"})
         has_work = "active" in states or (has_ready and not is_paused)
         if has_work and not is_live:
-            note(f"The worker on {queue.name!r} is gone, since none has been seen lately")
+            note(f"The worker on {queue.name!r} is gone, since none takes or holds its jobs")
             actions.append({"at": stop_at, "worker": name, "call": "crash"})
         elif has_ready and not is_paused:
             actions.append({"at": stop_at, "worker": name, "call": "pause"})
@@ -153,17 +171,29 @@ class Replay:
             actions += ({"at": stop_at, **call} for call in self._promotions(jobs, target))
         return "delayed" in states or (is_live and has_work)
 
+    def _spent_limit(self, health: Health) -> list[Json]:
+        """Calls that hold a queue for the rest of its rate limiter's window."""
+        look, hold = health.look, {"call": "rateLimit", "args": [health.look.limiter_ttl]}
+        if "max" in look.meta:
+            return [hold]
+        # Queue.rateLimit sets the count to a huge number, which says nothing of the limit.
+        most, window = min(look.limiter_count, _NO_LIMIT), health.limiter_window
+        self.assumed.note(
+            f"The workers on {health.queue.name!r} have a limit of {most:,} in {readable(window)}"
+        )
+        return [{"call": "setGlobalRateLimit", "args": [most, window]}, hold]
+
     def _promotions(self, jobs: Sequence[LiveJob], target: Json) -> list[Json]:
         if all(job.state not in ("delayed", "prioritized") for job in jobs):  # it ignores priority
             return [{**target, "call": "promoteJobs"}]
-        ready = (self._translator.ids[job] for job in jobs if job.state in _READY)
+        ready = (self.ids[job] for job in jobs if job.state in _READY)
         return [{"job": job_id, "queue": target["queue"], "call": "promote"} for job_id in ready]
 
     def _expect(self) -> Json:
-        counts = Counter(map(_state_to_expect, self._jobs))
+        counts = Counter(job.state for job in self._jobs)
         states: dict[str, set[str]] = {}
         for job in self._jobs:
-            states.setdefault(self._translator.ids[job], set()).add(_state_to_expect(job))
+            states.setdefault(self.ids[job], set()).add(job.state)
         named = {job_id: each.pop() for job_id, each in states.items() if len(each) == 1}
         if len(named) > _MOST_JOBS_TO_NAME:
             rarest = sorted(named, key=lambda job_id: counts[named[job_id]])[:_MOST_JOBS_TO_NAME]
@@ -174,23 +204,29 @@ class Replay:
 class _Run:
     def __init__(self, scenario: Json) -> None:
         record: Record = run(scenario, progress=False).record
-        self.states = {f"{job.queue_key}:{job.id}": job.state for job in record.jobs}
+        keys = [f"{job.queue_key}:{job.id}" for job in record.jobs]
+        self.states = {key: job.state for key, job in zip(keys, record.jobs, strict=True)}
         self.moment = record.transitions[-1][0] + 1
+        self.last_starts = {keys[r[1]]: r[0] for r in record.transitions if r[3] == "active"}
 
 
-def _prefix(queue: LiveQueue) -> Json:
+def prefix_option(queue: LiveQueue) -> Json:
     return {} if queue.prefix == DEFAULT_PREFIX else {"prefix": queue.prefix}
 
 
-def _state_to_expect(job: LiveJob) -> str:
-    return "failed" if job.state == "removed" and job.listed_in == "dependencies" else job.state
+def global_limits(queue: LiveQueue) -> list[Json]:
+    """The actions that set the limits which are kept in a queue's `meta`."""
+    target, setting = {"queue": queue.name} | prefix_option(queue), queue.seen.setting
+    calls = {
+        "setGlobalConcurrency": [setting("concurrency")],
+        "setGlobalRateLimit": [setting("max"), setting("duration")],
+    }
+    return [{**target, "call": c, "args": args} for c, args in calls.items() if None not in args]
 
 
 def _most_at_once(jobs: Sequence[LiveJob]) -> int:
-    changes = []
-    for job in jobs:
-        if job.state == "active":
-            changes.append((job.number("processedOn"), 1))
-        elif run_time(job):
-            changes += [(job.number("processedOn"), 1), (job.number("finishedOn"), -1)]
-    return max(accumulate(step for _, step in sorted(changes)), default=0)
+    spans = [(j.number("processedOn"), j.number("finishedOn")) for j in jobs if run_time(j)]
+    never = 2**63
+    return most_at_once(
+        spans + [(j.number("processedOn"), never) for j in jobs if j.state == "active"]
+    )

@@ -86,7 +86,24 @@ def run(
 
 @app.command()
 def explain(
-    file: Runnable = None,
+    file: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="FILE|URL",
+            help="A scenario, an application, or a live Redis as redis://USER:PASSWORD@HOST:PORT.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="For a URL: print JSON.")] = False,
+    hung_after: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="For a URL: a job that is active this long is hung."),
+    ] = None,
+    trials: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--try", metavar="N", help="For a URL: try finding N's remedy on a simulated copy."
+        ),
+    ] = None,
     seed: Seed = None,
     engine: Engine = "memory",
     bullmq: Bullmq = None,
@@ -97,10 +114,31 @@ def explain(
     until: Until = None,
     progress: Progress = True,
 ) -> None:
-    """Say why a scenario ends as it does, and what to change. Exits as `run` does."""
+    """Say why a scenario ends as it does, or what is stuck on a live Redis, and what to change.
+
+    For a scenario it exits as `run` does. A Redis is only read, and the status is 1 if something
+    is stuck there and 2 if it cannot be read.
+    """
     session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
     file = session.file_or_command(file)
+    if "://" in file:
+        with session.reporting():
+            for_a_run = seed, bullmq, processors, application, node, allow, until
+            if engine != "memory" or any(option is not None for option in for_a_run):
+                raise InputError("a URL takes only --json, --hung-after, --try and --no-progress.")
+            triage = flowsim.explain(file, hung_after=_time(hung_after), progress=progress)
+            session.status = UNMET if triage.stuck else 0
+            for number in trials or ():
+                with session.reporting():  # the report is still worth printing
+                    triage.try_remedy(number)
+            if as_json:
+                typer.echo(triage.to_json().encode())
+            else:
+                echo(triage)
+        session.exit()
     with session.reporting(file):
+        if as_json or hung_after or trials:
+            raise InputError("--json, --hung-after and --try are for a Redis URL.")
         result = session.run(file)
         echo(result.explain())
         session.judge(file, result, aloud=True)
@@ -162,25 +200,53 @@ def diff(
 @app.command()
 def capture(
     url: Annotated[str, typer.Argument(help="Such as redis://USER:PASSWORD@HOST:PORT/DB.")],
-    queue: Annotated[str, typer.Option(help="The queue of the job.")],
-    job: Annotated[str, typer.Option(metavar="ID", help="Any job of the flow.")],
-    prefix: Annotated[str, typer.Option(help="The prefix of the queue's keys.")] = "bull",
+    queue: Annotated[str | None, typer.Option(help="For one flow: the queue of the job.")] = None,
+    job: Annotated[
+        str | None, typer.Option(metavar="ID", help="For one flow: any of its jobs.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="For a model: how far back to go, as in 1d.")
+    ] = None,
+    watch: Annotated[
+        str | None, typer.Option(metavar="TIME", help="For a model: also watch for this long.")
+    ] = None,
+    prefix: Annotated[
+        str | None,
+        typer.Option(
+            help="The prefix of the keys. By default bull for a flow, and all for a model."
+        ),
+    ] = None,
     data: Annotated[bool, typer.Option("--data", help="Include data and return values.")] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write a file, in place of printing.")
     ] = None,
     overwrite: Overwrite = False,
+    progress: Progress = True,
 ) -> None:
-    """Read a flow from a live Redis, and print a scenario that replays it. It only reads."""
+    """Print a scenario that replays one flow of a live Redis, or models its whole workload.
+
+    It only reads.
+    """
     from flowsim.results.export import check_free
 
     session = Session(None, "memory", None, None, False)
     with session.reporting():
         if output:
             check_free(output, overwrite)
-        captured = flowsim.capture(url, queue, job, prefix=prefix, data=data)
+        captured = flowsim.capture(
+            url,
+            queue,
+            job,
+            prefix=prefix,
+            data=data,
+            since=_time(since),
+            watch=_time(watch),
+            progress=progress,
+        )
         if output:
             captured.save(output, overwrite=overwrite)
+            if captured.check is not None:
+                echo(captured["description"])
         else:
             typer.echo(str(captured).encode(), nl=False)
         if captured.differing:
@@ -219,6 +285,11 @@ def _write_report(result: "flowsim.Result", title: str, path: Path, overwrite: b
         style.save_figure(result.plot(figure=overview.blank_figure()), path, overwrite)
     else:
         result.report(title).save(path, overwrite=overwrite)
+
+
+def _time(text: str | None) -> str | int | None:
+    """A bare number is milliseconds, as it is in a file."""
+    return int(text) if text and text.isdecimal() else text
 
 
 def _stem(file: str) -> str:

@@ -1,0 +1,1 @@
+"""Fits a scenario to the traffic that a live server has seen."""

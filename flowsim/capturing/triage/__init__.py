@@ -1,0 +1,1 @@
+"""Finds what is stuck on a live server, and why."""
