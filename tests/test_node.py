@@ -272,6 +272,9 @@ def test_a_process_that_fails_is_reported_with_its_output(project):
     ((time, target, call, status, error),) = result.record.calls
     assert (time, target, call, status) == (500, "app", "exit", 1)
     assert "Error: boom" in error
+    assert result.stop_reason == "app exited with status 1 at 500ms."
+    with pytest.raises(AssertionError, match="no application should fail"):
+        result.expect()
 
 
 @pytest.mark.parametrize("threads", ["false", "true"], ids=["process", "thread"])
@@ -295,6 +298,24 @@ def test_a_sandboxed_processor_shares_the_clock(project, threads):
     assert [value // 1000 for value in result.jobs.return_value] == [3600, 7200]
     assert project.said() == [["a"], ["b"]]
     assert [row.result for row in result.record.calls] == [0]
+
+
+def test_a_process_can_exit_as_it_starts_a_sandbox(project):
+    code = """
+        const thread = new (require('node:worker_threads').Worker)(__dirname + '/main-worker.js');
+        require('node:child_process').fork('main-worker.js');
+        process.exit(3);
+    """
+    project.write("main-worker.js", "say('started');", bullmq=False)
+    assert [row.result for row in project.run(code, bullmq=False).record.calls] == [3]
+    assert project.said() == []
+
+
+def test_a_python_processor_runs_beside_node(project):
+    code = "new Queue('q', { connection }).add('a', { n: 20 });"
+    scenario = {"workers": [{"queueName": "q"}]}
+    result = project.run(code, scenario, processors={"q": lambda job: job.data["n"] + 1})
+    assert list(result.jobs.return_value) == [21]
 
 
 def test_typescript_through_a_launcher(project):

@@ -32,12 +32,14 @@ class Unmet(NamedTuple):
 
 
 def unmet_expectations(expect: Json, history: History, as_test: bool = False) -> list[Unmet]:
-    """A test also fails if its run would never end or, with nothing expected, ends stuck."""
+    """A test also fails if its run would never end or, with nothing expected, goes wrong."""
     record, unmet = history.record, list(_Judge(expect, history).unmet())
     if as_test and record.endless:
         unmet.insert(0, Unmet(("outcome",), f"the run should end. {record.stop_reason}"))
     if as_test and not expect and record.outcome == "stuck":
         unmet.append(Unmet(("outcome",), "no flow should end stuck, but the outcome is stuck"))
+    for failure in record.failed_exits if as_test and not expect else ():
+        unmet.append(Unmet(("calls",), f"no application should fail, but {failure}"))
     return unmet
 
 

@@ -2,19 +2,21 @@
 
 import signal
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 from flowsim.errors import InputError
 from flowsim.hosts.host import Host
 from flowsim.hosts.node.commands import NodeCommand
-from flowsim.hosts.node.process import NodeProcess
+from flowsim.hosts.node.process import NodeProcess, has_exited
 from flowsim.hosts.node.program import Channel, Program
 from flowsim.hosts.node.sockets import Sockets
 from flowsim.hosts.node.timers import Timers
-from flowsim.hosts.node.workers import NodeWorker, Workers
+from flowsim.hosts.node.workers import NodeWorker, Workers, without_own_frames
 from flowsim.hosts.world import World
 from flowsim.record import EXIT, WorkerRow
+from flowsim.times import readable
 
 # What a turn counts as with the guard, for which one call of a Python function is 1.
 _EFFORT_OF_A_TURN = 10
@@ -22,6 +24,7 @@ _EFFORT_OF_A_TURN = 10
 # While it waits for a timer of its own, they are given up to a hundred times as many.
 _REPEATS_PER_REVIEW = 200
 _MOST_REVIEWS = 100
+_LAST_LINES = 15  # of the output of a command that fails
 _NO_SUCH_COMMAND = (126, 127)  # the shell's exit statuses
 
 
@@ -47,6 +50,7 @@ class NodeHost(Host):
         self._parts: dict[NodeProcess, _Parts] = {}
         self._process_numbers = count(1)
         self._was_killed = False
+        self._failure: str | None = None
         self._reviews = 0
         self._oldest_timer: object = None
         world.has_application = True
@@ -108,7 +112,7 @@ class NodeHost(Host):
                 f"The timers of {self.name} kept firing with nothing left to happen, so the run"
                 " was ended. If they would have gone on to act, raise `patience`."
             )
-        return None
+        return self._failure
 
     def _row(self, worker: NodeWorker) -> WorkerRow:
         row = self.row(worker.queue.base[:-1], int(worker.opts["concurrency"]), worker.opts)
@@ -132,6 +136,7 @@ class NodeHost(Host):
         timers = Timers(process, workers.queue_of, sockets.wire_of)
         self._parts[process] = _Parts(sockets, timers, workers)
         process.handlers["child"] = lambda: next(self._process_numbers)
+        process.before_exit = partial(self._before_exit, process)
         if parent is None:
             self.main, number = process, next(self._process_numbers)
         else:
@@ -162,6 +167,16 @@ class NodeHost(Host):
         self.world.resume_housekeeping()
         self._run_next_process()
 
+    def _before_exit(self, process: NodeProcess) -> None:
+        """Children that it has only just started die with it, and never join."""
+        assert self.program is not None
+        for action in process.actions:
+            if action[:1] == ["spawned"]:
+                if channel := self.program.accept(partial(has_exited, action[2]), action[1]):
+                    channel.close()
+                action.clear()
+        self.program.check_for_strays()
+
     def _run_next_process(self) -> None:
         """A command such as `node migrate.js && node main.js` runs one after another."""
         program = self.program
@@ -173,14 +188,18 @@ class NodeHost(Host):
         status = program.status or 0
         self._was_killed = status != 0 and not self.closing
         self._stop()
-        output = program.output_tail.strip()
+        output = "\n".join(
+            without_own_frames(program.output_tail).splitlines()[-_LAST_LINES:]
+        ).strip()
         if not self._parts and (status in _NO_SUCH_COMMAND or status == 0):
             problem = output if status else "it ended without running a Node application"
             self.refuse(InputError(f"cannot run {self._command.line!r}: {problem}"))
         is_as_asked = status == 0 or (not self._was_killed and _signal(status) == "SIGTERM")
         ending = f"was ended by {_signal(status)}" if status < 0 else f"exited with status {status}"
-        error = f"{self.name} {ending}" + (f". Its output ends:\n{output}" if output else "")
-        self.world.notes.call(self.name, EXIT, status, None if is_as_asked else error)
+        if not is_as_asked:
+            self._failure = f"{self.name} {ending} at {readable(self.clock.now)}."
+        error = self._failure and self._failure + f" Its output ends:\n{output}" * bool(output)
+        self.world.notes.call(self.name, EXIT, status, error)
 
     def _is_interrupted(self) -> bool:
         return self.clock.is_stopping and self.world.guard.verdict is None
@@ -201,8 +220,8 @@ class NodeHost(Host):
         self._reviews, self._oldest_timer = self._reviews + 1, oldest
         if not is_waiting or self._reviews >= _MOST_REVIEWS:
             self.world.guard.stop(
-                f"{self.name} has repeatable jobs or schedulers, so it never ends. Say when to stop"
-                " with `until` in a scenario, or with --until"
+                f"{self.name} has repeatable jobs or schedulers, so say when to stop, with `until`"
+                " in a scenario or with --until"
             )
 
 

@@ -59,6 +59,7 @@ class NodeProcess:
         }
         # Each is called when the process ends, with whether what it has written is lost.
         self.on_end: list[Callable[[bool], None]] = []
+        self.before_exit: Callable[[], None] = lambda: None
         self.actions: deque[list[Any]] = deque()  # reported, and not yet carried out
         self._channel = channel
         self._clock = host.world.clock
@@ -134,6 +135,7 @@ class NodeProcess:
         """Wait until it has really gone, so that all its output is in."""
         for child in list(self.children.values()):
             child.kill()  # a process waits for its threads
+        self.before_exit()
         self._channel.send(None)
         self._channel.receive()
 
@@ -188,7 +190,7 @@ class NodeProcess:
         self.wake()
 
     def _adopt_child(self, number: int, pid: int | None) -> None:
-        self.host.adopt(self, number, partial(_has_exited, pid))
+        self.host.adopt(self, number, partial(has_exited, pid))
         if number not in self.children and not self.has_ended:
             self.hear_of_exit(number)
 
@@ -213,7 +215,7 @@ class NodeProcess:
             self._tell_child(child, "signal", signal)
 
 
-def _has_exited(pid: int | None) -> bool:
+def has_exited(pid: int | None) -> bool:
     """A thread has no pid, and always gets as far as its hello."""
     with suppress(psutil.NoSuchProcess):
         return pid is not None and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -131,14 +131,17 @@ class Program:
         while child not in self._early:
             if not self._wait(self._listener.fileno(), has_ended):
                 return None
-            with unpatched():
-                channel = Channel(self._listener.accept()[0], self._wait_for_message)
-            if (message := channel.receive()) is None:
-                channel.close()
-            else:
-                self._early[message[1]["child"]] = channel
-                check_version(message[1]["node"])
+            self._accept_one()
         return self._early.pop(child)
+
+    def _accept_one(self) -> None:
+        with unpatched():
+            channel = Channel(self._listener.accept()[0], self._wait_for_message)
+        if (message := channel.receive()) is None:
+            channel.close()
+        else:
+            self._early[message[1]["child"]] = channel
+            check_version(message[1]["node"])
 
     def check_for_strays(self) -> None:
         """Refuse what some process of the command tried to do outside the run."""
@@ -148,7 +151,9 @@ class Program:
                 f" reaching Redis at {refused.read_text()}. Start it with fork(), or give it a"
                 " --node of its own."
             )
-        if None in self._early or select.select([self._listener], [], [], 0)[0]:
+        while select.select([self._listener], [], [], 0)[0]:
+            self._accept_one()
+        if None in self._early:
             raise InputError(
                 f"the command of {self.name} runs several Node applications at once, so their"
                 " order is not fixed. Give each a --node of its own."

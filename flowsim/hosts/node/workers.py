@@ -1,14 +1,17 @@
 """What a Node process reports of its BullMQ workers and their processors. See `js/bullmq.cjs`."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from flowsim.client.codec import Json
 from flowsim.errors import RateLimitError
+from flowsim.hosts.node.commands import JAVASCRIPT
 from flowsim.hosts.node.process import NodeProcess
 from flowsim.recording.traces import JobTrace, QueueTrace
 from flowsim.timing.triggers import FINISHING
 
+_LIBRARY_FRAME = re.compile(r"node:|/node_modules/|\(<anonymous>\)")
 _STEERING_ERRORS = ("DelayedError", "WaitingChildrenError", "WaitingError", "RateLimitError")
 
 
@@ -120,21 +123,21 @@ class Workers:
             else error["name"]
         )
         if name not in _STEERING_ERRORS:
-            notes.error(job, self._name, start, error["message"], error["stack"] or None)
+            notes.error(
+                job, self._name, start, error["message"], without_own_frames(error["stack"]) or None
+            )
         if name in (*_STEERING_ERRORS, "UnrecoverableError"):
             notes.signal(job, self._name, name)
 
     def _assertion_failed(self, error: NodeError, where: str = "") -> None:
         if self._stops_on_assertions:
             failure = AssertionError(error["message"])
-            for line in error["stack"].splitlines():
-                if line.startswith("    at ") and not _is_library(line):
+            for line in without_own_frames(error["stack"]).splitlines():
+                if line.startswith("    at ") and not _LIBRARY_FRAME.search(line):
                     failure.add_note(line)
             failure.add_note(f"It stopped the run at {self._world.clock.now} ms{where}.")
             self._world.stop_run(failure)
 
 
-def _is_library(frame: str) -> bool:
-    return any(
-        part in frame for part in ("node:", "/node_modules/", "/hosts/node/js/", "<anonymous>)")
-    )
+def without_own_frames(stack: str) -> str:
+    return "\n".join(line for line in stack.split("\n") if str(JAVASCRIPT) not in line)
