@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import NoReturn
 
 from flowsim.errors import InputError
 from flowsim.store.base import Script
 from flowsim.store.commands import COMMANDS
+
+_CLIENT = "dist/cjs/classes/worker.js"
+_OLDEST_PLAYED = 4, 0
+_FOLLOWED = (6, 0), (6, 9)  # by flowsim's own client
 
 RELEASE_PARENT = "releaseParentIfNoPendingDependencies"  # only in newer Node packages
 
@@ -88,10 +93,23 @@ class Scripts:
     by_name: dict[str, tuple[Script, str]]  # with its keys
     # The Python package's scripts trail Node's, and the client makes up the difference.
     stand_in_for_node: bool
+    # The package's folder, if flowsim's own client does not follow its version.
+    played_by: Path | None = None
 
     @property
     def can_reschedule(self) -> bool:
         return "reschedule" in self.by_name["addStandardJob"][0].source
+
+
+class _NoScripts(dict[str, tuple[Script, str]]):
+    def __init__(self, origin: str) -> None:
+        self._origin = origin
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise InputError(
+            f"flowsim's Python classes follow BullMQ 6, and cannot drive {self._origin}. Put the"
+            " flows, workers and calls in a scenario, which that version's own client then plays."
+        )
 
 
 def _collect(
@@ -139,7 +157,7 @@ def installed_scripts() -> Scripts:
 def node_scripts(path: Path) -> Scripts:
     """The scripts of an npm package, given its folder or that of a project that has it."""
     for folder in (path / "node_modules" / "bullmq", path / "bullmq", path):
-        if (folder / "dist" / "esm" / "scripts").is_dir():
+        if (folder / _CLIENT).is_file() or (folder / "dist/esm/scripts").is_dir():
             try:
                 version = str(json.loads((folder / "package.json").read_bytes())["version"])
                 return _node_scripts(folder.resolve(), version)
@@ -153,9 +171,14 @@ def node_scripts(path: Path) -> Scripts:
 @cache
 def _node_scripts(folder: Path, version: str) -> Scripts:
     origin = f"bullmq {version} (npm)"
-    remedy = "Use a version from 6.0 to 6.9, or flowsim's own scripts."
-    if not version.startswith("6."):
-        raise InputError(f"flowsim cannot drive {origin}. {remedy}")
+    major, minor = map(int, version.split(".")[:2])
+    if (major, minor) < _OLDEST_PLAYED:
+        raise InputError(f"flowsim cannot drive {origin}. Use version 4 or later.")
+    if not _FOLLOWED[0] <= (major, minor) <= _FOLLOWED[1]:
+        if not (folder / _CLIENT).is_file():
+            raise InputError(f"{origin} in {folder} has no {_CLIENT}. Install it again.")
+        return Scripts(origin, _NoScripts(origin), False, played_by=folder)
+    remedy = "Install it again, or use flowsim's own scripts."
 
     def lua(module: str) -> str:
         return module.split("`", 1)[1].rsplit("`", 1)[0]

@@ -7,23 +7,19 @@ from functools import partial, wraps
 from math import inf
 from typing import Any
 
-from flowsim.client.adding import add_flows
 from flowsim.client.backoff import is_async
 from flowsim.client.codec import Json
-from flowsim.client.connection import DEFAULT_PREFIX
-from flowsim.client.job import Job
-from flowsim.errors import BullMQError, UnrecoverableError, WaitingChildrenError
+from flowsim.errors import UnrecoverableError
 from flowsim.globs import glob, is_glob
 from flowsim.hosts.model.attempt import Attempt, Processor, Work, processor_work
 from flowsim.hosts.world import Injection, World
 from flowsim.recording.traces import JobTrace
-from flowsim.scenario.calls import record_call
+from flowsim.scenario.clients import Client
 from flowsim.scenario.copies import expand
 from flowsim.times import readable
 from flowsim.timing.chance import draw_for_start, quantile
 
 DEFAULT_FAILURE = "simulated failure"
-_ROUND_TRIP = object()
 _FAILURE_KEYS = {"fail", "failAttempts", "failRate", "unrecoverable"}
 
 
@@ -89,7 +85,7 @@ class Behaviors:
                 self._exact.setdefault(patterns, position)
         self._shapes = sorted({tuple(part is not None for part in key) for key in self._exact})
 
-    def work(self, world: World, function: Processor | None) -> Work:
+    def work(self, world: World, client: Client, function: Processor | None) -> Work:
         """What a worker does with a job. A processor takes the place of `returns`."""
         is_timed = self._has_timeouts and function is not None and is_async(function)
         if is_timed:
@@ -105,7 +101,7 @@ class Behaviors:
             if behavior is None:
                 otherwise(attempt)
             else:
-                _follow(self._play(world, attempt, behavior, processor, is_timed), attempt)
+                _follow(self._play(client, attempt, behavior, processor, is_timed), attempt)
 
         return start
 
@@ -152,13 +148,17 @@ class Behaviors:
         return self._behaviors[first] if first < len(self._behaviors) else None
 
     def _play(
-        self, world: World, attempt: Attempt, behavior: Json, processor: Work | None, is_timed: bool
+        self,
+        client: Client,
+        attempt: Attempt,
+        behavior: Json,
+        processor: Work | None,
+        is_timed: bool,
     ) -> Iterator[Any]:
-        """Yields each wait: a duration, or _ROUND_TRIP."""
+        """Yields each wait: a duration, or one of the client's calls for a processor."""
         job, trace = attempt.job, attempt.lease.job
         for name in behavior.get("calls", ()):
-            yield _ROUND_TRIP
-            record_call(world, job.id, name, getattr(job, name))
+            yield partial(client.call_own_job, name)
         duration, timeout = _duration(behavior, attempt.draw), behavior.get("timeout")
         if timeout is not None and duration > timeout:
             yield timeout
@@ -168,16 +168,10 @@ class Behaviors:
             yield duration
         if "addChildren" in behavior:
             if (trace.index, trace.lives) not in self._have_added:
-                yield _ROUND_TRIP
+                children = _adopted(attempt, behavior["addChildren"])
+                yield partial(client.add_children, children)
                 self._have_added.add((trace.index, trace.lives))
-                self._add_children(world, job, expand(behavior["addChildren"], attempt.draw))
-            yield _ROUND_TRIP
-            try:
-                if job.moveToWaitingChildren(attempt.lease.token):
-                    raise WaitingChildrenError
-            except (BullMQError, WaitingChildrenError) as error:
-                attempt.fail(error)
-                return
+            yield client.wait_for_children
         if _fails(behavior, lambda: job.attemptsMade, attempt.draw):
             kind = UnrecoverableError if behavior.get("unrecoverable") else Error
             attempt.fail(kind(behavior.get("fail", DEFAULT_FAILURE)))
@@ -188,12 +182,11 @@ class Behaviors:
         else:
             attempt.complete(behavior.get("returns"))
 
-    def _add_children(self, world: World, job: Job, children: list[Json]) -> None:
-        parent = {"id": job.id, "queue": job.queueQualifiedName}
-        adopted = [
-            {**node, "opts": {**node.get("opts", {}), "parent": parent}} for node in children
-        ]
-        add_flows(world.connection, DEFAULT_PREFIX, adopted, {})
+
+def _adopted(attempt: Attempt, templates: list[Json]) -> list[Json]:
+    parent = {"id": attempt.job.id, "queue": attempt.job.queueQualifiedName}
+    children = expand(templates, attempt.draw)
+    return [{**node, "opts": {**node.get("opts", {}), "parent": parent}} for node in children]
 
 
 def _duration(behavior: Json, draw: Callable[[str], float]) -> int:
@@ -207,10 +200,10 @@ def _timed_out(timeout: int) -> Error:
 
 def _follow(waits: Iterator[Any], attempt: Attempt) -> None:
     wait = next(waits, None)
-    if wait is _ROUND_TRIP:
-        attempt.after_round_trip(partial(_follow, waits))
-    elif wait is not None:
+    if isinstance(wait, int):
         attempt.after(wait, partial(_follow, waits))
+    elif wait is not None:
+        wait(attempt, partial(_follow, waits))
 
 
 def may_fail(behavior: Json) -> bool:

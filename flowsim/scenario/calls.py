@@ -4,11 +4,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flowsim.client.codec import Json, with_valid_text
+from flowsim.client.codec import Json
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
-from flowsim.errors import BullMQError
-from flowsim.hosts.world import World
 from flowsim.scenario.pools import Pool
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
@@ -66,18 +64,3 @@ def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:
         names = list(inspect.signature(known[name]).parameters)[1:]
         by_position = invalid.moved(lambda p: p and (names.index(str(p[0])), *p[1:]))
         raise by_position.under("args") from None
-
-
-def record_call(world: World, target: str, name: str, call: Callable[[], Any]) -> None:
-    try:
-        result = with_valid_text(_as_json(call()))
-    except BullMQError as error:
-        world.notes.call(target, name, None, str(error))
-    else:
-        world.notes.call(target, name, result, None)
-
-
-def _as_json(result: Any) -> Any:
-    if isinstance(result, list):
-        return [_as_json(item) for item in result]
-    return result.toJSON() if isinstance(result, Job) else result

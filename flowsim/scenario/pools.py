@@ -6,8 +6,8 @@ from functools import partial
 
 from flowsim.client.codec import Json
 from flowsim.hosts.model.attempt import Work
-from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.world import World
+from flowsim.scenario.clients import Client
 from flowsim.scenario.model import Deploy, WorkerCount
 from flowsim.simulation.handles import Worker
 from flowsim.timing.clock import Clock, Tick
@@ -50,9 +50,10 @@ def once(
 
 
 class Pool:
-    def __init__(self, world: World, entry: Json, work: Work) -> None:
+    def __init__(self, world: World, client: Client, entry: Json, work: Work) -> None:
         self.name = pool_name(entry)
         self._world = world
+        self._client = client
         self._entry = entry
         self._work = work
         self._members = dict.fromkeys(map(self._make, worker_names(entry)))
@@ -132,4 +133,4 @@ class Pool:
 
     def _make(self, name: str | None) -> str:
         queue, opts = self._entry["queueName"], self._entry.get("opts", {})
-        return new_worker(self._world, name, queue, opts, self._work).name
+        return self._client.new_worker(name, queue, opts, self._work).name

@@ -2,35 +2,42 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
 
-from flowsim.client.adding import add_flows
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
-from flowsim.client.javascript import well_formed
 from flowsim.client.job import Job
-from flowsim.client.queue import Queue
-from flowsim.errors import BullMQError, InputError
+from flowsim.errors import InputError
 from flowsim.hosts.model.attempt import Processor
 from flowsim.hosts.world import World
 from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.autoscaling import Autoscaler
 from flowsim.scenario.behaviors import Behaviors
-from flowsim.scenario.calls import record_call, target_kind
+from flowsim.scenario.calls import target_kind
+from flowsim.scenario.clients import Client, SimulatedClient
 from flowsim.scenario.pools import Pool, pool_name
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
 
 
-def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Processor]) -> None:
-    """Timers for one instant fire in order: flows, workers, actions, then workers' own."""
+def stage(
+    simulation: Simulation,
+    scenario: Json,
+    processors: Mapping[str, Processor],
+    played_by: Path | None = None,
+) -> None:
+    """Timers for one instant fire in order: flows, workers, actions, then workers' own.
+
+    `played_by` is a Node package whose real client is used even if flowsim's own follows it.
+    """
     world = simulation.world
     world.has_user_code |= bool(processors)
+    client = _client(world, scenario, processors, played_by or world.connection.scripts.played_by)
     for time, flow in timed_flows(scenario, world.seed):
-        world.clock.at(time, partial(_add_flow, world, flow))
-    pools = _stage_workers(world, scenario, processors)
+        world.clock.at(time, partial(client.add_flow, flow))
+    pools = _stage_workers(world, client, scenario, processors)
     for action in scenario["actions"]:
-        act = partial(_act, simulation, pools, action)
+        act = partial(_act, simulation, client, pools, action)
         if "when" in action:
             world.triggers.add(lambda _job, act=act: act(), **action["when"])  # type: ignore[misc]
         else:
@@ -39,29 +46,24 @@ def stage(simulation: Simulation, scenario: Json, processors: Mapping[str, Proce
         world.clock.shuffle(scenario["shuffle"])
 
 
-def _add_flow(world: World, flow: Json) -> None:
-    connection = world.connection
+def _client(
+    world: World, scenario: Json, processors: Mapping[str, Processor], package: Path | None
+) -> Client:
+    if package is None:
+        return SimulatedClient(world)
+    from flowsim.hosts.player.client import PlayedClient
 
-    def add() -> None:
-        (root,) = add_flows(connection, DEFAULT_PREFIX, [flow], flow.get("queuesOptions", {}))
-        try:
-            root.raise_if_refused()
-        except BullMQError as error:
-            _note_error(world, root.id, "add", str(error))
-
-    target = flow.get("opts", {}).get("jobId") or flow["name"]
-    world.when_reachable(
-        lambda sent_at: connection.as_sent_at(sent_at, add),
-        partial(_note_error, world, target, "add"),
-    )
-
-
-def _note_error(world: World, target: str, call: str, message: str) -> None:
-    world.notes.call(well_formed(target), call, error=message)
+    if processors:
+        raise InputError(
+            f"{world.scripts_origin} runs in Node, and cannot call Python processors. Describe"
+            " them as `behaviors`, or run your Node application with `node`."
+        )
+    adds_children = any("addChildren" in behavior for behavior in scenario["behaviors"])
+    return PlayedClient(world, package, adds_children)
 
 
 def _stage_workers(
-    world: World, scenario: Json, processors: Mapping[str, Processor]
+    world: World, client: Client, scenario: Json, processors: Mapping[str, Processor]
 ) -> dict[str, Pool]:
     behaviors = Behaviors(scenario["behaviors"])
     if scenario["behaviors"]:
@@ -69,9 +71,8 @@ def _stage_workers(
     pools: dict[int, Pool] = {}
     # Named workers are made first, so that no default name takes theirs.
     for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: not pool_name(w[1])):
-        pools[index] = Pool(
-            world, workers, behaviors.work(world, processors.get(workers["queueName"]))
-        )
+        work = behaviors.work(world, client, processors.get(workers["queueName"]))
+        pools[index] = Pool(world, client, workers, work)
     for index, workers in enumerate(scenario["workers"]):
         if workers.get("opts", {}).get("autorun", True):
             world.clock.at(workers.get("at", 0), pools[index].start)
@@ -80,8 +81,8 @@ def _stage_workers(
     return {pool.name: pool for pool in pools.values() if pool.name}
 
 
-def _act(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> None:
-    world, name, args = simulation.world, action["call"], action.get("args", ())
+def _act(simulation: Simulation, client: Client, pools: Mapping[str, Pool], action: Json) -> None:
+    name, args = action["call"], action.get("args", [])
     kind = target_kind(action)
     if kind is Simulation:
         getattr(simulation, name)(*args)
@@ -90,18 +91,10 @@ def _act(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> Non
     elif kind is Worker:
         for worker in _workers(simulation, pools, action):
             getattr(worker, name)(*args)
+    elif kind is Job:
+        client.call_job(action["job"], action.get("queue"), name, args)
     else:
-
-        def call() -> Any:
-            return getattr(_target(world, action), name)(*args)
-
-        def send(sent_at: int) -> None:
-            # A job is read first, so the call on it is made only once Redis has answered.
-            made_at = world.clock.now if kind is Job else sent_at
-            world.connection.as_sent_at(made_at, partial(record_call, world, target, name, call))
-
-        target = action.get("job") or action["queue"]
-        world.when_reachable(send, partial(_note_error, world, target, name))
+        client.call_queue(action.get("prefix", DEFAULT_PREFIX), action["queue"], name, args)
 
 
 def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> list[Worker]:
@@ -117,16 +110,3 @@ def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) ->
         target = action.get("workerOf") or action["worker"]
         simulation.world.notes.call(target, action["call"], error=str(error))
         return []
-
-
-def _target(world: World, action: Json) -> object:
-    if "job" not in action:
-        link = world.connection.link(action["queue"], action.get("prefix", DEFAULT_PREFIX))
-        return Queue(link, Job)
-    try:
-        job = world.read_job(world.find_job(action["job"], action.get("queue")))
-    except InputError as error:  # not added yet, which is a result and not a bad scenario
-        raise BullMQError(str(error)) from None
-    if job is None:
-        raise BullMQError(f"Job {action['job']} has been removed")
-    return job

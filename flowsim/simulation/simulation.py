@@ -65,8 +65,8 @@ def _redis_clients(world: World) -> AbstractContextManager[None]:
 class Simulation:
     """A simulated Redis with BullMQ's scripts, a virtual clock, and the workers that you add.
 
-    Time passes only in the `run` methods. `bullmq` is the path of a Node package to take the
-    scripts from, and `latency` is the time of a round trip to Redis. `patience` scales how long
+    Time passes only in the `run` methods. `bullmq` is the path of a Node package to use,
+    and `latency` is the time of a round trip to Redis. `patience` scales how long
     a run may go on without getting anywhere before it is stopped as endless. `app` is the
     `main` of an application, as for `run_app`. `node` is a Node application's script or its
     `[NAME=]COMMAND`, or a list of those. `allow` lists the real servers, as HOST:PORT, that your
@@ -95,6 +95,8 @@ class Simulation:
                 " Leave out `engine` and `bullmq`."
             )
         scripts = installed_scripts() if bullmq is None else node_scripts(Path(bullmq))
+        if scripts.played_by and engine != "memory":
+            raise InputError(f"{scripts.origin} runs on the memory engine. Leave out `engine`.")
         store = open_engine("memory" if has_application else engine)
         connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed)
         round_trip = None if latency is None else milliseconds(latency)
