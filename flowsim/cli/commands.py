@@ -13,20 +13,14 @@ from flowsim.cli.session import (
     SAVED,
     UNMET,
     Allow,
-    App,
-    Bullmq,
-    Engine,
     File,
-    Node,
     Overwrite,
-    Processors,
     Progress,
     Runnable,
-    Seed,
     Session,
-    Until,
     complain,
     echo,
+    with_session,
 )
 from flowsim.errors import InputError
 from flowsim.markup import printable
@@ -34,7 +28,9 @@ from flowsim.passwords import file_path
 
 
 @app.command()
+@with_session
 def run(
+    session: Session,
     files: Annotated[
         list[str] | None, typer.Argument(metavar="FILE...", help="Scenarios or applications.")
     ] = None,
@@ -46,15 +42,6 @@ def run(
         Path | None, typer.Option(metavar="FOLDER", help=f"Save each result there, as NAME{SAVED}.")
     ] = None,
     overwrite: Overwrite = False,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    application: App = None,
-    node: Node = None,
-    allow: Allow = None,
-    until: Until = None,
-    progress: Progress = True,
 ) -> None:
     """Run scenarios or applications, and check their `expect`.
 
@@ -63,7 +50,6 @@ def run(
     """
     from flowsim.results.export import json_line
 
-    session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
     files = files or [session.file_or_command(None)]
     with session.reporting():
         _check_outputs(files, csv, save, overwrite)
@@ -85,7 +71,9 @@ def run(
 
 
 @app.command()
+@with_session
 def explain(
+    session: Session,
     file: Annotated[
         str | None,
         typer.Argument(
@@ -104,28 +92,18 @@ def explain(
             "--try", metavar="N", help="For a URL: try finding N's remedy on a simulated copy."
         ),
     ] = None,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    application: App = None,
-    node: Node = None,
-    allow: Allow = None,
-    until: Until = None,
-    progress: Progress = True,
 ) -> None:
     """Say why a scenario ends as it does, or what is stuck on a live Redis, and what to change.
 
     For a scenario it exits as `run` does. A Redis is only read, and the status is 1 if something
     is stuck there and 2 if it cannot be read.
     """
-    session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
     file = session.file_or_command(file)
     if "://" in file:
         with session.reporting():
-            for_a_run = seed, bullmq, processors, application, node, allow, until
-            if engine != "memory" or any(option is not None for option in for_a_run):
+            if session.run_options_given():
                 raise InputError("a URL takes only --json, --hung-after, --try and --no-progress.")
+            progress = session.options["progress"]
             triage = flowsim.explain(file, hung_after=_time(hung_after), progress=progress)
             session.status = UNMET if triage.stuck else 0
             for number in trials or ():
@@ -146,7 +124,9 @@ def explain(
 
 
 @app.command()
+@with_session
 def report(
+    session: Session,
     file: Runnable = None,
     output: Annotated[
         Path,
@@ -155,18 +135,8 @@ def report(
         ),
     ] = Path("report.html"),
     overwrite: Overwrite = False,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    application: App = None,
-    node: Node = None,
-    allow: Allow = None,
-    until: Until = None,
-    progress: Progress = True,
 ) -> None:
     """Write a run as an HTML page, a figure or a trace for Perfetto. Exits as `run` does."""
-    session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
     file = session.file_or_command(file)
     with session.reporting(file):
         result = session.run(file)
@@ -177,17 +147,13 @@ def report(
 
 
 @app.command()
+@with_session
 def diff(
+    session: Session,
     left: File,
     right: File,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    progress: Progress = True,
 ) -> None:
     """Show where the runs of two scenarios first differ. Exits 1 if they do."""
-    session = Session(seed, engine, bullmq, processors, progress)
     results = []
     for file in (left, right):
         with session.reporting(file):
@@ -229,7 +195,7 @@ def capture(
     """
     from flowsim.results.export import check_free
 
-    session = Session(None, "memory", None, None, False)
+    session = Session()
     with session.reporting():
         if output:
             check_free(output, overwrite)
@@ -262,7 +228,7 @@ def node_setup(
     """Print the path of a set-up file that runs a vitest or jest suite with no Redis."""
     from flowsim.node_tests.setup_file import write_setup_file
 
-    session = Session(None, "memory", None, None, False)
+    session = Session()
     with session.reporting():
         typer.echo(write_setup_file(seed, allow or []))
     session.exit()

@@ -1,11 +1,12 @@
 """What every command shares: its options, its output and its exit status."""
 
+import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -72,17 +73,19 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that
 
 
 class Session:
+    """Its parameters are the options of every command that runs something. See `with_session`."""
+
     def __init__(
         self,
-        seed: int | None,
-        engine: str,
-        bullmq: Path | None,
-        processors: list[str] | None,
-        progress: bool,
-        app: str | None = None,
-        node: list[str] | None = None,
-        allow: list[str] | None = None,
-        until: str | None = None,
+        seed: Seed = None,
+        engine: Engine = "memory",
+        bullmq: Bullmq = None,
+        processors: Processors = None,
+        app: App = None,
+        node: Node = None,
+        allow: Allow = None,
+        until: Until = None,
+        progress: Progress = True,
     ) -> None:
         self.status = 0
         self.options: Options = {"seed": seed, "engine": engine, "bullmq": bullmq}
@@ -105,7 +108,7 @@ class Session:
 
     def run(self, file: str, *, is_for_a_program: bool = False) -> "Result":
         if file.endswith(SAVED):
-            if given := self._run_options_given():
+            if given := self.run_options_given():
                 raise InputError(
                     f"a saved result is not run again. Leave out {' and '.join(given)}."
                 )
@@ -116,7 +119,7 @@ class Session:
         with redirect_stdout(sys.stdout if passes_through else sys.stderr):
             return flowsim.run(source, **options)
 
-    def _run_options_given(self) -> list[str]:
+    def run_options_given(self) -> list[str]:
         options = self.options
         given = {
             "--seed": options["seed"] is not None,
@@ -184,6 +187,21 @@ class Session:
 
     def exit(self) -> NoReturn:
         raise typer.Exit(self.status)
+
+
+def with_session(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command Session's options, and pass it the Session that they make."""
+    shared = inspect.signature(Session).parameters
+    _session, *own = inspect.signature(command).parameters.values()
+
+    def call(**given: Any) -> None:
+        command(Session(**{name: given.pop(name) for name in shared}), **given)
+
+    call.__name__, call.__doc__ = command.__name__, command.__doc__
+    parameters = [*own, *shared.values()]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    vars(call)["__signature__"] = inspect.Signature(parameters)
+    return call
 
 
 def echo(text: object) -> None:

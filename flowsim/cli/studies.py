@@ -16,21 +16,16 @@ from flowsim.cli.session import (
     BAD_INPUT,
     INTERRUPTED,
     UNMET,
-    Allow,
-    App,
     Bullmq,
     Engine,
     File,
-    Node,
     Overwrite,
-    Processors,
     Progress,
     Runnable,
-    Seed,
     Session,
-    Until,
     complain,
     echo,
+    with_session,
 )
 from flowsim.errors import InputError
 from flowsim.markup import printable
@@ -51,7 +46,9 @@ Warmup = Annotated[str, typer.Option(metavar="TIME", help="Leave out this much o
 
 
 @app.command()
+@with_session
 def compare(
+    session: Session,
     file: Model,
     children: Annotated[
         list[str] | None,
@@ -62,14 +59,8 @@ def compare(
     fail: Annotated[bool, typer.Option("--fail", help="Make those children fail.")] = False,
     figure: Figure = None,
     overwrite: Overwrite = False,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    progress: Progress = True,
 ) -> None:
     """Run a scenario under each failure policy, with the same random draws."""
-    session = Session(seed, engine, bullmq, processors, progress)
     with session.reporting(file):
         save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
@@ -80,7 +71,9 @@ def compare(
 
 
 @app.command()
+@with_session
 def explore(
+    session: Session,
     file: Runnable = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FOUND.yaml", help="Write the simplest find there.")
@@ -99,20 +92,10 @@ def explore(
         Path | None, typer.Option(metavar="FILE.csv", help="Write how each job's failure ends.")
     ] = None,
     overwrite: Overwrite = False,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    application: App = None,
-    node: Node = None,
-    allow: Allow = None,
-    until: Until = None,
-    progress: Progress = True,
 ) -> None:
     """Search for a run that breaks `expect`, or else ends stuck. Exits 1 if there is one."""
     from flowsim.results.export import check_outputs, write_csv
 
-    session = Session(seed, engine, bullmq, processors, progress, application, node, allow, until)
     file = session.file_or_command(file)
     with session.reporting(file):
         check_outputs(overwrite, save, table)
@@ -139,7 +122,9 @@ def explore(
 
 
 @app.command()
+@with_session
 def sweep(
+    session: Session,
     file: Model,
     vary: Annotated[
         list[str] | None,
@@ -163,18 +148,12 @@ def sweep(
     metric: Annotated[str, typer.Option(help="What the figure shows.")] = "end_time",
     processes: Processes = None,
     overwrite: Overwrite = False,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    progress: Progress = True,
 ) -> None:
     """Run a scenario with each combination of some parameters, over the same seeds."""
     from flowsim.results.export import check_outputs, write_csvs
     from flowsim.studies.sweeps.tables import Metric
     from flowsim.validation import validate
 
-    session = Session(seed, engine, bullmq, processors, progress)
     with session.reporting(file):
         chosen = validate(Metric, metric, "--metric")
         validate(Literal["queue", "flow"] | None, by, "--by")
@@ -199,7 +178,9 @@ def sweep(
 
 
 @app.command()
+@with_session
 def fewest_workers(
+    session: Session,
     file: Model,
     deadline: Annotated[str, typer.Option(metavar="TIME", help="Such as 30s, from a flow's add.")],
     share: Annotated[float, typer.Option(help="The share of flows that must meet it.")] = 0.95,
@@ -208,14 +189,8 @@ def fewest_workers(
     seeds: Seeds = 100,
     warmup: Warmup = "0",
     processes: Processes = None,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    progress: Progress = True,
 ) -> None:
     """Find how few workers complete the flows within a deadline. Exits 1 if no number does."""
-    session = Session(seed, engine, bullmq, processors, progress)
     with session.reporting(file):
         with redirect_stdout(sys.stderr):
             answer = flowsim.fewest_workers(
@@ -236,16 +211,12 @@ def fewest_workers(
 
 
 @app.command()
+@with_session
 def cost(
+    session: Session,
     file: File,
-    seed: Seed = None,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    processors: Processors = None,
-    progress: Progress = True,
 ) -> None:
     """Count what a scenario costs Redis. With a server for --engine, also measure it."""
-    session = Session(seed, engine, bullmq, processors, progress)
     with session.reporting(file):
         with redirect_stdout(sys.stderr):
             found = flowsim.redis_cost(file, **session.options)
@@ -272,7 +243,7 @@ def bench(
     from flowsim.results.export import check_outputs, write_csv
     from flowsim.studies.cost.bench import as_text
 
-    session = Session(None, engine, bullmq, None, progress)
+    session = Session(engine=engine, bullmq=bullmq)
     with session.reporting():
         check_outputs(overwrite, csv)
         table = flowsim.bench(
