@@ -7,7 +7,6 @@ import io
 import sys
 from functools import partial
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from time import process_time
 
@@ -16,7 +15,7 @@ from matplotlib import pyplot
 import flowsim
 from tests.browsers import START
 
-REPEATS = 3
+REPEATS = 3  # the best is printed, since other work on the machine can only add time
 FLOWS = 20_000
 
 # Waits for the first rows, and then for the frame after each action to be drawn.
@@ -86,7 +85,7 @@ def main(browsers, folder):
         "to_trace()": lambda result: result.to_trace(folder / "day.json", overwrite=True),
     }
     for name, step in steps.items():
-        print(f"{name}: {median(cpu_seconds(step, record) for _ in range(REPEATS)):.1f} CPU s")
+        print(f"{name}: {min(cpu_seconds(step, record) for _ in range(REPEATS)):.1f} CPU s")
     print(f"The page has {page.stat().st_size / 1e6:.1f} MB.")
     for name in browsers:
         with START[name]() as driver:
@@ -97,7 +96,7 @@ def main(browsers, folder):
                 driver.get(page.as_uri())
                 runs.append(driver.execute_async_script(MEASURE))
         times = zip(("open", "zoom", "search", "sort"), *runs, strict=True)
-        print(f"{name}:", ", ".join(f"{what} {median(each):.0f} ms" for what, *each in times))
+        print(f"{name}:", ", ".join(f"{what} {min(each):.0f} ms" for what, *each in times))
 
 
 if __name__ == "__main__":

@@ -66,16 +66,18 @@ def queue_figures(history: History, edges: Sequence[int] | None = None) -> list[
     changes: dict[str, list[_Change]] = {key: [] for key in rows}
     waiting_since: dict[int, int] = {}
     last = len(edges) - 1
+    interval, first_edge, next_edge, last_edge = 0, edges[0], edges[1], edges[-1]
     for time, job, before, state, _, _, _, _ in record.transitions:
         key, waited = keys[job], 0
-        if before in _WAITING and state not in _WAITING:
-            waited = time - waiting_since.pop(job)
-            changes[key].append((time, _BACKLOG, -1))
-        elif state in _WAITING and before not in _WAITING:
-            waiting_since[job] = time
-            changes[key].append((time, _BACKLOG, 1))
-        if edges[0] <= time <= edges[-1]:
-            row = rows[key][bisect_right(edges, time, 0, last) - 1]
+        if state in _WAITING:
+            waiting_since.setdefault(job, time)
+        elif before in _WAITING and (waited := time - waiting_since.pop(job)):
+            changes[key] += (time - waited, _BACKLOG, 1), (time, _BACKLOG, -1)
+        if time >= next_edge:
+            interval = bisect_right(edges, time, 0, last) - 1
+            next_edge = edges[interval + 1]
+        if first_edge <= time <= last_edge:
+            row = rows[key][interval]
             if before is None:
                 row.added += 1
             if state == "active":
@@ -84,6 +86,8 @@ def queue_figures(history: History, edges: Sequence[int] | None = None) -> list[
                 row.completed += 1
             elif state == "failed":
                 row.failed += 1
+    for job, since in waiting_since.items():
+        changes[keys[job]].append((since, _BACKLOG, 1))
     # Leaving these out would make an overloaded queue look good.
     for job, since in waiting_since.items() if edges[-1] >= record.end_time else ():
         rows[keys[job]][-1].waits.append(record.end_time - since)
