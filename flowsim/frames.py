@@ -25,9 +25,14 @@ def is_users(frame: FrameType) -> bool:
 def users_place(frames: Iterable[FrameType]) -> str:
     """The words " at FILE:LINE" for the first of these frames that is the user's own."""
     for frame in filter(is_users, frames):
-        file = frame.f_globals.get("__file__") or frame.f_code.co_filename
-        return f" at {os.path.basename(file)}:{frame.f_lineno}"
+        return f" at {line_of(frame)}"
     return ""
+
+
+def line_of(frame: FrameType) -> str:
+    """FILE:LINE. A notebook's cell has no file, so there the function stands for it."""
+    file = frame.f_globals.get("__file__")
+    return f"{os.path.basename(file) if file else frame.f_code.co_name}:{frame.f_lineno}"
 
 
 def stack() -> Iterator[FrameType]:

@@ -13,7 +13,7 @@ from flowsim.record import ROUTINE
 from flowsim.scenario.arrivals import expected_jobs, timed_flows
 from flowsim.scenario.running import read_scenario
 from flowsim.scenario.writing import save_scenario
-from flowsim.studies.search.variations import written_out
+from flowsim.studies.search.grouping import written_out
 
 FLOW = {"name": "a", "queueName": "q"}
 WORKERS = [{"queueName": "q"}]

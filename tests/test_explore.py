@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import secrets
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from helpers import EXAMPLES, ROOT, job
@@ -12,7 +14,7 @@ from hypothesis import given, settings
 import flowsim
 from flowsim.scenario.running import read_scenario
 from flowsim.strategies import flow_trees
-from flowsim.studies.search.variations import written_out
+from flowsim.studies.search.grouping import written_out
 
 WORKERS = [{"queueName": "q", "opts": {"concurrency": 4}}]
 COMPLETED = {"outcome": "completed"}
@@ -31,9 +33,8 @@ def assert_replays(find, tmp_path, **options):
 
 
 def assert_clean(found):
-    assert not found, found
-    assert found.exhaustive
-    assert found.runs == 1000
+    found.expect()
+    assert "Tried the scenario as it is, all " in found.coverage
 
 
 def two_hundred_leaves(careless):
@@ -42,14 +43,13 @@ def two_hundred_leaves(careless):
 
 
 def test_one_leaf_in_200_lacks_a_policy(tmp_path):
-    found = flowsim.explore(two_hundred_leaves(careless=137))
+    found = flowsim.explore(two_hundred_leaves(careless=137), max_runs=8)
     (find,) = found.finds
     assert (find.faults, names(find)) == (["'leaf137' fails"], ["leaf137", "root"])
     assert_replays(find, tmp_path)
     assert len(found.failures) == 200
     assert list(found.failures.query("outcome == 'stuck'").job_id) == ["leaf137"]
-    mended = flowsim.explore(two_hundred_leaves(careless=None), max_runs=100)
-    assert (bool(mended), mended.exhaustive) == (False, True)
+    assert_clean(flowsim.explore(two_hundred_leaves(careless=None), max_runs=16))
 
 
 def chain(missing):
@@ -60,12 +60,12 @@ def chain(missing):
 
 
 def test_a_chain_with_one_edge_missing(tmp_path):
-    found = flowsim.explore(chain(missing="d"))
+    found = flowsim.explore(chain(missing="d"), max_runs=60)
     (find,) = found.finds
     assert (find.faults, names(find)) == (["'d' fails"], ["c", "d"])
     assert_replays(find, tmp_path)
     assert list(found.failures.outcome) == ["failed"] * 2 + ["stuck"] * 4
-    assert_clean(flowsim.explore(chain(missing=None)))
+    assert_clean(flowsim.explore(chain(missing=None), max_runs=100))
 
 
 async def compensate(job, token):
@@ -97,13 +97,13 @@ TRIP = {
 
 
 def test_a_compensating_parent_with_an_active_sibling(tmp_path):
-    found = flowsim.explore(TRIP, processors={"trips": compensate})
+    found = flowsim.explore(TRIP, processors={"trips": compensate}, max_runs=120)
     (find,) = found.finds
     assert (len(find.faults), find.faults[0], find.size) == (2, "'flight' fails", 3)
     assert find.result.explain().findings.kind[0] == "pending-sibling"
     assert_replays(find, tmp_path, processors={"trips": compensate})
-    assert "--processor trips=test_explore:compensate" in (tmp_path / "found.flow.yaml").read_text()
-    assert_clean(flowsim.explore(TRIP, processors={"trips": compensate_and_wait}))
+    assert "test_explore.py:compensate" in (tmp_path / "found.flow.yaml").read_text()
+    assert_clean(flowsim.explore(TRIP, processors={"trips": compensate_and_wait}, max_runs=80))
 
 
 ORDER = {
@@ -133,10 +133,11 @@ def test_a_processor_that_is_not_idempotent():
     def at_most_one_charge(result):
         return len(CHARGES) <= 1
 
-    (find,) = flowsim.explore(ORDER, at_most_one_charge, processors={"cards": charge}).finds
+    search = partial(flowsim.explore, ORDER, at_most_one_charge, max_runs=50)
+    (find,) = search(processors={"cards": charge}).finds
     assert find.faults == ["the worker crashes and restarts when 'charge' is finishing"]
     assert names(find) == ["charge", "order"]
-    assert_clean(flowsim.explore(ORDER, at_most_one_charge, processors={"cards": charge_once}))
+    assert_clean(search(processors={"cards": charge_once}))
     assert CHARGES == []  # each run had its own copy
 
 
@@ -163,7 +164,7 @@ def test_a_find_that_needs_another_order_of_simultaneous_events(tmp_path):
 def test_causes_are_apart_and_the_same_for_any_number_of_processes():
     flow = job("top", job("mail"), job("mid", job("sms"), failParentOnFailure=True))
     scenario = {"flows": [flow], "workers": WORKERS}
-    one, two = (flowsim.explore(scenario, max_runs=300, processes=n) for n in (1, 2))
+    one, two = (flowsim.explore(scenario, max_runs=60, processes=n) for n in (1, 2))
     assert [names(find) for find in one.finds] == [["mail", "top"], ["mid", "sms"]]
     assert repr(one) == repr(two)
     assert one.failures.equals(two.failures)
@@ -195,14 +196,14 @@ def test_bounds_and_coverage():
     assert not flowsim.explore(scenario, max_faults=0, max_runs=20)
     cut_short = flowsim.explore(scenario, max_runs=3)
     assert (bool(cut_short), cut_short.runs, cut_short.exhaustive) == (False, 3, False)
-    assert "only the first 2 single faults" in cut_short.coverage
+    assert "2 of 48 single faults" in cut_short.coverage
     with pytest.raises(flowsim.InputError, match="no job has the id or name 'x'"):
         flowsim.explore(scenario, may_fail="x")
 
 
 def test_processors_that_differ_from_run_to_run_are_refused():
     with pytest.raises(flowsim.InputError, match="two runs of the scenario differed"):
-        flowsim.explore(ORDER, processors={"cards": lambda job: __import__("uuid").uuid4().hex})
+        flowsim.explore(ORDER, processors={"cards": lambda job: secrets.token_hex()})
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)

@@ -3,6 +3,11 @@
 import traceback
 
 from flowsim.client.javascript import well_formed
+from flowsim.frames import module_of
+
+
+class Error(Exception):
+    """What an injected failure raises, named like Node's in a job's stacktrace."""
 
 
 def stopping_the_run(error: BaseException, time: int, job_id: str) -> BaseException:
@@ -11,6 +16,8 @@ def stopping_the_run(error: BaseException, time: int, job_id: str) -> BaseExcept
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback, without the frame that called the processor."""
+    """The traceback, without the frames that called the processor."""
     users_frames = error.__traceback__ and error.__traceback__.tb_next
+    while users_frames and module_of(users_frames.tb_frame) == "flowsim.hosts.watching":
+        users_frames = users_frames.tb_next
     return well_formed("".join(traceback.format_exception(None, error, users_frames)))

@@ -21,10 +21,12 @@ class Host(Owner, ABC):
     """One life of something that a fault hits as a whole: a worker, or a process.
 
     A host says when it next wakes by setting timers on the run's clock. It sets those of BullMQ's
-    own housekeeping through `Idling`, which may put them off.
+    own housekeeping through `Idling`, which may put them off. If it runs processors, it also lists
+    their waits and fails their attempts on request, through `Waits`.
     """
 
     clock: Clock
+    is_application = False  # a whole process, whose own code may add jobs
     started = paused = closing = False
     started_at: int | None = None
     stopped_at: int | None = None

@@ -70,8 +70,10 @@ class World:
         self.is_closed = False
         # Given a job and its attempts made, if the scenario has behaviors.
         self.inject: Callable[[JobTrace, int], Injection] | None = None
+        self.injects_into_all = False  # even into the workers that `add_worker` makes
         # Each is entered while users' code may run.
         self.while_running: list[Callable[[], AbstractContextManager[object]]] = []
+        self.while_advancing = ExitStack()  # what is entered here is left when `advance` returns
         self.on_outage: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
         self.shared: dict[object, Any] = {}  # for what the hosts of one kind have in common
@@ -215,6 +217,7 @@ class World:
             if self._progress:
                 contexts.enter_context(showing_progress(self.connection))
             self._enter_surroundings(contexts)
+            self.while_advancing = contexts
             is_done = clock.run(min(horizon, _END_OF_TIME), done, guard.has_horizon)
             if clock.pending and horizon == inf and not is_done and not clock.is_stopping:
                 guard.verdict = "the next thing to happen is over 1,000 years away"

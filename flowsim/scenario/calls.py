@@ -12,6 +12,12 @@ from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
 from flowsim.validation import BadValue, check_arguments, suggest
 
+FAIL_ATTEMPT = "failAttempt"
+
+
+def _fail_attempt(_job: object, message: str = "") -> None:
+    """The arguments of the one call on a job that is flowsim's and not BullMQ's."""
+
 
 def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
     return {
@@ -22,7 +28,7 @@ def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
 
 
 _CALLS: dict[type, dict[str, Callable[..., Any]]] = {
-    Job: _public_methods(Job),
+    Job: _public_methods(Job) | {FAIL_ATTEMPT: _fail_attempt},
     Queue: _public_methods(Queue),
     Worker: _public_methods(Worker),
     Pool: {"scale": Pool.scale, "deploy": Pool.deploy},

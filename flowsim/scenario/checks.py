@@ -17,12 +17,13 @@ from flowsim.errors import BullMQError
 from flowsim.globs import glob, is_glob
 from flowsim.results.saving import FORMAT
 from flowsim.scenario.arrivals import expected_jobs
-from flowsim.scenario.calls import check_call, target_kind
+from flowsim.scenario.calls import FAIL_ATTEMPT, check_call, target_kind
 from flowsim.scenario.copies import Declarations
 from flowsim.scenario.counts import mean_of
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
 from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
 from flowsim.scenario.pools import Pool, pool_name, worker_names
+from flowsim.timing.triggers import IN_CODE
 from flowsim.validation import BadValue, combined, suggest, validate
 
 _LISTS = ("flows", "workers", "behaviors", "actions")
@@ -87,6 +88,7 @@ class _Checks:
         self._scenario = scenario
         self._mistakes = mistakes
         self._processed_queues, self._has_app = attached
+        self._has_code = any(attached)
         self._all_workers: list[Json] = scenario["workers"]
         self._queues_options: Json = {}
         self._has_defaults = any(
@@ -268,6 +270,8 @@ class _Checks:
             ):
                 raise BadValue((key,), "an application's own processor does this. Leave it out.")
         for index, name in enumerate(behavior.get("calls", ())):
+            if name == FAIL_ATTEMPT:
+                raise BadValue(("calls", index), "only an action can do this. Use `fail` here.")
             try:
                 check_call(Job, name, [])
             except BadValue as invalid:
@@ -290,6 +294,13 @@ class _Checks:
         action["args"] = check_call(kind, action["call"], action.get("args", []))
         if "prefix" in action and kind is not Queue:
             raise BadValue(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
+        is_in_code = action.get("when", {}).get("becomes") in IN_CODE
+        if (is_in_code or action["call"] == FAIL_ATTEMPT) and not self._has_code:
+            raise BadValue(
+                ("when", "becomes") if is_in_code else ("call",),
+                "this acts on a processor's code, and none is attached. Add --processor, --app or"
+                " --node.",
+            )
         if "when" in action and "at" in action:
             raise BadValue(("at",), "an action comes `at` a time or `when`, not both. Keep one.")
 

@@ -28,7 +28,7 @@ from flowsim.client.options import (
 from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.errors import InputError
-from flowsim.hosts.model.attempt import Attempt, Processor, processor_work
+from flowsim.hosts.model.attempt import Attempt, Processor, after_behaviors, processor_work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.node.commands import NodeCommand, read_commands
 from flowsim.hosts.world import World
@@ -186,6 +186,8 @@ class Simulation:
         work = Attempt.complete if processor is None else processor_work(processor)
         if duration:
             work = partial(Attempt.after, duration=duration, then=work)
+        if self.world.injects_into_all:
+            work = after_behaviors(self.world, work)
         self.world.has_user_code |= processor is not None
         worker = new_worker(self.world, name, queue, valid_opts, work)
         if valid_opts.get("autorun", True):

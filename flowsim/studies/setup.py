@@ -8,6 +8,8 @@ from typing import Any
 
 from flowsim.errors import InputError
 from flowsim.flat import Json
+from flowsim.hosts.model.attempt import after_behaviors
+from flowsim.hosts.model.worker import SimulatedWorker
 from flowsim.results.result import Result
 from flowsim.scenario.checks import check_scenario
 from flowsim.scenario.running import Options, attached, check_option_names, finished, staged
@@ -90,6 +92,11 @@ class Setup:
         built = self.build({}, scenario.get("seed", 0))
         if not isinstance(built, Simulation):
             raise InputError(f"the function should return a Simulation here; got {brief(built)}.")
+        if scenario["behaviors"]:
+            built.world.injects_into_all = True
+            for host in built.world.hosts.values():
+                if isinstance(host, SimulatedWorker):
+                    host.work = after_behaviors(built.world, host.work)
         stage(built, scenario, {})
         return built
 

@@ -2,17 +2,20 @@
 
 import asyncio
 import ctypes
+import dis
 import gc
 import inspect
+import sys
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
-from types import AsyncGeneratorType, GeneratorType, MethodType
-from typing import Any
+from types import AsyncGeneratorType, FrameType, GeneratorType, MethodType
+from typing import Any, NoReturn
 
 from simpy.resources.base import Get, Put
 from simpy.resources.resource import Request
 
-from flowsim.frames import awaiting, module_of
+from flowsim.frames import awaiting, is_users, module_of
 
 Primitive = asyncio.Lock | asyncio.Semaphore
 
@@ -103,3 +106,43 @@ def _skip_finalizer(coroutine: Any) -> None:
     """
     header = ctypes.c_size_t.from_address(id(coroutine) - ctypes.sizeof(ctypes.c_size_t))
     header.value |= 1
+
+
+class Killed(BaseException):
+    """Unwinds code that was running, and not suspended, when its process died."""
+
+
+def kill_running_code(frames: Iterable[FrameType]) -> NoReturn:
+    """Unwind these frames without running another line of the user's, not even in `finally`.
+
+    Libraries' `with` blocks do end, so that a lock is freed and a transaction is rolled back. The
+    caller catches Killed, and puts the thread's trace function back.
+    """
+    for frame in frames:
+        frame.f_trace = _Tripwire()
+    sys.settrace(_trace_users_code)
+    raise Killed
+
+
+def _trace_users_code(frame: FrameType, _event: str, _argument: object) -> Any:
+    return _Tripwire() if is_users(frame) else None
+
+
+class _Tripwire:
+    """A frame's trace function, which raises Killed in place of each line."""
+
+    _tripped_in: FrameType | None = None
+
+    def __call__(self, frame: FrameType, event: str, _argument: object) -> Any:
+        next_operations = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 4 : 2]
+        if event != "line" or dis.opmap["WITH_EXCEPT_START"] in next_operations:
+            return self
+        self._tripped_in = frame
+        del self  # or the traceback would keep it alive
+        raise Killed
+
+    def __del__(self) -> None:
+        """Python drops a trace function that has raised, so this sets the next one."""
+        if self._tripped_in is not None:
+            self._tripped_in.f_trace = _Tripwire()
+            sys.settrace(_trace_users_code)

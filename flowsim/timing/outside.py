@@ -48,6 +48,8 @@ class Outside:
     ) -> None:
         self.allow = allow
         self.real_loop: asyncio.AbstractEventLoop | None = None
+        # Set while waits are watched. It gets the moment and the kind of each call that blocks.
+        self.on_blocking_call: Callable[[str, Any], None] | None = None
         self._used = used
         self._stop = stop
         self._resolved: dict[str, str] | None = None  # the entry that each IP address belongs to

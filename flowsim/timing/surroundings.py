@@ -20,11 +20,16 @@ from flowsim.patching import Patches, assigned, unpatched, wall_clock
 from flowsim.record import EPOCH
 from flowsim.timing.clock import Clock
 from flowsim.timing.outside import SUBPROCESS, Outside
+from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 
 _MOST_SLEEPS = 100_000
 # A loop that watches the clock must end, so reading the clock again and again takes time.
 _FREE_READS = 1000
 _MILLISECONDS_PER_READ = 0.01
+
+# The functions with which a call to the outside begins, and those with which it ends.
+_REQUESTS = frozenset(["send", "sendall", "sendto", "sendmsg", "write", "__init__", "system"])
+_REPLIES = frozenset(["recv", "recv_into", "read", "system"])
 
 # The state of `random` is the whole process's, so threads that run users' code take turns.
 _RANDOM = threading.RLock()
@@ -65,13 +70,22 @@ class Surroundings:
         if self._clock.sleeps > _MOST_SLEEPS:
             remedy = "No other code can run meanwhile, so make it async, and await asyncio.sleep."
             self.outside.refuse("time.sleep in a loop that waits for other code", remedy)
+        if self.outside.on_blocking_call is not None:
+            self.outside.on_blocking_call(BEFORE_WAIT, "timer")
+            self.outside.on_blocking_call(AFTER_WAIT, "timer")
 
 
 def _really(owner: Any, name: str, check: Callable[..., None]) -> Callable[..., Any]:
     def call(surroundings: Surroundings, *args: Any, **options: Any) -> Any:
         check(surroundings.outside, *args, **options)
+        report = surroundings.outside.on_blocking_call
+        if report is not None and name in _REQUESTS:
+            report(BEFORE_WAIT, "write")
         with unpatched():
-            return getattr(owner, name)(*args, **options)
+            result = getattr(owner, name)(*args, **options)
+        if report is not None and name in _REPLIES:
+            report(AFTER_WAIT, "write")
+        return result
 
     return call
 

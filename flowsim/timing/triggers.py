@@ -15,8 +15,15 @@ from flowsim.timing.clock import Clock
 
 # Not a state: the processor has returned or raised, and Redis has not been told yet.
 FINISHING = "finishing"
+# Moments in a processor's own code. It has begun to wait, and its call has not taken effect:
+BEFORE_WAIT = "before-wait"
+# The timer has ended or the call has taken effect, and the code has not gone on yet:
+AFTER_WAIT = "after-wait"
+# It has done all its work, and is about to hand back a value:
+RETURNING = "returning"
+IN_CODE = (BEFORE_WAIT, AFTER_WAIT, RETURNING)
 
-Moment = Literal[State, "removed", "finishing"]
+Moment = Literal[State, "removed", "finishing", "before-wait", "after-wait", "returning"]
 
 
 @dataclass(eq=False)
@@ -32,7 +39,8 @@ class Triggers:
     def __init__(self, clock: Clock, recorder: Recorder) -> None:
         self._clock = clock
         self._recorder = recorder
-        self.watches_finishing = False
+        self.watches_finishing = self.watches_waits = False
+        self._listener: Callable[[JobTrace, str], None] | None = None
         self._by_state: dict[str, References[_Trigger]] = defaultdict(References)
 
     def add(
@@ -50,10 +58,20 @@ class Triggers:
         self._by_state[becomes].add(job, trigger)
         self._recorder.on_move = self.notice
         self.watches_finishing |= becomes == FINISHING
+        self.watches_waits |= becomes in IN_CODE
 
-    def notice(self, job: JobTrace, state: str) -> None:
+    def listen(self, listener: Callable[[JobTrace, str], None]) -> None:
+        """Hear of every change of state and every wait."""
+        self._listener, self.watches_waits = listener, True
+        self._recorder.on_move = self.notice
+
+    def notice(self, job: JobTrace, state: str, at_once: bool = False) -> bool:
+        """Returns whether any trigger went off."""
+        if self._listener is not None:
+            self._listener(job, state)
         if state not in self._by_state:
-            return
+            return False
+        went_off = False
         for trigger in self._by_state[state].fitting(job.id, job.name):
             if trigger.left == 0 or trigger.queue not in (None, job.queue.name):
                 continue
@@ -62,8 +80,14 @@ class Triggers:
                 continue
             if trigger.left is not None:
                 trigger.left -= 1
-            if not trigger.left:  # the script that moved the job is still running
+            if trigger.left:
+                continue
+            went_off = True
+            if at_once:
+                self._act(trigger, job)
+            else:  # the script that moved the job is still running
                 self._clock.next(partial(self._act, trigger, job))
+        return went_off
 
     def _act(self, trigger: _Trigger, job: JobTrace) -> None:
         if trigger.after:

@@ -12,12 +12,15 @@ from flowsim.client.backoff import is_async
 from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.missing import flowsims_own_error
-from flowsim.errors import BullMQError, InputError
-from flowsim.hosts.failures import stopping_the_run, users_traceback
+from flowsim.errors import BullMQError, InputError, UnrecoverableError
+from flowsim.hosts.failures import Error, stopping_the_run, users_traceback
 from flowsim.hosts.model.locks import Lease
+from flowsim.hosts.watching import Watch
+from flowsim.hosts.world import World
 from flowsim.timing.chance import draw_for_start, quantile
 from flowsim.timing.clock import Clock, Timer
 from flowsim.timing.event_loop import stops_the_run
+from flowsim.timing.killing import Killed
 from flowsim.timing.network import Network
 from flowsim.validation import brief
 
@@ -33,9 +36,11 @@ OnRejection = Callable[[BullMQError], None]
 class Runner(Protocol):
     """What an attempt needs of the worker that runs it."""
 
+    world: World
     clock: Clock
     connection: Connection
     network: Network
+    alive: bool
     frozen: bool
 
     def hold(self, action: Callable[[], None]) -> None: ...
@@ -82,6 +87,9 @@ class Attempt:
         finally:
             recorder.generation = 0
 
+    def watch(self) -> Watch:
+        return Watch(self.worker.world, self.worker, self.lease.job, self.lease.start)
+
     def stop_unless_the_jobs_own(self, error: BaseException | None) -> None:
         """Raise if users' code met an error that is about flowsim or the test, and not the job."""
         connection = self.worker.connection
@@ -110,7 +118,14 @@ def processor_work(processor: Callable[..., Any]) -> Work:
         if attempt.worker.network.is_down:  # a plain function cannot wait part way
             return attempt.after_round_trip(call)
         try:
-            value = processor(*(attempt.job, attempt.job.token)[:arity])
+            args = (attempt.job, attempt.job.token)[:arity]
+            if attempt.worker.world.triggers.watches_waits:
+                value = attempt.watch().call(processor, *args)
+            else:
+                value = processor(*args)
+        except Killed:
+            attempt.worker.clock.take_blocked_time()
+            return None
         except BaseException as error:
             attempt.stop_unless_the_jobs_own(error)
             failure = partial(Attempt.fail, error=error, stack=users_traceback(error))
@@ -125,7 +140,10 @@ def processor_work(processor: Callable[..., Any]) -> Work:
         try:
             job = attempt.job if is_generator else AsyncJob(attempt.job)
             started = processor(*(job, attempt.job.token)[:arity])
-            value = await (_as_simpy_process(started) if is_generator else started)
+            running = _as_simpy_process(started) if is_generator else started
+            if attempt.worker.world.triggers.watches_waits:
+                running = attempt.watch().wait_for(running, started if is_generator else None)
+            value = await running
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -138,6 +156,23 @@ def processor_work(processor: Callable[..., Any]) -> Work:
         attempt.worker.spawn(attempt, call_and_wait(attempt))
 
     return spawn if is_generator or is_async(processor) else call
+
+
+def after_behaviors(world: World, work: Work) -> Work:
+    """For a worker that no scenario made: behaviors add their time, and fail in its place."""
+
+    def start(attempt: Attempt) -> None:
+        assert world.inject is not None
+        duration, message, is_final = world.inject(attempt.lease.job, attempt.job.attemptsMade)
+        then = work
+        if message is not None:
+            then = partial(Attempt.fail, error=(UnrecoverableError if is_final else Error)(message))
+        if duration:
+            attempt.after(duration, then)
+        else:
+            then(attempt)
+
+    return start
 
 
 def _after_its_sleeps(attempt: Attempt, finish: Work) -> None:

@@ -30,6 +30,7 @@ class Application(Host):
     """A fault on this hits the whole process, with its workers."""
 
     name = APP
+    is_application = True
 
     def __init__(self, workers: AppWorkers, main: Callable[[], Awaitable[Any]]) -> None:
         self.clock = workers.world.clock

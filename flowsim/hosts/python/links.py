@@ -16,6 +16,7 @@ import redis.asyncio
 
 from flowsim.client.scripts import installed_folder
 from flowsim.errors import InputError
+from flowsim.hosts.waits import kind_of_command
 from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import World
 from flowsim.patching import Patches
@@ -24,6 +25,7 @@ from flowsim.store.base import RedisError, Reply, to_raw
 from flowsim.store.lua import digest
 from flowsim.timing.event_loop import Owner, current_owner
 from flowsim.timing.outside import same_address
+from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 
 _EFFORT_OF_A_REQUEST = 15
 _initialize = redis.asyncio.Redis.initialize
@@ -261,11 +263,15 @@ class Links:
         self.send_now(connection, self.pack_command(connection, *args))
 
     def send_now(self, connection: Any, commands: _Commands, *_args: Any, **_options: Any) -> None:
+        if (report := self._world.outside.on_blocking_call) is not None:
+            report(BEFORE_WAIT, kind_of_command(commands[-1][0]))
         self.connect_now(connection)
         link = self._links[connection]
         self._address(link, commands)
         link.wire.generation = self._world.recorder.generation
         link.wire.send_now(*commands)
+        if report is not None:
+            report(AFTER_WAIT, kind_of_command(commands[-1][0]))
 
     def read_now(self, connection: Any, disable_decoding: bool = False, **_options: Any) -> Any:
         if not self.can_read_now(connection):

@@ -13,10 +13,11 @@ from bullmq.queue_keys import QueueKeys
 
 from flowsim.client.javascript import well_formed
 from flowsim.client.processing import is_named
-from flowsim.hosts.failures import stopping_the_run, users_traceback
+from flowsim.hosts.failures import Error, stopping_the_run, users_traceback
 from flowsim.hosts.host import Host
 from flowsim.hosts.idling import Kind
 from flowsim.hosts.python.links import links_of
+from flowsim.hosts.watching import Watch
 from flowsim.hosts.world import World
 from flowsim.patching import Patches
 from flowsim.record import APP, WorkerRow
@@ -36,10 +37,6 @@ _HOUSEKEEPING: dict[str, Kind] = {
     **dict.fromkeys(["QueueEvents._autorun", "QueueEvents.run"], "retry"),
 }
 _SIGNALS = ("DelayedError", "WaitingChildrenError", "UnrecoverableError")
-
-
-class Error(Exception):
-    """What a scenario's behavior fails with."""
 
 
 class AppWorker(Host):
@@ -171,6 +168,8 @@ class AppWorker(Host):
                     await asyncio.sleep(duration / 1000)
                 if failure is not None:
                     raise (bullmq.UnrecoverableError if is_unrecoverable else Error)(failure)
+            if world.triggers.watches_waits:
+                return await Watch(world, self, trace, start).wait_for(self._processor(job, *args))
             return await self._processor(job, *args)
         except BaseException as error:
             if not (world.is_closed or isinstance(error, asyncio.CancelledError | GeneratorExit)):

@@ -1,200 +1,133 @@
-"""The search itself."""
+"""`explore`: reads what to search, runs the search, and shrinks what it finds."""
 
-import shlex
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import islice
-from typing import Any, Literal, Unpack, get_args
+from typing import Any, Unpack, get_args
 
 from flowsim.client.codec import Json
 from flowsim.client.options import Count, PositiveCount
 from flowsim.errors import InputError
-from flowsim.flat import flatten
 from flowsim.results.expectations import NOT_STUCK
-from flowsim.results.history import History
 from flowsim.results.result import Result
-from flowsim.scenario.running import Options, Source, read_scenario
-from flowsim.selector import Selector
-from flowsim.simulation.simulation import App
-from flowsim.studies.parallel import INTERRUPTED, run_all
-from flowsim.studies.search.exploration import Exploration, Find, Stage
-from flowsim.studies.search.plan import Plan, kinds_of_job
+from flowsim.scenario.checks import Attached
+from flowsim.scenario.running import Options, Source, read_scenario, with_script_attached
+from flowsim.simulation.simulation import App, Simulation
+from flowsim.studies.parallel import INTERRUPTED
+from flowsim.studies.search.candidates import Vary
+from flowsim.studies.search.exploration import Exploration, Find
+from flowsim.studies.search.faults import Variation
+from flowsim.studies.search.grouping import written_out
+from flowsim.studies.search.replaying import Replay, how_to_replay
+from flowsim.studies.search.search import MOST_FINDS, Bounds, Search
 from flowsim.studies.search.shrinking import Shrinker
-from flowsim.studies.search.trials import Trials, Verdict, Way
-from flowsim.studies.search.variations import Variation, varied, written_out
-from flowsim.studies.setup import Setup
+from flowsim.studies.search.trials import Trials, faulty_scenario
+from flowsim.studies.setup import Builder, Setup
+from flowsim.timing.interrupts import collecting_rarely
+from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 from flowsim.validation import brief, validate
-
-Vary = Literal["failures", "durations", "order", "crashes"]
-
-_MOST_FINDS = 5
 
 
 def explore(
-    scenario: Source | App,
+    scenario: Source | App | Builder,
     check: Callable[[Result], object] | None = None,
     *,
     may_fail: str | Sequence[str] = (),
     vary: Sequence[Vary] = get_args(Vary),
     max_faults: int = 3,
-    max_runs: int = 1000,
+    max_runs: int | None = None,
     processes: int | None = None,
     **options: Unpack[Options],
 ) -> Exploration:
     """Look for a run that breaks `expect`, `check`, or else "no flow ends stuck", and shrink it.
 
     `check(result)` fails by returning false or by raising AssertionError. `may_fail` are globs
-    for the ids or names of jobs that may fail; by default, all children. `scenario` may be the
-    `main` of an application.
+    for the ids or names of jobs that may fail; by default, all children. `max_runs` is by default
+    1,000, and fewer where runs are costly. In place of a scenario, give the `main` of an
+    application, a JavaScript file, or a function that builds a Simulation.
     """
-    vary = validate(list[Vary], [vary] if isinstance(vary, str) else list(vary), "vary")
-    validate(Count, max_faults, "max_faults")
-    validate(PositiveCount, max_runs, "max_runs")
+    bounds = Bounds(
+        [may_fail] if isinstance(may_fail, str) else list(may_fail),
+        validate(list[Vary], [vary] if isinstance(vary, str) else list(vary), "vary"),
+        validate(Count, max_faults, "max_faults"),
+        validate(PositiveCount | None, max_runs, "max_runs"),
+        validate(PositiveCount | None, processes, "processes"),
+    )
     if check is not None and not callable(check):
         raise InputError(f"`check` is a plain function of the result; got {brief(check)}.")
-    if callable(scenario):
-        options["app"], scenario = scenario, {}
-    valid = read_scenario(scenario, options)
+    builder: Any = None
+    if not callable(scenario):
+        scenario, options = with_script_attached(scenario, options)
+    elif _is_builder(scenario):
+        builder, scenario = scenario, {}
+    else:
+        options["app"], scenario = scenario, {}  # type: ignore[typeddict-item]
+    # Like an application, a built Simulation brings its own jobs.
+    valid = read_scenario(scenario, {**options, "app": builder} if builder else options)
     if (seed := options.get("seed")) is not None:
         valid["seed"] = seed
     valid = written_out(valid)
-    trials = Trials(flatten(valid), Setup(options, valid, check))
-    search = _Search(trials, valid, max_runs, processes, options.get("progress", True))
-    search.run([may_fail] if isinstance(may_fail, str) else may_fail, vary, max_faults)
-    return search.conclude(options, check)
+    setup = Setup(options, valid, check, builder)
+    trials = Trials(valid, setup, is_node=bool(options.get("node")))
+    attached = Attached(has_app=True) if builder else setup.attached
+    search = Search(trials, attached, bounds, options.get("progress", True))
+    with collecting_rarely():
+        search.run()
+        finds = _shrunk_finds(search, attached, how_to_replay(options, builder, check))
+    more = max(len(search.causes) - MOST_FINDS, 0)
+    return Exploration(
+        finds, more, search.errors, search.stopped_by, search.coverage, search.failure_rows
+    )
 
 
-class _Search:
-    def __init__(
-        self, trials: Trials, scenario: Json, max_runs: int, processes: int | None, progress: bool
-    ) -> None:
-        self._trials = trials
-        self._scenario = scenario
-        self._runs_left = max_runs - 1
-        self._processes = processes
-        self._progress = progress
-        self._ways: dict[Way, Variation] = {}
-        self._stages: list[Stage] = []
-        self._rows: list[tuple[Any, ...]] = []
-        self._stopped_by: str | None = None
-        self._errors: list[str] = []
-        self._jobs = self._kinds = 0
+def _is_builder(function: Callable[..., Any]) -> bool:
+    """An application may be a plain function that gives a coroutine, so only a call can tell.
 
-    def run(self, may_fail: Sequence[str], vary: Sequence[str], max_faults: int) -> None:
-        verdict, result = self._trials.run(self._scenario)
-        again, repeat = self._trials.run(self._scenario)
-        if again != verdict or (result and repeat and result.diff(repeat)):
-            raise InputError(
-                "two runs of the scenario differed. A processor uses the real clock, unseeded"
-                " chance, or state outside Python, such as a file. Use a variable instead."
-            )
-        self._note(Variation(), verdict)
-        if result is None:
-            self._stages.append(Stage("single faults", 0, False))
-            return
-        history = result.history
-        kinds = kinds_of_job(self._scenario, history, _fallible(history, may_fail))
-        self._jobs, self._kinds = len(history.jobs), len(kinds)
-        # Another seed would give an application's jobs other ids, which faults would miss.
-        plan = Plan(kinds, vary, result.end_time, keeps_seed=self._trials.setup.attached.has_app)
-        singles = list(plan.singles) if max_faults else []
-        verdicts = self._stage("single faults", (Variation((fault,)) for fault in singles))
-        harmless = []
-        for number, (outcome, end_time, way, problem) in verdicts.items():
-            fault = singles[number]
-            harmless += [fault] * (way is None)
-            if fault.kind == "failure" and not fault.amount:
-                self._rows += [
-                    (*job, fault.job.id, outcome, end_time if job == fault.job else None, problem)
-                    for job in plan.singles[fault].members
-                ]
-        if verdict.way is not None:
-            return  # every other run would go wrong for the same reason
-        if len(self._ways) >= _MOST_FINDS:  # no simpler one is to come
-            self._stages += [Stage("pairs", 0, False)] * (max_faults > 1)
-            return
-        if max_faults > 1:
-            self._stage("pairs", plan.pairs(harmless))
-        self._stage("random", plan.at_random(harmless, max_faults, self._scenario.get("seed", 0)))
-
-    def _stage(self, name: str, variations: Iterable[Variation]) -> dict[int, Verdict]:
-        wanted = list(islice(variations, self._runs_left + 1))
-        chosen = [] if self._stopped_by else wanted[: self._runs_left]
-        if name == "pairs" and len(chosen) < len(wanted):  # only random runs vary order and seed
-            chosen = chosen[: len(chosen) * 3 // 4]
-        label = name if self._progress else None
-        setup = self._trials.setup
-        work = setup.weigh(self._jobs)
-        batch = run_all(self._trials, chosen, work, self._processes, label, setup.may_fork)
-        self._stopped_by = self._stopped_by or batch.stopped_by
-        self._runs_left -= len(chosen)
-        self._stages.append(Stage(name, len(batch.results), len(batch.results) == len(wanted)))
-        for number, error in batch.errors.items():
-            self._errors.append(f"if {' and '.join(chosen[number].describe())}: {error}")
-        for number, verdict in batch.results.items():
-            self._note(chosen[number], verdict)
-        return batch.results
-
-    def _note(self, variation: Variation, verdict: Verdict) -> None:
-        if verdict.way is not None:
-            self._ways.setdefault(verdict.way, variation)
-
-    def conclude(self, options: Options, check: object) -> Exploration:
-        finds = []
-        for way, variation in islice(self._ways.items(), _MOST_FINDS):
-            shrinker = Shrinker(self._trials, self._scenario, variation, way)
-            try:
-                if not self._stopped_by:
-                    shrinker.shrink()
-            except KeyboardInterrupt:
-                self._stopped_by = INTERRUPTED
-            scenario = varied(shrinker.scenario, shrinker.variation)
-            verdict, result = self._trials.run(scenario)
-            faults = shrinker.variation.describe()
-            attach = _how_to_attach(options, way)
-            title = f"Found by a search: {'; '.join(faults) or 'no fault needed'}."
-            scenario["description"] = f"{title}\n{attach}".strip()
-            if "expect" not in scenario and check is None:
-                scenario["expect"] = {"outcome": NOT_STUCK}
-            finds.append(Find(verdict.problem or "", faults, scenario, result, attach))
-        finds.sort(key=lambda find: (len(find.faults), find.size))
-        more = len(self._ways) - len(finds)
-        covered = self._stages, self._jobs, self._kinds, self._rows
-        return Exploration(finds, more, self._errors, self._stopped_by, *covered)
+    The call is made inside a run, where it can reach nothing real.
+    """
+    parameters = inspect.signature(function).parameters
+    if inspect.iscoroutinefunction(function) or "simulation" in parameters:
+        return False
+    given: list[object] = []
+    with Setup({}, builder=function).fresh(), Simulation(progress=False) as simulation:
+        arguments = {"seed": 0} if "seed" in parameters else {}
+        simulation.at(0, lambda: given.append(function(**arguments)))
+        with suppress(Exception):  # the first run of the search reports it
+            simulation.run()
+        for value in given:
+            if isinstance(value, Simulation) or inspect.iscoroutine(value):
+                value.close()
+    return not any(map(inspect.isawaitable, given))
 
 
-def _fallible(history: History, patterns: Sequence[str]) -> Callable[[int], bool]:
-    jobs = history.jobs
-    if not patterns:
-        return lambda index: jobs[index].parent is not None
-    chosen: set[int] = set()
-    selector = Selector(jobs)
-    for pattern in patterns:
-        if not (found := selector.positions(pattern)):
-            hint = selector.suggestion(pattern)
-            raise InputError(f"no job has the id or name {pattern!r}, so it cannot fail. {hint}")
-        chosen.update(found)
-    return chosen.__contains__
+def _shrunk_finds(search: Search, attached: Attached, replay: Replay) -> list[Find]:
+    finds: dict[object, Find] = {}
+    for cause, (variation, run) in islice(search.causes.items(), MOST_FINDS):
+        shrinker = Shrinker(search.trials, attached, variation, cause, search.affordable_runs)
+        try:
+            if not search.stopped_by:
+                shrinker.shrink()
+        except KeyboardInterrupt:
+            search.stopped_by = INTERRUPTED
+        find = _find(search.trials, shrinker.scenario, shrinker.variation, run, replay)
+        finds.setdefault((find.problem, *find.faults), find)
+    return sorted(finds.values(), key=lambda find: (len(find.faults), find.size))
 
 
-def _how_to_attach(options: Options, way: Way) -> str:
-    def place(function: Any) -> str:
-        module, name = (getattr(function, key, "") for key in ("__module__", "__qualname__"))
-        is_importable = module != "__main__" and name.isidentifier()
-        return f"{module}:{name}" if is_importable else "FILE.py:FUNCTION"
-
-    words = []
-    if app := options.get("app"):
-        words.append(
-            f"To replay this, attach the application: flowsim run FILE --app {place(app)}; or in"
-            " Python, flowsim.run_app(main, FILE)."
-        )
-    if processors := options.get("processors"):
-        pairs = (shlex.quote(f"{queue}={place(each)}") for queue, each in processors.items())
-        words.append(
-            f"To replay this, attach the processors: flowsim run FILE --processor"
-            f" {' --processor '.join(pairs)}; or in Python, processors=; or in pytest, the hook"
-            " pytest_flowsim_processors."
-        )
-    if way.broke[0] == "check":
-        words.append("A file cannot hold the Python check, so call that on the replay's result.")
-    return " ".join(words)
+def _find(trials: Trials, scenario: Json, variation: Variation, run: int, replay: Replay) -> Find:
+    """A last run gives the result, and the line of each wait, which shrinking may have changed."""
+    at_waits = [fault for fault in variation.faults if fault.moment in (BEFORE_WAIT, AFTER_WAIT)]
+    trial = trials.run(scenario, variation, lists_points=bool(at_waits))
+    waits = {(p.job.id, p.job.queue.name, p.moment, p.nth): p.wait for p in trial.points}
+    faults = (
+        f._replace(wait=waits.get((f.job.id, f.job.queue, f.moment, f.nth)) or f.wait)
+        for f in variation.faults
+    )
+    words = variation._replace(faults=tuple(faults)).describe()
+    found = faulty_scenario(scenario, variation)
+    found["description"] = f"Found by a search: {'; '.join(words) or 'no fault needed'}."
+    is_exit = trial.verdict.cause is not None and trial.verdict.cause.broke == ("exit",)
+    if "expect" not in found and trials.setup.check is None and not is_exit:
+        found["expect"] = {"outcome": NOT_STUCK}
+    return Find(trial.verdict.problem or "", words, found, trial.result, run, trials.setup, replay)

@@ -6,16 +6,15 @@ from typing import TypeVar
 from flowsim.client.codec import Json
 from flowsim.errors import InputError
 from flowsim.results.expectations import only_clause
-from flowsim.results.result import Result
 from flowsim.scenario.behaviors import Behaviors
-from flowsim.scenario.checks import check_scenario
+from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.scenario.copies import Declarations, templates_in
-from flowsim.studies.search.trials import Trials, Way
-from flowsim.studies.search.variations import Variation, varied
+from flowsim.studies.search.faults import Variation, with_faults
+from flowsim.studies.search.trials import Cause, Trials
 
 T = TypeVar("T")
 
-_MOST_TRIES = 400
+_FEWEST_TRIES, _MOST_TRIES = 60, 400
 
 
 def _fewest(items: Sequence[T], will_do: Callable[[list[T]], bool]) -> list[T]:
@@ -33,15 +32,19 @@ def _fewest(items: Sequence[T], will_do: Callable[[list[T]], bool]) -> list[T]:
 
 
 class Shrinker:
-    def __init__(self, trials: Trials, scenario: Json, variation: Variation, way: Way) -> None:
-        self.scenario = dict(scenario)
+    def __init__(
+        self, trials: Trials, attached: Attached, variation: Variation, cause: Cause, runs: int
+    ) -> None:
+        """`runs` is how many a search of this scenario can afford."""
+        self.scenario = scenario = dict(trials.scenario)
         self.variation = variation
         self._trials = trials
-        self._way = way
-        self._attached = trials.setup.attached
+        self._cause = cause
+        self._attached = attached
+        self._most_tries = min(max(runs, _FEWEST_TRIES), _MOST_TRIES)
         self._tries = 0
         if "expect" in scenario:  # the other parts may name jobs that are in the way
-            self.scenario["expect"] = only_clause(scenario["expect"], way.broke)
+            self.scenario["expect"] = only_clause(scenario["expect"], cause.broke)
             if not self.scenario["expect"]:
                 del self.scenario["expect"]
 
@@ -56,17 +59,19 @@ class Shrinker:
         self._tidy()
 
     def _try(self, changes: Json, variation: Variation | None = None) -> bool:
-        """Keep the change if the faults, and nothing else, still make it go wrong that way."""
-        self._tries += 1
-        if self._tries > _MOST_TRIES:
-            return False
+        """Keep the change if the faults, and nothing else, still bring about the same cause."""
         scenario = {**self.scenario, **changes}
         variation = self.variation if variation is None else variation
+        self._tries += 1
+        # With no change to the scenario, the search has seen that a run with no fault passes.
+        if self._tries > self._most_tries or (not changes and variation == Variation()):
+            return False
         try:
-            valid = check_scenario(varied(scenario, variation), self._attached)
-            if self._trials.run(valid)[0].way != self._way:
+            check_scenario(with_faults(scenario, variation), self._attached)
+            if self._trials.run(scenario, variation).verdict.cause != self._cause:
                 return False
-            if changes and variation != Variation() and self._trials.run(scenario)[0].way:
+            needs_faults = changes and variation != Variation()
+            if needs_faults and self._trials.run(scenario, Variation()).verdict.cause:
                 return False
         except (InputError, LookupError):  # something refers to what was taken away
             return False
@@ -124,13 +129,12 @@ class Shrinker:
 
     def _tidy(self) -> None:
         """Leave out the workers and behaviors that no job uses."""
-        if (result := self.result()) is None:
+        if not (self.scenario["workers"] or self.scenario["behaviors"]):
+            return
+        if (result := self._trials.run(self.scenario, self.variation).result) is None:
             return
         jobs, behaviors = result.record.jobs, Behaviors(self.scenario["behaviors"])
         queues = {job.queue for job in jobs} | set(self._attached.processed_queues)
         used = {id(behaviors.match(job.name, job.queue, job.id)) for job in jobs}
         self._try({"workers": [w for w in self.scenario["workers"] if w["queueName"] in queues]})
         self._try({"behaviors": [b for b in self.scenario["behaviors"] if id(b) in used]})
-
-    def result(self) -> Result | None:
-        return self._trials.run(varied(self.scenario, self.variation))[1]

@@ -1,27 +1,44 @@
 """Runs one variation, and says whether and how it went wrong."""
 
 import inspect
+import os
 import traceback
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from flowsim.client.codec import Json
 from flowsim.errors import APP_RAISED, InputError
-from flowsim.flat import unflatten
+from flowsim.flat import flatten, unflatten
+from flowsim.hosts.waits import Point, waits_of
+from flowsim.record import APP, EXIT, Record
 from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
 from flowsim.results.result import Result
+from flowsim.results.why.failures import STALLED
 from flowsim.scenario.running import finished
-from flowsim.studies.search.variations import Variation, varied
+from flowsim.simulation.simulation import Simulation
+from flowsim.studies.search.candidates import Candidates, Faults
+from flowsim.studies.search.faults import Variation, with_faults
 from flowsim.studies.setup import Setup
 
 _DEADLINES = ("within", "latency")
+_RUNNABLE = ("waiting", "prioritized", "delayed", "active")
+# How Redis clients, in Python and in Node, say that they have lost the server.
+_LOST_REDIS = ("ConnectionError", "ECONNREFUSED", "Connection is closed", "max retries per request")
+
+# What was broken (a part of `expect`, an assertion or the check), and a sentence about it.
+Breach = tuple[tuple[str, ...], str]
 
 
-class Way(NamedTuple):
-    """How a run went wrong. Two runs with one Way have one cause."""
+class Cause(NamedTuple):
+    """Runs that go wrong with equal causes are taken to show one bug."""
 
-    broke: tuple[str, ...]  # the part of `expect`, or the assertion or check
+    broke: tuple[str, ...]
     outcome: str
     finding: tuple[str, ...]
 
@@ -29,68 +46,167 @@ class Way(NamedTuple):
 class Verdict(NamedTuple):
     outcome: str
     end_time: int | None
-    way: Way | None = None
+    cause: Cause | None = None
     problem: str | None = None
+    # The application ended before the fault had played out, so the run shows nothing.
+    is_inconclusive: bool = False
+    # If they were asked for: a digest of what happened, and the faults that could come next.
+    state: int = 0
+    further: Faults | None = None
 
 
-@dataclass(frozen=True)
+class Trial(NamedTuple):
+    verdict: Verdict
+    result: Result | None  # None if an error stopped the run
+    points: Sequence[Point]
+    producers: Sequence[str]  # the hosts that are whole applications
+    blind_spots: Sequence[str]
+
+
+@dataclass
 class Trials:
-    flat_scenario: Json
+    """Calling it tries a variation of the scenario. It can be sent to other processes."""
+
+    scenario: Json
     setup: Setup
+    is_node: bool
+    candidates: Candidates | None = None  # if given, each verdict lists further faults
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _received, (self._flat, self.setup, self.is_node, self.candidates)
+
+    @cached_property
+    def _flat(self) -> Json:
+        return flatten(self.scenario)
 
     def __call__(self, variation: Variation) -> Verdict:
-        scenario = varied(unflatten(self.flat_scenario), variation)
-        is_slowed = any(fault.kind == "duration" for fault in variation.faults)
-        if is_slowed and (expect := scenario.get("expect")):
-            # That a job which is made slow enough misses a deadline is no find.
-            scenario["expect"] = {key: expect[key] for key in expect if key not in _DEADLINES}
-        return self.run(scenario)[0]
+        trial = self.run(self.scenario, variation, lists_points=self.candidates is not None)
+        verdict, result = trial.verdict, trial.result
+        if self.candidates is None or result is None or verdict.cause or verdict.is_inconclusive:
+            return verdict
+        done = variation.faults[-1]
+        further = self.candidates.after(done, result.record, trial.points, trial.producers)
+        return verdict._replace(state=_digest(trial.points), further=further)
 
-    def run(self, scenario: Json) -> tuple[Verdict, Result | None]:
-        with self.setup.fresh():
-            return self._judge(scenario)
+    def run(self, scenario: Json, variation: Variation, lists_points: bool = False) -> Trial:
+        varied = faulty_scenario(scenario, variation)
+        with self.setup.fresh(), ExitStack() as contexts:
+            if self.is_node:  # or its output would be shown once for each run
+                nowhere = contexts.enter_context(open(os.devnull, "w", encoding="utf-8"))
+                contexts.enter_context(redirect_stdout(nowhere))
+                contexts.enter_context(redirect_stderr(nowhere))
+            simulation = self.setup.stage(varied)
+            world = simulation.world
+            points = waits_of(world).list_points() if lists_points else []
+            producers = [name for name, host in world.hosts.items() if host.is_application]
+            verdict, result = self._judge(simulation, varied, variation)
+            return Trial(verdict, result, points, producers, list(waits_of(world).blind_spots))
 
-    def _judge(self, scenario: Json) -> tuple[Verdict, Result | None]:
-        simulation, check = self.setup.stage(scenario), self.setup.check
+    def _judge(
+        self, simulation: Simulation, scenario: Json, variation: Variation
+    ) -> tuple[Verdict, Result | None]:
         try:
             result = finished(simulation, scenario)
         except Exception as error:
-            if APP_RAISED in getattr(error, "__notes__", ()):
-                what = f"the application raised {type(error).__name__}"
-            elif isinstance(error, AssertionError | ExceptionGroup):
-                what = "an assertion failed"
-            else:
+            is_assertion = isinstance(error, AssertionError | ExceptionGroup)
+            if not is_assertion and APP_RAISED not in getattr(error, "__notes__", ()):
                 raise
-            place, problem = _assertion(error)
-            way = Way(("assertion", place), "stopped", ())
-            return Verdict("stopped", None, way, f"{what}: {problem}"), None
-        broken = None
+            name = type(error).__name__
+            reasons = [job.payload for job in simulation.world.recorder.jobs]
+            if not is_assertion and _is_excused(name, variation, reasons):
+                return Verdict("stopped", None, is_inconclusive=True), None
+            place, message = _place_and_message(error)
+            what = "an assertion failed" if is_assertion else f"the application raised {name}"
+            cause = Cause(("assertion", place), "stopped", ())
+            return Verdict("stopped", None, cause, f"{what}: {message}"), None
+        record, ending = result.record, (result.outcome, result.end_time)
+        breach = self._unmet(result, scenario, variation)
+        if breach is None and self.setup.check is not None:
+            breach = failed_check(self.setup.check, result)
+        if record.failed_exits and "expect" not in scenario:
+            failure, reasons = record.failed_exits[0], [job.failed_reason for job in record.jobs]
+            if _is_excused(failure, variation, reasons):
+                return Verdict(*ending, is_inconclusive=True), result
+            breach = ("exit",), _exit_in_short(failure)
+        elif breach is not None and variation.faults and _was_cut_short(record):
+            return Verdict(*ending, is_inconclusive=True), result
+        if breach is None:
+            return Verdict(*ending), result
+        cause = Cause(breach[0], result.outcome, _finding(result))
+        return Verdict(*ending, cause, breach[1]), result
+
+    def _unmet(self, result: Result, scenario: Json, variation: Variation) -> Breach | None:
         # A check takes the place of the default, but not of the scenario's own `expect`.
-        if "expect" in scenario or check is None:
-            for unmet in unmet_expectations(scenario.get("expect", {}), result.history, True)[:1]:
-                broken = unmet.clause, unmet.message
-        if broken is None and check is not None:
-            try:
-                passed = check(result)
-                if inspect.iscoroutine(passed):
-                    passed.close()
-                    raise InputError("`check` returned a coroutine. Make it a plain function.")
-                if passed is not None and not passed:
-                    broken = ("check",), "the check returned false"
-            except AssertionError as error:
-                place, problem = _assertion(error)
-                broken = ("check", place), f"the check failed: {problem}"
-        if broken is None:
-            return Verdict(result.outcome, result.end_time), result
-        way = Way(broken[0], result.outcome, _finding(result))
-        return Verdict(result.outcome, result.end_time, way, broken[1]), result
+        if "expect" not in scenario and self.setup.check is not None:
+            return None
+        expect, record = scenario.get("expect", {}), result.record
+        # BullMQ is right to fail a job that stalls too often, so long as no flow then sticks.
+        is_at_limit = variation.faults and any(job.failed_reason == STALLED for job in record.jobs)
+        if is_at_limit and record.outcome != "stuck":
+            expect = {}
+        for unmet in unmet_expectations(expect, result.history, True):
+            return unmet.clause, unmet.message
+        return None
 
 
-def _assertion(error: BaseException) -> tuple[str, str]:
+def _received(flat: Json, setup: Setup, is_node: bool, candidates: Candidates | None) -> Trials:
+    return Trials(unflatten(flat), setup, is_node, candidates)
+
+
+def faulty_scenario(scenario: Json, variation: Variation) -> Json:
+    """That a job which is made slow enough misses a deadline is no find."""
+    varied = with_faults(scenario, variation)
+    if (expect := varied.get("expect")) and any(fault.is_slow for fault in variation.faults):
+        varied["expect"] = {key: expect[key] for key in expect if key not in _DEADLINES}
+    return varied
+
+
+def failed_check(check: Callable[[Result], object], result: Result) -> Breach | None:
+    """A check fails by returning false or by raising AssertionError."""
+    try:
+        passed = check(result)
+    except AssertionError as error:
+        place, message = _place_and_message(error)
+        return ("check", place), f"the check failed: {message}"
+    if inspect.iscoroutine(passed):
+        passed.close()
+        raise InputError("`check` returned a coroutine. Make it a plain function.")
+    return None if passed is None or passed else (("check",), "the check returned false")
+
+
+def _place_and_message(error: BaseException) -> tuple[str, str]:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    for note in getattr(error, "__notes__", ()):
+        if note.startswith("    at "):  # a frame of a Node application, whose messages have lines
+            return note.strip(), " ".join(str(error).split())
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{frame.name}:{frame.lineno}", str(error).partition("\n")[0] or frame.line or ""
+
+
+def _is_excused(error: str, variation: Variation, reasons: Sequence[str | None]) -> bool:
+    """A correct application may give up when it loses Redis, or when a job stalls too often."""
+    if any(fault.kind == "outage" for fault in variation.faults):
+        return any(words in error for words in _LOST_REDIS) or STALLED in reasons
+    return bool(variation.faults) and STALLED in reasons
+
+
+def _exit_in_short(failure: str) -> str:
+    ending, _, output = failure.partition(". Its output ends:\n")
+    errors = (line.strip() for line in output.splitlines() if "Error" in line.partition(":")[0])
+    return ": ".join(
+        [ending, *[line for line in errors if not line.startswith(("at ", "thr"))][:1]]
+    )
+
+
+def _was_cut_short(record: Record) -> bool:
+    """Whether an application ended by itself, and left jobs that its workers would have run."""
+    if not any(row.target == APP or row.call == EXIT for row in record.calls):
+        return False
+    served = {worker.queue_key for worker in record.workers}
+    running = {worker.queue_key for worker in record.workers if worker.stopped_at is None}
+    left = served - running
+    return any(job.state in _RUNNABLE and job.queue_key in left for job in record.jobs)
 
 
 def _finding(result: Result) -> tuple[str, ...]:
@@ -106,3 +222,9 @@ def _finding(result: Result) -> tuple[str, ...]:
         jobs[job.parent].name if job.parent is not None and causes[0].kind == "failed-child" else ""
     )
     return causes[0].kind, stem(job.name), stem(parent)
+
+
+def _digest(points: Sequence[Point]) -> int:
+    """Equal for runs in which jobs went through the same states and lines equally often."""
+    counts = Counter((point.job.index, point.moment, point.wait or ()) for point in points)
+    return zlib.crc32(repr(sorted(counts.items())).encode())

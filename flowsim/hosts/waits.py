@@ -1,0 +1,107 @@
+"""What every host tells of its processors' waits, so that a fault can hit at any of them.
+
+A host has two duties, and only while `triggers.watches_waits` is true. It lists the waits of each
+attempt by calling `reached`, and it fails an attempt when `take_failure` gives a message.
+"""
+
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from flowsim.errors import BullMQError
+from flowsim.hosts.world import World
+from flowsim.recording.traces import JobTrace
+from flowsim.timing.triggers import FINISHING
+
+# A write is any call that may have an effect. "other" is a wait that cannot fail, as for a lock.
+WaitKind = Literal["timer", "read", "write", "other"]
+
+_READS = frozenset(
+    """EXISTS GET HEXISTS HGET HGETALL HKEYS HLEN HMGET HSCAN HVALS KEYS LINDEX LLEN LPOS LRANGE
+    MGET PING PTTL SCAN SCARD SCRIPT SISMEMBER SMEMBERS SSCAN TTL TYPE XLEN XRANGE XREAD ZCARD
+    ZCOUNT ZRANGE ZRANGEBYSCORE ZRANK ZSCORE""".split()  # noqa: SIM905
+)
+
+
+def kind_of_command(command: str) -> WaitKind:
+    return "read" if command.upper().partition(" ")[0] in _READS else "write"
+
+
+class Wait(NamedTuple):
+    kind: WaitKind
+    lines: tuple[str, ...]  # FILE:LINE for each of the user's frames, innermost first
+
+
+class Point(NamedTuple):
+    """A moment of one job, as a trigger would name it."""
+
+    job: JobTrace
+    moment: str
+    nth: int
+    time: int
+    wait: Wait | None
+    host: str | None  # whose command was the last to reach Redis
+
+
+class Waits:
+    def __init__(self, world: World) -> None:
+        self.blind_spots: dict[str, None] = {}  # a clause about any waits that cannot be seen
+        self._clock = world.clock
+        self._recorder = world.recorder
+        self._triggers = world.triggers
+        self._failures: dict[tuple[JobTrace, int], str] = {}
+        self._points: list[Point] | None = None
+        self._counts: Counter[tuple[JobTrace, str]] = Counter()
+        self._active: set[JobTrace] = set()
+        self._wait: Wait | None = None
+
+    def list_points(self) -> list[Point]:
+        """A list to which each wait and change of state is added. The run itself is unchanged."""
+        self._points = []
+        self._triggers.listen(self._note)
+        return self._points
+
+    def reached(
+        self, job: JobTrace, moment: str, wait: Wait | None = None, at_once: bool = False
+    ) -> bool:
+        """If this is true, a fault is due, and the host must let the clock take a step.
+
+        Code that cannot be suspended asks for the fault `at_once`.
+        """
+        self._wait = wait
+        return self._triggers.notice(job, moment, at_once)
+
+    def fail(self, job: JobTrace, message: str) -> None:
+        """Fail the job's attempt as its timer or call ends, or else as its processor returns."""
+        if job.state != "active":
+            raise BullMQError(f"Job {job.id} is not active")
+        self._failures[job, job.starts] = message
+
+    def take_failure(self, job: JobTrace, start: int) -> str | None:
+        return self._failures.pop((job, start), None)
+
+    def _note(self, job: JobTrace, moment: str) -> None:
+        wait, self._wait = self._wait, None
+        if job in self._active and job.state != "active":
+            self._active.remove(job)
+            # Hosts report this moment only to a trigger, since it costs the run a step.
+            if not self._triggers.watches_finishing and not self._has_stalled(job):
+                self._add(job, FINISHING, None)
+        if moment == "active":
+            self._active.add(job)
+        self._add(job, moment, wait)
+
+    def _has_stalled(self, job: JobTrace) -> bool:
+        latest = self._recorder.transitions[-1]
+        return latest[1] == job.index and latest[6] == "stalled"
+
+    def _add(self, job: JobTrace, moment: str, wait: Wait | None) -> None:
+        assert self._points is not None
+        nth = self._counts[job, moment] = self._counts[job, moment] + 1
+        self._points.append(Point(job, moment, nth, self._clock.now, wait, self._recorder.fetcher))
+
+
+def waits_of(world: World) -> Waits:
+    if Waits not in world.shared:
+        world.shared[Waits] = Waits(world)
+    waits: Waits = world.shared[Waits]
+    return waits

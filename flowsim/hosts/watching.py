@@ -1,0 +1,289 @@
+"""Follows the waits of Python processors, on simulated workers and in applications alike.
+
+Async code is stepped by `_Stepper`, which sees each suspension. Code that blocks cannot be
+suspended, so its calls report themselves, and a fault hits it there and then.
+"""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial, wraps
+from itertools import takewhile
+from types import FrameType
+from typing import Any, Protocol
+
+import simpy
+
+from flowsim.client.awaitable import AsyncFlowProducer, AsyncJob, AsyncQueue
+from flowsim.client.flow_producer import FlowProducer
+from flowsim.client.job import Job
+from flowsim.client.queue import Queue
+from flowsim.frames import awaiting, is_users, line_of, module_of, stack
+from flowsim.hosts.failures import Error
+from flowsim.hosts.waits import Wait, WaitKind, kind_of_command, waits_of
+from flowsim.hosts.world import World
+from flowsim.patching import Patches
+from flowsim.recording.traces import JobTrace
+from flowsim.timing.event_loop import VirtualLoop
+from flowsim.timing.killing import kill, kill_running_code
+from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, RETURNING
+
+_current: ContextVar["Watch | None"] = ContextVar("flowsim_watch", default=None)
+
+
+class Mortal(Protocol):
+    alive: bool
+
+
+class Watch:
+    """One attempt of a job, with the tasks that its processor starts."""
+
+    def __init__(self, world: World, worker: Mortal, job: JobTrace, start: int) -> None:
+        self.world = world
+        self.is_over = False
+        self.is_killed = False  # in the middle of a blocking call
+        self._worker = worker
+        self._waits = waits_of(world)
+        self._job = job
+        self._start = start
+        world.outside.on_blocking_call = _blocking_call
+        if _patches().context is not world:
+            world.while_advancing.enter_context(_patches().applied(world))
+
+    def call(self, processor: Callable[..., object], *args: object) -> object:
+        """Run a plain processor. This raises Killed if its worker crashes meanwhile."""
+        token, tracer = _current.set(self), sys.gettrace()
+        try:
+            value = processor(*args)
+            if not inspect.iscoroutine(value):
+                self.block(RETURNING, None)
+            return value
+        finally:
+            self.is_over = True
+            _current.reset(token)
+            if self.is_killed:
+                sys.settrace(tracer)
+
+    async def wait_for(self, started: Awaitable[object], generator: object = None) -> object:
+        """Await an async processor. `generator` is the user's, if it yields SimPy's events."""
+        _current.set(self)
+        try:
+            coroutine = started if inspect.iscoroutine(started) else _awaited(started)
+            value = await _Stepper(self, coroutine, (), generator)
+            await self.pause_at(RETURNING, None)
+            return value
+        finally:
+            self.is_over = True
+
+    def reached(self, moment: str, wait: Wait | None) -> bool:
+        return not self.is_over and self._waits.reached(self._job, moment, wait)
+
+    def take_failure(self) -> Error | None:
+        message = self._waits.take_failure(self._job, self._start)
+        return None if message is None else Error(message)
+
+    async def pause_at(self, moment: str, wait: Wait | None) -> None:
+        if self.reached(moment, wait):
+            await asyncio.sleep(0)
+        if failure := self.take_failure():
+            raise failure
+
+    def block(self, moment: str, wait: Wait | None) -> None:
+        if not self.is_killed:
+            self._waits.reached(self._job, moment, wait, at_once=True)
+        if not self._worker.alive:
+            self.is_killed = True
+            kill_running_code(filter(is_users, _processors_stack()))
+        if moment != BEFORE_WAIT and (failure := self.take_failure()):
+            raise failure
+
+
+async def _awaited(awaitable: Awaitable[object]) -> object:
+    return await awaitable
+
+
+class _Stepper(Coroutine[Any, Any, Any]):
+    """Stands between a coroutine and its task, and reports each time that the coroutine waits."""
+
+    cr_frame = None  # with `cr_await`, this lets `frames.awaiting` see through it
+
+    def __init__(
+        self, watch: Watch, coroutine: Any, origin: tuple[str, ...], generator: Any = None
+    ) -> None:
+        self.cr_await = coroutine
+        self.origin = origin  # the lines that started its task
+        self._watch = watch
+        self._generator = generator
+        self._wait: Wait | None = None
+        self._put_off: tuple[Wait, BaseException | None] | None = None
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self  # type: ignore[return-value]
+
+    def __next__(self) -> Any:
+        return self._resume(None)
+
+    def send(self, _value: object) -> Any:
+        return self._resume(None)
+
+    def throw(self, error: Any, value: Any = None, _traceback: Any = None) -> Any:
+        return self._resume(value or (error() if isinstance(error, type) else error))
+
+    def close(self) -> None:
+        self.cr_await.close()
+
+    def _resume(self, error: BaseException | None) -> Any:
+        watch, wait, self._wait = self._watch, self._wait, None
+        if self._put_off is not None:
+            (wait, earlier), self._put_off = self._put_off, None
+            error = error or earlier
+        elif wait is not None and watch.reached(AFTER_WAIT, wait):
+            self._put_off = wait, error
+            return None  # the task comes back after the fault, if it is still alive
+        if error is None and wait is not None and wait.kind != "other":
+            error = watch.take_failure()
+        tracer = sys.gettrace()
+        try:
+            awaited = self.cr_await.send(None) if error is None else self.cr_await.throw(error)
+        except BaseException:
+            if not watch.is_killed:
+                raise
+        if watch.is_killed:
+            sys.settrace(tracer)
+            return self._never_resume()
+        if not watch.is_over and (wait := self._current_wait()) is not None:
+            self._wait = wait
+            watch.reached(BEFORE_WAIT, wait)
+        return awaited
+
+    def _never_resume(self) -> Any:
+        world = self._watch.world
+        if (task := asyncio.current_task()) is not None:
+            world.clock.next(partial(kill, task))
+        return next(world.loop.create_future().__await__())
+
+    def _current_wait(self) -> Wait | None:
+        frames = [frame for _, frame in awaiting(self.cr_await)][::-1]
+        if any(frame.f_code.co_name == "_reporting" for frame in frames):
+            return None
+        below = list(takewhile(lambda frame: not is_users(frame), frames))
+        if self._generator is not None:
+            frames.append(self._generator.gi_frame)
+        return Wait(_kind_of_wait(below), _lines(frames) + self.origin)
+
+
+def _kind_of_wait(frames: list[FrameType]) -> WaitKind:
+    """From the frames below the user's own, innermost first."""
+    if not frames:
+        return "other"  # a future or a task, whose own waits are reported
+    if any(module_of(frame).startswith("redis.") for frame in frames):
+        sending = (f for f in frames if f.f_code.co_name == "execute_command")
+        return kind_of_command(next((str(f.f_locals["args"][0]) for f in sending), ""))
+    module, name = module_of(frames[0]), frames[0].f_code.co_name
+    if module.startswith("flowsim."):
+        return "timer" if isinstance(frames[0].f_locals.get("event"), simpy.Timeout) else "other"
+    if (module, name) == ("asyncio.tasks", "sleep"):
+        return "timer"
+    return "other" if module.startswith("asyncio.") and module != "asyncio.streams" else "write"
+
+
+def _lines(frames: Iterable[FrameType]) -> tuple[str, ...]:
+    return tuple(map(line_of, filter(is_users, frames)))
+
+
+def _processors_stack() -> Iterator[FrameType]:
+    """The running frames, without those of whoever is running the simulation."""
+    ends = Watch.call.__code__, _Stepper._resume.__code__
+    return takewhile(lambda frame: frame.f_code not in ends, stack())
+
+
+def _running_lines() -> tuple[str, ...]:
+    task = asyncio.current_task() if asyncio._get_running_loop() else None
+    return _lines(_processors_stack()) + getattr(task and task.get_coro(), "origin", ())
+
+
+def _running_watch() -> Watch | None:
+    watch = _current.get()
+    return None if watch is None or watch.is_over else watch
+
+
+def _blocking_call(moment: str, kind: WaitKind) -> None:
+    if watch := _running_watch():
+        watch.block(moment, Wait(kind, _running_lines()))
+
+
+def _kind_of_method(name: str) -> WaitKind:
+    return "read" if name.startswith(("get", "is", "count")) else "write"
+
+
+def _awaited_call(method: Any) -> Any:
+    """A simulated call takes effect after its round trip, and the caller goes on at once."""
+    kind = _kind_of_method(method.__name__)
+
+    async def _reporting(watch: Watch, wait: Wait, *args: Any, **options: Any) -> Any:
+        watch.reached(BEFORE_WAIT, wait)
+        result = await method(*args, **options)
+        await watch.pause_at(AFTER_WAIT, wait)
+        return result
+
+    @wraps(method)
+    def call(*args: Any, **options: Any) -> Any:
+        if (watch := _running_watch()) is None:
+            return method(*args, **options)
+        return _reporting(watch, Wait(kind, _running_lines()), *args, **options)
+
+    return call
+
+
+def _plain_call(method: Any) -> Any:
+    kind = _kind_of_method(method.__name__)
+
+    @wraps(method)
+    def call(*args: Any, **options: Any) -> Any:
+        if _running_watch() is None or not is_users(sys._getframe(1)):
+            return method(*args, **options)
+        _blocking_call(BEFORE_WAIT, kind)
+        result = method(*args, **options)
+        _blocking_call(AFTER_WAIT, kind)
+        return result
+
+    return call
+
+
+def _starting_tasks(create_task: Any) -> Any:
+    def call(loop: VirtualLoop, coroutine: Any, **options: Any) -> Any:
+        if watch := _running_watch():
+            coroutine = _Stepper(watch, coroutine, _running_lines())
+        return create_task(loop, coroutine, **options)
+
+    return call
+
+
+@cache
+def _patches() -> Patches[World]:
+    """A search installs these for each run, so they are made once and set in one loop."""
+    wrappers: list[tuple[type, str, Any]] = [(VirtualLoop, "create_task", _starting_tasks)]
+    for plain, awaited in (Job, AsyncJob), (Queue, AsyncQueue), (FlowProducer, AsyncFlowProducer):
+        for name, member in vars(awaited).items():
+            if inspect.iscoroutinefunction(member):
+                wrappers.append((awaited, name, _awaited_call))
+                owners = [owner for owner in plain.__mro__ if name in vars(owner)]
+                wrappers += [(owner, name, _plain_call) for owner in owners[:1]]
+    members = [(owner, n, vars(owner)[n], wrap(vars(owner)[n])) for owner, n, wrap in wrappers]
+
+    @contextmanager
+    def installed() -> Iterator[None]:
+        for owner, name, _, replacement in members:
+            setattr(owner, name, replacement)
+        try:
+            yield
+        finally:
+            for owner, name, original, _ in members:
+                setattr(owner, name, original)
+
+    patches = Patches[World]()
+    patches.add(installed)
+    return patches
