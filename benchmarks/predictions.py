@@ -7,19 +7,21 @@ the case that it is fitted to. Usage: python -m benchmarks.predictions [--minute
 import argparse
 import json
 import subprocess
+from itertools import chain
 from pathlib import Path
 
 import flowsim
 from flowsim.results.percentiles import percentile
 from flowsim.store.private_server import private_server
 
-SEEDS = 10
-# The queue whose workers vary, and each case's load and workers. The first case is the fitted one.
+# The queue whose workers vary, and each case's load and workers. The first case is the fitted one,
+# and the last two are near 80% utilisation.
 CASES = {
-    "images": ("resize", [(1, 2), (1, 1), (2, 3), (2, 2)]),
+    "images": ("resize", [(1, 2), (2, 3), (1, 1), (2, 2)]),
     "orders": ("steps", [(1, 2), (2, 3), (2, 2), (3, 3)]),
-    "crawl": ("parse", [(1, 2), (1.25, 1), (1.5, 3), (2, 2)]),
+    "crawl": ("parse", [(1, 2), (1.5, 3), (1.25, 1), (2, 2)]),
 }
+SEEDS = (1, 1, 5, 5)  # for each of those four, since single runs vary most near saturation
 WATCHED = "orders"  # it keeps no job, and its stream holds only a few minutes
 
 
@@ -30,9 +32,14 @@ def prefix(workload, load, workers):
 def drive(seconds):
     """The model of each workload, and what really happened in each case."""
     cases = [
-        {"prefix": prefix(name, *case), "workload": name, "load": case[0], "workers": case[1]}
+        {
+            "prefix": prefix(name, load, workers),
+            "workload": name,
+            "load": load,
+            "workers": workers,
+        }
         for name, (_, its_cases) in CASES.items()
-        for case in its_cases
+        for load, workers in its_cases
     ]
     fitted = {name: prefix(name, *its_cases[0]) for name, (_, its_cases) in CASES.items()}
     with private_server() as url:
@@ -57,44 +64,39 @@ def drive(seconds):
     return models, real
 
 
-def predict(model, queue, load, workers):
-    """The p95 of all seeds' flows together, and the least and greatest of single seeds."""
+def predict(model, queue, load, workers, seeds):
+    """The latencies of each seed's flows."""
     entries = [w | {"count": workers} if w["queueName"] == queue else w for w in model["workers"]]
     scenario = {**model, "load": load, "workers": entries}
-    runs = [
-        sorted(flow.latency for flow in result.history.flows if flow.latency is not None)
-        for result in (flowsim.run(scenario, seed=seed, progress=False) for seed in range(SEEDS))
-    ]
-    each = [percentile(run, 0.95) for run in runs]
-    return percentile(sorted(time for run in runs for time in run), 0.95), min(each), max(each)
+    results = (flowsim.run(scenario, seed=seed, progress=False) for seed in range(seeds))
+    return [[f.latency for f in each.history.flows if f.latency is not None] for each in results]
+
+
+def p95(*runs):
+    return percentile(sorted(chain(*runs)), 0.95) / 1000
+
+
+def cell(runs):
+    """The p95 of all the runs' flows together, and the least and the greatest of single runs."""
+    each = [p95(run) for run in runs]
+    return f"{p95(*runs):.2f}" + f" ({min(each):.1f} to {max(each):.1f})" * (len(runs) > 1)
 
 
 def table(models, real):
-    yield (
-        "workload",
-        "load",
-        "workers",
-        "utilisation",
-        "flows",
-        "real p95",
-        "predicted",
-        "error",
-        "single seeds",
-    )
-    yield ("---",) * 9
+    yield "workload", "load", "workers", "utilisation", "real p95, s", "predicted, s", "error"
+    yield ("---",) * 7
     for name, (queue, cases) in CASES.items():
-        for case in cases:
+        for case, seeds in zip(cases, SEEDS, strict=True):
             seen = real[prefix(name, *case)]
-            observed = percentile(sorted(seen["latencies"]), 0.95)
-            predicted, low, high = predict(models[name], queue, *case)
+            observed = [seen["latencies"]]
+            predicted = predict(models[name], queue, *case, seeds)
             yield (
                 name + " (fitted)" * (case == cases[0]),
                 *map(str, case),
                 f"{seen['utilisation']:.0%}",
-                f"{len(seen['latencies']):,}",
-                *(f"{time / 1000:.2f} s" for time in (observed, predicted)),
-                f"{predicted / observed - 1:+.0%}",
-                f"{low / 1000:.2f} to {high / 1000:.2f} s",
+                cell(observed),
+                cell(predicted),
+                f"{p95(*predicted) / p95(*observed) - 1:+.0%}",
             )
 
 

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import takewhile
+from math import ceil
 from operator import is_not
 
 from flowsim.capturing.fitting.history import Kind, PastJob
@@ -117,13 +118,22 @@ class Links:
             new = takewhile(partial(is_not, previous.get(kind)), earlier)
             parents = [p for p in new if candidates.came_together(p, last)][::-1] or [last]
             previous[kind] = last
-            # Node adds a flow level by level, so only the order shows whose child is whose.
-            for at, child in enumerate(children):
-                choices = parents[at * len(parents) // len(children)], *earlier
-                unsure = None if kind in self._proven_roots else choices[0]
-                if parent := next((p for p in choices if _could_wait(p, child)), unsure):
-                    _adopt(parent, child)
-                    self._assumed[_INFERRED] += 1
+            self._share(children, parents, earlier)
+
+    def _share(
+        self, children: Sequence[PastJob], parents: Sequence[PastJob], others: Sequence[PastJob]
+    ) -> None:
+        """Node adds a flow level by level, so only the order shows whose child is whose."""
+        kind = children[0].kind
+        counts = {parent: sum(c.kind == kind for c in parent.children) for parent in parents}
+        share = ceil((len(children) + sum(counts.values())) / len(parents))
+        for child in children:
+            choices = *(p for p in parents if counts[p] < share), *parents, *others
+            unsure = None if kind in self._proven_roots else choices[0]
+            if parent := next((p for p in choices if _could_wait(p, child)), unsure):
+                _adopt(parent, child)
+                counts[parent] = counts.get(parent, 0) + 1
+                self._assumed[_INFERRED] += 1
 
     def _parent_kinds(
         self, unknown: Sequence[PastJob], candidates: "_Candidates"
