@@ -177,9 +177,11 @@ def test_no_process_outlives_a_killed_flowsim(project):
     """
     command = [sys.executable, "-m", "flowsim", "run", project.write("app.js", code, bullmq=False)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as flowsim_process:
-        assert b"spinning" in flowsim_process.stdout.readline()
+        first_line = flowsim_process.stdout.readline()
         descendants = psutil.Process(flowsim_process.pid).children(recursive=True)
-        assert {"node", "sleep"} <= {process.name() for process in descendants}
+        programs = {process.cmdline()[0] for process in descendants}
         flowsim_process.kill()
+    assert b"spinning" in first_line
+    assert {"node", "sleep"} <= programs
     _, left = psutil.wait_procs(descendants, timeout=2)
     assert [p for p in left if p.status() != psutil.STATUS_ZOMBIE] == []
