@@ -119,6 +119,8 @@ def test_every_clock_and_timer_follows_the_run(project):
           setTimeout(() => { isDone = true; }, 3);
           while (!isDone) await timers.setImmediate();
           at('spun');
+          Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1000);
+          at('blocked');
         });
         """,
         bullmq=False,
@@ -127,7 +129,7 @@ def test_every_clock_and_timer_follows_the_run(project):
         *[["store kept", 50], ["refreshed", 180], ["ticks", 210], ["aborted", 300]],
         ["AbortError", 400],
         ["2010-01-01T00:14:24.000Z", 864_000, [864, 0], 864],
-        ["spun", 864_003],
+        *[["spun", 864_003], ["blocked", 865_003]],
     ]
 
 
@@ -245,6 +247,17 @@ def test_a_scheduler_runs_until_it_is_told_to_stop(project):
     endless = project.run(code, {"patience": 0.05})
     assert endless.outcome == "unfinished"
     assert "`until`" in endless.stop_reason
+
+
+def test_a_service_that_adds_jobs_on_a_timer_is_told_to_stop(project):
+    code = "const queue = new Queue('q', { connection }); setInterval(() => queue.add('a'), 1000);"
+    assert "`until`" in project.run(code, {"patience": 0.01}).stop_reason
+
+
+def test_a_long_rate_limit_is_skipped(project):
+    code = "new Worker('q', () => {}, { connection, limiter: { max: 1, duration: 604800000 } });"
+    result = project.run(code, {"flows": [job("a"), job("b")], "patience": 0.01})
+    assert [time // 1000 for time in times(result, "completed")] == [0, 604_800]
 
 
 def test_a_service_with_a_heartbeat_ends_as_stuck(project):

@@ -185,3 +185,16 @@ def test_no_process_outlives_a_killed_flowsim(project):
     assert {"node", "sleep"} <= programs
     _, left = psutil.wait_procs(descendants, timeout=2)
     assert [p for p in left if p.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "Redis.Cluster([{ host: 'a.invalid' }])",
+        "Redis({ sentinels: [{ host: 'a.invalid' }], name: 'm' })",
+    ],
+    ids=["cluster", "sentinel"],
+)
+def test_several_servers_are_refused(project, arguments):
+    with pytest.raises(flowsim.InputError, match="Cluster or Sentinel"):
+        project.run(f"const Redis = require('ioredis'); new {arguments};", bullmq=False)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from flowsim.errors import InputError
 from flowsim.hosts.host import Host
 from flowsim.hosts.node.commands import NodeCommand
+from flowsim.hosts.node.endless import EndlessWatch
 from flowsim.hosts.node.process import NodeProcess, has_exited
 from flowsim.hosts.node.program import Channel, Program
 from flowsim.hosts.node.sockets import Sockets
@@ -18,12 +19,6 @@ from flowsim.hosts.world import World
 from flowsim.record import EXIT, WorkerRow
 from flowsim.times import readable
 
-# What a turn counts as with the guard, for which one call of a Python function is 1.
-_EFFORT_OF_A_TURN = 10
-# Jobs that repeat for ever are given this many starts, in case the application ends by itself.
-# While it waits for a timer of its own, they are given up to a hundred times as many.
-_REPEATS_PER_REVIEW = 200
-_MOST_REVIEWS = 100
 _LAST_LINES = 15  # of the output of a command that fails
 _NO_SUCH_COMMAND = (126, 127)  # the shell's exit statuses
 
@@ -51,8 +46,7 @@ class NodeHost(Host):
         self._process_numbers = count(1)
         self._was_killed = False
         self._failure: str | None = None
-        self._reviews = 0
-        self._oldest_timer: object = None
+        self._endless = EndlessWatch(world, self.name, patience)
         world.has_application = True
 
     # Faults
@@ -152,15 +146,11 @@ class NodeHost(Host):
             self.join(channel, parent, number)
 
     def took_turn(self, process: NodeProcess) -> None:
-        guard, workers = self.world.guard, self._parts[process].workers
-        if self.is_busy:
-            guard.processor_woke()
-        else:
-            guard.code_woke(_EFFORT_OF_A_TURN, self.name)
-        may_go_on = guard.has_horizon or self.is_test
-        if workers.repeats >= _REPEATS_PER_REVIEW * self._patience and not may_go_on:
-            workers.repeats = 0
-            self._review_repeats()
+        timers, workers = self._parts[process].timers, self._parts[process].workers
+        self._endless.count_turn(self.is_busy, timers.fired)
+        timers.fired.clear()
+        if not self.is_test:
+            self._endless.count_repeats(workers.repeats, timers.own.values())
 
     def main_ended(self) -> None:
         self.main = None
@@ -212,17 +202,6 @@ class NodeHost(Host):
             self.main = None
         if self.program is not None:
             self.program.kill()
-
-    def _review_repeats(self) -> None:
-        timers = (timer for parts in self._parts.values() for timer in parts.timers.own.values())
-        oldest = next(timers, None)
-        is_waiting = oldest is not None and (self._reviews == 0 or oldest is self._oldest_timer)
-        self._reviews, self._oldest_timer = self._reviews + 1, oldest
-        if not is_waiting or self._reviews >= _MOST_REVIEWS:
-            self.world.guard.stop(
-                f"{self.name} has repeatable jobs or schedulers, so say when to stop, with `until`"
-                " in a scenario or with --until"
-            )
 
 
 def _signal(status: int) -> str | None:

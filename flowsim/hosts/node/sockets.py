@@ -19,8 +19,9 @@ from flowsim.store.resp import encode_reply, parse_commands
 from flowsim.timing.outside import SUBPROCESS, same_address
 
 _REDIS_COMMAND = re.compile(r"\*(\d+\r\n|\d*\r?$)")
+_NOT_ONE_SERVER = frozenset(["CLUSTER", "cluster", "SENTINEL", "sentinel"])
 _FIRST_FREE_PORT = 49152
-_GENERATION = 1  # of the jobs that are added, so that the guard counts them
+_GENERATION = 4  # of the jobs that are added, so that the guard counts them
 
 Place = int | str  # where a server listens: a port, or the path of a Unix socket
 
@@ -70,6 +71,7 @@ class Sockets:
             "end": self._end,
             "close": self._close,
             "allowed-redis": self._refuse_allowed_redis,
+            "cluster": self._refuse_several_servers,
             "program": lambda: self.world.notes.outside.setdefault(SUBPROCESS),
         }
 
@@ -140,6 +142,8 @@ class Sockets:
         commands, socket.unparsed = parse_commands(socket.unparsed + data)
         if commands and socket.wire is not None:
             socket.wire.send(*commands)
+            if not _NOT_ONE_SERVER.isdisjoint([words[0] for words in commands]):
+                self._refuse_several_servers()
 
     def _end(self, number: int) -> None:
         """The client has finished writing. Redis answers what it has, and closes too."""
@@ -234,6 +238,14 @@ class Sockets:
             InputError(
                 f"{self.process.host.name} uses the network ({address}), outside virtual time. Put"
                 f" a made-up answer in its place, or let it happen with --allow {address}."
+            )
+        )
+
+    def _refuse_several_servers(self) -> None:
+        self._refuse(
+            InputError(
+                f"{self.process.host.name} uses Redis Cluster or Sentinel, and flowsim simulates"
+                " one plain server. Give it a host and a port for this run."
             )
         )
 

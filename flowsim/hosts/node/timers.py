@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from flowsim.hosts.idling import Chore, Kind
 from flowsim.hosts.node.process import NodeProcess
@@ -27,13 +27,19 @@ class Timers:
         wire_of_socket: Callable[[int], Wire | None],
     ) -> None:
         self.own: dict[int, Timer] = {}  # the application's, oldest first
+        # Which sorts of the application's own timers have fired since this was last cleared.
+        self.fired: set[Literal["timeout", "interval"]] = set()
         self._chores: dict[int, Chore | Watchdog] = {}
         self._process = process
         self._world = process.host.world
         self._queue_of_worker = queue_of_worker
         self._wire_of_socket = wire_of_socket
         process.on_end.append(self._clear_all)
-        process.handlers |= {"timer": self._set, "clear": self._clear}
+        process.handlers |= {
+            "timer": self._set,
+            "interval": self._set_interval,
+            "clear": self._clear,
+        }
 
     def _set(self, number: int, due: int, kind: Kind | None = None, worker: int = 0) -> None:
         world = self._world
@@ -46,6 +52,11 @@ class Timers:
         else:
             self.own[number] = world.clock.at(due - EPOCH, fire)
 
+    def _set_interval(self, number: int, due: int) -> None:
+        self.own[number] = self._world.clock.at(
+            due - EPOCH, partial(self._fire, number, "interval")
+        )
+
     def _clear(self, number: int) -> None:
         if (timer := self.own.pop(number, None) or self._chores.pop(number, None)) is not None:
             timer.cancel()
@@ -54,9 +65,11 @@ class Timers:
         for number in [*self.own, *self._chores]:
             self._clear(number)
 
-    def _fire(self, number: int) -> None:
+    def _fire(self, number: int, sort: Literal["timeout", "interval"] = "timeout") -> None:
         if self.own.pop(number, None) is None:
             del self._chores[number]
+        else:
+            self.fired.add(sort)
         self._process.post("timer", number)
 
     def _wire_watched(self, delay: int) -> Wire | None:

@@ -6,7 +6,7 @@ const EventEmitter = require('node:events');
 const { readFileSync } = require('node:fs');
 const { callStack, observe, observeProperty, override, patch } = require('./patching.cjs');
 const { sleep } = require('./timers.cjs');
-const { ask, lastAction, tell } = require('./turns.cjs');
+const { ask, lastAction, state, tell } = require('./turns.cjs');
 
 // A worker stores each of its own timers, or the function that clears it, as soon as it is set.
 const TIMER_PROPERTIES = {
@@ -61,11 +61,24 @@ function announce(worker) {
   observeProperty(slotsOwner, slots, (concurrency) => tell('concurrency', id, concurrency));
   for (const [name, kind] of Object.entries(TIMER_PROPERTIES)) {
     const owner = name === 'lockRenewalTimer' ? (worker.lockManager ?? {}) : worker;
-    observeProperty(owner, name, (value) => {
-      const action = lastAction();
-      if (value && action?.[0] === 'timer' && action.length === 3) action.push(kind, id);
-    });
+    observeProperty(owner, name, (value) => value && labelTimer(kind, id));
   }
+  // A worker waits out a long rate limit in steps, and looks at its queue after each.
+  const { delay } = worker;
+  override(worker, 'delay', (/** @type {number} */ time, /** @type {unknown} */ controller) => {
+    const waiting = delay.call(worker, time, controller);
+    if (controller && worker.limitUntil - state.now > time) labelTimer('poll', id);
+    return waiting;
+  });
+}
+
+/**
+ * Says that the timer that has just been set is housekeeping, unless a test has faked it.
+ * @param {string} kind @param {number} worker
+ */
+function labelTimer(kind, worker) {
+  const action = lastAction();
+  if (action?.[0] === 'timer' && action.length === 3) action.push(kind, worker);
 }
 
 /**
@@ -188,6 +201,7 @@ function install(injects) {
     return function (...args) {
       init.apply(this, args);
       if ('loadCommands' in this && 'reconnect' in this) announceScripts(this);
+      if ('refreshSlotsCache' in this) ask('cluster'); // ioredis's, before it looks up its nodes
       if ('checkConnectionError' in this) observeQueueBase(this);
       if ('callProcessJob' in this) observeWorker(this, injects);
     };

@@ -8,13 +8,14 @@ const workerThreads = require('node:worker_threads');
 const { patch } = require('./patching.cjs');
 const realWork = require('./real-work.cjs');
 const { SETTINGS, environmentFor } = require('./settings.cjs');
-const { ask, handlers, keepingAlive, tell } = require('./turns.cjs');
+const { ask, handlers, keepingAlive, spend, tell } = require('./turns.cjs');
 
 const BUILD_TOOL = /esbuild$/;
 const SANDBOX_THREAD = /main-worker\.js$/;
 
 /** @type {Map<number, { child: any, isGone: boolean }>} */
 const children = new Map();
+let hasOutsideThreads = false;
 
 /** @param {unknown} message @param {boolean} isStructured As for threads, instead of JSON. */
 function pack(message, isStructured) {
@@ -117,7 +118,10 @@ function joiningThreads(Thread) {
       const role = { child: id, isPiped: [true, true], isStructured: true };
       const execArgv = [...(options.execArgv ?? process.execArgv), '--require', SETTINGS.preload];
       super(file, id === null ? options : { ...options, execArgv, env: environmentFor(env, role) });
-      if (id === null) return;
+      if (id === null) {
+        hasOutsideThreads = true;
+        return;
+      }
       adopt(this, id, 'exit');
       this.postMessage = sender(id, true);
       this.terminate = () => {
@@ -150,6 +154,14 @@ function install() {
     };
   });
   patch(workerThreads, 'Worker', joiningThreads);
+  // With no other thread to wake it, a wait with a timeout is a way to block the event loop.
+  patch(Atomics, 'wait', (wait) => (/** @type {any[]} */ ...args) => {
+    const [array, index, value, timeout] = args;
+    if (hasOutsideThreads || !Number.isFinite(timeout)) return wait(...args);
+    const result = wait(array, index, value, 0);
+    if (result === 'timed-out' && timeout > 0) spend(Math.ceil(timeout));
+    return result;
+  });
 }
 
 /**

@@ -56,7 +56,11 @@ class Timeout {
     [this.#number, this.#turn] = [++numbers, state.turn];
     waiting.set(this.#number, this);
     if (this.#isReferenced) keepingAlive.add(this);
-    this.#action = tell('timer', this.#number, state.now + this._idleTimeout);
+    this.#action = tell(
+      this.#repeats ? 'interval' : 'timer',
+      this.#number,
+      state.now + this._idleTimeout,
+    );
     return this;
   }
 
