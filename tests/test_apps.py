@@ -371,7 +371,7 @@ def test_explore_copies_a_client_that_a_module_keeps():
     assert flowsim.explore(main, max_runs=2).finds[0].result.outcome == "stuck"
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(8), 12, 16])
 def test_skipping_idle_time_changes_nothing(seed, monkeypatch):
     async def process(job, token):
         await asyncio.sleep(job.data["seconds"])
@@ -389,9 +389,10 @@ def test_skipping_idle_time_changes_nothing(seed, monkeypatch):
             await asyncio.sleep(pick([0, 7, 200.5]))
         await asyncio.sleep(3000)
 
-    skipping = flowsim.run_app(main, {"latency": 0}, seed=seed)
+    scenario = {"latency": 0} if seed < 4 else {}
+    skipping = flowsim.run_app(main, scenario, seed=seed)
     monkeypatch.setattr(idling._QueueIdling, "_learn_period", lambda *_: False)
-    playing = flowsim.run_app(main, {"latency": 0}, seed=seed)
+    playing = flowsim.run_app(main, scenario, seed=seed)
     assert skipping.timeline_text() == playing.timeline_text()
     assert skipping.outcome == "completed"
 

@@ -2,7 +2,7 @@
 
 A real worker polls, renews locks and checks for stalls on timers. A host sets those timers here.
 One that could change nothing is parked: it is taken off the clock until its queue changes, and
-then fires when it would have if it had gone round and round. So an idle week costs nothing, and a
+then fires when it would have if it had kept repeating. So an idle week costs nothing, and a
 run ends when only parked timers are left.
 """
 
@@ -24,6 +24,7 @@ _LONGEST_ROUND_TRIPS = 1000  # in one round of any housekeeping
 # A worker that has not taken a job in this long, though it could, will not take it later.
 _GIVE_UP_AFTER = 15 * 60_000
 _CHECKS_TO_FIND_A_STALL = 3
+_POLLS_TO_SETTLE = 10
 
 
 def next_delayed(engine: Engine, queue: QueueTrace) -> int | None:
@@ -136,7 +137,7 @@ class _QueueIdling:
                 self._engine.command("PEXPIRE", key, deadline + renewal.time - was_due - now)
 
     def _learn_period(self, chore: Chore) -> bool:
-        """False the first time, as the length of a round is not known until one has passed."""
+        """Measure how long a round of this chore takes. Returns whether that is known yet."""
         now, has_locks = self.clock.now, self._queue.counts["active"] > 0
         sort = chore.host, chore.kind, chore.delay, has_locks and chore.kind == "renewal"
         last, self._last_set[sort] = self._last_set.get(sort, -1), now
@@ -144,10 +145,14 @@ class _QueueIdling:
         if is_next_round and 0 <= now - last - chore.delay < _LONGEST_ROUND_TRIPS:
             self._periods.setdefault(sort, now - last)
         chore.period = self._periods.get(sort, chore.delay)
-        return is_next_round or sort in self._periods
+        if chore.kind != "poll":
+            return is_next_round or sort in self._periods
+        # A worker's first waits after a change may be longer or shorter than those that follow.
+        has_settled = now - self._queue.changed_at > _POLLS_TO_SETTLE * chore.delay
+        return is_next_round and (sort in self._periods or has_settled)
 
     def _idle_wait(self, chore: Chore) -> list[Chore]:
-        """The wait itself, if the look at the queue that ends it would find nothing."""
+        """The chores to park: this wait, if the worker would find no job when it ends."""
         now, queue = self.clock.now, self._queue
         has_given_up = now - queue.changed_at > _GIVE_UP_AFTER
         if chore.kind == "retry" and not has_given_up:
@@ -166,7 +171,7 @@ class _QueueIdling:
         return [chore]
 
     def _idle_locks(self, chore: Chore) -> list[Chore]:
-        """Renewals and stalled checks, if each active job's lock is being renewed or is gone."""
+        """Renewals and stalled checks can be parked if each lock is being renewed or is gone."""
         now, queue, command = self.clock.now, self._queue, self._engine.command
         if not queue.counts["active"]:
             return [chore]
