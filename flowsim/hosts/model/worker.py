@@ -1,7 +1,7 @@
 """A worker that fetches, runs and finishes jobs as Node BullMQ's does."""
 
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
@@ -22,15 +22,15 @@ from flowsim.client.processing import (
 )
 from flowsim.errors import BullMQError, UnrecoverableError
 from flowsim.hosts.host import Host
-from flowsim.hosts.model.attempt import Attempt, OnRejection, Work
+from flowsim.hosts.model.attempt import Attempt, Work
+from flowsim.hosts.model.connected import ConnectedHost
 from flowsim.hosts.model.locks import Locks, RenewedLocks, first_lock_duration
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Wait
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.model.watchers import watchers_of
 from flowsim.hosts.world import World
 from flowsim.record import WorkerRow
-from flowsim.timing.clock import Timer, next_tick
-from flowsim.timing.network import GAVE_UP
+from flowsim.timing.clock import next_tick
 from flowsim.timing.triggers import FINISHING
 
 _DEFAULTS = {
@@ -45,28 +45,23 @@ _DEFAULTS = {
 _NEVER = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
 
 
-class SimulatedWorker(Host):
+class SimulatedWorker(ConnectedHost):
     """Each round trip to Redis is an event of its own, so workers take turns within an instant."""
 
     def __init__(self, world: World, name: str, queue: str, opts: Json, work: Work) -> None:
-        self.world = world
-        self.name = name
+        super().__init__(world, name)
         self.opts = opts = {**_DEFAULTS, **opts}
         self.link = world.connection.link(queue, opts["prefix"])
         self.slots: int = opts["concurrency"]
-        # Set here too, since an instance's attributes are quicker to read than a class's.
-        self.started = self.paused = self.closing = self.frozen = False
-        self.alive = True
         self.attempts: dict[Attempt, None] = {}
         self.work = work
-        self.clock = world.clock
-        self.connection = world.connection
         watchers = watchers_of(world, self.link)
         watchers.on_lock_extended[name] = self._lock_extended
         self._marker, self._stalls = watchers.marker, watchers.stalls
         self._tokens: Iterator[int] = world.shared.setdefault("tokens", count())
         duration = opts["lockDuration"] if world.has_application else first_lock_duration(opts)
         self._calls = Processing(self.link, Job, name, opts, duration)
+        self.waits_out_outages = self._calls.waits_out_outages
         self._calls.on_unclaimed = self._leave_to_stall
         self.locks = (
             RenewedLocks(world.wires.idling, self.link.trace, name, self.clock, self._calls, opts)
@@ -75,10 +70,6 @@ class SimulatedWorker(Host):
         )
         self._checker: Checker | None = None
         self._first_check = 0
-        self.network = world.network
-        self._wake_up: Timer | None = None  # set while the worker is frozen or disconnected
-        self._lost_touch_at = self.frozen_until = 0
-        self._held: list[Callable[[], None]] = []
         self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
         self._fetching = False
         self._blocked: Wait | None = None
@@ -170,72 +161,15 @@ class SimulatedWorker(Host):
 
     # Freezes and outages
 
-    def freeze(self, until: int) -> None:
-        self.frozen = True
-        self.frozen_until = max(self.frozen_until, until)
-        self.lose_redis()
+    def _lost_touch(self) -> None:
+        self._stop_checking_stalls()
+        for attempt in self.attempts:
+            self.locks.abandon(attempt.lease)
 
-    def lose_redis(self) -> None:
-        """Send nothing to Redis until the worker is neither frozen nor cut off."""
-        if self._wake_up is None:
-            self._lost_touch_at = self.clock.now
-            self._stop_checking_stalls()
-            for attempt in self.attempts:
-                self.locks.abandon(attempt.lease)
-        else:
-            self._wake_up.cancel()
-        until = self.frozen_until if self.frozen else self.network.reconnects_at
-        self._wake_up = self.clock.at(until, self._get_in_touch)
-
-    def _get_in_touch(self) -> None:
-        self.frozen = False
-        if self.network.is_down:
-            self.lose_redis()
-        else:
-            self._wake_up = None
-            self.locks.resume([attempt.lease for attempt in self.attempts], self._lost_touch_at)
-            due = next_tick(self._first_check, self.opts["stalledInterval"], self._lost_touch_at)
-            self._check_stalls_from(max(due, self.clock.now))
-        held, self._held = self._held, []
-        for action in held:
-            self.clock.after(0, partial(self._unless_dead, action))
-        if loop := self.world.loop_in_use:
-            loop.release(self)
-
-    def hold(self, action: Callable[[], None]) -> None:
-        self._held.append(action)
-
-    def round_trip(
-        self, action: Callable[[], None], on_rejection: OnRejection | None = None
-    ) -> None:
-        """Send a call to Redis. It takes effect when its round trip ends.
-
-        If the client gives up on it in a long outage, `on_rejection` gets the error. Without
-        that callback the call waits, as do those that Node sends again after an error.
-        """
-        if self._calls.waits_out_outages:
-            on_rejection = None
-        arrive = partial(self._arrive, action, self.clock.now, on_rejection)
-        self.clock.after(self.network.latency, arrive)
-
-    def _arrive(
-        self, action: Callable[[], None], sent_at: int, on_rejection: OnRejection | None
-    ) -> None:
-        sent_at = max(sent_at, self.frozen_until)
-        if self._wake_up is None:
-            if self.alive:
-                self.connection.as_sent_at(sent_at, action)
-        elif (
-            on_rejection and (end := self.network.gives_up_at(sent_at)) < self.network.reconnects_at
-        ):
-            reject = partial(on_rejection, BullMQError(GAVE_UP))
-            self.clock.at(max(end, self.clock.now), partial(self._unless_dead, reject))
-        else:
-            self.hold(partial(self._arrive, action, sent_at, on_rejection))
-
-    def _unless_dead(self, action: Callable[[], None]) -> None:
-        if self.alive:
-            action()
+    def _regained_touch(self, lost_at: int) -> None:
+        self.locks.resume([attempt.lease for attempt in self.attempts], lost_at)
+        due = next_tick(self._first_check, self.opts["stalledInterval"], lost_at)
+        self._check_stalls_from(max(due, self.clock.now))
 
     # Fetching
 
