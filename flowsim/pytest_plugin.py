@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import flowsim
+from flowsim.passwords import without_passwords
 
 if TYPE_CHECKING:
     from flowsim import Result, Simulation
@@ -117,11 +118,13 @@ class ScenarioTest(pytest.Item):
         self._seed = seed
 
     def runtest(self) -> None:
+        from flowsim.results.result import failure_of
+
         processors = self.ihook.pytest_flowsim_processors(path=self.path)
         node = self.ihook.pytest_flowsim_node(path=self.path)
         settings = {**_settings(self.config), "node": node or self.config.getoption("flowsim_node")}
         result = flowsim.run(self.path, seed=self._seed, processors=processors, **settings)
-        if failure := result._failure((result.scenario or {}).get("expect", {})):
+        if failure := failure_of(result, (result.scenario or {}).get("expect", {})):
             pytest.fail(f"{failure}\n\n{_replay_and_report(self, result)}", pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
@@ -206,7 +209,18 @@ def pytest_runtest_makereport(
             with suppress(flowsim.InputError):  # the server has gone
                 result = item.stash[_SIMULATION].result()
         if result is not None:
+            from flowsim.results.result import story_of
+
             is_told = "Not as expected" in str(error) or not result.record.jobs
-            story = "" if is_told else f"{result._story()}\n\n"
+            story = "" if is_told else f"{story_of(result)}\n\n"
             report.sections.append(("flowsim", story + _replay_and_report(item, result)))
+        if result is not None or isinstance(item, ScenarioTest):
+            _mask_passwords(report)
     return report
+
+
+def _mask_passwords(report: pytest.TestReport) -> None:
+    """A failure's report ends up in the logs of CI, and errors quote the URLs of servers."""
+    report.sections[:] = [(title, without_passwords(text)) for title, text in report.sections]
+    if (masked := without_passwords(text := str(report.longrepr))) != text:
+        report.longrepr = masked

@@ -91,6 +91,7 @@ class BlockRow(NamedTuple):
     time: int
     job: int
     pending: list[tuple[int, str]]
+    unlisted: int = 0  # how many more were pending, since only the first few are listed
 
 
 class RemovalRow(NamedTuple):

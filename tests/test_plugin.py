@@ -117,3 +117,18 @@ def test_loading_the_plugin_is_light():
     code = "import sys, flowsim.pytest_plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"pandas", "matplotlib", "lupa", "pydantic", "redis"} & set(loaded) == set()
+
+
+def test_a_failures_report_has_no_password(pytester):
+    pytester.makepyfile("""
+def test_it(simulation):
+    def process(job):
+        raise ConnectionError("cannot reach redis://app:hunter2@redis.invalid")
+    simulation.queue("q").add("x")
+    simulation.add_worker("q", process)
+    simulation.run().expect(outcome="completed")
+""")
+    outcome = pytester.runpytest_subprocess()
+    outcome.assert_outcomes(failed=1)
+    assert "redis://app:***@redis.invalid" in outcome.stdout.str()
+    assert "hunter2" not in outcome.stdout.str()

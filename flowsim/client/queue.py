@@ -19,13 +19,12 @@ from flowsim.client.options import (
     DefaultJobOptions,
     JobOptions,
     PositiveCount,
-    PositiveTime,
 )
 from flowsim.client.queue_getters import JobType, QueueGetters, key_name
 from flowsim.client.refusals import run_or_raise
 from flowsim.client.trees import check_data
 from flowsim.errors import BullMQError
-from flowsim.times import Time, milliseconds
+from flowsim.times import PositiveTime, Time, milliseconds
 from flowsim.validation import checked, closed
 
 _MOST_CLEANED_AT_ONCE = 10_000

@@ -81,7 +81,7 @@ class _Judge:
         self._history = history
         self._record = history.record
         self._jobs = history.jobs
-        self._find = Selector(history.jobs).positions
+        self._find = history.selector.positions
 
     def unmet(self) -> Iterator[Unmet]:
         for key, wanted in self._expect.items():

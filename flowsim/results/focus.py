@@ -14,7 +14,6 @@ from flowsim.record import ENDED
 from flowsim.results.flows import Flow
 from flowsim.results.history import History
 from flowsim.results.why.critical_path import CriticalPaths, Step
-from flowsim.selector import Selector
 from flowsim.times import Time, readable
 from flowsim.validation import suggest, validate
 
@@ -119,7 +118,7 @@ class Focus:
             if flow.added_at <= self.end and (flow.finished_at or self.end) >= self.start
         ]
         if reference != "slowest":
-            selector = Selector(self.history.jobs)
+            selector = self.history.selector
             if not (jobs := selector.positions(reference)):
                 hint = selector.suggestion(reference)
                 raise InputError(f"flow: the run has no job {reference!r}. {hint}")

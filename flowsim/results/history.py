@@ -11,6 +11,7 @@ from flowsim.markup import shortened
 from flowsim.record import ENDED, FINISHED, JobRow, Record, TransitionRow
 from flowsim.results.flows import Flow, find_flows
 from flowsim.results.tree import Forest
+from flowsim.selector import Selector
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
@@ -44,6 +45,10 @@ class History:
         self.record = record
         self._scenario = scenario
         self.jobs = record.jobs
+
+    @cached_property
+    def selector(self) -> Selector[JobRow]:
+        return Selector(self.jobs)
 
     @cached_property
     def forest(self) -> Forest:

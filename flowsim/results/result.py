@@ -62,7 +62,7 @@ class Result:
     errors = _table("errors", "Errors from processors, and finishes that BullMQ refused.")
     faults = _table("faults", "Crashes, freezes, outages and other acts on workers.")
 
-    def __init__(self, record: Record, scenario: Json | None = None) -> None:
+    def __init__(self, record: Record, scenario: Json | None = None, replay: str = "") -> None:
         self.record = record
         self.outcome: Outcome = record.outcome
         self.stop_reason = record.stop_reason
@@ -70,7 +70,7 @@ class Result:
         self.seed = record.seed
         self.scripts = record.scripts
         self.scenario = scenario
-        self._replay = ""  # a command that runs it again
+        self._replay = replay  # a command that runs it again
         expect = (scenario or {}).get("expect", {})
         self._unmet = unmet_expectations(expect, self.history)
         self.unmet_expectations = [each.message for each in self._unmet]
@@ -119,22 +119,9 @@ class Result:
         """
         __tracebackhide__ = True
         own = (self.scenario or {}).get("expect", {})
-        if failure := self._failure(validate(Expect, expected, "expect") or own):
+        if failure := failure_of(self, validate(Expect, expected, "expect") or own):
             replay = f"\n\nReplay: {self._replay}" * bool(self._replay)
-            raise self._attached_to(AssertionError(failure + replay))
-
-    def _attached_to(self, error: AssertionError) -> AssertionError:
-        """So that the pytest plugin can explain and report a run that it did not make."""
-        vars(error)["flowsim_result"] = self
-        return error
-
-    def _failure(self, expect: Json) -> str:
-        unmet = unmet_expectations(expect, self.history, as_test=True)
-        return self._story(unmet) if unmet else ""
-
-    def _story(self, unmet: Sequence[Unmet] = ()) -> str:
-        messages, jobs = [each.message for each in unmet], [j for each in unmet for j in each.jobs]
-        return failure_text(self.record, self._explanation, messages, jobs)
+            raise attach_result(AssertionError(failure + replay), self)
 
     def queues_over_time(self, interval: Time) -> "DataFrame":
         """The `queues` table for each interval of this length. `time` is the interval's start."""
@@ -213,6 +200,24 @@ class Result:
         """Write each table to `folder/NAME.TABLE.csv`."""
         paths = export.csv_paths(Path(folder), name, TABLES, overwrite)
         export.write_csvs({path: getattr(self, table) for table, path in paths.items()})
+
+
+def failure_of(result: Result, expect: Json) -> str:
+    """What a test with these expectations fails with, or nothing if it passes."""
+    unmet = unmet_expectations(expect, result.history, as_test=True)
+    return story_of(result, unmet) if unmet else ""
+
+
+def story_of(result: Result, unmet: Sequence[Unmet] = ()) -> str:
+    """The explanation, and the timeline of the jobs that matter."""
+    messages, jobs = [each.message for each in unmet], [j for each in unmet for j in each.jobs]
+    return failure_text(result.record, result.explain(), messages, jobs)
+
+
+def attach_result(error: AssertionError, result: Result) -> AssertionError:
+    """Lets the pytest plugin explain and report a run that it did not make."""
+    vars(error)["flowsim_result"] = result
+    return error
 
 
 def _decoded(data: bytes) -> Result:

@@ -12,7 +12,7 @@ from flowsim.errors import InputError
 from flowsim.hosts.model.attempt import Processor
 from flowsim.hosts.node.commands import is_script, script_command
 from flowsim.passwords import file_path
-from flowsim.results.result import Result
+from flowsim.results.result import Result, attach_result
 from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
@@ -52,12 +52,16 @@ def run(scenario: Source, **options: Unpack[Options]) -> Result:
     scenario, options = with_script_attached(scenario, options)
     with collecting_rarely():
         valid = read_scenario(scenario, options)
-        result = finished(staged(valid, options), valid)
-    if isinstance(scenario, str | os.PathLike) and not any(attached(options)):
-        scripts = ["--bullmq", str(options["bullmq"])] if options.get("bullmq") else []
-        command = ["flowsim", "run", os.fspath(scenario), "--seed", str(result.seed), *scripts]
-        result._replay = shlex.join(command)
-    return result
+        simulation = staged(valid, options)
+        return finished(simulation, valid, _replay(scenario, options, simulation.world.seed))
+
+
+def _replay(scenario: Source, options: Options, seed: int) -> str:
+    """The command that repeats a run, if there is one."""
+    if not isinstance(scenario, str | os.PathLike) or any(attached(options)):
+        return ""
+    scripts = ["--bullmq", str(options["bullmq"])] if options.get("bullmq") else []
+    return shlex.join(["flowsim", "run", os.fspath(scenario), "--seed", str(seed), *scripts])
 
 
 def run_app(main: App, scenario: Source | None = None, **options: Unpack[Options]) -> Result:
@@ -73,7 +77,7 @@ def run_app(main: App, scenario: Source | None = None, **options: Unpack[Options
     return run({} if scenario is None else scenario, **with_app)
 
 
-def finished(simulation: Simulation, scenario: Json) -> Result:
+def finished(simulation: Simulation, scenario: Json, replay: str = "") -> Result:
     with simulation, collecting_rarely():
         try:
             if "until" in scenario:
@@ -81,9 +85,9 @@ def finished(simulation: Simulation, scenario: Json) -> Result:
             else:
                 simulation.world.advance()
         except AssertionError as error:
-            simulation.result()._attached_to(error)
+            attach_result(error, simulation.result())
             raise
-        return result_of(simulation.world, scenario)
+        return result_of(simulation.world, scenario, replay)
 
 
 def load(scenario: Source, **options: Unpack[Options]) -> Simulation:

@@ -1,9 +1,9 @@
 """The worker as users see it."""
 
-from flowsim.client.options import PositiveCount, PositiveTime
+from flowsim.client.options import PositiveCount
 from flowsim.hosts.host import Host
 from flowsim.hosts.world import World
-from flowsim.times import milliseconds
+from flowsim.times import PositiveTime, milliseconds
 from flowsim.validation import checked, validate
 
 

@@ -1,4 +1,4 @@
-"""Takes the record of a world as it stands."""
+"""Builds the Record, and the Result, from a simulation's present state."""
 
 from functools import lru_cache
 
@@ -22,8 +22,8 @@ def _job_options(stored: str) -> str:
     return to_json({name: options[name] for name in options if name not in ("jobId", "parent")})
 
 
-def result_of(world: World, scenario: Json | None = None) -> Result:
-    result = Result(_record(world), scenario)
+def result_of(world: World, scenario: Json | None = None, replay: str = "") -> Result:
+    result = Result(_record(world), scenario, replay)
     if world.notes.returned is not None:
         result.returned = world.notes.returned
     return result
@@ -111,7 +111,7 @@ def _orphans_keys(connection: Connection) -> dict[int, int]:
 
 def _job_rows(connection: Connection) -> list[JobRow]:
     traces = connection.recorder.jobs
-    # The events say all that there is to say of a leaf that completed at its first start.
+    # A leaf that completed at its first start is known from its events, so its hash is not read.
     unknown = [
         job
         for job in traces

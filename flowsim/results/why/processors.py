@@ -219,8 +219,8 @@ def _why_started_early(run: Run, block: BlockRow) -> str:
 def _describe_early_return(run: Run, block: BlockRow, why: str) -> Advice:
     first = sorted(block.pending, key=lambda child: child[1] != "active")[:3]
     children = [f"{run.name(child)} was still {state}" for child, state in first]
-    if len(block.pending) > len(first):
-        children.append(f"{len(block.pending) - len(first):,} more were pending")
+    if more := len(block.pending) + block.unlisted - len(first):
+        children.append(f"{more:,} more were pending")
     message = (
         f"{run.name(block.job)} returned at {readable(block.time)} while {' and '.join(children)},"
         f" so BullMQ refused to complete it ({quoted('has pending dependencies')})."
