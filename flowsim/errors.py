@@ -12,6 +12,10 @@ class BullMQError(Exception):
     """A call that real BullMQ refuses too, with BullMQ's message."""
 
 
+class NotJson(TypeError):
+    """A value that cannot be written as JSON, for which BullMQ throws too."""
+
+
 class _Signal(Exception):
     """An error with which a processor tells the worker what to do with its job."""
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
 import redis
@@ -26,7 +27,7 @@ REPORT = ROOT / "scenarios" / "report.flow.yaml"
 @pytest.mark.parametrize("path", [*EXAMPLES, *LIVE_CASES], ids=lambda path: path.name)
 def test_examples_give_the_same_bytes(path, engine, monkeypatch):
     expected = flowsim.run(path).to_json()
-    monkeypatch.setattr(MemoryEngine.__init__, "__defaults__", (lua.REFERENCE,))
+    monkeypatch.setattr("flowsim.store.MemoryEngine", partial(MemoryEngine, lua.REFERENCE))
     assert flowsim.run(path, engine=engine).to_json() == expected
 
 

@@ -3,7 +3,6 @@
 import json
 import time
 import uuid
-from itertools import pairwise
 
 import msgpack
 import pytest
@@ -15,7 +14,6 @@ from redis_commands import ARGUMENTS, FILLERS, flattened, sequences
 
 import flowsim
 from flowsim.client.scripts import commands_in, installed_scripts, node_scripts
-from flowsim.recording.recorder import Recorder
 from flowsim.store import lua, open_engine
 from flowsim.store.base import RedisError, Script
 from flowsim.store.commands import COMMANDS
@@ -63,8 +61,7 @@ def in_our_order(command, reply):
 @given(data=st.data())
 def test_commands_reply_as_redis_does(family, server, redis_url, data):
     drawn = data.draw(sequences(family))
-    # Each comes again after the next, when an answer that was kept may or may not still hold.
-    commands = FILLERS + [command for pair in pairwise(drawn) for command in pair * 2]
+    commands = FILLERS + drawn
     keys = sorted({command[1] for command in commands})
     packed = msgpack.packb(commands)
     replies = server.eval(PLAY, 0, packed, f"{uuid.uuid4()}:")
@@ -86,12 +83,25 @@ def test_every_engine_logs_the_same_writes(path, redis_url, monkeypatch):
             return [comparable(item) for item in value]
         return json.loads(value) if value.startswith('{"') else value
 
-    def absorb(recorder, *args):
-        logs[-1].append(comparable(vars(recorder.engine.log)))
-        original(recorder, *args)
+    class Watched:
+        def __init__(self, name):
+            self.engine = open_engine(name)
 
-    logs, original = [], Recorder.absorb
-    monkeypatch.setattr(Recorder, "absorb", absorb)
+        def __getattr__(self, name):
+            return getattr(self.engine, name)
+
+        def prepare(self, *script):
+            def call(args):
+                reply = prepared(args)
+                lists = ("fields", "deleted_fields", "entries", "changes")
+                logs[-1].append({name: comparable(getattr(self.log, name)) for name in lists})
+                return reply
+
+            prepared = self.engine.prepare(*script)
+            return call
+
+    logs = []
+    monkeypatch.setattr("flowsim.simulation.simulation.open_engine", Watched)
     for engine in ("memory", "fakeredis", redis_url):
         logs.append([])
         flowsim.run(path, engine=engine)
@@ -103,16 +113,6 @@ def test_the_keyspace_has_every_command_that_the_scripts_use(npm_bullmq):
     for scripts in (installed_scripts(), node_scripts(npm_bullmq)):
         used = set().union(*(commands_in(script.source) for script, _ in scripts.by_name.values()))
         assert {"HSET", "RPOPLPUSH", "LPOS"} <= used <= set(COMMANDS)
-
-
-def test_a_cached_reply_ends_with_a_write_from_outside_or_an_expiry():
-    store = MemoryEngine()
-    ask = store.prepare(Script("ask", 'return redis.call("HGET", KEYS[1], "f")'), ["meta"])
-    assert ask([""]) is None
-    store.commands([("HSET", "meta", "f", "1"), ("PEXPIRE", "meta", 5)])
-    assert ask([""]) == "1"
-    store.set_time(5)
-    assert ask([""]) is None
 
 
 def test_a_key_expires_at_its_deadline(engine):

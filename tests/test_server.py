@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from redis_commands import ARGUMENTS, FILLERS, sequences
 
 from flowsim.record import EPOCH
-from flowsim.store.base import RedisError, to_raw
+from flowsim.store.base import RedisError, Script
 from flowsim.store.commands import COMMANDS
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.private_server import private_server
+from flowsim.store.raw import to_raw
 from flowsim.store.resp import encode_reply, parse_commands
 from flowsim.store.server import Server
 
@@ -62,6 +63,11 @@ SCRIPTS = [
     "return 1 +",
     "return redis.sha1hex('')",
     "return {}",
+    "return {'é', {redis.call('SET', 'é', 'ü').ok, redis.call('GET', 'é')}, -3, {{{1}}}}",
+    "for n = 1, 3000 do redis.call('RPUSH', 'l', n) end return redis.call('LRANGE', 'l', 0, -1)",
+    "local all = {} for n = 1, 300 do all[n] = n end return redis.call('SADD', 's', unpack(all))",
+    "local function f()\n  return 1\nend\nlocal old = f()\nf = function() return 2 end\nreturn old",
+    "local function f() end redis.call('INCR', 'n') if f then\nend\nreturn redis.call('GET', 'n')",
 ]
 RARER += [["EVAL", source, "0"] for source in SCRIPTS] + words("EVALSHA abc 0;EVAL x 2 k")
 # Their replies depend on the real clock.
@@ -114,9 +120,11 @@ def new_server():
     return Server(engine)
 
 
-def simulated(commands):
-    sent = []
-    session = new_server().connect(lambda reply: sent.append(encode_reply(reply, session.protocol)))
+def simulated(commands, is_recursive):
+    """A script that may be recursive runs on Lua 5.1, and any other on LuaJIT."""
+    sent, server = [], new_server()
+    server.describe_script = lambda digest, source: Script("test", source, is_recursive)
+    session = server.connect(lambda reply: sent.append(encode_reply(reply, session.protocol)))
     parsed, rest = parse_commands(packed(commands))
     assert not rest
     session.send(*parsed)
@@ -129,10 +137,10 @@ def assert_same(real, protocol, commands):
         ["HELLO", protocol],
         *(c for c in commands if c[0] not in {*TIMED, unordered} or "5-1" in c),
     ]
-    ours, theirs = (list(map(in_any_order, ask(commands)[1:])) for ask in (simulated, real))
-    assert list(zip(commands[1:], ours, strict=True)) == list(
-        zip(commands[1:], theirs, strict=True)
-    )
+    expected = list(zip(commands, map(in_any_order, real(commands)), strict=True))[1:]
+    for is_recursive in {True, all(command[0] != "EVAL" for command in commands)}:
+        ours = map(in_any_order, simulated(commands, is_recursive))
+        assert list(zip(commands, ours, strict=True))[1:] == expected
 
 
 @pytest.mark.parametrize("protocol", [2, 3])

@@ -54,11 +54,9 @@ def with_valid_text(value: Any) -> Any:
     return well_formed(value) if isinstance(value, str) else value
 
 
-def pairs(reply: list[str] | dict[str, str]) -> dict[str, str]:
-    if isinstance(reply, dict):
-        return reply
+def pairs(reply: list[str]) -> dict[str, str]:
     parts = iter(reply)
-    return dict(zip(parts, parts, strict=True))
+    return dict(zip(parts, parts))  # noqa: B905 (a keyword makes the call slow)
 
 
 def shorten(opts: Mapping[str, Any]) -> Json:

@@ -38,6 +38,9 @@ class Connection:
         self.transaction_after: int | None = None
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
         self.unmodelled_call: InputError | None = None  # made by the processor that is running
+        self.time = 0
+        self.epoch_ms = 0
+        self.timestamp = ""
         self.set_time(0)
 
     def set_time(self, time: int) -> None:
@@ -47,9 +50,10 @@ class Connection:
 
     def count_script(self) -> None:
         self.scripts_run += 1
-        if not self.scripts_run % _SCRIPTS_PER_PULSE and self.pulse is not None:
-            with unpatched():
-                self.pulse()
+        if not self.scripts_run % _SCRIPTS_PER_PULSE:
+            with unpatched():  # which is not compiled, and so also lets Python see a Ctrl-C
+                if self.pulse is not None:
+                    self.pulse()
 
     def as_sent_at(self, time: int, calls: Callable[[], T]) -> T:
         """Make calls that were held up on the way, and so carry an earlier timestamp."""

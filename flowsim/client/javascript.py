@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from flowsim.errors import InputError
+from flowsim.errors import InputError, NotJson
 
 MAX_SAFE_INTEGER = 2**53 - 1
 ORJSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
@@ -16,14 +16,10 @@ ORJSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 _DEEPEST = 250  # orjson, which writes results, stops at 255
 _LARGEST_ARRAY_INDEX = 2**32 - 2
 _ARRAY_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 # What orjson writes differently: a long integer, an exponent, 1.0, or a key that is an index.
 # A match inside a string only costs time.
 _DIFFERS = re.compile(r'[:,\[{](?:-?(?:\d{16}|[\d.]+(?:e|\.0\b))|"\d+":)')
-
-
-class NotJson(TypeError):
-    """A value that cannot be written as JSON, for which BullMQ throws too."""
 
 
 def stringify(value: object) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from flowsim.client.connection import Connection
-from flowsim.client.javascript import NotJson
-from flowsim.errors import BullMQError, InputError
+from flowsim.errors import BullMQError, InputError, NotJson
 from flowsim.validation import suggest
 
 SCHEDULERS = "job schedulers are not modelled"

@@ -115,7 +115,7 @@ class Processing(Generic[J]):
 
         `strategy` takes the place of the worker's own.
         """
-        delay: float = GIVE_UP
+        delay = float(GIVE_UP)
         trace, message = self._link.trace.jobs[job.id], job.failedReason or ""
         if self._may_retry(job, error):
             jitter = partial(

@@ -1,12 +1,14 @@
 """Validates flow trees of any depth, without recursion."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Final
 
 from flowsim.client.codec import Json, to_json
 from flowsim.validation import MOST_MISTAKES, BadValue, Place, combined, validate
 
 MAX_JOBS = 5_000_000
+
+_PLAIN_KEYS: Final = frozenset(["name", "queueName", "data", "children"])
 
 
 def check_data(node: Any, key: str = "data") -> None:
@@ -15,6 +17,35 @@ def check_data(node: Any, key: str = "data") -> None:
             to_json(node[key])
         except TypeError as error:
             raise BadValue((key,), f"this cannot be stored as JSON: {error}.") from None
+
+
+class _Nodes:
+    """Validates nodes, and remembers those that have only names, data and children.
+
+    Most of a large flow is such nodes, with a few names between them.
+    """
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+        self._valid: set[tuple[str, str]] = set()
+
+    def copy_of(self, source: Any) -> Json:
+        if type(source) is not dict or not source.keys() <= _PLAIN_KEYS:
+            return self._validated(source)
+        name, queue, data = source.get("name"), source.get("queueName"), source.get("data", 0)
+        is_plain = type(source.get("children", [])) is list and data is not None
+        if not (is_plain and type(name) is str and type(queue) is str):
+            return self._validated(source)
+        if (name, queue) in self._valid:
+            return dict(source)
+        copy = self._validated(source)
+        if (copy["name"], copy["queueName"]) == (name, queue):
+            self._valid.add((name, queue))
+        return copy
+
+    def _validated(self, source: Any) -> Json:
+        copy: Json = validate(self._kind, source)
+        return copy
 
 
 def validate_trees(
@@ -37,6 +68,7 @@ def validate_trees(
     sizes = [0.0]
     open_ids: set[int] = set()
     mistakes: list[BadValue] = []
+    roots_checked, children_checked = _Nodes(root_kind), _Nodes(child_kind)
 
     def note(invalid: BadValue, is_last: bool = False) -> None:
         place: Place = tuple(s for _, up, _ in path for s in ("children", len(up["children"])))
@@ -61,7 +93,7 @@ def validate_trees(
                 problem = "this job is its own ancestor. A flow must be a tree."
                 note(BadValue((), problem), is_last=True)
             try:
-                copy = validate(root_kind if is_root else child_kind, source)
+                copy = (roots_checked if is_root else children_checked).copy_of(source)
                 check_data(copy)
                 if not is_root and "parent" in copy.get("opts", ()):
                     problem = "only a flow's root takes a parent; a child's is the job above it."

@@ -13,9 +13,10 @@ from flowsim.hosts.idling import Chore, Idling, Kind
 from flowsim.recording.notes import Notes
 from flowsim.recording.recorder import Recorder
 from flowsim.recording.traces import QueueTrace
-from flowsim.store.base import Reply, Script, to_text
+from flowsim.store.base import Reply, Script
 from flowsim.store.blocking import BlockingRead
 from flowsim.store.memory import MemoryEngine
+from flowsim.store.raw import to_text
 from flowsim.store.server import Server
 from flowsim.timing.clock import Clock, Timer, next_tick
 

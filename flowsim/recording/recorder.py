@@ -5,7 +5,7 @@ removed as it finishes never enters the completed or failed set.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from sys import intern
 from typing import Final, Literal
@@ -16,7 +16,8 @@ from flowsim.option_names import POLICIES
 from flowsim.record import EPOCH, DropRow, EventRow, HoldRow, RemovalRow, ReuseRow, TransitionRow
 from flowsim.recording.traces import JobTrace, QueueTrace
 from flowsim.selector import Selector
-from flowsim.store.base import Engine, to_raw, to_text
+from flowsim.store.base import Engine
+from flowsim.store.raw import to_raw, to_text
 
 _STATE_OF_KEY: Final = {
     "wait": "waiting",
@@ -31,12 +32,16 @@ _REMOVE_ONE_BY_ONE: Final = frozenset(["removeJob", "removeUnprocessedChildren"]
 _MANY_JOBS: Final = 100
 
 
-def _value(parts: Sequence[str], name: str) -> str | None:
+def _value(parts: tuple[str, ...], name: str) -> str | None:
     """The value of a field, in names and values that come by turns."""
     for index in range(0, len(parts) - 1, 2):
         if parts[index] == name:
             return parts[index + 1]
     return None
+
+
+def _has_reason_or_parent(parts: tuple[str, ...]) -> bool:
+    return _value(parts, "failedReason") is not None or _value(parts, "parentKey") is not None
 
 
 @lru_cache(maxsize=256)
@@ -63,14 +68,14 @@ class Recorder:
         # A host sets these two before its commands run, since Redis cannot tell.
         self.fetcher: str | None = None  # the worker that gets any job that becomes active
         self.generation = 0  # of any job that is added
-        self.on_move: Callable[[JobTrace, str], None] | None = None
+        self.on_move: Callable[[JobTrace, str], object] | None = None
         self._log = engine.log
         self._removed_jobs = 0
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
         # These are by raw key.
         self._own_keys: dict[str, QueueTrace] = {}  # each queue's event stream and meta hash
         self._state_keys: dict[str, tuple[QueueTrace, str]] = {}
-        self._new_hashes: dict[str, Sequence[str]] = {}  # within one script
+        self._new_hashes: dict[str, tuple[str, ...]] = {}  # within one script
         self._adopter: JobTrace | None = None  # the parent that the script gave an existing job
         self._last_parent: tuple[str, JobTrace | None] = ("", None)
 
@@ -143,17 +148,15 @@ class Recorder:
             queue = self._own_keys[raw_key] = self.queue(prefix, name)
         return queue
 
-    def _read_fields(self, time: int, writes: list[tuple[str, Sequence[str]]]) -> None:
+    def _read_fields(self, time: int, writes: list[tuple[str, tuple[str, ...]]]) -> None:
         for key, parts in writes:
-            if len(parts) > 4 and "opts" in parts:
+            if len(parts) > 6 and _value(parts, "opts") is not None:
                 self._new_hashes[key] = parts
             elif key.endswith(":meta"):
                 if parts[0] != "opts.maxLenEvents":
                     is_pause = _value(parts, "paused") is not None
                     self._change_settings(self._queue_owning(key), time, True, is_pause)
-            elif ("failedReason" in parts or "parentKey" in parts) and (
-                job := self.job_at(to_text(key))
-            ):
+            elif _has_reason_or_parent(parts) and (job := self.job_at(to_text(key))):
                 if (reason := _value(parts, "failedReason")) is not None:
                     job.reason = to_text(reason)
                 self._adopter = self._attach(job, parts)
@@ -165,22 +168,26 @@ class Recorder:
             queue.limits_changed(time)
 
     def _read_events(
-        self, time: int, script: str, entries: list[tuple[str, Sequence[str]]]
+        self, time: int, script: str, entries: list[tuple[str, tuple[str, ...]]]
     ) -> None:
         added = self.added_jobs
         dropped: DropRow | None = None
         for key, parts in entries:
             if len(parts) < 4 or parts[0] != "event" or parts[2] != "jobId":
                 continue
-            if key not in self._own_keys and not key.endswith(":events"):
-                continue
-            queue, event, job_id = self._queue_owning(key), intern(parts[1]), to_text(parts[3])
+            if (queue := self._own_keys.get(key)) is None:
+                if not key.endswith(":events"):
+                    continue
+                queue = self._queue_owning(key)
+            event, job_id = intern(parts[1]), to_text(parts[3])
             job = queue.jobs.get(job_id)
             if event == "added":
                 job = self._add(queue, job_id, self._new_hashes.get(key[:-6] + parts[3], parts))
             if job is None:
                 continue
             self.events.append((time, job.index, event))
+            if event == "waiting" or event == "active" or event == "added":
+                continue  # the commonest, and the state keys tell of them
             if event == "completed" or event == "failed":
                 self._finish(job, event, to_text(parts[5]) if len(parts) > 5 else "null")
                 self._move(job, event, time, script)
@@ -212,7 +219,7 @@ class Recorder:
             # It was written by hand, or it is one of the markers that BullMQ 4 keeps in `wait`.
             if not (stored := self.engine.command("HGETALL", queue.base + job_id)):
                 return
-            job = self._add(queue, job_id, [to_raw(part) for part in stored])
+            job = self._add(queue, job_id, tuple(map(to_raw, stored)))
         if job.state != state:
             self._move(job, state, time, script)
 
@@ -225,7 +232,7 @@ class Recorder:
             self._removed_jobs += 1
             self._move(job, "removed", time, script)
 
-    def _add(self, queue: QueueTrace, job_id: str, fields: Sequence[str]) -> JobTrace:
+    def _add(self, queue: QueueTrace, job_id: str, fields: tuple[str, ...]) -> JobTrace:
         if (job := queue.jobs.get(job_id)) is None:
             job = queue.jobs[job_id] = JobTrace(len(self.jobs), queue, job_id)
             self.jobs.append(job)
@@ -235,9 +242,7 @@ class Recorder:
             if parent is None or _value(fields, "parentKey") != to_raw(parent.key):
                 job.parent = job.policy = None
         job.name = intern(to_text(_value(fields, "name") or ""))
-        options = _value(fields, "opts") or "{}"
-        last_options = self.jobs[job.index - 1].options
-        job.options = last_options if last_options == options else options  # siblings share one
+        job.options = _value(fields, "opts") or "{}"
         job.generation = self.generation
         job.lives += 1
         if job.lives > 1:
@@ -246,7 +251,7 @@ class Recorder:
         self._attach(job, fields)
         return job
 
-    def _attach(self, job: JobTrace, fields: Sequence[str]) -> JobTrace | None:
+    def _attach(self, job: JobTrace, fields: tuple[str, ...]) -> JobTrace | None:
         if (parent_key := _value(fields, "parentKey")) is None:
             return None
         known_key, parent = self._last_parent

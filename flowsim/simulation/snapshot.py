@@ -8,7 +8,7 @@ from flowsim.client.javascript import well_formed_json
 from flowsim.hosts.world import World
 from flowsim.record import ENDED, JobRow, Outcome, Record
 from flowsim.results.result import Result
-from flowsim.store.base import to_text
+from flowsim.store.raw import to_text
 from flowsim.times import readable
 
 _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")

@@ -1,24 +1,15 @@
-"""What every engine offers, and the values that pass through the store.
-
-Redis and Lua hold bytes. Inside the store each byte is one character of a `str` (Latin-1), which
-compares as Redis does and crosses into Lua quickly. Such a string is called raw.
-"""
+"""What every engine offers, and the values that pass through the store."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Protocol
+
+from flowsim.store.write_log import WriteLog
 
 # None, an int, a str, or a list of replies.
 Reply = Any
 Command = Sequence[str | int]
-
-
-def to_raw(text: str) -> str:
-    return text if text.isascii() else text.encode().decode("latin-1")
-
-
-def to_text(raw: str) -> str:
-    return raw if raw.isascii() else raw.encode("latin-1").decode(errors="replace")
 
 
 class RedisError(Exception):
@@ -27,6 +18,14 @@ class RedisError(Exception):
 
 class Status(str):
     """A simple string reply, such as OK. A script sees it as `{ok=...}`."""
+
+
+class Push(list[Any]):
+    """A message that answers no command, such as one that was published."""
+
+
+class Members(list[str]):
+    """A reply that RESP3 marks as a set."""
 
 
 OK = Status("OK")
@@ -47,27 +46,6 @@ ScriptCall = Callable[[Sequence[Argument]], Reply]
 KeyPattern = str | tuple[str, str]
 
 
-class WriteLog:
-    """What has been written since the reader last cleared these lists, in raw strings."""
-
-    def __init__(self) -> None:
-        # The key, and the names and values by turns, of each write to a hash's fields.
-        self.fields: list[tuple[str, Sequence[str]]] = []
-        # The key and the name of each field that was deleted from a hash.
-        self.deleted_fields: list[tuple[str, str]] = []
-        # The key, and the names and values by turns, of each entry added to a stream.
-        self.entries: list[tuple[str, Sequence[str]]] = []
-        # The key and the member of each insert into a list or a sorted set, and the key and
-        # the last contents of each hash that was deleted.
-        self.changes: list[tuple[str, str | dict[str, str]]] = []
-
-    def clear(self) -> None:
-        self.fields.clear()
-        self.deleted_fields.clear()
-        self.entries.clear()
-        self.changes.clear()
-
-
 class Engine(Protocol):
     """A Redis whose keys expire by a virtual clock. It takes and gives ordinary text.
 
@@ -86,3 +64,16 @@ class Engine(Protocol):
     def commands(self, batch: Iterable[Command]) -> list[Reply]: ...
 
     def close(self) -> None: ...
+
+
+class Cleaner:
+    """Empties a keyspace when its engine is freed.
+
+    The shared Lua interpreter refers to the keyspace until its own collector next runs.
+    """
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.data = data
+
+    # This is no method, since a Ctrl-C that arrives in a finalizer's Python code is lost.
+    __del__ = property(attrgetter("data.clear"))

@@ -18,7 +18,7 @@ from flowsim.patching import clock_at
 from flowsim.store.base import OK, RedisError, Reply
 from flowsim.store.commands.lists import RedisList
 from flowsim.store.commands.sorted_sets import SortedSet
-from flowsim.store.commands.streams import Stream, id_text, parse_id
+from flowsim.store.commands.streams import Stream, parse_id
 from flowsim.store.keyspace import Foreign, Keyspace
 
 _REPLY_WITH_OK = frozenset(["MSET", "PFMERGE", "PSETEX", "RESTORE", "SET", "SETEX", "XGROUP"])
@@ -98,9 +98,17 @@ class Fallback:
             ask("ZADD", key, *chain.from_iterable(pairs))
         elif isinstance(value, Stream):
             for entry_id, fields in zip(value.ids, value.entries, strict=True):
-                ask("XADD", key, id_text(entry_id), *fields)
+                ask("XADD", key, entry_id, *fields)
             if not value.ids:
-                ask("XADD", key, "MAXLEN", "0", id_text(max(value.last_id, (0, 1))), "", "")
+                ask(
+                    "XADD",
+                    key,
+                    "MAXLEN",
+                    "0",
+                    "0-1" if value.last_id == "0-0" else value.last_id,
+                    "",
+                    "",
+                )
         else:
             ask("RESTORE", key, "0", value.dump)
         if key in self._keyspace.deadlines:
@@ -142,9 +150,9 @@ class Fallback:
         elif kind == "stream" and not ask("XINFO", "GROUPS", key):
             stream = Stream()
             for entry_id, fields in ask("XRANGE", key, "-", "+"):
-                stream.ids.append(parse_id(entry_id))
+                stream.ids.append(entry_id)
                 stream.entries.append(tuple(fields))
-            stream.last_id = max([getattr(old, "last_id", (0, 0)), *stream.ids[-1:]])
+            stream.set_last_id(max(map(parse_id, [getattr(old, "last_id", "0"), *stream.ids[-1:]])))
             return stream
         return Foreign(kind, ask("DUMP", key))
 
@@ -153,7 +161,7 @@ class Fallback:
         if isinstance(new, dict):
             old = old or {}
             changed = [pair for pair in new.items() if old.get(pair[0]) != pair[1]]
-            log.fields += [(key, list(chain.from_iterable(changed)))] * bool(changed)
+            log.fields += [(key, tuple(chain.from_iterable(changed)))] * bool(changed)
             log.deleted_fields += [(key, name) for name in old if name not in new]
         elif isinstance(new, RedisList):
             known = set(old.items.values() if old else ())
@@ -162,6 +170,6 @@ class Fallback:
             scores = old.scores if old else {}
             log.changes += [(key, m) for m, score in new.scores.items() if scores.get(m) != score]
         elif isinstance(new, Stream):
-            last_id = (0, 0) if old is None else old.last_id
+            last_id = (0, 0) if old is None else parse_id(old.last_id)
             pairs = zip(new.ids, new.entries, strict=True)
-            log.entries += [(key, fields) for entry_id, fields in pairs if entry_id > last_id]
+            log.entries += [(key, fields) for at, fields in pairs if parse_id(at) > last_id]

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from typing import Any, Final, TypeVar
 
-from flowsim.store.base import RedisError, WriteLog
+from flowsim.store.base import RedisError
+from flowsim.store.write_log import WriteLog
 
 T = TypeVar("T")
 
 WRONG_TYPE: Final = "WRONGTYPE Operation against a key holding the wrong kind of value"
 NOT_AN_INTEGER: Final = "ERR value is not an integer or out of range"
 
+_SMALL_INTEGERS: Final = {str(number): number for number in range(-1, 1001)}
 _LONGER_THAN_ANY_RUN: Final = 5 * 10**13  # milliseconds
 
 
@@ -30,6 +32,8 @@ class Foreign:
 
 
 def integer(word: str, error: str = NOT_AN_INTEGER) -> int:
+    if word in _SMALL_INTEGERS:
+        return _SMALL_INTEGERS[word]
     try:
         number = int(word)
     except ValueError:
@@ -56,12 +60,15 @@ class Keyspace:
         self.seed = 0  # decides the orders that Redis does not promise
         self.log = WriteLog()
         # The values and the deadlines of the selected database.
-        self.data: dict[str, Any] = {}
+        # A dict that has once had a key of another type keeps its keys' hashes beside them, so
+        # that a look-up among very many keys touches less memory.
+        self.data: dict[Any, Any] = {None: None}
+        del self.data[None]
         self.deadlines: dict[str, int] = {}
         self.selected = 0
-        self.databases = {0: (self.data, self.deadlines)}
-        # One object for equal strings, since jobs share field names, options and times.
-        self.shared_strings: dict[str, str] = {}
+        self.databases: dict[int, tuple[dict[Any, Any], dict[str, int]]] = {
+            0: (self.data, self.deadlines)
+        }
         # The members that each recent SCAN is going through, by the scan's number.
         self.scans: dict[int, list[str]] = {}
         # What to call when a key that a blocked client waits for gets something to read.
@@ -131,8 +138,3 @@ class Keyspace:
             value = kind()
             self.put(key, value)
         return value
-
-    def clear(self) -> None:
-        for data, _ in self.databases.values():
-            data.clear()
-        self.awaited.clear()

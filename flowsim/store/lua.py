@@ -1,24 +1,34 @@
 """Lua interpreters, shared by all runs so that each script is compiled once."""
 
+import ctypes
 import operator
+import re
+import sys
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache, partial, reduce
 from hashlib import sha1
 from importlib import import_module
 from importlib.resources import files
 from importlib.util import find_spec
+from types import MethodType
 from typing import Any, Final
 
 import orjson
 
-from flowsim.store.base import KeyPattern, RedisError, Reply, Script, Status, to_raw, to_text
-from flowsim.store.keyspace import UnsupportedError
+from flowsim.store.base import KeyPattern, RedisError, Reply, Script, Status
+from flowsim.store.commands import COMMANDS
+from flowsim.store.definitions import split_definitions
+from flowsim.store.keyspace import Keyspace, UnsupportedError
+from flowsim.store.meter import Meter
+from flowsim.store.raw import to_raw, to_text
 
 # Redis embeds Lua 5.1. LuaJIT is the same language and faster, but its stack is smaller.
 REFERENCE: Final = "lua51"
-FASTEST: Final = "luajit21" if find_spec("lupa.luajit21") else REFERENCE
+FASTEST: Final[str] = "luajit21" if find_spec("lupa.luajit21") else REFERENCE
+# fakeredis loads Lua 5.1's symbols for the whole process, and a LuaJIT that is loaded after that
+# turns into Lua 5.1.
+import_module(f"lupa.{FASTEST}")
 
-_MOST_VALUES_ON_THE_STACK: Final = 1000
 _MOST_COMPILED_SCRIPTS: Final = 2000
 
 
@@ -52,6 +62,21 @@ def _bit_library() -> dict[str, Callable[..., object]]:
     }
 
 
+def _python_api(source: str) -> dict[str, int]:
+    """The addresses that `direct.lua` needs."""
+    functions = {
+        name: getattr(ctypes.pythonapi, name) for name in re.findall(r'api\("(\w+)', source)
+    }
+    addresses = {name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()}
+    objects = {"None": id(None), "int": id(int), "str": id(str), "list": id(list)}
+    # An object's header ends with its type.
+    return (
+        addresses
+        | objects
+        | {"type_offset": sys.getsizeof(object()) - ctypes.sizeof(ctypes.c_void_p)}
+    )
+
+
 class Interpreter:
     def __init__(self, dialect: str) -> None:
         lupa = import_module(f"lupa.{dialect}")
@@ -67,8 +92,14 @@ class Interpreter:
         self._null = lua.eval("newproxy()")
         cjson = lua.execute(lua_source("cjson.lua"), self._decode_json, self._null)
         cmsgpack, bit = lua.execute(lua_source("cmsgpack.lua")), lua.table_from(_bit_library())
-        self.runtime = lua.execute(lua_source("runtime.lua"), cjson, cmsgpack, bit, digest)
-        self._export: Callable[[Any], Any] = self.runtime.export
+        direct = None
+        if lua.eval("jit") is not None:
+            source = lua_source("direct.lua")
+            bind = lua.eval(
+                "function(chunk, api) return function(...) return chunk(api, ...) end end"
+            )
+            direct = bind(lua.compile(source), lua.table_from(_python_api(source)))
+        self.runtime = lua.execute(lua_source("runtime.lua"), cjson, cmsgpack, bit, digest, direct)
         self.compile = lru_cache(_MOST_COMPILED_SCRIPTS)(self._compile)
 
     def to_lua(self, reply: Reply) -> Any:
@@ -79,32 +110,28 @@ class Interpreter:
             return self.table_from({"ok" if isinstance(reply, Status) else "err": str(reply)})
         return False if reply is None else reply
 
-    def from_lua(self, exported: Any, as_text: bool) -> Reply:
+    def from_lua(self, value: Any, as_text: bool) -> Reply:
         """A script's return value, as Redis gives it to a client."""
-        if type(exported) is str:
-            return to_text(exported) if as_text else exported
-        if type(exported) is int:
-            return exported
-        if type(exported) is not tuple:
-            if isinstance(exported, float) or exported is True:
-                return int(exported) if abs(exported) < 2**63 else -(2**63)
-            if exported and self._is_table(exported):
-                return self.from_lua(self._export(exported), as_text)
+        if type(value) is str:
+            return to_text(value) if as_text else value
+        if value is None or value is False:
             return None
-        kind = exported[0]
-        if kind == "items":
-            return [self.from_lua(item, as_text) for item in exported[1:]]
-        if kind == "table":
-            return [self.from_lua(exported[1][at + 1], as_text) for at in range(exported[2])]
-        text = to_text(exported[1]) if as_text else exported[1]
-        if kind == "strings":
-            return text.split("\0")
-        return Status(text) if kind == "status" else RedisError(text)
+        if isinstance(value, int | float):
+            return int(value) if abs(value) < 2**63 else -(2**63)
+        if not self._is_table(value):
+            return None
+        for field, kind in (("err", RedisError), ("ok", Status)):
+            if type(value[field]) is str:
+                return kind(self.from_lua(value[field], as_text))
+        items: list[Reply] = []
+        while (item := value[len(items) + 1]) is not None:
+            items.append(self.from_lua(item, as_text))
+        return items
 
     def _compile(self, name: str, raw_source: str) -> Any:
         if raw_source.startswith("#!lua"):
             raw_source = f"--{raw_source}"
-        compiled = self.runtime.compile(name, raw_source.encode("latin-1"))
+        compiled = self.runtime.compile(name, *split_definitions(raw_source, self.runtime.compiles))
         if type(compiled) is tuple:
             raise RedisError(f"ERR Error compiling script (new function): {compiled[1]}")
         return compiled
@@ -127,9 +154,6 @@ class Interpreter:
 
 interpreter: Final = cache(Interpreter)
 
-# Gives the function of a command and the kind of its reply, or None if it has no quick form.
-FindCommand = Callable[[str], tuple[Callable[..., Any], str] | None]
-
 
 class Library:
     """What the scripts of one store share in one interpreter."""
@@ -137,45 +161,53 @@ class Library:
     def __init__(
         self,
         dialect: str,
-        find_command: FindCommand,
-        run_slowly: Callable[[list[str]], Reply],
-        may_cache: bool,
+        keyspace: Keyspace,
+        meter: Meter | None,
+        run: Callable[[list[str]], Reply],
     ) -> None:
-        self.lua = lua = interpreter(dialect)
+        lua = interpreter(dialect)
+        self.lua = lua
         self._loaded: dict[Script, Callable[[Any, Any], Any]] = {}
+        # Where `direct.lua` leaves a script's reply, or what a command has raised.
+        handed_over: list[Any] = []
+        self._handed_over = handed_over
+        # Lua has only the addresses of these, so they are kept alive here.
+        callables: list[object] = [handed_over.append]
+        self._callables = callables
 
-        # lupa may mix up an object that it is given twice, so these and the commands are new.
-        def bind(name: str) -> tuple[Any, str]:
-            command, kind = find_command(name) or (None, "")
-            if command is None or kind in ("value", "status"):
-                return command, kind
+        # lupa may mix up an object that it is given twice, so these two are new for each library.
+        def find_command(name: str) -> int | None:
+            if (spec := COMMANDS.get(name.upper())) is None:
+                return None
+            command = MethodType(spec.function, keyspace)
+            callables.append(
+                command if meter is None else partial(meter.run, name.upper(), command)
+            )
+            return id(callables[-1])
 
-            def shaped(*args: str) -> Any:
-                reply = command(*args)
-                if kind != "nested" and len(reply) < _MOST_VALUES_ON_THE_STACK:
-                    return tuple(reply)
-                return lua.to_lua(reply)
+        def run_command(name: str, *args: Any) -> Any:
+            words = list(args[0].values() if args and type(args[0]) is not str else args)
+            if handed_over:
+                # These are raised before any change, so the command can be tried again.
+                error = handed_over.pop()
+                if not isinstance(error, RedisError | UnsupportedError | TypeError):
+                    raise error
+            elif meter is not None:
+                meter.count(name.upper(), words)
+            try:
+                return lua.to_lua(run([name.upper(), *words]))
+            except RedisError as refusal:
+                return lua.to_lua(refusal)
 
-            return shaped, kind
+        self._library = lua.runtime.library(find_command, run_command, id(callables[0]))
 
-        def recover(problem: object, *words: str) -> Any:
-            """`problem` is what the quick form of the command raised, if it has one."""
-            if not problem or isinstance(problem, UnsupportedError | TypeError):
-                try:
-                    return lua.to_lua(run_slowly(list(words)))
-                except RedisError as error:
-                    problem = error
-            if isinstance(problem, str):
-                problem = RedisError(f"ERR {problem}")
-            if isinstance(problem, BaseException) and not isinstance(problem, RedisError):
-                raise problem
-            return lua.to_lua(problem)
-
-        self._library = lua.runtime.library(bind, recover, may_cache)
-        self.clear_cache: Callable[[], None] = self._library.clear_cache
+    def reply(self, returned: Any, as_text: bool) -> Reply:
+        return (
+            self._handed_over.pop() if self._handed_over else self.lua.from_lua(returned, as_text)
+        )
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> Callable[..., Any]:
-        """A function of the job id and the arguments. Pass what it returns to `from_lua`."""
+        """A function of the job id and the arguments. Pass what it returns to `reply`."""
         patterns = [
             to_raw(key) if isinstance(key, str) else self.lua.table(*map(to_raw, key))
             for key in keys
@@ -190,4 +222,4 @@ class Library:
         if (call := self._loaded.get(script)) is None:
             call = self._library.load(lua.compile(script.name, script.source))
             self._loaded[script] = call
-        return lua.from_lua(call(lua.table_from(keys), lua.table_from(args)), False)
+        return self.reply(call(lua.table_from(keys), lua.table_from(args)), False)

@@ -1,31 +1,26 @@
 """The default engine: scripts run in this process, over a keyspace written in Python."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
-from operator import attrgetter
-from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from flowsim.store import lua
 from flowsim.store.base import (
     Argument,
+    Cleaner,
     Command,
     KeyPattern,
     RedisError,
     Reply,
     Script,
     ScriptCall,
-    to_raw,
-    to_text,
 )
 from flowsim.store.commands import COMMANDS
 from flowsim.store.keyspace import Keyspace, UnsupportedError
+from flowsim.store.lua import FASTEST, REFERENCE, Library
 from flowsim.store.meter import Meter
+from flowsim.store.raw import to_raw, to_text
 
 if TYPE_CHECKING:
     from flowsim.store.fallback import Fallback
-
-_FREQUENT_READS = frozenset(["EXISTS", "HEXISTS", "HGET", "HGETALL", "HMGET", "PTTL", "ZRANGE"])
 
 
 class Commands:
@@ -33,14 +28,16 @@ class Commands:
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.keyspace = keyspace
-        self.meter: Meter | None = None
+        self._fallback: Fallback | None = None
         self.publish: Callable[[str, str], int] = lambda channel, message: 0
 
-    @cached_property
+    @property
     def fallback(self) -> "Fallback":
-        from flowsim.store.fallback import Fallback  # importing fakeredis outlasts most runs
+        if self._fallback is None:
+            from flowsim.store.fallback import Fallback  # importing fakeredis outlasts most runs
 
-        return Fallback(self.keyspace)
+            self._fallback = Fallback(self.keyspace)
+        return self._fallback
 
     def run(
         self, words: Sequence[str], protocol: int = 2, reshape: Callable[..., Reply] | None = None
@@ -57,14 +54,6 @@ class Commands:
                 return reply if reshape is None else reshape(words, reply)
         return self.fallback.run(words, protocol)
 
-    def find(self, name: str) -> tuple[Callable[..., Any], str] | None:
-        if (spec := COMMANDS.get(name)) is None:
-            return None
-        command = MethodType(spec.function, self.keyspace)
-        if self.meter is None:
-            return command, spec.reply
-        return partial(self.meter.run, name, command), spec.reply
-
 
 def _as_text(reply: Reply) -> Reply:
     if type(reply) is list:
@@ -73,34 +62,31 @@ def _as_text(reply: Reply) -> Reply:
 
 
 class MemoryEngine:
-    def __init__(self, dialect: str = lua.FASTEST) -> None:
+    def __init__(self, dialect: str = FASTEST) -> None:
         self.keyspace = Keyspace()
         self.log = self.keyspace.log
         self.raw = Commands(self.keyspace)
         self._dialect = dialect
-        self._libraries: dict[str, lua.Library] = {}
-        # The library whose read cache is still right, if any.
-        self._last_library: lua.Library | None = None
+        self._meter: Meter | None = None
+        self._libraries: dict[str, Library] = {}
+        self._cleaner = Cleaner(self.keyspace.data)
 
     def start_meter(self) -> Meter:
         """Call this before any script is prepared."""
-        self.raw.meter = Meter(self.keyspace)
-        return self.raw.meter
+        self._meter = Meter(self.keyspace)
+        return self._meter
 
     def set_time(self, epoch_ms: int) -> None:
         for key in self.keyspace.set_time(epoch_ms):
-            self.note_outside_write(key)
+            self._note_change(key)
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
         library = self._library(script)
-        enter, interpreter = library.prepare(script, keys), library.lua
+        enter = library.prepare(script, keys)
 
         def call(id_and_args: Sequence[Argument]) -> Reply:
-            if self._last_library is not library:
-                self._last_library = library
-                library.clear_cache()
             args = [a.encode() if type(a) is str and not a.isascii() else a for a in id_and_args]
-            reply = interpreter.from_lua(enter(*args), True)
+            reply = library.reply(enter(*args), True)
             if isinstance(reply, RedisError):
                 raise reply
             return reply
@@ -109,7 +95,6 @@ class MemoryEngine:
 
     def evaluate(self, script: Script, keys: list[str], args: list[str]) -> Reply:
         """Run a script as a client sent it. All is raw, and an error is returned."""
-        self._last_library = None  # its database may be another
         return self._library(script).run(script, keys, args)
 
     def compile(self, script: Script) -> None:
@@ -117,28 +102,22 @@ class MemoryEngine:
 
     def command(self, *command: str | int) -> Reply:
         words = [to_raw(word) if isinstance(word, str) else str(word) for word in command]
-        if words[0] not in _FREQUENT_READS:
-            self.note_outside_write(words[1])
+        self._note_change(words[1])
         return _as_text(self.raw.run(words))
 
     def commands(self, batch: Iterable[Command]) -> list[Reply]:
         return [self.command(*command) for command in batch]
 
     def close(self) -> None:
-        """There is nothing outside the process to release."""
+        """The keys can still be read. They go when the engine does."""
 
-    def note_outside_write(self, key: str) -> None:
-        """Invalidates the read cache after a write from outside a script."""
-        self._last_library = None
-        if self.raw.meter is not None:
-            self.raw.meter.changed[key] = None
+    def _note_change(self, key: str) -> None:
+        """The meter sees scripts' commands, and is told of other changes here."""
+        if self._meter is not None:
+            self._meter.changed[key] = None
 
-    def _library(self, script: Script) -> lua.Library:
-        dialect, raw = lua.REFERENCE if script.recursive else self._dialect, self.raw
+    def _library(self, script: Script) -> Library:
+        dialect = REFERENCE if script.recursive else self._dialect
         if dialect not in self._libraries:
-            self._libraries[dialect] = lua.Library(dialect, raw.find, raw.run, raw.meter is None)
+            self._libraries[dialect] = Library(dialect, self.keyspace, self._meter, self.raw.run)
         return self._libraries[dialect]
-
-    # The shared interpreter refers to the keyspace until its own collector next runs. This is no
-    # method, since a Ctrl-C that arrives in a finalizer's Python code is lost.
-    __del__ = property(attrgetter("keyspace.data.clear"))

@@ -47,11 +47,11 @@ class Meter:
         return len(self._data)
 
     def run(self, name: str, command: Callable[..., Any], *args: str) -> Any:
-        """Count a script's command, and run it."""
-        self._count(name, args)
+        self.count(name, args)
         return command(*args)
 
-    def _count(self, name: str, args: Sequence[str]) -> None:
+    def count(self, name: str, args: Sequence[str]) -> None:
+        """Called before a script's command."""
         self.commands += 1
         if name in _ADDS:
             self.changed[key := args[0]] = None

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from flowsim.store.base import Push
 from flowsim.store.commands.scans import matcher
-from flowsim.store.resp import Push
 
 SUBSCRIBING = frozenset(["SUBSCRIBE", "PSUBSCRIBE", "UNSUBSCRIBE", "PUNSUBSCRIBE"])
 

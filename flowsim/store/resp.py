@@ -1,17 +1,8 @@
 """Redis's wire protocol, for clients that send bytes."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from flowsim.store.base import RedisError, Reply, Status
-
-
-class Push(list[Any]):
-    """A message that answers no command, such as one that was published."""
-
-
-class Members(list[str]):
-    """A reply that RESP3 marks as a set."""
+from flowsim.store.base import Members, Push, RedisError, Reply, Status
 
 
 def parse_commands(raw: str) -> tuple[list[list[str]], str]:

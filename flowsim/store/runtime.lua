@@ -1,10 +1,12 @@
--- What Redis gives a script: its globals, and `redis.call` over commands written in Python.
-local cjson, cmsgpack, bit, sha1hex = ...
+-- Compiles scripts, gives them the globals that Redis does, and runs them.
+local cjson, cmsgpack, bit, sha1hex, load_direct = ... -- the last is only there on LuaJIT
 
-local concat, find, format = table.concat, string.find, string.format
 local pairs, pcall, select, type, unpack = pairs, pcall, select, type, unpack
 
-local MOST_VALUES_ON_THE_STACK = 1000
+-- Scripts make much garbage and keep little. A small heap stays in the processor's cache.
+collectgarbage("setpause", 150)
+
+local MOST_ARGUMENTS_ON_THE_STACK = 12 -- lupa's cost grows with their square
 
 local function copy(value)
   local result = {}
@@ -32,136 +34,50 @@ end
 
 cjson.decode, cmsgpack.unpack = cached(cjson.decode), cached(cmsgpack.unpack)
 
--- Commands
-
 local function fail(message) error({ err = message }) end
 
 local NUMERALS = {}
 for number = -1, 1000 do NUMERALS[number] = tostring(number) end
 
-local function word(value)
-  if type(value) == "number" then return NUMERALS[value] or format("%.17g", value) end
-  fail("ERR Lua redis lib command arguments must be strings or integers")
+local function as_string(number)
+  if type(number) ~= "number" then
+    fail("ERR Lua redis lib command arguments must be strings or integers")
+  end
+  return NUMERALS[number] or string.format("%.17g", number)
 end
 
--- Calls a command with its arguments as strings. Short calls are spared a table.
-local function send(command, count, a, b, c, ...)
-  if count == 0 then return command() end
-  if type(a) ~= "string" then a = word(a) end
-  if count == 1 then return command(a) end
-  if type(b) ~= "string" then b = word(b) end
-  if count == 2 then return command(a, b) end
-  if type(c) ~= "string" then c = word(c) end
-  if count == 3 then return command(a, b, c) end
-  local rest, is_ready = { ... }, true
-  for index = 1, count - 3 do
-    if type(rest[index]) ~= "string" then rest[index], is_ready = word(rest[index]), false end
-  end
-  if is_ready then return command(a, b, c, ...) end
-  return command(a, b, c, unpack(rest))
-end
+local direct = load_direct and load_direct(as_string)
 
--- Python gives a list's items one by one, or as one table if there are very many.
-local SHAPES = {
-  value = function(reply) return reply or false end,
-  status = function(reply) return reply and { ok = reply } or false end,
-  list = function(...) return type((...)) == "table" and (...) or { ... } end,
-  sparse = function(...)
-    if type((...)) == "table" then return (...) end
-    local items = { ... }
-    for index = 1, select("#", ...) do items[index] = items[index] or false end
-    return items
-  end,
-}
-SHAPES.nested = SHAPES.value
-
--- Scripts read the same fields of a queue's own keys for every job, and a call into Python is
--- costly, so the last reply to each of these commands is cached until its key is written. A ZADD
--- that adds nothing changes nothing the second time, so it can be cached like a read.
-local CACHEABLE = { HGET = true, HMGET = true, ZADD = true, ZRANGEBYSCORE = true }
-local WRITES_OTHER_KEYS = {
-  BRPOPLPUSH = true, DEL = true, RENAME = true, RPOPLPUSH = true, UNLINK = true,
-}
-
--- The `redis.call` of one store, and the means to choose and to clear what it caches.
-local function caller(find_command, run_slowly)
-  local cacheable_keys, cache = {}, {}
-
-  local function bind(name)
-    local upper = name:upper()
-    local command, kind = find_command(upper)
-    local shape = SHAPES[kind]
-
-    local function slowly(problem, ...)
-      cache = {}
-      local reply = send(function(...) return run_slowly(problem, upper, ...) end, select("#", ...), ...)
-      if type(reply) == "table" and reply.err then fail(reply.err) end
-      return reply or false
-    end
-
-    if not command or upper:sub(1, 5) == "FLUSH" then
-      return function(...) return slowly(false, ...) end
-    end
-
-    local problem
-    local function shaped(ok, ...)
-      if ok then return shape(...) end
-      problem = ...
-    end
-
-    local function direct(...)
-      local reply = shaped(pcall(send, command, select("#", ...), ...))
-      if reply ~= nil then return reply end
-      if type(problem) == "table" then error(problem) end
-      return slowly(problem, ...)
-    end
-
-    if CACHEABLE[upper] then
-      return function(...)
-        local key, a, b, c, d, e, more = ...
-        if not cacheable_keys[key] then return direct(...) end
-        local last = cache[key] and cache[key][upper]
-        if last and last[1] == a and last[2] == b and last[3] == c and last[4] == d
-          and last[5] == e and last.count == select("#", ...) then
-          return type(last.reply) == "table" and { unpack(last.reply) } or last.reply
-        end
-        if upper == "ZADD" then cache[key] = nil end
-        local reply = direct(...)
-        local is_list = type(reply) == "table"
-        if more == nil and (upper ~= "ZADD" or reply == 0) and not (is_list and #reply > 10) then
-          cache[key] = cache[key] or {}
-          cache[key][upper] = {
-            a, b, c, d, e, count = select("#", ...), reply = is_list and { unpack(reply) } or reply,
-          }
-        end
-        return reply
-      end
-    end
-    local writes_other_keys = WRITES_OTHER_KEYS[upper]
-    return function(...)
-      for index = 1, writes_other_keys and select("#", ...) or 1 do
-        local key = select(index, ...)
-        if cache[key] then cache[key] = nil end
-      end
-      return direct(...)
-    end
-  end
-
-  local commands = setmetatable({}, {
-    __index = function(commands, name)
+-- The `redis.call` of one store. `find_command` gives the address of a command that can be called
+-- directly. `run` takes any command through lupa, and also sees to errors and to fakeredis.
+local function caller(find_command, run, append)
+  local addresses = setmetatable({}, {
+    __index = function(known, name)
       if type(name) ~= "string" then fail("ERR Unknown Redis command called from script") end
-      commands[name] = bind(name)
-      return commands[name]
+      known[name] = direct and find_command(name) or false
+      return known[name]
     end,
   })
-
-  local function call(name, ...) return commands[name](...) end
-  local function cache_key(key) cacheable_keys[key] = true end
-  local function clear_cache() cache = {} end
-  return call, cache_key, clear_cache
+  return function(name, ...)
+    local address, count = addresses[name], select("#", ...)
+    if address and count <= direct.MOST_ARGUMENTS then
+      local reply = direct.call(address, append, count, ...)
+      if reply ~= nil then return reply end
+    end
+    local words = { ... }
+    for index = 1, count do
+      if type(words[index]) ~= "string" then words[index] = as_string(words[index]) end
+    end
+    local reply
+    if count > MOST_ARGUMENTS_ON_THE_STACK then
+      reply = run(name, words)
+    else
+      reply = run(name, unpack(words))
+    end
+    if type(reply) == "table" and reply.err then fail(reply.err) end
+    return reply
+  end
 end
-
--- Scripts
 
 local SHARED_GLOBALS = {
   "assert", "error", "getmetatable", "ipairs", "next", "pairs", "rawequal", "rawget", "select",
@@ -214,53 +130,50 @@ end
 
 local runtime = {}
 
--- A reply that is no table is given as it is. A table is given as its kind and its contents.
-function runtime.export(reply)
-  if type(reply) ~= "table" then return reply end
-  if type(reply.err) == "string" then return "error", reply.err end
-  if type(reply.ok) == "string" then return "status", reply.ok end
-  local count, is_plain = 0, true
-  while reply[count + 1] ~= nil do
-    count = count + 1
-    is_plain = is_plain and type(reply[count]) == "string" and not find(reply[count], "\0", 1, true)
+-- Gives a function that makes the script's function for an environment, or else nil and the error.
+-- `definitions` run once for each environment, and `rest` at each call.
+function runtime.compile(name, definitions, rest)
+  local source = "local KEYS, ARGV; " .. definitions
+    .. " return function(keys, args) KEYS, ARGV = keys, args; " .. rest .. "\nend"
+  local compiled, problem = loadstring(source, "=" .. name)
+  if not compiled then return nil, problem end
+  return function(environment)
+    local script = setfenv(compiled, environment)()
+    setfenv(compiled, {}) -- or it would keep that store alive
+    return script
   end
-  if is_plain and count > 0 then return "strings", concat(reply, "\0", 1, count) end
-  if count > MOST_VALUES_ON_THE_STACK then return "table", reply, count end
-  if count == 0 then return "table", reply, 0 end
-  return "items", unpack(reply, 1, count)
 end
 
-local function outcome(ok, reply)
-  if ok or type(reply) == "table" then return runtime.export(reply) end
-  if type(reply) == "string" then return "error", "ERR " .. reply end
-  error(reply, 0) -- a Python exception that is no reply
-end
+function runtime.compiles(source) return loadstring(source) ~= nil end
 
--- Gives a function that makes the script's function afresh, or else nil and the error.
-function runtime.compile(name, source)
-  return loadstring("return function(KEYS, ARGV) " .. source .. "\nend", "=" .. name)
-end
+-- `append` is the address of a Python list's method, through which `direct` hands objects over.
+function runtime.library(find_command, run, append)
+  local library, environment = {}, globals(caller(find_command, run, append))
 
-function runtime.library(find_command, run_slowly, may_cache)
-  local call, cache_key, clear_cache = caller(find_command, run_slowly)
-  local library, environment = { clear_cache = clear_cache }, globals(call)
+  local function outcome(script, keys, args, as_text)
+    local ok, reply
+    if direct then
+      ok, reply = direct.run(script, keys, args, as_text, append)
+    else
+      ok, reply = pcall(script, keys, args)
+    end
+    if ok or type(reply) == "table" then return reply end
+    if type(reply) == "string" then return { err = "ERR " .. reply } end
+    error(reply, 0) -- a Python exception
+  end
 
   -- A function of the keys and the arguments, as two tables.
   function library.load(compiled)
-    local script = setfenv(compiled(), environment)
-    return function(keys, args) return outcome(pcall(script, keys, args)) end
+    local script = compiled(environment)
+    return function(keys, args) return outcome(script, keys, args, false) end
   end
 
   -- A function of the job id and the arguments. A key is a string, or the parts around the id.
   function library.prepare(compiled, ...)
-    local script, patterns, count = setfenv(compiled(), environment), { ... }, select("#", ...)
+    local script, patterns, count = compiled(environment), { ... }, select("#", ...)
     local with_id = {}
     for index, key in ipairs(patterns) do
-      if type(key) == "table" then
-        with_id[#with_id + 1] = index
-      elseif may_cache then
-        cache_key(key)
-      end
+      if type(key) == "table" then with_id[#with_id + 1] = index end
     end
     return function(id, ...)
       local keys = { unpack(patterns, 1, count) }
@@ -268,7 +181,7 @@ function runtime.library(find_command, run_slowly, may_cache)
         local parts = keys[with_id[at]]
         keys[with_id[at]] = parts[1] .. id .. parts[2]
       end
-      return outcome(pcall(script, keys, { ... }))
+      return outcome(script, keys, { ... }, true)
     end
   end
 

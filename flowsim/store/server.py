@@ -1,6 +1,6 @@
 """A Redis server with no I/O and no clock: commands go in, and replies come out.
 
-Commands and replies are raw strings (see `base.py`). An error is a reply like any other.
+Commands and replies are raw strings (see `raw.py`). An error is a reply like any other.
 """
 
 from collections import deque
@@ -13,7 +13,7 @@ from flowsim.store.base import OK, RedisError, Reply, Script, Status
 from flowsim.store.blocking import MAY_BLOCK, BlockingRead, blocking_read
 from flowsim.store.commands import COMMANDS
 from flowsim.store.commands.scans import is_compact, shuffled
-from flowsim.store.commands.streams import Stream, id_text
+from flowsim.store.commands.streams import Stream
 from flowsim.store.keyspace import integer
 from flowsim.store.lua import digest
 from flowsim.store.memory import MemoryEngine
@@ -39,6 +39,8 @@ _ABOUT_THE_SESSION = {
 _ARITY = {name: spec.arity for name, spec in COMMANDS.items()} | _ABOUT_THE_SESSION
 _NEVER_QUEUED = frozenset(["DISCARD", "EXEC", "MULTI", "QUIT", "WATCH"])
 _NO_REPLY_YET = object()
+
+OnCommand = Callable[[Script | None, list[str], Reply], None]
 
 
 class Server:
@@ -134,7 +136,9 @@ class Session:
         self.on_block: Callable[[BlockingRead], None] = lambda read: None
         self.on_unblock: Callable[[], None] = lambda: None
         # Called after each command or script that may touch keys, in a transaction too.
-        self.on_command: Callable[[Script | None, list[str], Reply], None] = lambda *_: None
+        self.on_command: Callable[[Script | None, list[str], Reply], None] = (
+            lambda script, words, reply: None
+        )
         self._server = server
         self.on_reply = on_reply
         self._backlog: deque[list[str]] = deque()  # what waits behind a blocking read
@@ -232,7 +236,6 @@ class Session:
 
     def _run(self, words: list[str]) -> Reply:
         engine = self._server.engine
-        engine.note_outside_write("")
         reply = engine.raw.run(words, self.protocol, self._reshape)
         self.on_command(None, words, reply)
         return reply
@@ -245,7 +248,7 @@ class Session:
 
     def _newest_id(self, key: str) -> str:
         if isinstance(stream := self._server.keyspace.data.get(key, Stream()), Stream):
-            return id_text(stream.last_id)
+            return stream.last_id
         newest = self._server.engine.raw.run(["XREVRANGE", key, "+", "-", "COUNT", "1"])
         return str(newest[0][0]) if newest else "0-0"
 

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from math import ceil, inf
 from random import Random
-from typing import Any, Final
+from typing import Final
 
-import simpy
-from simpy.events import NORMAL, EventPriority
+from simpy.events import NORMAL
 
-from flowsim.errors import InputError
+from flowsim.timing.environment import Environment
 
 
 def next_tick(origin: int, period: int, earliest: int) -> int:
@@ -76,52 +75,6 @@ class Tick:
         self._action()
 
 
-class Environment(simpy.Environment):
-    """SimPy's environment, whose `now` is the run's time in milliseconds.
-
-    Its queue holds flowsim's timers beside users' events.
-    """
-
-    def __init__(self, clock: "Clock") -> None:
-        super().__init__()
-        self.queue: list[tuple[int, int, int, Any]] = self._queue  # type: ignore[assignment]
-        self.numbers = self._eid
-        self.clock = clock
-
-    def schedule(
-        self, event: simpy.Event, priority: EventPriority = NORMAL, delay: float = 0
-    ) -> None:
-        """A fraction of a millisecond rounds up."""
-        if delay != inf:
-            self.clock.pending += 1
-            super().schedule(event, priority, ceil(round(delay, 6)))
-
-    def step(self) -> None:
-        raise InputError("env.step() would leave out flowsim's own steps. Call env.run().")
-
-    def run(self, until: float | simpy.Event | None = None) -> Any:
-        """Advance the whole simulation. As in SimPy, nothing happens at the time `until` itself."""
-        clock = self.clock
-        if isinstance(until, simpy.Event):
-            if not until.processed and not clock.advance(inf, lambda: until.processed):
-                raise RuntimeError(f"nothing more can happen, and {until} was not triggered")
-            return until.value
-        if until is None:
-            clock.advance(inf, None)
-        elif until <= self.now:
-            raise InputError(f"it is already {self.now} ms, so `until` cannot be {until}.")
-        else:
-            clock.advance(ceil(until) - 1, None)
-            clock.move_to(ceil(until))
-        return None
-
-    def set_time(self, time: int) -> None:
-        self._now = time
-
-    def process_next_event(self) -> None:
-        super().step()
-
-
 _ORDINARY: Final[int] = NORMAL
 
 
@@ -141,7 +94,7 @@ class Clock:
         self._error: BaseException | None = None
         self.env = Environment(self)
         # The world sets these, to run for `env.run`, and to run a step of a user's process.
-        self.advance: Callable[[float, Callable[[], bool] | None], bool] = lambda *_: False
+        self.advance: Callable[[float, Callable[[], bool] | None], bool] = lambda last, done: False
         self.as_user_code: Callable[[Callable[[], object]], object] = lambda step: step()
         self._on_advance = on_advance
         self._queue = self.env.queue

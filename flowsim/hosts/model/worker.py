@@ -10,7 +10,7 @@ from flowsim.client.awaitable import AsyncJob
 from flowsim.client.backoff import Strategy, awaited_strategy
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
-from flowsim.client.javascript import NotJson, stringify
+from flowsim.client.javascript import stringify
 from flowsim.client.job import Job
 from flowsim.client.processing import (
     Fetched,
@@ -20,7 +20,7 @@ from flowsim.client.processing import (
     is_rate_limit,
     moved_by_processor,
 )
-from flowsim.errors import BullMQError, UnrecoverableError
+from flowsim.errors import BullMQError, NotJson, UnrecoverableError
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.connected import ConnectedHost

@@ -21,8 +21,9 @@ from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import World
 from flowsim.patching import Patches
 from flowsim.record import APP
-from flowsim.store.base import RedisError, Reply, to_raw
+from flowsim.store.base import RedisError, Reply
 from flowsim.store.lua import digest
+from flowsim.store.raw import to_raw
 from flowsim.timing.event_loop import Owner, current_owner
 from flowsim.timing.outside import same_address
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT

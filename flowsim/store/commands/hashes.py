@@ -5,7 +5,6 @@ from typing import Final
 from flowsim.store.base import OK, Status
 from flowsim.store.keyspace import Keyspace, UnsupportedError, integer, wrong_type
 
-_MOST_SHARED_STRINGS: Final = 1000
 _NO_FIELDS: Final[dict[str, str]] = {}
 
 
@@ -31,8 +30,9 @@ def HMGET(db: Keyspace, key: str, name: str, *more: str) -> list[str | None]:
 
 def HGETALL(db: Keyspace, key: str) -> list[str]:
     parts: list[str] = []
-    for pair in fields_at(db, key).items():
-        parts.extend(pair)
+    for name, value in fields_at(db, key).items():
+        parts.append(name)
+        parts.append(value)
     return parts
 
 
@@ -81,11 +81,11 @@ def _set_fields(db: Keyspace, key: str, parts: tuple[str, ...]) -> int:
     fields = fields_at(db, key)
     if fields is _NO_FIELDS:
         fields = db.data[key] = {}
-    before, shared = len(fields), db.shared_strings
-    if len(shared) > _MOST_SHARED_STRINGS:
-        shared.clear()
-    for index in range(0, len(parts), 2):
-        name, value = parts[index], parts[index + 1]
-        fields[shared.setdefault(name, name)] = shared.setdefault(value, value)
+    before = len(fields)
+    if len(parts) == 2:
+        fields[parts[0]] = parts[1]
+    else:
+        for index in range(0, len(parts), 2):
+            fields[parts[index]] = parts[index + 1]
     db.log.fields.append((key, parts))
     return len(fields) - before

@@ -114,6 +114,8 @@ def ZREVRANGE(db: Keyspace, key: str, start: str, stop: str, option: str = "") -
 
 
 def ZRANGEBYSCORE(db: Keyspace, key: str, low: str, high: str, *options: str) -> list[str]:
+    if key not in db.data and low.isdigit() and high.isdigit():
+        return []  # as for each job of a queue with none delayed
     return _by_score(db, key, low, high, options, 1)
 
 

@@ -1,6 +1,6 @@
 """Streams without consumer groups, and their commands."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from typing import Any, Final
 
 from flowsim.store.keyspace import Keyspace, UnsupportedError, integer
@@ -16,13 +16,36 @@ _HIGHEST: Final = 2**64
 
 class Stream:
     def __init__(self) -> None:
-        self.last_id: EntryId = (0, 0)
-        self.ids: list[EntryId] = []
+        self.ids: list[str] = []
+        self._last_time = 0
+        self._last_number = 0
+        self._time_prefix = "0-"
         self.entries: list[tuple[str, ...]] = []
         self._full_first_node = 0  # its length, once that is known and cannot grow
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def last_id(self) -> str:
+        return self._time_prefix + str(self._last_number)
+
+    def set_last_id(self, entry_id: EntryId) -> None:
+        self._last_time, self._last_number = entry_id
+        self._time_prefix = f"{entry_id[0]}-"
+
+    def add(self, now: int, fields: tuple[str, ...]) -> str:
+        if now > self._last_time:
+            self.set_last_id((now, 0))
+        else:
+            self._last_number += 1
+        entry_id = self._time_prefix + str(self._last_number)
+        self.ids.append(entry_id)
+        self.entries.append(fields)
+        return entry_id
+
+    def position_after(self, entry_id: EntryId) -> int:
+        return bisect_right(self.ids, entry_id, key=parse_id)
 
     def contents(self) -> object:
         return self.ids
@@ -30,6 +53,8 @@ class Stream:
     def trim(self, length: int) -> int:
         """Drop the nodes that can go without leaving fewer entries than this."""
         before = len(self.ids)
+        if before < length + self._full_first_node:
+            return 0
         while len(self.ids) > length and len(self.ids) - self._first_node() >= length:
             del self.ids[: self._first_node()], self.entries[: self._first_node()]
             self._full_first_node = 0
@@ -51,11 +76,7 @@ class Stream:
 
     def read(self, start: int, stop: int) -> list[Any]:
         ids, entries = self.ids[start:stop], self.entries[start:stop]
-        return [[id_text(ids[at]), list(entries[at])] for at in range(len(ids))]
-
-
-def id_text(entry_id: EntryId) -> str:
-    return f"{entry_id[0]}-{entry_id[1]}"
+        return [[ids[at], list(entries[at])] for at in range(len(ids))]
 
 
 def parse_id(word: str, missing_number: int = 0) -> EntryId:
@@ -74,17 +95,14 @@ def XADD(db: Keyspace, key: str, *words: str) -> str:
     stream = db.data.get(key)
     if not isinstance(stream, Stream):
         stream = db.find_or_create(key, Stream)
-    time, number = stream.last_id
-    stream.last_id = (db.now, 0) if db.now > time else (time, number + 1)
     fields = words[start + 1 :]
-    stream.ids.append(stream.last_id)
-    stream.entries.append(fields)
+    entry_id = stream.add(db.now, fields)
     db.log.entries.append((key, fields))
     if start:
-        stream.trim(int(words[2]))
+        stream.trim(integer(words[2]))
     if key in db.awaited:
         db.awaited[key](key)
-    return id_text(stream.last_id)
+    return entry_id
 
 
 def XTRIM(db: Keyspace, key: str, strategy: str, sign: str, length: str) -> int:
@@ -102,7 +120,7 @@ def XRANGE(db: Keyspace, key: str, first: str, last: str) -> list[Any]:
     low = (0, 0) if first == "-" else parse_id(first)
     high = (_HIGHEST, 0) if last == "+" else parse_id(last, _HIGHEST)
     stream = db.find(key, Stream) or Stream()
-    return stream.read(bisect_left(stream.ids, low), bisect_right(stream.ids, high))
+    return stream.read(stream.position_after((low[0], low[1] - 1)), stream.position_after(high))
 
 
 def XREAD(db: Keyspace, *words: str) -> list[Any] | None:
@@ -115,7 +133,7 @@ def XREAD(db: Keyspace, *words: str) -> list[Any] | None:
     middle, found = len(words) // 2 + 1, []
     for key, after in zip(words[1:middle], words[middle:], strict=True):
         seen, stream = parse_id(after), db.find(key, Stream) or Stream()
-        start = bisect_right(stream.ids, seen)
+        start = stream.position_after(seen)
         if start < len(stream):
             found.append([key, stream.read(start, start + (count or len(stream)))])
     return found or None
