@@ -43,8 +43,11 @@ app = typer.Typer(
 def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
+        from importlib.util import find_spec
 
-        typer.echo(f"flowsim {version('bullmq-flowsim')}, scripts from bullmq {version('bullmq')}")
+        own, scripts = version("bullmq-flowsim"), version("bullmq")
+        build = "compiled" if find_spec("flowsim.compiled__mypyc") else "not compiled"
+        typer.echo(f"flowsim {own} ({build}), scripts from bullmq {scripts}")
         raise typer.Exit
 
 
