@@ -1,6 +1,8 @@
 """What Redis never sees, or sees without a write. Hosts report it here."""
 
+import re
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from flowsim.record import (
@@ -14,11 +16,14 @@ from flowsim.record import (
     SlotsRow,
 )
 from flowsim.recording.recorder import Recorder
-from flowsim.recording.traces import JobTrace, QueueTrace
+from flowsim.recording.traces import PENDING, Children, JobTrace, QueueTrace
 
 # Two of the error codes that BullMQ's scripts return.
 PENDING_CHILDREN = -4
 PARENT_CANNOT_BE_REPLACED = -7
+
+_MOST_LISTED = 20
+_MAY_BE_PENDING = re.compile(b"[%b]" % bytes(hint for hint in range(8) if hint & PENDING))
 
 
 class Notes:
@@ -64,13 +69,18 @@ class Notes:
 
     def refusal(self, job: JobTrace, script: str, code: int) -> None:
         """A script refused to act on a job."""
-        recorder = self._recorder
         self.refusals.append(RefusalRow(self._now(), job.index, script, code))
         if code == PENDING_CHILDREN and script == "moveToFinished":
-            keys = recorder.engine.command("SMEMBERS", f"{job.key}:dependencies")
-            children = filter(None, map(recorder.job_at, keys))
-            pending = sorted((child.index, child.state or "") for child in children)
-            self.blocks.append(BlockRow(self._now(), job.index, pending))
+            self.blocks.append(self._block(job))
+
+    def _block(self, parent: JobTrace) -> BlockRow:
+        """Lists only the first children, since a parent may be refused once for each of them."""
+        command, key = self._recorder.engine.command, f"{parent.key}:dependencies"
+        children = parent.children or Children()
+        likely = (children.jobs[hit.start()] for hit in _MAY_BE_PENDING.finditer(children.hints))
+        pending = (child for child in likely if command("SISMEMBER", key, child.key))
+        first = sorted((child.index, child.state or "") for child in islice(pending, _MOST_LISTED))
+        return BlockRow(self._now(), parent.index, first, command("SCARD", key) - len(first))
 
     def refused_add(self, queue: QueueTrace, label: str, parent_key: str | None, code: int) -> None:
         """A script refused to add a job. `label` is the job's id, or else its name."""
