@@ -50,6 +50,7 @@ SUITE = """
       fake.advanceTimersByTime(5000);
       await slept;
       fake.useRealTimers();
+      if (typeof vi !== 'undefined') vi.setSystemTime(0).useRealTimers();
       await sleep(60000);
       expect(Date.now() - start).toBe(60000);
     });
@@ -75,6 +76,9 @@ SUITE = """
       expect(Date.now() - start).toBeGreaterThan(5000);
       await flowsim.save('run.result.json');
     });
+    test('polls', async () => {
+      for (;;) await sleep(1000);
+    }, 60000);
     test('network', () => fetch('http://api.invalid/'));
 """
 COMMANDS = {
@@ -102,10 +106,11 @@ def test_a_suite(project, monkeypatch, runner):
     files = json.loads((project.folder / "out.json").read_text())["testResults"]
     tests = [test for file in files for test in file["assertionResults"]]
     failures = {t["title"]: t["failureMessages"][0] for t in tests if t["status"] != "passed"}
-    assert len(tests) == 6
+    assert len(tests) == 7
     assert [file["message"] for file in files if "two" in file["name"]] == [""]
-    assert list(failures) == ["stuck", "network"], failures
+    assert list(failures) == ["stuck", "polls", "network"], failures
     assert "has no failure policy" in failures["stuck"]
+    assert "seems endless" in failures["polls"]
     assert "--allow api.invalid:80" in failures["network"]
     saved = flowsim.load_result(project.folder / "run.result.json")
     assert [row.fault for row in saved.record.faults] == ["crash", "outage"]

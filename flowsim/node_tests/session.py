@@ -13,6 +13,8 @@ from flowsim.results.result import Result
 from flowsim.simulation.simulation import Simulation
 
 _NAME = "test"
+# A test that polls in vain should be told why before the runner's own timeout ends it.
+_PATIENCE = 0.25
 
 
 class _TestFile(NodeHost):
@@ -83,7 +85,9 @@ def serve_test_file(connection: socket.socket) -> None:
     settings = hello[1]
     try:
         check_version(settings["node"])
-        simulation = Simulation(seed=settings["seed"], allow=settings["allow"], progress=False)
+        simulation = Simulation(
+            seed=settings["seed"], allow=settings["allow"], patience=_PATIENCE, progress=False
+        )
     except InputError as error:
         channel.send({"error": str(error)})
         return

@@ -15,12 +15,28 @@ const LOADING_CALL = /^(fetch|resolve|resolveId|transform)$/;
  */
 /** @typedef {(testOrHook: Function, takesDone: boolean) => Function} Watch */
 
+/**
+ * After vi.setSystemTime, vitest puts back the Date that it found before any set-up file ran.
+ * @param {any} global @param {DateConstructor} RealDate
+ */
+function keepVirtualDate(global, RealDate) {
+  const VirtualDate = global.Date;
+  let current = VirtualDate;
+  Object.defineProperty(global, 'Date', {
+    get: () => current,
+    set(value) {
+      current = value === RealDate ? VirtualDate : value;
+    },
+  });
+}
+
 /** @param {any} global @returns {Runner} */
 function vitest(global) {
-  const worker = global.__vitest_worker__;
+  const { __vitest_worker__: worker, Date: RealDate } = global;
   return {
     file: worker.filepath,
     attach(watch) {
+      keepVirtualDate(global, RealDate);
       patch(worker, 'rpc', (rpc) => {
         return new Proxy(rpc, {
           get(_, name) {

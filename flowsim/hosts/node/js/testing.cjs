@@ -21,9 +21,10 @@ const GRACE = 100;
 const running = new Set();
 /** @type {Map<number, { resolve: (value: unknown) => void, reject: (error: Error) => void }>} */
 const calls = new Map();
-const crashedWorkers = new WeakSet();
-/** @type {AsyncLocalStorage<object>} The worker whose processor the code belongs to. */
-const currentWorker = new AsyncLocalStorage();
+/** @type {AsyncLocalStorage<object>} The test, or the worker, that the code belongs to. */
+const owner = new AsyncLocalStorage();
+/** Crashed workers and endless tests. Their timers never fire. */
+const stopped = new WeakSet();
 let realTimersAtStart = 0;
 let callCount = 0;
 let graceCount = 0;
@@ -46,29 +47,23 @@ function watch(testOrHook, takesDone) {
       if (takesDone) {
         const done = (/** @type {unknown} */ error) => end() && args[0](error);
         const end = begin(done);
-        return target.call(self, done);
+        return owner.run(done, () => target.call(self, done));
       }
-      const { promise, reject } = rejectable();
-      const end = begin(reject);
+      let fail = (/** @type {Error} */ _error) => {};
+      const failure = new Promise((_, reject) => {
+        fail = reject;
+      });
+      const end = begin(fail);
       let result;
       try {
-        result = Reflect.apply(target, self, args);
+        result = owner.run(fail, () => Reflect.apply(target, self, args));
       } finally {
         if (typeof result?.then !== 'function') end();
       }
-      return typeof result?.then === 'function'
-        ? Promise.race([result, promise]).finally(end)
-        : result;
+      if (typeof result?.then !== 'function') return result;
+      return Promise.race([result, failure]).finally(end);
     },
   });
-}
-
-function rejectable() {
-  let reject = (/** @type {Error} */ _error) => {};
-  const promise = new Promise((_, onError) => {
-    reject = onError;
-  });
-  return { promise, reject };
 }
 
 /** @param {string} message */
@@ -92,7 +87,10 @@ turns.handlers.idle = () => {
   turns.rest();
   failIfStillIdle();
 };
-turns.handlers.endless = failRunning;
+turns.handlers.endless = (/** @type {string} */ message) => {
+  for (const test of running) stopped.add(test);
+  failRunning(message);
+};
 turns.handlers.stopped = (/** @type {string} */ message) => {
   if (running.size > 0) failRunning(message);
   else console.error(`flowsim: ${message}`);
@@ -119,10 +117,10 @@ const api = {
    */
   async crash(worker) {
     if (!workerIds.has(worker)) throw new TypeError('flowsim.crash needs a Worker that has run.');
-    crashedWorkers.add(worker);
+    stopped.add(worker);
     turns.tell('status', workerIds.get(worker), 'crashed');
     worker.removeAllListeners().on('error', () => {});
-    await currentWorker.exit(() => worker.close(true));
+    await owner.exit(() => worker.close(true));
   },
   /** @param {number | string} duration */
   outage: (duration) => call('outage', duration),
@@ -134,11 +132,11 @@ const api = {
 /** A crashed worker's processors never wake from a timer, and it never hears their results. */
 function enableCrashes() {
   const never = new Promise(() => {});
-  filter.mayFire = () => !crashedWorkers.has(currentWorker.getStore() ?? api);
+  filter.mayFire = () => !stopped.has(owner.getStore() ?? api);
   processing.around = (worker, process) => {
-    if (crashedWorkers.has(worker)) return never;
-    const result = new Promise((resolve) => resolve(currentWorker.run(worker, process)));
-    return result.finally(() => crashedWorkers.has(worker) && never);
+    if (stopped.has(worker)) return never;
+    const result = new Promise((resolve) => resolve(owner.run(worker, process)));
+    return result.finally(() => stopped.has(worker) && never);
   };
 }
 
@@ -159,7 +157,7 @@ function setUp(global, { python, ...settings }) {
 
   function tearDown() {
     turns.finish()?.close();
-    currentWorker.disable();
+    owner.disable();
     restoreAll();
     syncBuiltinESMExports();
   }

@@ -1,6 +1,7 @@
 // Takes turns with Python. In its turn the process handles the events that Python gave it, one
 // at a time, each until nothing is left to do. Then it reports what it did and waits.
 const { setImmediate, setInterval, setTimeout, clearTimeout } = require('node:timers');
+const { AsyncResource } = require('node:async_hooks');
 const realWork = require('./real-work.cjs');
 
 // Code that waits by calling setImmediate again and again takes a millisecond for this many calls.
@@ -23,6 +24,8 @@ const state = {
   clockReads: 0,
 };
 
+// An event must not inherit the AsyncLocalStorage of whichever code happened to run last.
+const noContext = new AsyncResource('flowsim');
 /** @type {import('./channel.cjs').Channel | undefined} */
 let channel;
 /** @type {Message[]} */
@@ -149,7 +152,7 @@ function step(mayExit = true) {
   const [name, ...details] = /** @type {Message} */ (events.pop());
   state.clockReads = 0;
   schedule(); // first, since the handler may throw
-  handlers[name](...details);
+  noContext.runInAsyncScope(handlers[name], undefined, ...details);
 }
 
 module.exports = {
