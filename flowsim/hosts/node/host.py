@@ -84,7 +84,7 @@ class NodeHost(Host):
 
     @property
     def is_busy(self) -> bool:
-        return any(parts.workers.attempts for parts in self._parts.values())
+        return any(parts.workers.is_busy for parts in self._parts.values())
 
     @property
     def has_crashed(self) -> bool:

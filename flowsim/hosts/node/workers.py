@@ -53,6 +53,11 @@ class Workers:
             "assertion": self._assertion_failed,
         }
 
+    @property
+    def is_busy(self) -> bool:
+        """A worker that was crashed, or closed by force, has abandoned its attempts."""
+        return any(worker.stopped_at is None for worker, _, _ in self.attempts.values())
+
     def queue_of(self, worker: int) -> QueueTrace:
         return self.all[worker].queue
 
