@@ -3,8 +3,9 @@
 import argparse
 
 from benchmarks.against_node import against_node
+from benchmarks.day import day
 from benchmarks.features import features, start_up
-from benchmarks.live import applications, on_a_live_redis
+from benchmarks.live import applications, node_application, on_a_live_redis
 from benchmarks.scaling import engines, sizes, small_runs
 
 TABLES = {
@@ -15,6 +16,8 @@ TABLES = {
     "features": features,
     "start-up": start_up,
     "applications": applications,
+    "node-application": node_application,
+    "day": day,
     "live": on_a_live_redis,
 }
 

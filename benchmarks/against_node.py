@@ -7,14 +7,18 @@ flowsim's time includes checking the flows and building the timeline DataFrame.
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
+
+import redis
 
 from benchmarks.shapes import balanced, chain, scenario
 from flowsim.store.private_server import private_server
 from flowsim.studies.cost.bench import own_cost
 
-NODE_CONCURRENCIES = (10, 100, 1000)
+NODE_CONCURRENCIES = (16, 100)
 
 SHAPES = {
     "10,000 children": lambda: scenario([balanced(10_000, 1)]),
@@ -24,16 +28,26 @@ SHAPES = {
 }
 
 
+@contextmanager
+def peer_command(url, flows, jobs, concurrency):
+    """The command that runs these flows on Node BullMQ."""
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "flows.json")
+        path.write_text(json.dumps({"flows": flows, "jobs": jobs}))
+        yield [
+            "node",
+            str(Path(__file__).with_name("node_peer.cjs")),
+            url,
+            str(concurrency),
+            str(path),
+        ]
+
+
 def time_node(url, flows, jobs, concurrency):
-    peer = Path(__file__).with_name("node_peer.cjs")
-    output = subprocess.run(
-        ["node", peer, url, str(concurrency)],
-        input=json.dumps({"flows": flows, "jobs": jobs}),
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    return float(output.stdout)
+    with redis.Redis.from_url(url) as client:
+        client.flushall()
+    with peer_command(url, flows, jobs, concurrency) as command:
+        return float(subprocess.check_output(command))
 
 
 def against_node(repeats):

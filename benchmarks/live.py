@@ -1,14 +1,18 @@
 """Applications, capturing, and flowsim's estimates beside what a real Redis does."""
 
 import asyncio
+import shlex
+import subprocess
+import sys
 from functools import partial
+from statistics import median
 from time import perf_counter
 
 import bullmq
 import redis
 
 import flowsim
-from benchmarks.against_node import time_node
+from benchmarks.against_node import SHAPES, peer_command, time_node
 from benchmarks.features import seconds
 from benchmarks.shapes import balanced, scenario
 from flowsim.store.private_server import private_server
@@ -17,7 +21,7 @@ DAY = 86_400_000
 
 
 async def application(url, children, delay=0, poll=None):
-    options, done = {"connection": url, "concurrency": 10}, asyncio.Event()
+    options, done = {"connection": f"{url}?socket_timeout=60", "concurrency": 10}, asyncio.Event()
 
     async def process(job, token):
         if job.name == "root":
@@ -41,11 +45,32 @@ def applications(repeats):
     simulated(1)  # imports
     yield "an application with", "seconds in `run_app`", "seconds on a real Redis"
     for children in (200, 2000):
-        with private_server() as url:
-            real = seconds(partial(asyncio.run, application(url, children)))
-        yield f"{children:,} children that take no time", simulated(children), f"{real:.2f}"
+        rounds = []
+        for _ in range(repeats):
+            with private_server() as url:
+                real = seconds(partial(asyncio.run, application(url, children)))
+            rounds.append((float(simulated(children)), real))
+        ours, real = map(median, zip(*rounds, strict=True))
+        yield f"{children:,} children that take no time", f"{ours:.2f}", f"{real:.2f}"
     yield "a day's delay", simulated(1, DAY), "86,400"
     yield "a day's delay, which it polls each second", simulated(1, DAY, poll=1), "86,400"
+
+
+def node_application(repeats):
+    """By the wall time of the whole command, with the start-up of Node and of flowsim."""
+
+    def timed(*command):
+        return seconds(partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL))
+
+    yield "a Node application with", "seconds under flowsim", "seconds on a real Redis", "ratio"
+    for name, jobs in (("10,000 children", 10_001), ("2,000 flows of 5 jobs", 10_000)):
+        flows, rounds = SHAPES[name]()["flows"], []
+        for _ in range(repeats):
+            with private_server() as url, peer_command(url, flows, jobs, 100) as peer:
+                hosted = [sys.executable, "-P", "-m", "flowsim", "run", "--node", shlex.join(peer)]
+                rounds.append((timed(*hosted), timed(*peer)))
+        ours, real = map(median, zip(*rounds, strict=True))
+        yield name, f"{ours:.1f}", f"{real:.1f}", f"{real / ours:.2f}x"
 
 
 def on_a_live_redis(repeats):
