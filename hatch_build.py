@@ -22,6 +22,7 @@ COMPILED = [
     "client/processing.py",
     "client/trees.py",
     "hosts/model/locks.py",
+    "hosts/model/marker.py",
     "recording/recorder.py",
     "recording/traces.py",
     "simulation/snapshot.py",

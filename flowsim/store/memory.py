@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from flowsim.store.fallback import Fallback
 
 
+_READS = frozenset(["EXISTS", "HEXISTS", "HGET", "HGETALL", "HMGET", "ZRANGE"])
+
+
 class Commands:
     """Runs any command on a keyspace. Lua refers to this, so it refers to no client."""
 
@@ -78,7 +81,8 @@ class MemoryEngine:
 
     def set_time(self, epoch_ms: int) -> None:
         for key in self.keyspace.set_time(epoch_ms):
-            self._note_change(key)
+            if self._meter is not None:
+                self._meter.changed[key] = None
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
         library = self._library(script)
@@ -102,7 +106,8 @@ class MemoryEngine:
 
     def command(self, *command: str | int) -> Reply:
         words = [to_raw(word) if isinstance(word, str) else str(word) for word in command]
-        self._note_change(words[1])
+        if self._meter is not None and words[0] not in _READS:
+            self._meter.changed[words[1]] = None
         return _as_text(self.raw.run(words))
 
     def commands(self, batch: Iterable[Command]) -> list[Reply]:
@@ -110,11 +115,6 @@ class MemoryEngine:
 
     def close(self) -> None:
         """The keys can still be read. They go when the engine does."""
-
-    def _note_change(self, key: str) -> None:
-        """The meter sees scripts' commands, and is told of other changes here."""
-        if self._meter is not None:
-            self._meter.changed[key] = None
 
     def _library(self, script: Script) -> Library:
         dialect = REFERENCE if script.recursive else self._dialect

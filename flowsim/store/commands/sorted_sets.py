@@ -17,6 +17,7 @@ class SortedSet:
     def __init__(self) -> None:
         self.scores: dict[str, float] = {}
         self._index: SortedList[Entry] | None = None
+        self._first: Entry | None = None  # if known; workers keep asking for the next delayed job
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -25,24 +26,36 @@ class SortedSet:
         return self.scores
 
     def add(self, member: str, score: float) -> None:
-        if self._index is not None:
+        if self._index is not None or self._first is not None:
             self.remove(member)
+        if self._index is not None:
             self._index.add((score, member))
+        if self._first is not None:
+            self._first = min(self._first, (score, member))
         self.scores[member] = score
 
     def remove(self, member: str) -> bool:
         score = self.scores.pop(member, None)
         if score is not None and self._index is not None:
             self._index.remove((score, member))
+        if self._first is not None and self._first[1] == member:
+            self._first = None
         return score is not None
+
+    def first(self) -> Entry:
+        if self._first is None and len(self.scores) == 1:
+            for member, score in self.scores.items():
+                return score, member
+        if self._first is None:
+            self._first = self._ordered()[0]
+        return self._first
 
     def at(self, ranks: range) -> Sequence[Entry]:
         """The entries with these ranks, which may run backwards."""
         if not ranks:
             return ()
-        if len(self.scores) == 1:
-            ((member, score),) = self.scores.items()
-            return ((score, member),)
+        if len(ranks) == 1 and ranks[0] == 0:
+            return [self.first()]
         low, high = sorted((ranks[0], ranks[-1]))
         return self._ordered()[low : high + 1][:: ranks.step]
 
@@ -94,7 +107,7 @@ def ZPOPMIN(db: Keyspace, key: str) -> list[str]:
     entries = db.find(key, SortedSet)
     if entries is None:
         return []
-    score, member = entries.at(range(1))[0]
+    score, member = entries.first()
     _remove(db, key, (member,))
     return [member, _score_text(score)]
 
@@ -174,6 +187,8 @@ def _by_rank(db: Keyspace, key: str, start: str, stop: str, option: str, step: i
     entries = db.find(key, SortedSet)
     if entries is None:
         return []
+    if first == last == 0 and step == 1:
+        return _members([entries.first()], bool(option))
     wanted = span(first, last, len(entries))
     ranks = range(len(entries))[::step][wanted.start : wanted.stop]
     return _members(entries.at(ranks), bool(option))
@@ -188,7 +203,7 @@ def _by_score(
     lowest, highest = _bound(low, inf), _bound(high, -inf)
     offset, count = (integer(rest[1]), integer(rest[2])) if rest else (0, -1)
     entries = db.find(key, SortedSet)
-    if entries is None or offset < 0:
+    if entries is None or offset < 0 or highest < entries.first()[0]:
         return []
     ranks = entries.ranks_between(lowest, highest)[::step][offset:]
     return _members(entries.at(ranks if count < 0 else ranks[:count]), len(rest) < len(options))
