@@ -374,5 +374,6 @@ class SimulatedWorker(ConnectedHost):
 def new_worker(world: World, name: str | None, queue: str, opts: Json, work: Work) -> Host:
     """Make a worker from validated options, without starting it."""
     name = world.check_host_name(name or world.free_worker_name(queue, opts))
+    world.has_user_code |= "backoffStrategy" in opts.get("settings", ())
     worker = world.hosts[name] = SimulatedWorker(world, name, queue, opts, work)
     return worker
