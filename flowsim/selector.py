@@ -11,6 +11,7 @@ from flowsim.globs import glob, is_glob
 from flowsim.validation import suggest
 
 T = TypeVar("T")
+_Fits = Callable[[str], object]
 
 _MOST_JOBS_TO_SUGGEST_FROM = 2000
 
@@ -91,34 +92,40 @@ def _starting_with(start: str, ordered: list[str]) -> range:
     return range(first, bisect_left(ordered, True, first, key=lambda t: not t.startswith(start)))
 
 
+def could_mean(reference: str, job_id: str, name: str) -> bool:
+    """For a job that has only just come, so that no other job's id can take precedence."""
+    if not is_glob(reference):
+        return reference in (job_id, name)
+    return any(map(glob(reference), (job_id, name)))
+
+
 class References(Generic[T]):
     """The reverse index, for jobs that are yet to come: which references does one job fit?
 
-    Other jobs are unknown here, so a reference fits by id, by name and as a glob alike.
+    Other jobs are unknown here, so a reference fits by id, by name and as a glob alike. Like a
+    defaultdict, it has a value for each reference.
     """
 
-    def __init__(self) -> None:
-        self._count = 0
-        # By the length of the text before the first wildcard, and then by that text.
-        self._globs: dict[int, dict[str, list[tuple[int, T, Callable[[str], object]]]]] = {}
-        self._plain: dict[str, list[tuple[int, T]]] = {}
+    def __init__(self, new_value: Callable[[], T]) -> None:
+        self._new_value = new_value
+        self._values: dict[str, T] = {}
+        # Globs by the lengths of their fixed start and end, and then by those two texts.
+        self._globs: dict[tuple[int, int], dict[tuple[str, str], dict[str, _Fits]]] = {}
 
-    def add(self, reference: str, value: T) -> None:
-        self._count += 1
-        if is_glob(reference):
-            start = _fixed_ends(reference)[0]
-            alike = self._globs.setdefault(len(start), {}).setdefault(start, [])
-            alike.append((self._count, value, glob(reference)))
-        else:
-            self._plain.setdefault(reference, []).append((self._count, value))
+    def __getitem__(self, reference: str) -> T:
+        if reference not in self._values:
+            self._values[reference] = self._new_value()
+            if is_glob(reference):
+                start, end = _fixed_ends(reference)
+                by_ends = self._globs.setdefault((len(start), len(end)), {})
+                by_ends.setdefault((start, end), {})[reference] = glob(reference)
+        return self._values[reference]
 
     def fitting(self, job_id: str, name: str) -> list[T]:
-        """The values of the references that fit, in the order in which they were added."""
-        found: dict[int, T] = {}
-        for text in (job_id, name):
-            found.update(self._plain.get(text, ()))
-            for length, by_start in self._globs.items():
-                for number, value, fits in by_start.get(text[:length], ()):
-                    if fits(text):
-                        found[number] = value
-        return [found[number] for number in sorted(found)]
+        """The value of each reference that fits, once."""
+        found = [text for text in (job_id, name) if text in self._values]
+        for (start, end), by_ends in self._globs.items():
+            for text in (job_id, name):
+                alike = by_ends.get((text[:start], text[::-1][:end]), {})
+                found += (pattern for pattern, fits in alike.items() if fits(text))
+        return [self._values[reference] for reference in dict.fromkeys(found)]

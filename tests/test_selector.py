@@ -41,7 +41,8 @@ def test_a_filter_comes_before_the_choice_of_rule_and_names_can_change():
 
 @given(st.lists(references, max_size=12), jobs)
 def test_the_references_that_a_job_fits(patterns, job):
-    index = References()
+    index = References(list)
     for pattern in patterns:
-        index.add(pattern, pattern)
-    assert index.fitting(job.id, job.name) == [each for each in patterns if fits(job, each)]
+        index[pattern].append(pattern)
+    found = [pattern for alike in index.fitting(job.id, job.name) for pattern in alike]
+    assert sorted(found) == sorted(each for each in patterns if fits(job, each))

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from itertools import count
+from typing import Literal, NamedTuple
 
-from flowsim.globs import glob
 from flowsim.record import State
 from flowsim.recording.recorder import Recorder
 from flowsim.recording.traces import JobTrace
@@ -26,13 +25,36 @@ IN_CODE = (BEFORE_WAIT, AFTER_WAIT, RETURNING)
 Moment = Literal[State, "removed", "finishing", "before-wait", "after-wait", "returning"]
 
 
-@dataclass(eq=False)
-class _Trigger:
-    fits_parent: Callable[[str], object] | None
-    queue: str | None
-    left: int | None
+class _Trigger(NamedTuple):
+    number: int  # those that go off together act in the order in which they were added
     after: int
     action: Callable[[JobTrace], object]
+
+
+class _Counter:
+    """Counts the moves that fit one description, for all the triggers that share it."""
+
+    def __init__(self) -> None:
+        self._moves = 0
+        self._waiting: dict[int | None, list[_Trigger]] = defaultdict(list)
+
+    def add(self, trigger: _Trigger, nth: int | None) -> None:
+        self._waiting[None if nth is None else self._moves + nth].append(trigger)
+
+    def count(self) -> list[_Trigger]:
+        """Count one more move, and return the triggers that it sets off."""
+        self._moves += 1
+        return [*self._waiting.pop(self._moves, ()), *self._waiting.get(None, ())]
+
+
+class _ByParent:
+    def __init__(self) -> None:
+        self.any_parent = _Counter()
+        self.some_parent = References(_Counter)
+
+    def fitting(self, parent: JobTrace | None) -> list[_Counter]:
+        named = self.some_parent.fitting(parent.id, parent.name) if parent else ()
+        return [self.any_parent, *named]
 
 
 class Triggers:
@@ -41,7 +63,9 @@ class Triggers:
         self._recorder = recorder
         self.watches_finishing = self.watches_waits = False
         self._listener: Callable[[JobTrace, str], None] | None = None
-        self._by_state: dict[str, References[_Trigger]] = defaultdict(References)
+        # By state, queue, job and parent, so that a move costs the same however many are set.
+        self._by_state: dict[str, dict[str | None, References[_ByParent]]] = {}
+        self._numbers = count()
 
     def add(
         self,
@@ -54,8 +78,9 @@ class Triggers:
         after: int = 0,
     ) -> None:
         """Act the `nth` time, or else each time, that a fitting job enters the state."""
-        trigger = _Trigger(glob(parent) if parent else None, queue, nth, after, action)
-        self._by_state[becomes].add(job, trigger)
+        by_job = self._by_state.setdefault(becomes, {}).setdefault(queue, References(_ByParent))
+        counter = by_job[job].some_parent[parent] if parent else by_job[job].any_parent
+        counter.add(_Trigger(next(self._numbers), after, action), nth)
         self._recorder.on_move = self.notice
         self.watches_finishing |= becomes == FINISHING
         self.watches_waits |= becomes in IN_CODE
@@ -71,23 +96,21 @@ class Triggers:
             self._listener(job, state)
         if state not in self._by_state:
             return False
-        went_off = False
-        for trigger in self._by_state[state].fitting(job.id, job.name):
-            if trigger.left == 0 or trigger.queue not in (None, job.queue.name):
-                continue
-            parent, fits = job.parent, trigger.fits_parent
-            if fits and not (parent and (fits(parent.id) or fits(parent.name))):
-                continue
-            if trigger.left is not None:
-                trigger.left -= 1
-            if trigger.left:
-                continue
-            went_off = True
+        by_queue = self._by_state[state]
+        set_off = [
+            trigger
+            for queue in (None, job.queue.name)
+            if queue in by_queue
+            for by_parent in by_queue[queue].fitting(job.id, job.name)
+            for counter in by_parent.fitting(job.parent)
+            for trigger in counter.count()
+        ]
+        for trigger in sorted(set_off):
             if at_once:
                 self._act(trigger, job)
             else:  # the script that moved the job is still running
                 self._clock.next(partial(self._act, trigger, job))
-        return went_off
+        return bool(set_off)
 
     def _act(self, trigger: _Trigger, job: JobTrace) -> None:
         if trigger.after:
