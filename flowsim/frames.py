@@ -4,6 +4,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -33,6 +34,12 @@ def line_of(frame: FrameType) -> str:
     """FILE:LINE. A notebook's cell has no file, so there the function stands for it."""
     file = frame.f_globals.get("__file__")
     return f"{os.path.basename(file) if file else frame.f_code.co_name}:{frame.f_lineno}"
+
+
+def is_importing_a_library() -> bool:
+    """Whether the running code is a library's own start-up, with none of the user's inside it."""
+    inner = takewhile(lambda frame: not is_users(frame), stack())
+    return any(module_of(frame) == "importlib._bootstrap" for frame in inner)
 
 
 def stack() -> Iterator[FrameType]:

@@ -30,7 +30,7 @@ def chain(jobs: int, *, queue: str = "work", opts: Opts = None) -> FlowJob:
 def balanced(width: int, depth: int, *, queue: str = "work", opts: Opts = None) -> FlowJob:
     """Each parent has `width` children, and the leaves are `depth` levels under the root."""
     width, depth = validate(PositiveCount, width, "width"), validate(Count, depth, "depth")
-    _check_size(depth + 1 if width == 1 else sum(width**n for n in range(min(depth, 30) + 1)))
+    check_size(depth + 1 if width == 1 else sum(width**n for n in range(min(depth, 30) + 1)))
     shared = _shared(queue, opts)
     node = {"name": "leaf", **shared}
     for _ in range(depth):
@@ -40,7 +40,7 @@ def balanced(width: int, depth: int, *, queue: str = "work", opts: Opts = None) 
 
 def random(jobs: int, seed: int = 0, *, queue: str = "work", opts: Opts = None) -> FlowJob:
     """Each job goes under an earlier one, chosen with equal chances. Depth grows as log(jobs)."""
-    _check_size(jobs := validate(PositiveCount, jobs, "jobs"))
+    check_size(jobs := validate(PositiveCount, jobs, "jobs"))
     chance, shared = Random(validate(int, seed, "seed")), _shared(queue, opts)
     nodes = [{"name": "leaf", **shared} for _ in range(jobs)]
     for number in range(1, jobs):
@@ -50,7 +50,7 @@ def random(jobs: int, seed: int = 0, *, queue: str = "work", opts: Opts = None) 
     return _as_root(nodes[0])
 
 
-def _check_size(jobs: int) -> None:
+def check_size(jobs: int) -> None:
     if jobs > MAX_JOBS:
         raise InputError(f"that tree has over {MAX_JOBS:,} jobs, the limit. Make it smaller.")
 

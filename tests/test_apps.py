@@ -358,7 +358,7 @@ def test_spinning_is_stopped():
 
     assert "without letting time pass" in flowsim.run_app(spins, {"patience": 0.01}).stop_reason
     with pytest.raises(flowsim.InputError, match="a loop that waits"):
-        flowsim.run_app(waits_in_a_thread)
+        flowsim.run_app(waits_in_a_thread, {"patience": 0.01})
 
 
 MAIL = bullmq.Queue("q", OPTS)

@@ -14,14 +14,15 @@ from flowsim.client.job import Job
 from flowsim.client.job_fields import read_job
 from flowsim.errors import BullMQError, InputError
 from flowsim.hosts.host import Host
+from flowsim.hosts.progress import showing_progress
 from flowsim.hosts.wire import Wires
-from flowsim.progress import showing_progress
 from flowsim.record import APP
 from flowsim.recording.traces import JobTrace
 from flowsim.store.memory import MemoryEngine
 from flowsim.times import LONGEST
+from flowsim.timing.async_patches import async_patches
 from flowsim.timing.clock import Clock
-from flowsim.timing.event_loop import Owner, VirtualLoop, async_patches
+from flowsim.timing.event_loop import Owner, VirtualLoop
 from flowsim.timing.guard import Guard
 from flowsim.timing.interrupts import collecting_rarely, deferring_ctrl_c
 from flowsim.timing.network import GAVE_UP, Network
@@ -78,11 +79,12 @@ class World:
         self.on_close: list[Callable[[], None]] = []
         self.shared: dict[object, Any] = {}  # for what the hosts of one kind have in common
         self._latency = latency
+        self._patience = patience
         self._progress = progress
         self._unnamed_workers: Counter[str] = Counter()
         self._is_running = False
         connection.round_trip = self._round_trip
-        self.clock.advance = self.advance
+        self.clock.advance = self._advance_for_simpy
         self.clock.as_user_code = self.as_user_code
 
     # These three are made on first use, so that a plain scenario pays nothing for them.
@@ -105,7 +107,7 @@ class World:
 
     @cached_property
     def _surroundings(self) -> Surroundings:
-        return Surroundings(self.clock, self.seed, self.outside)
+        return Surroundings(self.clock, self.seed, self.outside, self._patience)
 
     @property
     def loop_in_use(self) -> VirtualLoop | None:
@@ -207,7 +209,10 @@ class World:
         if self.is_closed:
             raise InputError("this simulation is closed. Make a new one.")
         if self._is_running:
-            raise InputError("a processor cannot run the simulation. Await asyncio.sleep instead.")
+            raise InputError(
+                "the simulation is already running, so a processor or a callback cannot run it."
+                " To let time pass, use asyncio.sleep, env.timeout or sim.at."
+            )
         clock, guard = self.clock, self.guard
         clock.is_stopping = False
         with deferring_ctrl_c(clock.stop), collecting_rarely(), ExitStack() as contexts:
@@ -223,6 +228,13 @@ class World:
                 guard.verdict = "the next thing to happen is over 1,000 years away"
         for host in self.hosts.values() if self.has_application else ():
             host.after_advancing()
+        return is_done
+
+    def _advance_for_simpy(self, horizon: float, done: Callable[[], bool] | None) -> bool:
+        """`env.run` gives no Result, so it raises if the run was stopped as endless."""
+        is_done = self.advance(horizon, done)
+        if not is_done and (verdict := self.guard.verdict):
+            raise RuntimeError(f"the run seemed endless: {verdict}. If not, raise `patience`.")
         return is_done
 
     def as_user_code(self, step: Callable[[], object], is_counted: bool = True) -> None:

@@ -1,10 +1,8 @@
 """The step-by-step interface."""
 
 import inspect
-import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -19,7 +17,6 @@ from flowsim.client.options import (
     FlowJob,
     FlowOptions,
     PositiveCount,
-    PositiveTime,
     Prefix,
     QueueName,
     QueueOptions,
@@ -31,14 +28,16 @@ from flowsim.errors import InputError
 from flowsim.hosts.model.attempt import Attempt, Processor, after_behaviors, processor_work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.node.commands import NodeCommand, read_commands
+from flowsim.hosts.python.importing import redis_clients
 from flowsim.hosts.world import World
 from flowsim.markup import html_block, html_table, html_text
 from flowsim.record import APP, STATES, State
 from flowsim.results.result import Result
+from flowsim.selector import could_mean
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.snapshot import result_of
 from flowsim.store import open_engine
-from flowsim.times import Time, milliseconds, readable
+from flowsim.times import PositiveTime, Time, milliseconds, readable
 from flowsim.timing.chance import DEFAULT_SEED, Duration
 from flowsim.timing.interrupts import collecting_rarely
 from flowsim.timing.outside import Allowed
@@ -51,15 +50,6 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Patience = Annotated[float, Field(gt=0)]
 App = Callable[..., Awaitable[Any]]
 Node = str | Path | list[str | Path] | tuple[str | Path, ...]
-
-
-def _redis_clients(world: World) -> AbstractContextManager[None]:
-    """Importing redis-py takes longer than most runs, and code that uses it has done so."""
-    if "redis" not in sys.modules:
-        return nullcontext()
-    from flowsim.hosts.python.links import links_of, redis_patches
-
-    return redis_patches().applied(links_of(world))
 
 
 class Simulation:
@@ -85,7 +75,7 @@ class Simulation:
         progress: bool = True,
         app: App | None = None,
         node: Node = (),
-        allow: list[Allowed] | tuple[Allowed, ...] = (),
+        allow: Sequence[Allowed] = (),
     ) -> None:
         commands = read_commands([node] if isinstance(node, str | Path) else node)
         has_application = app is not None or bool(commands)
@@ -101,7 +91,7 @@ class Simulation:
         connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed)
         round_trip = None if latency is None else milliseconds(latency)
         self.world = World(connection, round_trip, patience, progress, allow)
-        self.world.while_running.append(partial(_redis_clients, self.world))
+        self.world.while_running.append(partial(redis_clients, self.world))
         self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX, Job)
         if app is not None:
             self._host_application(app)
@@ -309,7 +299,7 @@ class Simulation:
     def run_until_state(
         self, job: str, state: Literal[State, "removed"], queue: str | None = None
     ) -> None:
-        """Run until a job, given by id or name, is in this state or passes through it.
+        """Run until a job, given by id, name or glob, is in this state or passes through it.
 
         Raises AssertionError if the run ends first.
         """
@@ -318,7 +308,7 @@ class Simulation:
 
         def fits(index: int) -> bool:
             trace = recorder.jobs[index]
-            return job in (trace.id, trace.name) and queue in (None, trace.queue.name)
+            return could_mean(job, trace.id, trace.name) and queue in (None, trace.queue.name)
 
         def reached() -> bool:
             nonlocal seen

@@ -3,20 +3,17 @@
 import asyncio
 import socket
 import threading
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar, copy_context
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from math import ceil
-from typing import Any, NoReturn, Protocol, cast
-
-import simpy
+from typing import Any, NoReturn, Protocol
 
 from flowsim.errors import InputError
-from flowsim.patching import Patches
 from flowsim.times import LONGEST
 from flowsim.timing.clock import Clock
-from flowsim.timing.killing import Holdings, Primitive, kill
+from flowsim.timing.killing import Holdings, kill
 from flowsim.timing.outside import Outside
 
 
@@ -36,7 +33,7 @@ Callback = tuple[asyncio.Handle, Callable[..., object], tuple[Any, ...], Context
 # Sets a timer for an owner's code, given its delay and its action.
 SetTimer = Callable[[Owner | None, int, Callable[[], None]], Cancellable]
 
-# With the generation of the jobs that the code adds.
+# The owner of the running code, and the generation that the jobs which it adds will have.
 _NOBODY: tuple[Owner | None, int] = (None, 0)
 _owner: ContextVar[tuple[Owner | None, int]] = ContextVar("flowsim_owner", default=_NOBODY)
 current_owner = _owner.get
@@ -57,8 +54,14 @@ def stops_the_run(error: BaseException) -> bool:
     return not isinstance(error, Exception | asyncio.CancelledError)
 
 
+async def after_blocking(clock: Clock) -> None:
+    """If the running code has called `time.sleep`, let that time pass before it acts on Redis."""
+    if clock.blocked_for:
+        await asyncio.sleep(0)  # the loop now freezes its owner
+
+
 class _Task(asyncio.Task[Any]):
-    """Code may go through a set of tasks, as `asyncio.wait` returns, so the order must repeat."""
+    """Hashes by its number, so that sets of tasks, as from `asyncio.wait`, have a fixed order."""
 
     def __init__(self, number: int, coroutine: Any, **options: Any) -> None:
         self._number = number
@@ -236,9 +239,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             del self._timers[handle]
             self._enqueue((handle, callback, args, context))
 
-        if (
-            delay := when * 1000 - self._clock.now
-        ) <= LONGEST:  # a longer one is meant never to end
+        delay = when * 1000 - self._clock.now
+        if delay <= LONGEST:  # a longer one is meant never to end
             owner = context.get(_owner, _NOBODY)[0]
             timer = self.set_timer(owner, max(ceil(delay - 0.001), 0), fire)
             self._timers[handle] = timer, owner
@@ -255,9 +257,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         options.pop("eager_start", None)
         task = _Task(next(self._task_numbers), coro, loop=self, **options)
         context = options.get("context")
-        self._tasks[task] = (current_owner() if context is None else context.get(_owner, _NOBODY))[
-            0
-        ]
+        owner, _ = current_owner() if context is None else context.get(_owner, _NOBODY)
+        self._tasks[task] = owner
         task.add_done_callback(self._task_done, context=self._no_context)
         return task
 
@@ -291,9 +292,10 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def is_closed(self) -> bool:
         return False
 
-    # No signal comes in virtual time, and the rest have no bearing on it.
+    # No signal arrives during a run, and the loop's other settings cannot change one.
     add_signal_handler = remove_signal_handler = _ignored()
     set_debug = set_default_executor = set_exception_handler = get_exception_handler = _ignored()
+    get_task_factory = _ignored()
     getaddrinfo = _on_the_real_loop("getaddrinfo")
     create_connection = _on_the_real_loop("create_connection")
     create_unix_connection = _on_the_real_loop("create_unix_connection")
@@ -331,7 +333,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
                     if not self._closing:
                         self._held.setdefault(owner, []).append((handle, callback, args, context))
                         continue
-                    if (task := getattr(callback, "__self__", None)) and task not in self._tasks:
+                    task = getattr(callback, "__self__", None)
+                    if isinstance(task, asyncio.Task) and task not in self._tasks:
                         continue  # it was killed
                 self._on_wake(owner, generation)
                 try:
@@ -347,46 +350,3 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             ]
             with _InPlaceOf(None):
                 self.outside.wait_for_replies(awake, lambda: bool(self._ready))
-
-
-def _await_event(loop: VirtualLoop, event: simpy.Event) -> Generator[Any, None, Any]:
-    loop.holdings.awaited(event, current_owner()[0])
-    if not event.processed:
-        happened = loop.create_future()
-
-        def wake(_event: simpy.Event) -> None:
-            event.defused = True  # a failure is raised in the code that waits
-            if not happened.done():
-                happened.set_result(None)
-
-        event.callbacks.append(wake)
-        yield from happened.__await__()
-    if not event.ok:
-        raise cast(BaseException, event.value)
-    return event.value
-
-
-@cache
-def async_patches() -> Patches[Callable[[], VirtualLoop]]:
-    """Lets async code await SimPy's events, and follows who holds each lock."""
-    patches = Patches[Callable[[], VirtualLoop]]()
-    patches.attribute(simpy.Event, "__await__", lambda loop, event: _await_event(loop(), event))
-
-    def follow(kind: Any) -> None:
-        acquire, release = kind.acquire, kind.release
-
-        async def acquiring(loop: Callable[[], VirtualLoop], primitive: Primitive) -> bool:
-            await acquire(primitive)
-            loop().holdings.acquired(primitive, current_owner()[0])
-            return True
-
-        def releasing(loop: Callable[[], VirtualLoop], primitive: Primitive) -> None:
-            release(primitive)
-            loop().holdings.released(primitive, current_owner()[0])
-
-        patches.attribute(kind, "acquire", acquiring)
-        patches.attribute(kind, "release", releasing)
-
-    follow(asyncio.Lock)
-    follow(asyncio.Semaphore)
-    return patches

@@ -7,12 +7,12 @@ import gc
 import inspect
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack, ExitStack, suppress
 from types import AsyncGeneratorType, FrameType, GeneratorType, MethodType
 from typing import Any, NoReturn
 
-from simpy.resources.base import Get, Put
+import simpy
 from simpy.resources.resource import Request
 
 from flowsim.frames import awaiting, is_users, module_of
@@ -21,11 +21,12 @@ Primitive = asyncio.Lock | asyncio.Semaphore
 
 
 class Holdings:
-    """The locks, semaphores and SimPy resources that each owner has, or has asked for."""
+    """The locks, semaphores, SimPy resources and SimPy processes that each owner has."""
 
     def __init__(self) -> None:
         self._primitives: dict[Primitive, Counter[object]] = {}
         self._requests: dict[object, dict[Any, None]] = defaultdict(dict)
+        self._process_owners: dict[Any, object] = {}
         self._room = 100
 
     def acquired(self, primitive: Primitive, owner: object) -> None:
@@ -41,17 +42,24 @@ class Holdings:
             if not holders:
                 del self._primitives[primitive]
 
-    def awaited(self, event: Any, owner: object) -> None:
-        for part in getattr(event, "_events", ()):  # of `a | b` and `a & b`
-            self.awaited(part, owner)
-        if isinstance(event, Get | Put):
-            requests = self._requests[owner]
-            requests[event] = None
-            if len(requests) > self._room:
-                requests = self._requests[owner] = dict.fromkeys(filter(_is_open, requests))
-                self._room = max(self._room, 2 * len(requests))
+    def owner_of(self, process: simpy.Process | None) -> object:
+        return self._process_owners.get(process)
+
+    def started(self, process: Any, owner: object) -> None:
+        self._process_owners[process] = owner
+        process.callbacks.append(self._process_owners.pop)
+
+    def requested(self, request: Any, owner: object) -> None:
+        requests = self._requests[owner]
+        requests[request] = None
+        if len(requests) > self._room:  # forget those that have been met or withdrawn
+            requests = self._requests[owner] = dict.fromkeys(filter(_is_open, requests))
+            self._room = max(self._room, 2 * len(requests))
 
     def free(self, owner: object) -> None:
+        for process, its_owner in self._process_owners.items():
+            if its_owner is owner and process.is_alive:
+                _kill_process(process)
         for primitive, holders in list(self._primitives.items()):
             for _ in range(holders.pop(owner, 0)):
                 # Its own `release` would count against another holder.
@@ -76,7 +84,7 @@ def _is_open(request: Any) -> bool:
 def kill(task: asyncio.Task[Any]) -> None:
     chain = list(awaiting(task.get_coro()))
     if chain and module_of(chain[-1][1]) in ("asyncio.locks", "asyncio.queues"):
-        # It leaves the queue of waiters, or its turn would come and never pass.
+        # Take it out of the queue of waiters, or it would be given the lock and never free it.
         innermost, frame = chain[-1]
         if frame.f_code.co_qualname == "Condition.wait":
             frame.f_locals["fut"].cancel()
@@ -84,18 +92,44 @@ def kill(task: asyncio.Task[Any]) -> None:
             task.cancel()
             with suppress(asyncio.CancelledError):
                 innermost.throw(asyncio.CancelledError())
-    suspended = [coroutine for coroutine, _ in chain]
+    _abandon([coroutine for coroutine, _ in chain])
+
+
+def _kill_process(process: Any) -> None:
+    """Whoever else waits for the process gets an Interrupt."""
+    if process is process.env.active_process:
+        return
+    if not process.target.processed:
+        process.target.callbacks.remove(process._resume)
+    _abandon([generator for generator, _ in awaiting(process._generator)])
+    process.fail(simpy.Interrupt("its worker crashed"))
+    process.defused = True
+
+
+def _abandon(suspended: list[Any]) -> None:
+    """See to it that these coroutines, and the generators that they hold, run no cleanup."""
     for coroutine in suspended:  # grows as it goes
         if inspect.iscoroutine(coroutine) and not coroutine.cr_suspended:
             if not coroutine.cr_running:
                 coroutine.close()  # it never started
             continue
         _skip_finalizer(coroutine)
-        for held in gc.get_referents(coroutine):  # its variables, and its `with` blocks' exits
-            # The generator of a @contextmanager, or of a processor that yields SimPy's events.
-            held = getattr(held.__self__, "gen", None) if isinstance(held, MethodType) else held
-            if isinstance(held, GeneratorType | AsyncGeneratorType) and held not in suspended:
-                suspended.append(held)
+        suspended += (held for held in _generators_held_by(coroutine) if held not in suspended)
+
+
+def _generators_held_by(coroutine: Any) -> Iterator[Any]:
+    """Those in its variables, and those of each @contextmanager whose block it is in."""
+    held: list[Any] = gc.get_referents(coroutine)
+    for value in held:  # grows as it goes
+        kind = type(value)
+        if kind is GeneratorType or kind is AsyncGeneratorType:
+            yield value
+        elif kind is MethodType:  # such as the `__exit__` of an open `with` block
+            held.append(value.__self__)
+        elif issubclass(kind, ExitStack | AsyncExitStack):
+            held += (callback for _, callback in value._exit_callbacks)
+        elif kind.__module__ == "contextlib":
+            held.append(getattr(value, "gen", None))
 
 
 def _skip_finalizer(coroutine: Any) -> None:

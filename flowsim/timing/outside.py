@@ -16,6 +16,7 @@ from flowsim.patching import unpatched
 SUBPROCESS = "subprocess"
 
 _SECONDS_FOR_A_REPLY = 120
+# Waits that are for time or for other code, even inside a library that uses the network.
 _NOT_A_REPLY = frozenset(["sleep", "Lock.acquire", "Semaphore.acquire", "Queue.get"])
 
 
@@ -53,7 +54,7 @@ class Outside:
         self._used = used
         self._stop = stop
         self._resolved: dict[str, str] | None = None  # the entry that each IP address belongs to
-        self._libraries = {"asyncio.streams"}  # that have been seen to use a socket
+        self._libraries = {"asyncio.streams"}  # those that have been seen to use a socket
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         place = users_place(stack())
@@ -76,11 +77,14 @@ class Outside:
             self.check(same_address(host or "localhost", address[1]))
         elif address:  # the ends of a socket pair have no name, and lead nowhere
             self.check(address.decode() if isinstance(address, bytes) else str(address))
+        self._note_libraries()
+
+    def _note_libraries(self) -> None:
+        """A task that later waits inside one of these is taken to be waiting for a reply."""
         for frame in stack():
-            if (
-                module := module_of(frame)
-            ) == "flowsim.timing.event_loop" and "batch" in frame.f_locals:
-                break
+            module = module_of(frame)
+            if frame.f_code.co_qualname == "Timer.fire" and module.startswith("flowsim."):
+                break  # the rest is whatever started the run
             if not is_users(frame) and not module.startswith(("asyncio.", "flowsim.")):
                 self._libraries.add(module.partition(".")[0])
 

@@ -16,13 +16,14 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
+from flowsim.frames import is_importing_a_library
 from flowsim.patching import Patches, assigned, unpatched, wall_clock
 from flowsim.record import EPOCH
 from flowsim.timing.clock import Clock
 from flowsim.timing.outside import SUBPROCESS, Outside
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 
-_MOST_SLEEPS = 100_000
+_MOST_SLEEPS = 1_000_000  # in one call of users' code, at a patience of 1
 # A loop that watches the clock must end, so reading the clock again and again takes time.
 _FREE_READS = 1000
 _MILLISECONDS_PER_READ = 0.01
@@ -31,12 +32,13 @@ _MILLISECONDS_PER_READ = 0.01
 _REQUESTS = frozenset(["send", "sendall", "sendto", "sendmsg", "write", "__init__", "system"])
 _REPLIES = frozenset(["recv", "recv_into", "read", "system"])
 
-# The state of `random` is the whole process's, so threads that run users' code take turns.
+# `random` has one state for the whole process, so threads that run users' code take turns.
 _RANDOM = threading.RLock()
 
 
 class Surroundings:
-    def __init__(self, clock: Clock, seed: int, outside: Outside) -> None:
+    def __init__(self, clock: Clock, seed: int, outside: Outside, patience: float) -> None:
+        self._most_sleeps = _MOST_SLEEPS * patience
         self.outside = outside
         self.ids = random.Random(f"{seed} ids")
         self._clock = clock
@@ -67,8 +69,11 @@ class Surroundings:
         """The code cannot be suspended, so whoever called it lets the time pass afterwards."""
         self._clock.blocked_for += max(seconds, 0) * 1000
         self._clock.sleeps += 1
-        if self._clock.sleeps > _MOST_SLEEPS:
-            remedy = "No other code can run meanwhile, so make it async, and await asyncio.sleep."
+        if self._clock.sleeps > self._most_sleeps:
+            remedy = (
+                "No other code can run meanwhile, so make it async, and await asyncio.sleep. If"
+                " the loop would end, raise `patience`."
+            )
             self.outside.refuse("time.sleep in a loop that waits for other code", remedy)
         if self.outside.on_blocking_call is not None:
             self.outside.on_blocking_call(BEFORE_WAIT, "timer")
@@ -113,7 +118,8 @@ def _check_lookup(outside: Outside, host: Any, port: Any, *_args: Any, **_option
 
 
 def _check_subprocess(outside: Outside, *_args: Any, **_options: Any) -> None:
-    outside.check(SUBPROCESS)
+    if not is_importing_a_library():  # which may look for a C library, as httpx's imports do
+        outside.check(SUBPROCESS)
 
 
 def _refuse_thread(surroundings: Surroundings, _thread: object) -> None:
@@ -127,7 +133,7 @@ def _patches() -> Patches[Surroundings]:
         patches.builtin(getattr(time, name), lambda ours: ours.now() / 1000)
         patches.builtin(getattr(time, f"{name}_ns"), lambda ours: round(ours.now() * 1_000_000))
     patches.builtin(time.sleep, Surroundings.sleep)
-    # An event loop of the code's own, as from `asyncio.run` in a thread, waits for real.
+    # An event loop that users' code makes itself, as with `asyncio.run`, needs the real clock.
     patches.attribute(asyncio.BaseEventLoop, "time", _real_time)
     patches.attribute(signal, "signal", lambda _, number, handler: signal.getsignal(number))
     patches.attribute(threading.Thread, "start", _refuse_thread)
@@ -143,7 +149,7 @@ def _patches() -> Patches[Surroundings]:
         (socket.socket, "sendmsg", _check_message),
         (ssl.SSLSocket, "send write read", _check_peer),
         (socket, "getaddrinfo", _check_lookup),
-        (subprocess.Popen, "__init__", _check_subprocess),
+        (subprocess.Popen, "__init__ wait communicate", _check_subprocess),
     ]
     for owner, names, check in checks:
         for name in filter(partial(hasattr, owner), names.split()):

@@ -19,7 +19,7 @@ from flowsim.hosts.watching import Watch
 from flowsim.hosts.world import World
 from flowsim.timing.chance import draw_for_start, quantile
 from flowsim.timing.clock import Clock, Timer
-from flowsim.timing.event_loop import stops_the_run
+from flowsim.timing.event_loop import after_blocking, stops_the_run
 from flowsim.timing.killing import Killed
 from flowsim.timing.network import Network
 from flowsim.validation import brief
@@ -148,8 +148,10 @@ def processor_work(processor: Callable[..., Any]) -> Work:
             raise
         except BaseException as error:
             attempt.stop_unless_the_jobs_own(error)
+            await after_blocking(attempt.worker.clock)
             return attempt.fail(error, users_traceback(error))
         attempt.stop_unless_the_jobs_own(None)
+        await after_blocking(attempt.worker.clock)
         return attempt.complete(value)
 
     def spawn(attempt: Attempt) -> None:

@@ -63,6 +63,11 @@ class Application(Host):
     def rows(self) -> list[WorkerRow]:
         return []
 
+    def freeze(self, until: int) -> None:
+        super().freeze(until)
+        for worker in self._workers.lives.values():
+            worker.freeze(until)
+
     def thaw(self) -> None:
         self._world.loop.release(self)
 

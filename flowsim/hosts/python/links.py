@@ -24,7 +24,7 @@ from flowsim.record import APP
 from flowsim.store.base import RedisError, Reply
 from flowsim.store.lua import digest
 from flowsim.store.raw import to_raw
-from flowsim.timing.event_loop import Owner, current_owner
+from flowsim.timing.event_loop import Owner, after_blocking, current_owner
 from flowsim.timing.outside import same_address
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 
@@ -126,6 +126,11 @@ class Links:
             link.signal()
 
         try:
+            if address in self._world.outside.allow:
+                raise InputError(
+                    f"your code uses {address} as a Redis, and flowsim sends no command to a real"
+                    f" one. Leave {address} out of `allow`, and the simulated Redis answers."
+                )
             wires = self._world.wires
             wire = wires.connect(address, APP, link.receive, on_cut)
         except InputError as error:
@@ -142,7 +147,7 @@ class Links:
         return link
 
     def _address(self, link: _Link, commands: _Commands) -> None:
-        """Tell the wire who is sending."""
+        """Tell the wire which worker sends these, so that the record can name it."""
         owner, link.wire.generation = current_owner()
         link.sender, link.wire.host = owner, APP if owner is None else owner.name
         link.unanswered += len(commands)
@@ -185,6 +190,7 @@ class Links:
     async def send_packed_command(self, connection: Any, commands: _Commands, **_: Any) -> None:
         if self._world.is_closed:
             raise asyncio.CancelledError
+        await after_blocking(self._world.clock)
         if connection not in self._links:
             await self.connect(connection)
         link = self._links[connection]

@@ -91,7 +91,7 @@ def bench(
     pool = {"queueName": "work", "count": workers, "opts": {"concurrency": concurrency}}
     rest = {"workers": [pool], "behaviors": [{"duration": duration}]}
     options: Options = {"engine": engine, "bullmq": bullmq, "progress": False}
-    trees._check_size(max(sizes, default=0))
+    trees.check_size(max(sizes, default=0))
     redis_cost({"flows": [trees.wide(1)], **rest}, **options)  # checks the options
 
     def row(case: tuple[str, int]) -> Json:

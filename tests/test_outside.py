@@ -1,0 +1,147 @@
+"""Real I/O from users' code is refused or allowed, and never silent."""
+
+import asyncio
+import contextlib
+import http.client
+import http.server
+import os
+import socket
+import subprocess
+import threading
+import time
+
+import pytest
+import redis
+from helpers import times
+
+import flowsim
+
+TWO_JOBS = {
+    "flows": [{"name": "j", "queueName": "q", "count": 2}],
+    "workers": [{"queueName": "q", "opts": {"concurrency": 2}}],
+}
+
+
+class SlowHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        time.sleep(0.02)
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b"pong")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def port():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowHandler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+def run_as(kind, act, **options):
+    """Call `act()` from one kind of users' code."""
+
+    async def awaits(*_):
+        return act()
+
+    if kind == "application":
+        return flowsim.run_app(awaits, **options)
+    if kind == "callback":
+        with flowsim.Simulation(**options) as sim:
+            sim.at(5, act)
+            return sim.run()
+    processor = awaits if kind == "async" else lambda job: act()
+    return flowsim.run(TWO_JOBS, processors={"q": processor}, **options)
+
+
+@pytest.mark.parametrize("kind", ["application", "plain", "async", "callback"])
+@pytest.mark.parametrize("way", ["connect", "open", "datagram", "system", "popen", "thread"])
+def test_real_io_is_refused_even_if_the_error_is_caught(kind, way, tmp_path):
+    server = socket.create_server(("127.0.0.1", 0))
+    address, file = server.getsockname(), tmp_path / "ran"
+    early, datagrams = socket.create_connection(address), socket.socket(type=socket.SOCK_DGRAM)
+    network = f"--allow localhost:{address[1]}"
+    act, named = {
+        "connect": (lambda: socket.create_connection(address), network),
+        "open": (lambda: early.sendall(b"charge the card"), network),
+        "datagram": (lambda: datagrams.sendto(b"jobs:1|c", address), network),
+        "system": (lambda: os.system(f"touch {file}"), "--allow subprocess"),
+        "popen": (lambda: subprocess.run(["touch", file], check=True), "--allow subprocess"),
+        "thread": (lambda: threading.Thread(target=file.touch).start(), "a thread"),
+    }[way]
+
+    def quietly():
+        with contextlib.suppress(Exception):
+            act()
+
+    with server, early, datagrams, server.accept()[0] as peer:
+        with pytest.raises(flowsim.InputError, match=named) as refusal:
+            run_as(kind, quietly)
+        early.close()
+        assert (peer.recv(100), file.exists()) == (b"", False)
+    assert "test_outside.py:" in str(refusal.value)
+
+
+@pytest.mark.parametrize("kind", ["application", "plain", "async"])
+def test_an_allowed_blocking_call_takes_no_time(kind, port):
+    seen = []
+
+    def fetch():
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as client:
+            client.request("GET", "/")
+            seen.append((client.getresponse().read(), time.monotonic()))
+
+    result = run_as(kind, fetch, allow=[f"127.0.0.1:{port}"])
+    assert set(seen) == {(b"pong", 0)}
+    assert f"localhost:{port}" in str(result.explain())
+
+
+def test_the_clock_stands_still_for_an_allowed_asyncio_call(port):
+    async def fetch(job):
+        await asyncio.sleep(1)
+        async with asyncio.timeout(0.001):
+            reader, writer = await asyncio.open_connection("localhost", port)
+            writer.write(b"GET / HTTP/1.0\r\n\r\n")
+            reply = await reader.read()
+            writer.close()
+            await writer.wait_closed()
+        await asyncio.sleep(1)
+        return reply[-4:].decode()
+
+    result = flowsim.run(TWO_JOBS, processors={"q": fetch}, allow=[f"localhost:{port}"])
+    assert list(result.jobs.return_value) == ["pong"] * 2
+    assert times(result, "completed") == [2000] * 2
+    with pytest.raises(flowsim.InputError, match=f"localhost:{port}"):
+        flowsim.run(TWO_JOBS, processors={"q": fetch}, allow=["subprocess"])
+
+
+def test_an_allowed_subprocess_takes_no_time():
+    result = run_as(
+        "plain", lambda: subprocess.call(["sleep", "0.02"], timeout=5), allow=["subprocess"]
+    )
+    assert (list(result.jobs.return_value), result.end_time) == ([0, 0], 0)
+
+
+def test_allow_sends_no_command_to_a_real_redis(port):
+    with pytest.raises(flowsim.InputError, match="no command to a real one"):
+        run_as("plain", redis.Redis(port=port).ping, allow=[f"127.0.0.1:{port}"])
+
+
+def test_a_bad_entry_in_allow_is_named():
+    with pytest.raises(flowsim.InputError, match=r"allow\[0\]: .*HOST:PORT"):
+        flowsim.Simulation(allow=["db.invalid"])
+
+
+def test_httpx_can_be_allowed(port):
+    """Its first request imports libraries that run a subprocess, which is not the user's I/O."""
+    httpx = pytest.importorskip("httpx")
+
+    async def fetch(job):
+        async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+            return (await client.get(f"http://127.0.0.1:{port}/")).text
+
+    result = flowsim.run(TWO_JOBS, processors={"q": fetch}, allow=[f"localhost:{port}"])
+    assert (list(result.jobs.return_value), result.end_time) == (["pong"] * 2, 0)
