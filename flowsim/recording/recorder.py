@@ -172,6 +172,7 @@ class Recorder:
     ) -> None:
         added = self.added_jobs
         dropped: DropRow | None = None
+        replacement: str | None = None  # a job that replaces another is named before it is added
         for key, parts in entries:
             if len(parts) < 4 or parts[0] != "event" or parts[2] != "jobId":
                 continue
@@ -183,7 +184,10 @@ class Recorder:
             job = queue.jobs.get(job_id)
             if event == "added":
                 job = self._add(queue, job_id, self._new_hashes.get(key[:-6] + parts[3], parts))
+                if job_id == replacement:
+                    self.events.append((time, job.index, "deduplicated"))
             if job is None:
+                replacement = job_id if event == "deduplicated" else replacement
                 continue
             self.events.append((time, job.index, event))
             if event == "waiting" or event == "active" or event == "added":
