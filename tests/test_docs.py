@@ -4,6 +4,7 @@ import doctest
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -60,6 +61,16 @@ def test_tests(code, pytester):
 def test_scenarios(text, tmp_path):
     (tmp_path / "s.yaml").write_text(text, "utf-8")
     assert flowsim.run(tmp_path / "s.yaml").unmet_expectations == []
+
+
+def test_the_readmes_node_application_prints_what_it_shows(project, monkeypatch):
+    text = PAGES[0].read_text("utf-8")
+    pattern = r"```js\n(.*?)```\s+```console\n\$ flowsim run app.js\n(.*?)```"
+    code, shown = re.search(pattern, text, re.DOTALL).groups()
+    Path("app.js").write_text(code, "utf-8")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("REDIS_URL", f"redis://127.0.0.1:{server.getsockname()[1]}")
+        assert f"app.js\n\n{flowsim.run('app.js')}\n" == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
