@@ -75,6 +75,23 @@ def test_one_program_on_each_version(project, monkeypatch, package):
     assert result.record.scripts == f"bullmq {manifest['version']} (npm)"
 
 
+def test_findings_fit_an_old_version(project, monkeypatch):
+    monkeypatch.setenv("BULLMQ", "bullmq4")
+    code = """
+        new Worker('q', async () => { throw new Error('no'); }, { connection });
+        const flow = (opts) => {
+          return { name: 'root', queueName: 'q', children: [{ name: 'a', queueName: 'q', opts }] };
+        };
+        new FlowProducer({ connection }).addBulk([flow({ failParentOnFailure: true }), flow({})]);
+    """
+    result = project.run(code)
+    assert list(result.jobs.state) == ["failed", "failed", "waiting-children", "failed"]
+    explanation = str(result.explain())
+    assert "has no failure policy" in explanation
+    assert "continueParentOnFailure" not in explanation
+    assert "ran on after" not in explanation
+
+
 def test_the_same_seed_gives_the_same_bytes(project):
     code = """
         const crypto = require('node:crypto');
@@ -311,6 +328,17 @@ def test_a_sandboxed_processor_shares_the_clock(project, threads):
     assert [value // 1000 for value in result.jobs.return_value] == [3600, 7200]
     assert project.said() == [["a"], ["b"]]
     assert [row.result for row in result.record.calls] == [0]
+
+
+def test_a_sandbox_dies_with_its_parent(project):
+    processor = """
+        module.exports = () => new Promise(() => setInterval(() => say(Date.now() - START), 2000));
+    """
+    project.write("processor.js", processor, bullmq=False)
+    project.run(
+        "new Worker('q', __dirname + '/processor.js', { connection });", with_fault("crash")
+    )
+    assert [time // 1000 for (time,) in project.said()] == [2, 4]
 
 
 def test_a_process_can_exit_as_it_starts_a_sandbox(project):

@@ -44,7 +44,11 @@ def find_work_after_failure(findings: Findings) -> None:
     for stint in history.stints:
         root = history.forest.root[stint.job]
         if root in failed_at and stint.position > failed_at[root] and stint.job not in excused:
-            late.append((stint, root, run.record.transitions[failed_at[root]][0]))
+            time, _, before, *_ = run.record.transitions[failed_at[root]]
+            # Older versions fail a parent in its child's own script, just ahead of the child.
+            ending = run.record.transitions[stint.position][3]
+            if (before, ending, stint.end) != ("waiting-children", "failed", time):
+                late.append((stint, root, time))
 
     def describe() -> Advice:
         first, root, failure = late[0]
