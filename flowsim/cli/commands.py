@@ -13,6 +13,7 @@ from flowsim.cli.session import (
     SAVED,
     UNMET,
     Allow,
+    Check,
     File,
     Overwrite,
     Progress,
@@ -33,6 +34,11 @@ def run(
     session: Session,
     files: Annotated[
         list[str] | None, typer.Argument(metavar="FILE...", help="Scenarios or applications.")
+    ] = None,
+    check: Check = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Run it on the Simulation that this builds."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON a file.")] = False,
     csv: Annotated[
@@ -56,13 +62,18 @@ def run(
     session.exit_if_failed()
     for number, file in enumerate(files):
         with session.reporting(file):
-            result = session.run(file, is_for_a_program=as_json)
+            if model:
+                result = session.run_on_model(file, model)
+            else:
+                result = session.run(file, is_for_a_program=as_json)
             if as_json:
                 typer.echo(json_line(result.record, {"file": printable(file)}))
             else:
                 title = f"{printable(file)}\n\n" * (file != NO_FILE)
                 echo("\n" * (number > 0) + f"{title}{result}")
             session.judge(file, result, aloud=as_json)
+            if check:
+                session.apply_check(file, result, check)
             if csv:
                 result.to_csv(csv, _stem(file), overwrite=overwrite)
             if save:

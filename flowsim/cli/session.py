@@ -67,6 +67,13 @@ Allow = Annotated[
     list[str] | None,
     typer.Option(metavar="HOST:PORT", help="Let your code use this real server. May be repeated."),
 ]
+Check = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE.py:FUNCTION",
+        help="A function of the result, which fails by returning false or by an assertion.",
+    ),
+]
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Stop then, such as at 2h.")]
 Progress = Annotated[bool, typer.Option(help="Show the progress of a long run.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
@@ -118,6 +125,28 @@ class Session:
         passes_through = options["node"] and not is_for_a_program
         with redirect_stdout(sys.stdout if passes_through else sys.stderr):
             return flowsim.run(source, **options)
+
+    def run_on_model(self, file: str, model: str) -> "Result":
+        """Put a scenario's faults on the Simulation that a function builds."""
+        from flowsim.scenario.running import finished, read_scenario
+        from flowsim.studies.setup import Setup
+
+        with redirect_stdout(sys.stderr):
+            build = import_function(model, f"--model {model}")
+            # Like an application, it brings its own jobs.
+            scenario = read_scenario(file, {**self.options, "app": build})
+            if (seed := self.options["seed"]) is not None:
+                scenario["seed"] = seed
+            return finished(Setup(self.options, builder=build).stage(scenario), scenario)
+
+    def apply_check(self, file: str, result: "Result", check: str) -> None:
+        from flowsim.studies.search.trials import failed_check
+
+        with redirect_stdout(sys.stderr):
+            breach = failed_check(import_function(check, f"--check {check}"), result)
+        if breach is not None:
+            complain(f"{file}: {breach[1]}.")
+            self.status = max(self.status, UNMET)
 
     def run_options_given(self) -> list[str]:
         options = self.options

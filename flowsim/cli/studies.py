@@ -17,6 +17,7 @@ from flowsim.cli.session import (
     INTERRUPTED,
     UNMET,
     Bullmq,
+    Check,
     Engine,
     File,
     Overwrite,
@@ -75,6 +76,7 @@ def compare(
 def explore(
     session: Session,
     file: Runnable = None,
+    check: Check = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FOUND.yaml", help="Write the simplest find there.")
     ] = None,
@@ -84,16 +86,22 @@ def explore(
     ] = None,
     vary: Annotated[
         str, typer.Option(help="What to vary, with commas between.")
-    ] = "failures,durations,order,crashes",
+    ] = "failures,durations,order,crashes,freezes,outages",
     max_faults: Annotated[int, typer.Option(min=0, help="The most faults in one run.")] = 3,
-    max_runs: Annotated[int, typer.Option(min=1, help="The most runs, shrinking aside.")] = 1000,
+    max_runs: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most runs. By default 1,000, or fewer if they are costly."),
+    ] = None,
     processes: Processes = None,
     table: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write how each job's failure ends.")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Search for a run that breaks `expect`, or else ends stuck. Exits 1 if there is one."""
+    """Search for a run that breaks `expect` or a check, or else ends stuck. Exits 1 on a find.
+
+    FILE.py:FUNCTION may also be a function that builds a Simulation.
+    """
     from flowsim.results.export import check_outputs, write_csv
 
     file = session.file_or_command(file)
@@ -103,7 +111,8 @@ def explore(
         source, options = session.source(file)
         with redirect_stdout(sys.stderr):
             found = flowsim.explore(
-                source,
+                options.pop("app") or source if ".py:" in file else source,
+                import_function(check, f"--check {check}") if check else None,
                 may_fail=may_fail or (),
                 vary=kinds,
                 max_faults=max_faults,
@@ -111,12 +120,15 @@ def explore(
                 processes=processes,
                 **options,
             )
-        echo(found)
+        try:
+            if save and found:  # first, so that the command that replays it names the file
+                found.finds[0].save(save, overwrite=overwrite)
+        finally:
+            echo(found)
         session.status = UNMET if found else _status(found.errors, found.stopped_by)
         if table:
             write_csv(found.failures, table)
         if save and found:
-            found.finds[0].save(save, overwrite=overwrite)
             echo(f"\nWrote the first to {printable(str(save))}")
     session.exit()
 

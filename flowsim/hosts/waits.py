@@ -1,11 +1,13 @@
 """What every host tells of its processors' waits, so that a fault can hit at any of them.
 
 A host has two duties, and only while `triggers.watches_waits` is true. It lists the waits of each
-attempt by calling `reached`, and it fails an attempt when `take_failure` gives a message.
+attempt by calling `reached`, and it carries out the orders that `take_order` gives it, such as
+to fail an attempt.
 """
 
 from collections import Counter
-from typing import Literal, NamedTuple
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
 
 from flowsim.errors import BullMQError
 from flowsim.hosts.world import World
@@ -14,6 +16,9 @@ from flowsim.timing.triggers import FINISHING
 
 # A write is any call that may have an effect. "other" is a wait that cannot fail, as for a lock.
 WaitKind = Literal["timer", "read", "write", "other"]
+# A fault on one attempt, with its message or its duration. Only a host that is a whole process
+# with workers in it is told to crash or freeze an attempt.
+Order = tuple[Literal["fail", "crash", "freeze"], Any]
 
 _READS = frozenset(
     """EXISTS GET HEXISTS HGET HGETALL HKEYS HLEN HMGET HSCAN HVALS KEYS LINDEX LLEN LPOS LRANGE
@@ -48,7 +53,7 @@ class Waits:
         self._clock = world.clock
         self._recorder = world.recorder
         self._triggers = world.triggers
-        self._failures: dict[tuple[JobTrace, int], str] = {}
+        self._orders: dict[tuple[JobTrace, int], Order] = {}
         self._points: list[Point] | None = None
         self._counts: Counter[tuple[JobTrace, str]] = Counter()
         self._active: set[JobTrace] = set()
@@ -70,14 +75,15 @@ class Waits:
         self._wait = wait
         return self._triggers.notice(job, moment, at_once)
 
-    def fail(self, job: JobTrace, message: str) -> None:
-        """Fail the job's attempt as its timer or call ends, or else as its processor returns."""
+    def order(self, job: JobTrace, order: Order) -> None:
+        """Hit the job's attempt as its timer or call ends, or else as its processor returns."""
         if job.state != "active":
             raise BullMQError(f"Job {job.id} is not active")
-        self._failures[job, job.starts] = message
+        self._orders[job, job.starts] = order
 
-    def take_failure(self, job: JobTrace, start: int) -> str | None:
-        return self._failures.pop((job, start), None)
+    def take_order(self, job: JobTrace, start: int, possible: Collection[str]) -> Order | None:
+        order = self._orders.get((job, start))
+        return self._orders.pop((job, start)) if order and order[0] in possible else None
 
     def _note(self, job: JobTrace, moment: str) -> None:
         wait, self._wait = self._wait, None

@@ -82,8 +82,8 @@ class Watch:
         return not self.is_over and self._waits.reached(self._job, moment, wait)
 
     def take_failure(self) -> Error | None:
-        message = self._waits.take_failure(self._job, self._start)
-        return None if message is None else Error(message)
+        order = self._waits.take_order(self._job, self._start, ["fail"])
+        return None if order is None else Error(order[1])
 
     async def pause_at(self, moment: str, wait: Wait | None) -> None:
         if self.reached(moment, wait):

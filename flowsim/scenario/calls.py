@@ -7,16 +7,37 @@ from typing import Any
 from flowsim.client.codec import Json
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
+from flowsim.hosts.waits import waits_of
 from flowsim.scenario.pools import Pool
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
+from flowsim.times import PositiveTime, milliseconds
 from flowsim.validation import BadValue, check_arguments, suggest
 
-FAIL_ATTEMPT = "failAttempt"
 
+class Attempt:
+    """The faults that an action can put on a job's running attempt alone."""
 
-def _fail_attempt(_job: object, message: str = "") -> None:
-    """The arguments of the one call on a job that is flowsim's and not BullMQ's."""
+    def __init__(self, simulation: Simulation, job: str, queue: str | None) -> None:
+        self._waits = waits_of(simulation.world)
+        self._job = simulation.world.find_job(job, queue)
+        self._worker = simulation.worker_of(job, queue)
+
+    def failAttempt(self, message: str = "simulated failure") -> None:
+        self._waits.order(self._job, ("fail", message))
+
+    def crashAttempt(self) -> None:
+        """As if its worker crashed and restarted, while the rest of a Node process lives on."""
+        if self._worker.host.is_application:
+            self._waits.order(self._job, ("crash", None))
+        else:
+            self._worker.restart()
+
+    def freezeAttempt(self, duration: PositiveTime) -> None:
+        if self._worker.host.is_application:
+            self._waits.order(self._job, ("freeze", milliseconds(duration)))
+        else:
+            self._worker.freeze(duration)
 
 
 def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
@@ -28,7 +49,8 @@ def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
 
 
 _CALLS: dict[type, dict[str, Callable[..., Any]]] = {
-    Job: _public_methods(Job) | {FAIL_ATTEMPT: _fail_attempt},
+    Job: _public_methods(Job),
+    Attempt: _public_methods(Attempt),
     Queue: _public_methods(Queue),
     Worker: _public_methods(Worker),
     Pool: {"scale": Pool.scale, "deploy": Pool.deploy},
@@ -43,7 +65,7 @@ def target_kind(action: Json) -> type:
             (), "an action has one target: a `job`, a `queue`, a `worker` or `workerOf`."
         )
     if targets == ["job"]:
-        return Job
+        return Attempt if action["call"] in _CALLS[Attempt] else Job
     if targets:
         return Pool if targets == ["worker"] and action["call"] in _CALLS[Pool] else Worker
     if "queue" in action:
@@ -60,7 +82,8 @@ def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:
     """The validated arguments, or a BadValue whose place starts with `call` or `args`."""
     known = _CALLS[kind]
     if name not in known:
-        hint = suggest(name, [*known, *(_CALLS[Pool] if kind is Worker else ())])
+        related = _CALLS[Pool] if kind is Worker else _CALLS[Attempt] if kind is Job else {}
+        hint = suggest(name, [*known, *(other for other in related if other != name)])
         raise BadValue(
             ("call",), f"flowsim has no call {name!r} on a {kind.__name__.lower()}. {hint}"
         )

@@ -17,7 +17,7 @@ from flowsim.errors import BullMQError
 from flowsim.globs import glob, is_glob
 from flowsim.results.saving import FORMAT
 from flowsim.scenario.arrivals import expected_jobs
-from flowsim.scenario.calls import FAIL_ATTEMPT, check_call, target_kind
+from flowsim.scenario.calls import Attempt, check_call, target_kind
 from flowsim.scenario.copies import Declarations
 from flowsim.scenario.counts import mean_of
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
@@ -270,8 +270,6 @@ class _Checks:
             ):
                 raise BadValue((key,), "an application's own processor does this. Leave it out.")
         for index, name in enumerate(behavior.get("calls", ())):
-            if name == FAIL_ATTEMPT:
-                raise BadValue(("calls", index), "only an action can do this. Use `fail` here.")
             try:
                 check_call(Job, name, [])
             except BadValue as invalid:
@@ -295,7 +293,7 @@ class _Checks:
         if "prefix" in action and kind is not Queue:
             raise BadValue(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
         is_in_code = action.get("when", {}).get("becomes") in IN_CODE
-        if (is_in_code or action["call"] == FAIL_ATTEMPT) and not self._has_code:
+        if (is_in_code or kind is Attempt) and not self._has_code:
             raise BadValue(
                 ("when", "becomes") if is_in_code else ("call",),
                 "this acts on a processor's code, and none is attached. Add --processor, --app or"

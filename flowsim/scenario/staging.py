@@ -9,12 +9,11 @@ from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.job import Job
 from flowsim.errors import BullMQError, InputError
 from flowsim.hosts.model.attempt import Processor
-from flowsim.hosts.waits import waits_of
 from flowsim.hosts.world import World
 from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.autoscaling import Autoscaler
-from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors
-from flowsim.scenario.calls import FAIL_ATTEMPT, target_kind
+from flowsim.scenario.behaviors import Behaviors
+from flowsim.scenario.calls import Attempt, target_kind
 from flowsim.scenario.clients import Client, SimulatedClient
 from flowsim.scenario.pools import Pool, pool_name
 from flowsim.simulation.handles import Worker
@@ -39,7 +38,7 @@ def stage(
     pools = _stage_workers(world, client, scenario, processors)
     for action in scenario["actions"]:
         act = partial(_act, simulation, client, pools, action)
-        world.triggers.watches_waits |= action["call"] == FAIL_ATTEMPT
+        world.triggers.watches_waits |= target_kind(action) is Attempt
         if "when" in action:
             world.triggers.add(lambda _job, act=act: act(), **action["when"])  # type: ignore[misc]
         else:
@@ -93,19 +92,15 @@ def _act(simulation: Simulation, client: Client, pools: Mapping[str, Pool], acti
     elif kind is Worker:
         for worker in _workers(simulation, pools, action):
             getattr(worker, name)(*args)
-    elif name == FAIL_ATTEMPT:
-        _fail_attempt(simulation.world, action, *args)
+    elif kind is Attempt:
+        try:
+            getattr(Attempt(simulation, action["job"], action.get("queue")), name)(*args)
+        except (BullMQError, InputError) as error:  # it is not running, which is a result
+            simulation.world.notes.call(action["job"], name, error=str(error))
     elif kind is Job:
         client.call_job(action["job"], action.get("queue"), name, args)
     else:
         client.call_queue(action.get("prefix", DEFAULT_PREFIX), action["queue"], name, args)
-
-
-def _fail_attempt(world: World, action: Json, message: str = DEFAULT_FAILURE) -> None:
-    try:
-        waits_of(world).fail(world.find_job(action["job"], action.get("queue")), message)
-    except (BullMQError, InputError) as error:  # it is not running, which is a result
-        world.notes.call(action["job"], FAIL_ATTEMPT, error=str(error))
 
 
 def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) -> list[Worker]:

@@ -14,6 +14,7 @@ from flowsim.hosts.node.process import NodeProcess, has_exited
 from flowsim.hosts.node.program import Channel, Program
 from flowsim.hosts.node.sockets import Sockets
 from flowsim.hosts.node.timers import Timers
+from flowsim.hosts.node.waits import NodeWaits
 from flowsim.hosts.node.workers import NodeWorker, Workers, without_own_frames
 from flowsim.hosts.world import World
 from flowsim.record import EXIT, WorkerRow
@@ -32,6 +33,7 @@ class _Parts(NamedTuple):
 class NodeHost(Host):
     # A test runner deals with failed assertions, and with tests that go on for too long.
     is_test = False
+    is_application = True
 
     def __init__(self, world: World, command: NodeCommand, patience: float, life: int = 0) -> None:
         self.name = command.name
@@ -138,7 +140,9 @@ class NodeHost(Host):
         self.welcome(process, f"{self.world.seed} {self.name} {self._life} {number}")
 
     def welcome(self, process: NodeProcess, seed: str) -> None:
-        process.begin(seed=seed, injects=self.world.inject is not None)
+        if watches := self.world.triggers.watches_waits:
+            NodeWaits(process)
+        process.begin(seed=seed, injects=self.world.inject is not None, watches=watches)
 
     def adopt(self, parent: NodeProcess, number: int, has_ended: Callable[[], bool]) -> None:
         assert self.program is not None

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -32,6 +32,9 @@ _MOST_ATTEMPTS_TO_FAIL_LATE = 100  # since a scenario needs an action for each
 _FIRST_ROUNDS = 3
 _DEFAULT_INTERVAL = 30_000  # BullMQ's, for both locks and stalled checks
 _NO_WAIT = Wait("other", ())
+
+# By producer and time, a point and its position among all points.
+Adds = dict[str, dict[int, tuple[int, Point]]]
 
 
 class Faults(NamedTuple):
@@ -87,7 +90,8 @@ class Candidates:
             if point.job.index in jobs:
                 own[point.job.index].append((position, point))
         lock_times = _times_to_lose_a_lock(record)
-        faults = list(_producer_crashes(points, producers, first))
+        adds = _own_adds(points, producers)
+        faults = list(_producer_crashes(adds, first))
         for index, job in jobs.items():
             row = record.jobs[index]
             # A behavior and a fault at a moment are paired from the behavior's run, which has the
@@ -99,9 +103,14 @@ class Candidates:
                     if done is None or (fault.kind, job) != (done.kind, done.job)
                 ]
             long_time = lock_times.get(row.queue_key, 0) + self._longest
-            faults += self._at_moments(job, row, own[index], first, long_time)
+            at_moments = self._at_moments(job, row, own[index], first, long_time)
+            if own[index] and own[index][0][1].job.worker in adds:
+                workers = sum(worker.queue_key == row.queue_key for worker in record.workers)
+                at_moments = _sparing_the_process(at_moments, has_another_worker=workers > 1)
+            faults += at_moments
         faults = [fault for fault in faults if VARIED_BY[fault.kind] in self._vary]
-        return self._without_repeats(sorted(faults, key=priority))
+        main, repeats = self._without_repeats(faults)
+        return Faults(_in_turns(main), repeats)
 
     def _chosen_jobs(self, record: Record, done: InjectedFault | None) -> dict[int, Target]:
         """The first of each group, and a second sibling of the job that has had a fault."""
@@ -227,6 +236,18 @@ def priority(fault: InjectedFault) -> int:
     return 7
 
 
+def _in_turns(faults: list[InjectedFault]) -> list[InjectedFault]:
+    """By priority, which falls with each fault of the same sort, so that the sorts take turns."""
+    seen, ranks = Counter[object](), {}
+    for fault in faults:
+        rank = priority(fault)
+        # Before its first wait, a processor has seldom done anything.
+        rank += 2 * (fault.moment == AFTER_WAIT and fault.nth == 1 and fault.kind == "crash")
+        ranks[fault] = rank + (seen[fault.kind, rank] if rank else 0)
+        seen[fault.kind, rank] += 1
+    return sorted(ranks, key=ranks.__getitem__)
+
+
 def _kinds_at_wait(moment: str, wait: Wait) -> list[FaultKind]:
     """Only a call with an effect has two sides. Any other wait is tried as it ends."""
     if moment == BEFORE_WAIT:
@@ -234,11 +255,24 @@ def _kinds_at_wait(moment: str, wait: Wait) -> list[FaultKind]:
     return ["crash", "freeze"] if wait.kind == "other" else ["crash", "freeze", "late failure"]
 
 
-def _producer_crashes(
-    points: Sequence[Point], producers: Collection[str], first: int
+def _sparing_the_process(
+    faults: Iterable[InjectedFault], has_another_worker: bool
 ) -> Iterator[InjectedFault]:
-    """One after each add that is followed by another. A transaction counts as one add."""
-    adds: dict[str, dict[int, tuple[int, Point]]] = defaultdict(dict)  # by producer and time
+    """For a Node script that adds jobs and also runs them, where a restart would add them again.
+
+    As in a Python application, a crash then hits the worker's attempt and not the script.
+    """
+    for fault in faults:
+        if fault.kind != "crash" and not (fault.kind == "freeze" and has_another_worker):
+            yield fault
+        elif fault.wait is not None:
+            moment = RETURNING if fault.moment == FINISHING else fault.moment
+            yield fault._replace(moment=moment, spares_process=True)
+
+
+def _own_adds(points: Sequence[Point], producers: Collection[str]) -> Adds:
+    """The adds that applications make outside any processor. A transaction counts as one."""
+    adds: Adds = defaultdict(dict)
     added = set()
     for position, point in enumerate(points if producers else ()):
         if point.job not in added:
@@ -247,6 +281,11 @@ def _producer_crashes(
                 adds[point.host][point.time] = position, point
         elif point.moment == AFTER_WAIT and point.wait and point.wait.kind == "write":
             adds[point.job.worker or ""].pop(point.time, None)  # a processor made that add
+    return {producer: its_adds for producer, its_adds in adds.items() if its_adds}
+
+
+def _producer_crashes(adds: Adds, first: int) -> Iterator[InjectedFault]:
+    """One after each add that is followed by another."""
     for producer, its_adds in adds.items():
         for (position, (job, moment, *_)), _ in pairwise(its_adds.values()):
             if position >= first:

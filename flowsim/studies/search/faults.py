@@ -8,7 +8,6 @@ from flowsim.hosts.waits import Wait
 from flowsim.markup import clipped
 from flowsim.record import APP
 from flowsim.scenario.behaviors import Behaviors
-from flowsim.scenario.calls import FAIL_ATTEMPT
 from flowsim.times import readable
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, FINISHING, RETURNING
 
@@ -37,6 +36,7 @@ class InjectedFault(NamedTuple):
     nth: int = 1
     wait: Wait | None = None  # where the processor is waiting then, or where it last waited
     producer: str = ""
+    spares_process: bool = False  # a crash or freeze that hits only this attempt
 
     def __str__(self) -> str:
         job = f"'{clipped(self.job.id, 60)}'"
@@ -84,10 +84,13 @@ class InjectedFault(NamedTuple):
         call: Json = {"workerOf": job.id, "queue": job.queue, "call": "restart"}
         times = 1
         if self.kind == "late failure":
-            call = {"job": job.id, "queue": job.queue, "call": FAIL_ATTEMPT, "args": [INJECTED]}
+            call = {"job": job.id, "queue": job.queue, "call": "failAttempt", "args": [INJECTED]}
             times = self.amount
         elif self.kind == "producer crash":
             call = {"worker": self.producer, "call": "restart"}
+        elif self.spares_process:
+            call = {"job": job.id, "queue": job.queue, "call": f"{self.kind}Attempt"}
+            call |= {"args": [self.amount]} if self.amount else {}
         elif self.kind == "freeze":
             call |= {"call": "freeze", "args": [self.amount]}
         elif self.kind == "outage":

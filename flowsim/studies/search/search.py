@@ -91,7 +91,7 @@ class Search:
         trials = self.trials
         base = trials.run(trials.scenario, Variation(), lists_points=True)
         if trials.setup.has_code or trials.is_node:
-            again = trials.run(trials.scenario, Variation())
+            again = trials.run(trials.scenario, Variation(), lists_points=True)
             differ = base.result and again.result and base.result.diff(again.result)
             if differ or again.verdict != base.verdict:
                 raise InputError(
@@ -149,6 +149,10 @@ class Search:
         is_broken = bool(self.causes)  # then other runs would go wrong for the same reason
         possible = [*faults.main, *faults.repeats]
         coverage.possible.update(fault.kind for fault in possible)
+        if any(fault.spares_process for fault in possible):
+            coverage.notes.append(
+                "A process that adds its own jobs kept its memory when its worker crashed."
+            )
         spare = max(self._runs_left - len(faults.main), 0)
         singles = [*faults.main, *faults.repeats[: spare // 2 if most_faults > 1 else spare]]
         if is_broken:

@@ -21,8 +21,15 @@ const PACKAGE_FOLDER = /(\/[^\n(]*)\/(?:dist\/(?:cjs|esm)|src)\/classes\/redis-c
 /** @type {WeakMap<object, number>} */
 const workerIds = new WeakMap();
 const knownClasses = new WeakSet();
-/** @type {{ around: (worker: any, process: () => unknown) => unknown }} */
-const processing = { around: (_worker, process) => process() };
+/** Other modules replace these two functions, to get between a worker and its processor. */
+const processing = {
+  /** @type {(worker: any, process: () => unknown) => unknown} */
+  around: (_worker, process) => process(),
+  /** @type {(worker: any, job: any, process: () => unknown) => unknown} */
+  watch: (_worker, _job, process) => process(),
+  /** With an error of this name, a worker lets go of a job and leaves it as it is in Redis. */
+  LET_GO: Object.assign(new Error('the attempt was lost'), { name: 'DelayedError' }),
+};
 let workerCount = 0;
 let attemptCount = 0;
 
@@ -104,7 +111,9 @@ function attempt(worker, job, process) {
   const id = ++attemptCount;
   const { repeat } = job.opts;
   const succeeded = () => tell('processed', id, null);
-  const failed = (/** @type {unknown} */ error) => tell('processed', id, describeError(error));
+  const failed = (/** @type {unknown} */ error) => {
+    tell('processed', id, error === processing.LET_GO ? null : describeError(error));
+  };
   announce(worker);
   tell(
     'processing',
@@ -130,7 +139,8 @@ function observeWorker(worker, injects) {
   observe(worker, 'run', () => announce(worker));
   observe(worker, 'getNextJob', () => announce(worker));
   override(worker, 'callProcessJob', (/** @type {any[]} */ ...args) => {
-    const process = () => prototype.callProcessJob.apply(worker, args);
+    const call = () => prototype.callProcessJob.apply(worker, args);
+    const process = () => processing.watch(worker, args[0], call);
     return attempt(
       worker,
       args[0],

@@ -63,9 +63,9 @@ function observeProperty(object, name, after) {
 }
 
 /** The current call stack as text, however the application has set up its own stack traces. */
-function callStack() {
+function callStack(frames = 12) {
   const { stackTraceLimit, prepareStackTrace } = Error;
-  Object.assign(Error, { stackTraceLimit: 12, prepareStackTrace: undefined });
+  Object.assign(Error, { stackTraceLimit: frames, prepareStackTrace: undefined });
   const { stack = '' } = new Error();
   Object.assign(Error, { stackTraceLimit, prepareStackTrace });
   return stack;

@@ -15,9 +15,9 @@ const turns = require('./turns.cjs');
 /**
  * @param {typeof globalThis} global The one that the application sees. jest makes its own.
  * @param {import('./channel.cjs').Channel} channel
- * @param {{ now: number, seed: string, injects: boolean }} welcome What Python answered to the hello.
+ * @param {{ now: number, seed: string, injects: boolean, watches?: boolean }} welcome Python's answer.
  */
-function takeOver(global, channel, { now, seed, injects }) {
+function takeOver(global, channel, { now, seed, injects, watches }) {
   turns.start(channel, now);
   realWork.install();
   clock.install(global);
@@ -26,6 +26,7 @@ function takeOver(global, channel, { now, seed, injects }) {
   network.install();
   children.install();
   bullmq.install(injects);
+  if (watches) require('./waits.cjs').install(global);
   syncBuiltinESMExports();
 }
 

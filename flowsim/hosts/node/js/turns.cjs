@@ -126,6 +126,25 @@ function stopSleeping() {
   sleep = undefined;
 }
 
+/** Hands the turn to Python, and takes the events that it gives for the next. */
+function report() {
+  const done = actions;
+  actions = [];
+  state.turn++;
+  const [now, news] = /** @type {NonNullable<typeof channel>} */ (channel).exchange([
+    'report',
+    done,
+  ]);
+  state.now = now;
+  events = events.length > 0 ? [...news.reverse(), ...events] : news.reverse();
+}
+
+/** Reports in the middle of the application's code, which may be killed or frozen right there. */
+function reportNow() {
+  report();
+  schedule();
+}
+
 function step(mayExit = true) {
   isScheduled = false;
   stopSleeping();
@@ -143,11 +162,7 @@ function step(mayExit = true) {
     if (pending) tell('continue');
     else if (isResting) return;
     else if (mayExit && keepingAlive.size === 0) return stepIfStillAlive();
-    const report = actions;
-    actions = [];
-    state.turn++;
-    [state.now, events] = channel.exchange(['report', report]);
-    events.reverse();
+    report();
   }
   const [name, ...details] = /** @type {Message} */ (events.pop());
   state.clockReads = 0;
@@ -164,6 +179,7 @@ module.exports = {
   tell,
   lastAction,
   ask,
+  reportNow,
   spend,
   rest,
   isAtRest,
