@@ -4,8 +4,10 @@ import sys
 
 import pytest
 from helpers import ROOT, job
+from typer.testing import CliRunner
 
 from flowsim import progress
+from flowsim.cli import app
 
 REPORT = "scenarios/report.flow.yaml"
 
@@ -115,3 +117,15 @@ def test_a_long_run_shows_progress_on_a_terminal_only(sim, monkeypatch, capsys, 
     sim.add_worker("q")
     sim.run()
     assert ("of 2,000 jobs finished" in capsys.readouterr().err) == is_terminal
+
+
+@pytest.mark.parametrize(
+    "words", [["cost", "--node", "app.js"], ["fewest-workers", "--deadline", "1s", "--until", "1s"]]
+)
+def test_a_command_offers_no_option_that_it_cannot_use(words):
+    done = CliRunner().invoke(app, [*words, REPORT])
+    assert (done.exit_code, "No such option" in done.output) == (2, True)
+
+
+def test_the_list_of_commands_cuts_no_summary_short():
+    assert "...\n" not in CliRunner().invoke(app, ["--help"]).output.partition("Commands:")[2]

@@ -21,6 +21,7 @@ from flowsim.cli.session import (
     Session,
     complain,
     echo,
+    time_option,
     with_session,
 )
 from flowsim.errors import InputError
@@ -104,7 +105,7 @@ def explain(
         ),
     ] = None,
 ) -> None:
-    """Say why a scenario ends as it does, or what is stuck on a live Redis, and what to change.
+    """Explain a run, or find what is stuck on a live Redis.
 
     For a scenario it exits as `run` does. A Redis is only read, and the status is 1 if something
     is stuck there and 2 if it cannot be read.
@@ -115,7 +116,7 @@ def explain(
             if session.run_options_given():
                 raise InputError("a URL takes only --json, --hung-after, --try and --no-progress.")
             progress = session.options["progress"]
-            triage = flowsim.explain(file, hung_after=_time(hung_after), progress=progress)
+            triage = flowsim.explain(file, hung_after=time_option(hung_after), progress=progress)
             session.status = UNMET if triage.stuck else 0
             for number in trials or ():
                 with session.reporting():  # the report is still worth printing
@@ -147,7 +148,7 @@ def report(
     ] = Path("report.html"),
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a run as an HTML page, a figure or a trace for Perfetto. Exits as `run` does."""
+    """Write a run as an HTML page, a figure or a trace. Exits as `run` does."""
     file = session.file_or_command(file)
     with session.reporting(file):
         result = session.run(file)
@@ -200,9 +201,10 @@ def capture(
     overwrite: Overwrite = False,
     progress: Progress = True,
 ) -> None:
-    """Print a scenario that replays one flow of a live Redis, or models its whole workload.
+    """Turn a live Redis into a scenario.
 
-    It only reads.
+    With --queue and --job it replays one flow, and otherwise it models the whole workload. It only
+    reads.
     """
     from flowsim.results.export import check_free
 
@@ -216,8 +218,8 @@ def capture(
             job,
             prefix=prefix,
             data=data,
-            since=_time(since),
-            watch=_time(watch),
+            since=time_option(since),
+            watch=time_option(watch),
             progress=progress,
         )
         if output:
@@ -236,7 +238,10 @@ def node_setup(
     seed: Annotated[int, typer.Option(help="The seed of every test file's run.")] = 0,
     allow: Allow = None,
 ) -> None:
-    """Print the path of a set-up file that runs a vitest or jest suite with no Redis."""
+    """Print the path of a set-up file for vitest or jest.
+
+    With it, a suite runs in virtual time and needs no Redis.
+    """
     from flowsim.node_tests.setup_file import write_setup_file
 
     session = Session()
@@ -262,11 +267,6 @@ def _write_report(result: "flowsim.Result", title: str, path: Path, overwrite: b
         style.save_figure(result.plot(figure=overview.blank_figure()), path, overwrite)
     else:
         result.report(title).save(path, overwrite=overwrite)
-
-
-def _time(text: str | None) -> str | int | None:
-    """A bare number is milliseconds, as it is in a file."""
-    return int(text) if text and text.isdecimal() else text
 
 
 def _stem(file: str) -> str:

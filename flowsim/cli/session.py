@@ -1,9 +1,10 @@
 """What every command shares: its options, its output and its exit status."""
 
 import inspect
+import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -97,7 +98,7 @@ class Session:
         self.status = 0
         self.options: Options = {"seed": seed, "engine": engine, "bullmq": bullmq}
         self.options |= {"progress": progress, "node": [*(node or ())], "allow": allow or []}
-        self.options["until"] = int(until) if until and until.isdecimal() else until
+        self.options["until"] = time_option(until)
         interrupt_on_stop_signals()  # so that a server is cleared of this run's keys
         with self.reporting(), redirect_stdout(sys.stderr):
             if bullmq:
@@ -218,9 +219,10 @@ class Session:
         raise typer.Exit(self.status)
 
 
-def with_session(command: Callable[..., None]) -> Callable[..., None]:
+def with_session(command: Callable[..., None], without: Container[str] = ()) -> Callable[..., None]:
     """Give a command Session's options, and pass it the Session that they make."""
-    shared = inspect.signature(Session).parameters
+    every = inspect.signature(Session).parameters
+    shared = {name: option for name, option in every.items() if name not in without}
     _session, *own = inspect.signature(command).parameters.values()
 
     def call(**given: Any) -> None:
@@ -231,6 +233,11 @@ def with_session(command: Callable[..., None]) -> Callable[..., None]:
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     vars(call)["__signature__"] = inspect.Signature(parameters)
     return call
+
+
+def time_option(text: str | None) -> Any:
+    """A bare number is milliseconds, as it is in a file."""
+    return float(text) if text and re.fullmatch(r"\d+(\.\d+)?", text) else text
 
 
 def echo(text: object) -> None:

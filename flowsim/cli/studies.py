@@ -26,6 +26,7 @@ from flowsim.cli.session import (
     Session,
     complain,
     echo,
+    time_option,
     with_session,
 )
 from flowsim.errors import InputError
@@ -61,7 +62,7 @@ def compare(
     figure: Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Run a scenario under each failure policy, with the same random draws."""
+    """Run a scenario under each failure policy. The random draws stay the same."""
     with session.reporting(file):
         save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
@@ -98,9 +99,10 @@ def explore(
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Search for a run that breaks `expect` or a check, or else ends stuck. Exits 1 on a find.
+    """Search for faults that make a run go wrong. Exits 1 on a find.
 
-    FILE.py:FUNCTION may also be a function that builds a Simulation.
+    A run goes wrong if it breaks `expect` or a check, or else if it ends stuck. FILE.py:FUNCTION
+    may also be a function that builds a Simulation.
     """
     from flowsim.results.export import check_outputs, write_csv
 
@@ -161,7 +163,7 @@ def sweep(
     processes: Processes = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Run a scenario with each combination of some parameters, over the same seeds."""
+    """Run a scenario with each combination of some parameters. The seeds stay the same."""
     from flowsim.results.export import check_outputs, write_csvs
     from flowsim.studies.sweeps.tables import Metric
     from flowsim.validation import validate
@@ -176,7 +178,7 @@ def sweep(
                 _model(file),
                 _ranges(vary or []),
                 seeds=seeds,
-                warmup=_value(warmup, "--warmup"),
+                warmup=time_option(warmup),
                 processes=processes,
                 **session.options,
             )
@@ -190,7 +192,7 @@ def sweep(
 
 
 @app.command()
-@with_session
+@partial(with_session, without=["until"])  # every flow must have time to finish
 def fewest_workers(
     session: Session,
     file: Model,
@@ -202,17 +204,17 @@ def fewest_workers(
     warmup: Warmup = "0",
     processes: Processes = None,
 ) -> None:
-    """Find how few workers complete the flows within a deadline. Exits 1 if no number does."""
+    """Find how few workers meet a deadline. Exits 1 if no number does."""
     with session.reporting(file):
         with redirect_stdout(sys.stderr):
             answer = flowsim.fewest_workers(
                 _model(file),
-                _value(deadline, "--deadline"),
+                time_option(deadline),
                 share,
                 queue=queue,
                 load=load,
                 seeds=seeds,
-                warmup=_value(warmup, "--warmup"),
+                warmup=time_option(warmup),
                 processes=processes,
                 **session.options,
             )
@@ -223,7 +225,7 @@ def fewest_workers(
 
 
 @app.command()
-@with_session
+@partial(with_session, without=["app", "node"])
 def cost(
     session: Session,
     file: File,
@@ -251,7 +253,7 @@ def bench(
     bullmq: Bullmq = None,
     progress: Progress = True,
 ) -> None:
-    """Study size and depth: virtual time, flowsim's own time and memory, and the cost to Redis."""
+    """Measure standard trees by size. It gives their time, and their cost to flowsim and Redis."""
     from flowsim.results.export import check_outputs, write_csv
     from flowsim.studies.cost.bench import as_text
 
@@ -263,7 +265,7 @@ def bench(
             _value(f"[{sizes}]", "--sizes"),
             workers=workers,
             concurrency=concurrency,
-            duration=_value(duration, "--duration"),
+            duration=time_option(duration),
             engine=engine,
             bullmq=bullmq,
             progress=progress,

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from statistics import NormalDist, fmean
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from flowsim.client.options import Count, PositiveCount
 from flowsim.client.trees import MAX_JOBS
-from flowsim.timing.chance import quantile
-from flowsim.validation import closed, one_of, suggest
+from flowsim.timing.chance import plain_or_drawn, quantile
+from flowsim.validation import closed
 
 _Mean = Annotated[float, Field(gt=0, le=MAX_JOBS)]
 _Count = Annotated[Count, Field(le=MAX_JOBS)]
@@ -50,35 +50,12 @@ class SampledCount(TypedDict):
     values: Annotated[list[_Count], Field(min_length=1)]
 
 
-def _ordered(uniform: Mapping[str, int]) -> Mapping[str, int]:
-    if uniform["min"] > uniform["max"]:
-        raise ValueError("min must not be greater than max")
-    return uniform
-
-
-_DISTRIBUTIONS: dict[str, Any] = {
-    "fixed": FixedCount,
-    "uniform": Annotated[UniformCount, AfterValidator(_ordered)],
-    "exponential": ExponentialCount,
-    "normal": NormalCount,
-    "lognormal": NormalCount,
-    "samples": SampledCount,
-}
-
-
-def _variant(value: object) -> str:
-    if not isinstance(value, dict):
-        return "number"
-    name = str(value.get("distribution"))
-    if name not in _DISTRIBUTIONS:
-        raise ValueError(f"name a known `distribution`. {suggest(name, _DISTRIBUTIONS)}")
-    return name
-
-
 if TYPE_CHECKING:
     Copies = int | FixedCount | UniformCount | ExponentialCount | NormalCount | SampledCount
 else:
-    Copies = one_of(_variant, number=PositiveCount, **_DISTRIBUTIONS)
+    Copies = plain_or_drawn(
+        PositiveCount, FixedCount, UniformCount, ExponentialCount, NormalCount, SampledCount
+    )
 
 
 def drawn_count(distribution: Mapping[str, Any], share: float) -> int:

@@ -73,29 +73,34 @@ def _ordered(uniform: Mapping[str, int]) -> Mapping[str, int]:
     return uniform
 
 
-_DISTRIBUTIONS: dict[str, Any] = {
-    "fixed": Fixed,
-    "uniform": Annotated[Uniform, AfterValidator(_ordered)],
-    "exponential": Exponential,
-    "normal": Normal,
-    "lognormal": Normal,
-    "samples": Samples,
-}
+def plain_or_drawn(
+    plain: Any, fixed: Any, uniform: Any, exponential: Any, normal: Any, samples: Any
+) -> Any:
+    """The type of a value that is either given as it is, or as one of these distributions."""
+    distributions = {
+        "fixed": fixed,
+        "uniform": Annotated[uniform, AfterValidator(_ordered)],
+        "exponential": exponential,
+        "normal": normal,
+        "lognormal": normal,
+        "samples": samples,
+    }
 
+    def variant(value: object) -> str:
+        if not isinstance(value, dict):
+            return "plain"
+        name = str(value.get("distribution"))
+        if name not in distributions:
+            raise ValueError(f"name a known `distribution`. {suggest(name, distributions)}")
+        return name
 
-def _variant(value: object) -> str:
-    if not isinstance(value, dict):
-        return "time"
-    name = str(value.get("distribution"))
-    if name not in _DISTRIBUTIONS:
-        raise ValueError(f"name a known `distribution`. {suggest(name, _DISTRIBUTIONS)}")
-    return name
+    return one_of(variant, plain=plain, **distributions)
 
 
 if TYPE_CHECKING:
     Duration = Time | Fixed | Uniform | Exponential | Normal | Samples
 else:
-    Duration = one_of(_variant, time=Time, **_DISTRIBUTIONS)
+    Duration = plain_or_drawn(Time, Fixed, Uniform, Exponential, Normal, Samples)
 
 
 def quantile(distribution: Mapping[str, Any], share: float) -> int:

@@ -67,6 +67,8 @@ def fewest_workers(
     """
     limit: int = validate(Time, deadline, "deadline")
     share = validate(Share, share, "share")
+    if options.get("until") is not None:
+        raise InputError("every flow must have time to finish. Leave out `until`.")
     fixed = {} if load is None else {"load": load}
     if callable(scenario):
         runner = Runner(scenario, {"workers": 1, **fixed}, seeds, warmup, processes, options)
