@@ -173,7 +173,9 @@ def simulation(request: pytest.FixtureRequest, flowsim_seed: int) -> Iterator["S
         await request.node.stash[_TEST]()
 
     is_app = request.node.get_closest_marker("flowsim")
-    settings = {"app": test, "progress": False} if is_app else _settings(request.config)
+    settings = _settings(request.config)
+    if is_app:  # which brings its own scripts, and runs on the memory engine
+        settings |= {"app": test, "engine": "memory", "bullmq": None}
     with flowsim.Simulation(seed=flowsim_seed, **settings) as fresh:
         request.node.stash[_SIMULATION] = fresh
         yield fresh
