@@ -122,7 +122,7 @@ class _Redirect:
     _TAKES_TUPLE_AND_DICT = 3  # METH_VARARGS | METH_KEYWORDS
 
     def __init__(self, function: Any, wrap: Callable[[Any], Callable[..., Any]]) -> None:
-        # Its definition, first argument, module, weak references and quick entry point.
+        # The fields of PyCFunctionObject: m_ml, m_self, m_module, m_weakreflist and vectorcall.
         self._fields = (ctypes.c_void_p * 5).from_address(id(function) + object.__basicsize__)
         make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
         original = make(("PyCFunction_NewEx", ctypes.pythonapi))(*self._fields[:3])

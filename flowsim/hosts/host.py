@@ -1,4 +1,4 @@
-"""What faults and results need of whoever talks to Redis."""
+"""The interface of a worker or a process that talks to Redis, as faults and results use it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -76,7 +76,7 @@ class Host(Owner, ABC):
         self._refuse("given another concurrency")
 
     def sharing_its_loop(self) -> list["Host"]:
-        """Those that stand still if its code blocks the event loop."""
+        """The hosts that freeze if this one's code blocks the event loop."""
         return [self]
 
     def after_advancing(self) -> None:

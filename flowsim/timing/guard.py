@@ -6,8 +6,8 @@ from flowsim.recording.recorder import Recorder
 from flowsim.recording.traces import JobTrace
 from flowsim.timing.clock import Clock
 
-# Starts of jobs that may pass without any job finishing for the first time. A wake-up of a
-# processor counts as a tenth of a start, and the start of a much retried job as five.
+# How many starts of jobs are allowed while no job finishes for the first time. Work is counted in
+# wake-ups of processors: a start counts as 10 of those, and a start of a much retried job as 50.
 _IDLE_STARTS: Final = 100_000
 _IDLE_STARTS_PER_OPEN_JOB: Final = 100
 _START: Final = 10
@@ -15,16 +15,17 @@ _LATE_START: Final = 50
 _MANY_STARTS: Final = 100
 _CHECK_EVERY: Final = 10_000
 
-# Jobs that users' code may add. One that descends from a long line of them counts for more,
-# so a wide fan-out passes while recursion is caught early.
+# How many jobs users' code may add. Each counts as its generation: 1 if a given job's processor
+# added it, 2 if that job's did, and so on. So a wide fan-out passes, and recursion is caught early.
 _OFFSPRING: Final = 1_000_000
 _OFFSPRING_PER_GIVEN_JOB: Final = 100
 _HEAVIEST_GENERATION: Final = 25
 
-# Other code is judged after this much effort in which no job has moved. One callback is 1.
+# Code outside processors is reviewed after this much effort, where one callback counts as 1. It
+# is stopped if no job moved meanwhile, and the run is waiting for nothing else.
 _EFFORT_PER_REVIEW: Final = 100_000
 _REVIEWS_IN_ONE_INSTANT: Final = 10
-_LONG_WAITS: Final = 100  # that may end with no effect, while other code polls
+_LONG_WAITS: Final = 100  # long timers that may fire with no effect, while other code polls
 
 
 class Guard:
@@ -32,7 +33,7 @@ class Guard:
         self.verdict: str | None = None  # why the run was stopped
         # The host that was stopped for polling with nothing left to happen, if that was all.
         self.polled_in_vain: str | None = None
-        self.has_horizon = False  # then any passing of time brings the end nearer
+        self.has_horizon = False  # it runs until a set time, so passing time is progress
         self._recorder = recorder
         self._clock = clock
         self._patience = patience
@@ -128,7 +129,7 @@ class Guard:
                 self.stop(f"{who} keeps running without letting time pass")
         elif not self.has_horizon:
             self._reviews_in_instant = 0
-            # A timer that has stood throughout is something that the run is still heading for.
+            # A timer that was set before this review began may still make something happen.
             oldest = self._clock.oldest_waiting()
             self._long_waits += 0 if oldest == self._awaited else 1
             self._awaited = oldest
