@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 from sys import intern
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import orjson
 
 from flowsim.option_names import POLICIES
-from flowsim.record import EPOCH, DropRow, EventRow, HoldRow, RemovalRow, ReuseRow, TransitionRow
+from flowsim.record import EPOCH, DropRow, HoldRow, RemovalRow, ReuseRow
 from flowsim.recording.traces import JobTrace, QueueTrace
 from flowsim.selector import Selector
 from flowsim.store.base import Engine
@@ -56,8 +56,8 @@ class Recorder:
         self.jobs: list[JobTrace] = []
         self.selector = Selector(self.jobs)
         self.queues: dict[str, QueueTrace] = {}  # by the start that its keys share
-        self.transitions: list[TransitionRow] = []
-        self.events: list[EventRow] = []
+        self.transitions: list[Any] = []  # of TransitionRow
+        self.events: list[Any] = []  # of EventRow
         self.delays: list[tuple[int, int, int]] = []
         self.drops: list[DropRow] = []
         self.holds: list[HoldRow] = []
@@ -71,6 +71,7 @@ class Recorder:
         self.on_move: Callable[[JobTrace, str], object] | None = None
         self._log = engine.log
         self._removed_jobs = 0
+        self._time: Any = 0  # untyped, as for `JobTrace.row_index`
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
         # These are by raw key.
         self._own_keys: dict[str, QueueTrace] = {}  # each queue's event stream and meta hash
@@ -125,6 +126,8 @@ class Recorder:
         """Take in one script's writes. Events go first, so a finish precedes its effects."""
         log = self._log
         self._adopter = None
+        if self._time != time:
+            self._time = time
         if log.fields:
             self._read_fields(time, log.fields)
         for key, name in log.deleted_fields:
@@ -185,11 +188,11 @@ class Recorder:
             if event == "added":
                 job = self._add(queue, job_id, self._new_hashes.get(key[:-6] + parts[3], parts))
                 if job_id == replacement:
-                    self.events.append((time, job.index, "deduplicated"))
+                    self.events.append((self._time, job.row_index, "deduplicated"))
             if job is None:
                 replacement = job_id if event == "deduplicated" else replacement
                 continue
-            self.events.append((time, job.index, event))
+            self.events.append((self._time, job.row_index, event))
             if event == "waiting" or event == "active" or event == "added":
                 continue  # the commonest, and the state keys tell of them
             if event == "completed" or event == "failed":
@@ -299,7 +302,7 @@ class Recorder:
             worker, reason = job.worker, job.reason
         job.reason = None
         self.transitions.append(
-            (time, job.index, before, state, worker, job.starts, reason, script)
+            (self._time, job.row_index, before, state, worker, job.starts, reason, script)
         )
         queue = job.queue
         queue.counts[job.state] -= 1

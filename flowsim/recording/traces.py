@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 # The collections of its parent that a child may be in.
 PENDING: Final = 1
@@ -56,6 +56,7 @@ class JobTrace:
         "position",
         "queue",
         "reason",
+        "row_index",
         "starts",
         "state",
         "worker",
@@ -63,6 +64,8 @@ class JobTrace:
 
     def __init__(self, index: int, queue: QueueTrace, job_id: str) -> None:
         self.index = index
+        # Compiled code would make a new int for each row, unless it is untyped.
+        self.row_index: Any = index
         self.queue = queue
         self.id = job_id
         self.name = ""

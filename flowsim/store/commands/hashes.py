@@ -5,6 +5,7 @@ from typing import Final
 from flowsim.store.base import OK, Status
 from flowsim.store.keyspace import Keyspace, UnsupportedError, integer, wrong_type
 
+_NUMERALS: Final = {number: str(number) for number in range(100)}  # for all jobs to share
 _NO_FIELDS: Final[dict[str, str]] = {}
 
 
@@ -60,7 +61,7 @@ def HINCRBY(db: Keyspace, key: str, name: str, step: str) -> int:
         total += integer(old, "ERR hash value is not an integer")
     if total.bit_length() > 63:
         raise UnsupportedError
-    _set_fields(db, key, (name, str(total)))
+    _set_fields(db, key, (name, _NUMERALS.get(total) or str(total)))
     return total
 
 
