@@ -14,15 +14,16 @@ from flowsim.client.queue import Queue
 from flowsim.client.refusals import check_options, check_size
 from flowsim.client.trees import MAX_JOBS, check_data, validate_trees
 from flowsim.errors import BullMQError
-from flowsim.globs import glob, is_glob
+from flowsim.globs import is_glob
 from flowsim.results.saving import FORMAT
 from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.calls import Attempt, check_call, target_kind
-from flowsim.scenario.copies import Declarations
+from flowsim.scenario.copies import Declarations, Declared
 from flowsim.scenario.counts import mean_of
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
 from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
 from flowsim.scenario.pools import Pool, pool_name, worker_names
+from flowsim.selector import Selector
 from flowsim.timing.triggers import IN_CODE
 from flowsim.validation import BadValue, combined, suggest, validate
 
@@ -362,13 +363,16 @@ class _Checks:
         jobs = self._jobs
         if not self._is_closed or reference in jobs.by_name or jobs.with_id(reference):
             return
-        # A glob may fit the suffix of a copy, so it is refused only where there are none.
-        declared = [job for named in jobs.by_name.values() for job in named]
-        fits = glob(reference)
-        if not is_glob(reference) or not any(
-            fits(job.name) or (job.job_id and (job.counts or fits(job.job_id))) for job in declared
-        ):
+        selector, has_numbered_ids = self._declared
+        # A glob may fit the suffix of a copy's id, so it is refused only where there are none.
+        if not is_glob(reference) or not (has_numbered_ids or selector.positions(reference)):
             raise self._never_added(reference)
+
+    @cached_property
+    def _declared(self) -> tuple[Selector[Declared], bool]:
+        jobs = [job for named in self._jobs.by_name.values() for job in named]
+        selector = Selector(jobs, lambda job: (job.job_id or job.name, job.name))
+        return selector, any(job.job_id and job.counts for job in jobs)
 
     def _never_added(self, reference: str) -> BadValue:
         hint = suggest(reference, self._jobs.examples())
