@@ -265,7 +265,8 @@ class World:
             contexts.callback(self.connection.engine.close)
             contexts.callback(self.outside.close)
             contexts.callback(self.clock.clear)
-            if self.loop_in_use is not None:
+            # Users' code runs now only if it has tasks to cancel or clients to release.
+            if self.loop_in_use is not None and (self.loop_in_use.has_tasks or self.on_close):
                 self._enter_surroundings(contexts)
             if "wires" in vars(self):
                 contexts.callback(self.wires.close)

@@ -168,6 +168,10 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         context.run(_owner.set, (owner, generation))
         return self.create_task(coroutine, context=context)
 
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._tasks)
+
     def drop_timers(self, owner: Owner) -> None:
         for handle in [handle for handle, (_, its) in self._timers.items() if its is owner]:
             self._timers.pop(handle)[0].cancel()
