@@ -110,7 +110,7 @@ def test_a_bundled_application(project, listener):
 )
 def test_other_network_io_is_refused(project, listener, code):
     port = listener.getsockname()[1]
-    with pytest.raises(flowsim.InputError, match=f"--allow localhost:{port}"):
+    with pytest.raises(flowsim.InputError, match=f"--allow 127.0.0.1:{port}"):
         project.run(code.replace("PORT", str(port)), bullmq=False)
     assert received(listener) is None
 

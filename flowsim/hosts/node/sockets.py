@@ -40,7 +40,8 @@ class Addresses:
 class _Socket:
     owner: "Sockets"
     number: int
-    address: str
+    address: str  # in the one spelling that each server has
+    written: str  # as the application spells it
     is_redis: bool = False  # False while it is unknown too, which it is until the first write
     place: Place | None = None  # of the server of this run that it leads to
     peer: "_Socket | None" = None
@@ -87,7 +88,8 @@ class Sockets:
 
     def _route(self, host: str, port: int | None, is_redis: bool) -> dict[str, Any]:
         address, shared = same_address(host, port), self._addresses
-        socket = _Socket(self, next(shared.numbers), address, is_redis or address in shared.redis)
+        socket = _Socket(self, next(shared.numbers), address, _written(host, port))
+        socket.is_redis = is_redis or address in shared.redis
         place = host if port is None else port if address.startswith("localhost:") else None
         if place in shared.servers and not socket.is_redis:
             socket.place = place
@@ -106,7 +108,7 @@ class Sockets:
         name = same_address(str(host), "")
         if port is None and (_needs_no_lookup(name) or any(a.startswith(name) for a in allowed)):
             return True
-        self._refuse_network(same_address(str(host), port or "PORT"))
+        self._refuse_network(_written(host, port or "PORT"))
         return False
 
     def _listen(self, place: Place) -> Place | None:
@@ -134,7 +136,7 @@ class Sockets:
         if socket.wire is None:
             if not _REDIS_COMMAND.match(data):
                 socket.is_open = False
-                self._refuse_network(socket.address)
+                self._refuse_network(socket.written)
                 return
             if not self._reach_redis(socket):
                 self._hang_up(socket)
@@ -194,7 +196,9 @@ class Sockets:
         if (server := self._addresses.servers[place]) is None:
             return False
         number = next(self._addresses.numbers)
-        socket.peer = _Socket(server, number, socket.address, False, place, socket, is_open=True)
+        socket.peer = _Socket(
+            server, number, socket.address, socket.written, peer=socket, is_open=True
+        )
         server.open[number] = socket.peer
         server.process.post("accepted", place, number)
         return True
@@ -231,7 +235,7 @@ class Sockets:
         if socket.is_open and not socket.is_redis and socket.peer is None:
             socket.is_open = False
             if socket.address not in self._addresses.redis:
-                self._refuse_network(socket.address)
+                self._refuse_network(socket.written)
 
     def _refuse_network(self, address: str) -> None:
         self._refuse(
@@ -250,13 +254,17 @@ class Sockets:
         )
 
     def _refuse_allowed_redis(self, host: str, port: int | None) -> None:
-        address = same_address(host, port)
+        address = _written(host, port)
         self._refuse(
             InputError(
                 f"{self.process.host.name} uses {address} as a Redis, and flowsim sends no command"
                 f" to a real one. Leave out --allow {address}."
             )
         )
+
+
+def _written(host: str, port: int | str | None) -> str:
+    return host if port is None else f"{host}:{port}"
 
 
 def _needs_no_lookup(name_and_colon: str) -> bool:
