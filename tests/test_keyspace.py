@@ -69,9 +69,7 @@ def test_commands_reply_as_redis_does(family, server, redis_url, data):
     for engine in [*map(MemoryEngine, DIALECTS), open_engine(redis_url)]:
         got = engine.prepare(Script("play", PLAY), keys)(["", packed, ""])
         engine.close()
-        assert [
-            (c, in_our_order(c, reply)) for c, reply in zip(commands, got, strict=True)
-        ] == expected
+        assert list(zip(commands, got, strict=True)) == expected
 
 
 @pytest.mark.parametrize("path", EXAMPLES[::3], ids=lambda path: path.name)

@@ -49,7 +49,7 @@ KeyPattern = str | tuple[str, str]
 class Engine(Protocol):
     """A Redis whose keys expire by a virtual clock. It takes and gives ordinary text.
 
-    SMEMBERS replies in sorted order, so that no order comes from a hash function.
+    SMEMBERS and HGETALL reply in sorted order, so that no order comes from a hash function.
     """
 
     log: WriteLog

@@ -159,6 +159,16 @@ function commands.SMEMBERS(key)
   return members
 end
 
+function commands.HGETALL(key)
+  local reply, names, values = send("HGETALL", prefix .. key), {}, {}
+  for index = 1, #reply, 2 do
+    names[#names + 1], values[reply[index]] = reply[index], reply[index + 1]
+  end
+  table.sort(names, before)
+  for index, name in ipairs(names) do reply[2 * index - 1], reply[2 * index] = name, values[name] end
+  return reply
+end
+
 local redis = {}
 
 function redis.call(name, key, ...)

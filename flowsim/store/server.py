@@ -242,8 +242,10 @@ class Session:
 
     def _reshape(self, words: list[str], reply: Reply) -> Reply:
         keyspace = self._server.keyspace
-        if words[0] == "HGETALL" and reply and not is_compact(fields := keyspace.data[words[1]]):
-            reply = [part for n in shuffled(keyspace.seed, fields) for part in (n, fields[n])]
+        if words[0] == "HGETALL" and reply:
+            fields = keyspace.data[words[1]]
+            names = fields if is_compact(fields) else shuffled(keyspace.seed, fields)
+            reply = [part for name in names for part in (name, fields[name])]
         return for_resp3(words, reply) if self.protocol == 3 else reply
 
     def _newest_id(self, key: str) -> str:

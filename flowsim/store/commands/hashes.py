@@ -30,10 +30,12 @@ def HMGET(db: Keyspace, key: str, name: str, *more: str) -> list[str | None]:
 
 
 def HGETALL(db: Keyspace, key: str) -> list[str]:
+    """Sorted, so that scripts do the same on every engine. The server reorders it for clients."""
+    fields = fields_at(db, key)
     parts: list[str] = []
-    for name, value in fields_at(db, key).items():
+    for name in sorted(fields):
         parts.append(name)
-        parts.append(value)
+        parts.append(fields[name])
     return parts
 
 
