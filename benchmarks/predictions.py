@@ -21,7 +21,7 @@ CASES = {
     "orders": ("steps", [(1, 2), (2, 3), (2, 2), (3, 3)]),
     "crawl": ("parse", [(1, 2), (1.5, 3), (1.25, 1), (2, 2)]),
 }
-SEEDS = (1, 1, 5, 5)  # for each of those four, since single runs vary most near saturation
+SEEDS = (1, 1, 3, 3)  # for each of those four, since single runs vary most near saturation
 WATCHED = "orders"  # it keeps no job, and its stream holds only a few minutes
 
 
