@@ -75,6 +75,19 @@ def test_one_program_on_each_version(project, monkeypatch, package):
     assert result.record.scripts == f"bullmq {manifest['version']} (npm)"
 
 
+def test_bullmq_on_node_redis_with_a_host_that_does_not_exist(project):
+    code = """
+        const { createNodeRedisClient } = require('bullmq');
+        const client = () => require('redis').createClient({ url: 'redis://redis.invalid' });
+        const options = () => ({ connection: createNodeRedisClient(client()) });
+        new Worker('q', async () => {}, options());
+        new QueueEvents('q', options()).on('completed', () => say(Date.now() - START));
+        new Queue('q', options()).add('a', {}, { delay: 604800000 });
+    """
+    project.run(code, {"patience": 0.1})
+    assert [time // 1000 for (time,) in project.said()] == [604_800]
+
+
 def test_findings_fit_an_old_version(project, monkeypatch):
     monkeypatch.setenv("BULLMQ", "bullmq4")
     code = """

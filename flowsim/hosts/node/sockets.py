@@ -65,6 +65,7 @@ class Sockets:
         process.handlers |= {
             "route": self._route,
             "may-reach": self._may_reach,
+            "is-simulated": self._is_simulated,
             "listen": self._listen,
             "unlisten": self._unlisten,
             "connect": self._connect,
@@ -110,6 +111,12 @@ class Sockets:
             return True
         self._refuse_network(_written(host, port or "PORT"))
         return False
+
+    def _is_simulated(self, host: str) -> bool:
+        """Whether a name is that of a Redis, or of a connection that may yet prove to be one."""
+        known = [*self._addresses.redis, *(socket.address for socket in self.open.values())]
+        name = same_address(host, "")
+        return not _needs_no_lookup(name) and any(address.startswith(name) for address in known)
 
     def _listen(self, place: Place) -> Place | None:
         servers = self._addresses.servers

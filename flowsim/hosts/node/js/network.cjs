@@ -180,6 +180,17 @@ function guardDatagramsAndLookups() {
   });
 }
 
+/** node-redis looks up the name of its server, which need not exist. */
+function answerLookupsOfRedis() {
+  const found = { address: '127.0.0.1', family: 4 };
+  patch(dns.promises, 'lookup', (lookup) => {
+    return async (/** @type {string} */ host, /** @type {any} */ options) => {
+      if (!ask('is-simulated', String(host))) return lookup(host, options);
+      return options?.all ? [found] : found;
+    };
+  });
+}
+
 /** @param {unknown} host */
 function hostOrLocal(host) {
   return typeof host === 'string' && host ? host : 'localhost';
@@ -189,6 +200,7 @@ function install() {
   patchConnect();
   patchListen();
   guardDatagramsAndLookups();
+  answerLookupsOfRedis();
   allowed.install();
 }
 
