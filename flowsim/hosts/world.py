@@ -13,6 +13,7 @@ from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.job_fields import read_job
 from flowsim.errors import BullMQError, InputError
+from flowsim.garbage import collecting_rarely
 from flowsim.hosts.host import Host
 from flowsim.hosts.progress import showing_progress
 from flowsim.hosts.wire import Wires
@@ -24,7 +25,7 @@ from flowsim.timing.async_patches import async_patches
 from flowsim.timing.clock import Clock
 from flowsim.timing.event_loop import Owner, VirtualLoop
 from flowsim.timing.guard import Guard
-from flowsim.timing.interrupts import collecting_rarely, deferring_ctrl_c
+from flowsim.timing.interrupts import deferring_ctrl_c
 from flowsim.timing.network import GAVE_UP, Network
 from flowsim.timing.outside import Outside
 from flowsim.timing.surroundings import Surroundings

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from flowsim.errors import InputError
 from flowsim.flat import Json
+from flowsim.garbage import collecting_rarely
 from flowsim.markup import html_block, html_text
 from flowsim.passwords import file_path
 from flowsim.record import APP, Outcome, Record
@@ -42,7 +43,8 @@ def _table(name: str, doc: str) -> "cached_property[DataFrame]":
     def build(result: "Result") -> "DataFrame":
         from flowsim.results import frames  # pandas takes longer to import than most runs
 
-        frame: DataFrame = getattr(frames, name)(result.history)
+        with collecting_rarely():
+            frame: DataFrame = getattr(frames, name)(result.history)
         return frame
 
     build.__doc__ = doc
@@ -106,7 +108,8 @@ class Result:
 
     @cached_property
     def _explanation(self) -> Explanation:
-        return Explanation(self.history)
+        with collecting_rarely():
+            return Explanation(self.history)
 
     def explain(self) -> Explanation:
         """Why the run ended as it did, what else went wrong, and where the time went."""
@@ -149,7 +152,8 @@ class Result:
         """
         from flowsim.results.plots import overview
 
-        return overview.overview(Focus(self.history, only), figure)
+        with collecting_rarely():
+            return overview.overview(Focus(self.history, only), figure)
 
     def plot_gantt(
         self, by: Rows = "job", *, ax: "Axes | None" = None, **only: Unpack[Narrowing]

@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 from flowsim.client.codec import Json
 from flowsim.errors import InputError
+from flowsim.garbage import collecting_rarely
 from flowsim.hosts.model.attempt import Processor
 from flowsim.hosts.node.commands import is_script, script_command
 from flowsim.passwords import file_path
@@ -20,7 +21,6 @@ from flowsim.scenario.yaml_reader import lines_of
 from flowsim.simulation.simulation import App, Node, Simulation
 from flowsim.simulation.snapshot import result_of
 from flowsim.times import Time, milliseconds
-from flowsim.timing.interrupts import collecting_rarely
 from flowsim.validation import BadValue, suggest, validate
 
 Source = str | os.PathLike[str] | Mapping[str, Any]

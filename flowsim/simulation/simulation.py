@@ -25,6 +25,7 @@ from flowsim.client.options import (
 from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.errors import InputError
+from flowsim.garbage import collecting_rarely
 from flowsim.hosts.model.attempt import Attempt, Processor, after_behaviors, processor_work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.node.commands import NodeCommand, read_commands
@@ -39,7 +40,6 @@ from flowsim.simulation.snapshot import result_of
 from flowsim.store import open_engine
 from flowsim.times import PositiveTime, Time, milliseconds, readable
 from flowsim.timing.chance import DEFAULT_SEED, Duration
-from flowsim.timing.interrupts import collecting_rarely
 from flowsim.timing.outside import Allowed
 from flowsim.timing.triggers import Moment
 from flowsim.validation import checked, suggest, validate

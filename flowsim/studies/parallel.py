@@ -18,8 +18,8 @@ from joblib.parallel import LokyBackend, get_active_backend
 
 from flowsim.client.options import PositiveCount
 from flowsim.errors import InputError
+from flowsim.garbage import collecting_rarely
 from flowsim.progress import progress_bar
-from flowsim.timing.interrupts import collecting_rarely
 from flowsim.validation import validate
 
 T = TypeVar("T")

@@ -1,13 +1,12 @@
-"""Keeps Ctrl-C and the garbage collector from interrupting a run at a bad moment."""
+"""Keeps Ctrl-C from interrupting a run at a bad moment."""
 
-import gc
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_ALLOCATIONS_PER_COLLECTION = 300_000
+from flowsim.garbage import collecting_rarely as collecting_rarely
 
 
 @contextmanager
@@ -33,17 +32,3 @@ def deferring_ctrl_c(ask_to_stop: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
     if deferred:
         handler(signal.SIGINT, deferred.pop())
-
-
-@contextmanager
-def collecting_rarely() -> Iterator[None]:
-    """Nearly all that a run allocates stays alive, so frequent collections find nothing."""
-    thresholds = gc.get_threshold()
-    if thresholds[0] in (0, _ALLOCATIONS_PER_COLLECTION):  # off, or another run has set it
-        yield
-        return
-    try:
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION, 50, 100)
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
