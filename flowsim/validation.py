@@ -43,7 +43,6 @@ _PLAIN_WORDS = {
 NOT_MODELLED = {
     **dict.fromkeys(["repeat", "repeatJobKey", "prevMillis"], "job schedulers are not simulated"),
     **dict.fromkeys(["group", "batch"], "BullMQ Pro's features are not simulated"),
-    "timestamp": "jobs are stamped by the virtual clock",
 }
 MOST_MISTAKES = 20
 

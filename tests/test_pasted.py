@@ -9,6 +9,7 @@ from helpers import job
 import flowsim
 from flowsim import option_names
 from flowsim.client import options
+from flowsim.record import EPOCH
 from flowsim.times import milliseconds, readable
 
 WORKERS = [{"queueName": "q"}]
@@ -44,8 +45,36 @@ def test_an_ignored_option_is_stored_and_can_be_named(sim):
 
 def test_results_know_the_same_options_as_validation():
     assert option_names.WORKER_OPTIONS.keys() == get_type_hints(options.WorkerOptions).keys()
-    refused = {"timestamp", "repeat", "repeatJobKey", "prevMillis"}
+    refused = {"repeat", "repeatJobKey", "prevMillis"}
     assert option_names.JOB_OPTIONS.keys() == get_type_hints(options.JobOptions).keys() | refused
+
+
+@pytest.mark.parametrize(("offset", "start"), [(-400, 600), (-5000, 0), (400, 1400)])
+def test_a_delay_counts_from_the_jobs_timestamp(sim, offset, start):
+    stamp = EPOCH + offset
+    added = sim.queue("q").add("a", {}, {"timestamp": stamp, "delay": 1000})
+    sim.add_worker("q", lambda job: job.timestamp)
+    result = sim.run()
+    assert (added.timestamp, result.jobs.return_value[0]) == (stamp, stamp)
+    assert (result.jobs.started_at[0], result.flows.delayed[0]) == (start, start)
+
+
+def test_a_real_timestamp_is_refused_only_if_a_delay_counts_from_it(sim):
+    opts = {"timestamp": 1_700_000_000_000}
+    assert sim.queue("q").add("a", {}, opts).timestamp == opts["timestamp"]
+    with pytest.raises(flowsim.InputError, match="from the real clock"):
+        sim.queue("q").add("a", {}, {**opts, "delay": 1})
+
+
+def test_a_queue_ignores_unknown_options_but_not_mistaken_ones():
+    def run(**opts):
+        flow = {**job("a"), "queuesOptions": {"q": opts}}
+        return flowsim.run({"flows": [flow], "workers": WORKERS})
+
+    assert run(name="q", forceDisconnectOnShutdown=True, concurrency=3).outcome == "completed"
+    for key in ("attempts", "limiter", "defaultJobOption"):
+        with pytest.raises(flowsim.InputError, match=key):
+            run(**{key: 3})
 
 
 def test_no_credential_is_kept():

@@ -59,17 +59,18 @@ def lenient(
     ignored: Callable[[str, Any], Any] | None = None,
     keep_null: Collection[str] = (),
     then: Callable[[Json], Json] | None = None,
+    misplaced: Collection[str] = (),
 ) -> Callable[[T], T]:
     """Like `closed`, but a null counts as not set and `Unused` options are dropped.
 
     With `ignored`, a key that BullMQ ignores is accepted, with the value that this function
-    gives. The keys in `keep_null` stay in the result when they are null. `then` adjusts
-    the result.
+    gives, unless it is in `misplaced`. The keys in `keep_null` stay in the result when they are
+    null. `then` adjusts the result.
     """
 
     def decorate(kind: Any) -> Any:
         hints = get_type_hints(kind, include_extras=True)
-        known = tuple(hints)
+        known = (*hints, *misplaced)
         unused = {name for name, hint in hints.items() if hint == Unused}
         used = hints.keys() - unused
 

@@ -122,6 +122,7 @@ class DefaultJobOptions(TypedDict, total=False):
     delay: Delay
     priority: Annotated[int, Field(gt=-(2**53), lt=2**53), _WHOLE]
     lifo: bool
+    timestamp: Annotated[Count, Field(description="When its delay starts, in ms since 1970.")]
     removeOnComplete: Retention
     removeOnFail: Retention
     keepLogs: Count
@@ -170,7 +171,8 @@ class _ClientOptions(TypedDict, total=False):
     telemetry: Unused
 
 
-@lenient()
+# On a queue these would do nothing, so whoever wrote them there has made a mistake.
+@lenient(name_only, misplaced=[*JobOptions.__annotations__, "limiter"])
 class QueueOptions(_ClientOptions, total=False):
     defaultJobOptions: DefaultJobOptions
     connection: Unused

@@ -6,13 +6,15 @@ from typing import Any
 
 from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import number
-from flowsim.errors import BullMQError, UnrecoverableError
+from flowsim.errors import BullMQError, InputError, UnrecoverableError
 from flowsim.option_names import POLICIES
+from flowsim.record import EPOCH
 from flowsim.recording.notes import PARENT_CANNOT_BE_REPLACED, PENDING_CHILDREN
 from flowsim.store.base import Argument, Reply
 
 PRIORITY_LIMIT = 2**21 - 1
 _FAILED_CHILDREN = -9
+_REAL_TIME = EPOCH + 10 * 365 * 86_400_000  # a later timestamp comes from the real clock
 
 _MESSAGES = {
     -1: "Missing key for job {job}. {command}",
@@ -70,6 +72,11 @@ def check_options(opts: Mapping[str, Any], *, has_parent: bool, has_children: bo
         raise BullMQError(f"The following options cannot be used together: {', '.join(policies)}")
     if opts.get("jobId"):
         check_job_id(opts["jobId"])
+    if opts.get("timestamp", 0) > _REAL_TIME and opts.get("delay"):
+        raise InputError(
+            f"timestamp: {opts['timestamp']} is from the real clock, but the virtual one starts on"
+            " 2010-01-01, so the job's delay would last for years. Leave `timestamp` out."
+        )
     if opts.get("priority", 0) > PRIORITY_LIMIT:
         raise BullMQError(f"Priority should be between 0 and {PRIORITY_LIMIT}")
     if deduplication and not deduplication["id"]:
