@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from flowsim.passwords import without_passwords
+
 # Spaces and joiners that ordinary names have, but that Python counts as unprintable.
 _HARMLESS = "\u00a0\u3000\u200c\u200d"
 
@@ -13,11 +15,13 @@ def printable(text: str) -> str:
 
 
 def clipped(text: str, width: int = 100) -> str:
+    text = without_passwords(text)  # first, since a URL that is cut short is not recognised
     return printable(text if len(text) <= width else text[: width - 1] + "…")
 
 
 def shortened(name: str, width: int) -> str:
     """Cut out the middle, since long names often differ only at the end."""
+    name = without_passwords(name)
     if len(name) <= width:
         return printable(name)
     tail = (width - 1) // 2

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 import flowsim
 from flowsim.cli import app, session
+from flowsim.markup import clipped, shortened
 from flowsim.store.private_server import private_server
 
 SCENARIO = {"flows": [job("a")], "workers": [{"queueName": "q"}]}
@@ -60,6 +61,25 @@ def test_a_misplaced_url_keeps_its_password(command, line):
     assert done.exit_code == 2
     assert "ter2" not in done.output
     assert sorted(os.listdir()) == ["a.result.json", "s.json"]
+
+
+def test_a_url_in_an_error_stays_out_of_tables_and_findings():
+    error = f"cannot reach {URL}"
+
+    def connect(_job):
+        raise ConnectionError(error)
+
+    result = flowsim.run(SCENARIO, processors={"q": connect})
+    result.expect(jobs={result.jobs.job_id[0]: {"failedReason": error}})
+    tables = result.timeline, result.jobs, result.errors, result.explain().findings
+    for text in (*(table.to_csv() for table in tables), str(result), result.timeline_text()):
+        assert "reader:***@" in text
+        assert "ter2" not in text
+
+
+@pytest.mark.parametrize("cut", [clipped, shortened])
+def test_cutting_a_text_short_does_not_uncover_a_password(cut):
+    assert not any("ter2" in cut(URL + " is down" * 9, width) for width in range(3, 99))
 
 
 def test_a_url_in_an_error_stays_out_of_saved_files(tmp_path):

@@ -39,6 +39,8 @@ def test_each_use_of_an_id_is_a_flow(sim):
         ["failed", 2, 200],
         ["completed", 2, 200],
     ]
+    assert result.outcome == "failed"
+    assert result.explain().findings.flows.tolist() == [1]
     root = result.jobs.iloc[0]
     assert (root.finished_at - root.added_at, root.run_time) == (200, 100)
 

@@ -12,6 +12,7 @@ import orjson
 from flowsim.flat import Json
 from flowsim.globs import glob
 from flowsim.markup import clipped
+from flowsim.passwords import without_passwords
 from flowsim.record import JobRow
 from flowsim.results.flows import Flow
 from flowsim.results.history import History
@@ -140,6 +141,8 @@ class _Judge:
             if not (found := self._find(reference)):
                 yield Unmet(("jobs", reference, "missing"), f"no job {reference!r} was added")
             for name, wanted in ({"state": fields} if isinstance(fields, str) else fields).items():
+                if name == "failedReason" and isinstance(wanted, str):
+                    wanted = without_passwords(wanted)  # as the record has it
                 if wrong := [i for i in found if not _same(wanted, _field(self._jobs[i], name))]:
                     job = self._jobs[wrong[0]]
                     others = f" (and {len(wrong) - 1:,} more differ)" * (len(wrong) > 1)

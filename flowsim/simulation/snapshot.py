@@ -1,12 +1,15 @@
 """Builds the Record, and the Result, from a simulation's present state."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from flowsim.client.codec import Json, from_lua_json, lengthen, to_json
 from flowsim.client.connection import Connection
 from flowsim.client.javascript import well_formed_json
 from flowsim.hosts.world import World
-from flowsim.record import ENDED, JobRow, Outcome, Record
+from flowsim.passwords import without_passwords
+from flowsim.record import ENDED, JobRow, Outcome, Record, TransitionRow
+from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.store.raw import to_text
 from flowsim.times import readable
@@ -23,10 +26,27 @@ def _job_options(stored: str) -> str:
 
 
 def result_of(world: World, scenario: Json | None = None, replay: str = "") -> Result:
-    result = Result(_record(world), scenario, replay)
+    record = _record(world)
+    if record.outcome == "completed" and _failed_before_reuse(record):
+        record = replace(record, outcome="failed")
+    result = Result(record, scenario, replay)
     if world.notes.returned is not None:
         result.returned = world.notes.returned
     return result
+
+
+def _failed_before_reuse(record: Record) -> bool:
+    """A job's row has only the latest use of its id, but each use of a root's id is a flow."""
+    return bool(record.reuses) and any(flow.state == "failed" for flow in History(record).flows)
+
+
+def _masked(error: str | None) -> str | None:
+    """An error often quotes a connection's URL, and results end up in notebooks and logs."""
+    return error and without_passwords(error)
+
+
+def _masked_transition(row: TransitionRow) -> TransitionRow:
+    return (*row[:6], _masked(row[6]), row[7])
 
 
 def _record(world: World) -> Record:
@@ -65,10 +85,13 @@ def _record(world: World) -> Record:
         endless=is_endless,
         end_time=end_time,
         jobs=jobs,
-        transitions=list(recorder.transitions),
+        transitions=[_masked_transition(row) if row[6] else row for row in recorder.transitions],
         events=list(recorder.events),
-        calls=list(notes.calls),
-        errors=list(notes.errors),
+        calls=[row._replace(error=_masked(row.error)) for row in notes.calls],
+        errors=[
+            row._replace(error=without_passwords(row.error), traceback=_masked(row.traceback))
+            for row in notes.errors
+        ],
         faults=list(notes.faults),
         workers=workers,
         drops=list(recorder.drops),
@@ -127,6 +150,7 @@ def _job_rows(connection: Connection) -> list[JobRow]:
         else:
             attempts, deferred = job.attempts_made if job.state == "removed" else 1, None
             reason, value = (job.payload, None) if job.finish == "failed" else (None, job.payload)
+        reason = reason and without_passwords(reason)
         value = value and well_formed_json(value)
         queue, parent = job.queue, job.parent and job.parent.index
         row = (
