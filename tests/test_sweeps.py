@@ -108,6 +108,34 @@ def test_fewest_workers():
     assert (lost.workers, "has no failure policy" in repr(lost)) == (None, True)
 
 
+def stream(rate):
+    """Each worker does ten of these jobs a second."""
+    return {
+        "flows": [{"name": "j", "queueName": "q", "arrivals": {"rate": rate, "for": "4s"}}],
+        "workers": [{"queueName": "q"}],
+        "behaviors": [{"duration": 100}],
+    }
+
+
+def test_workers_that_meet_a_deadline_only_because_the_arrivals_stop():
+    answer = flowsim.fewest_workers(stream("25/s"), "30s", seeds=4)
+    assert answer.workers == 1
+    assert "for longer takes at least 3 workers" in repr(answer)
+    assert "Overloaded with workers=1" in repr(answer.tried)
+    ax = answer.plot(ax=Figure().subplots())
+    assert list(ax.lines[-1].get_ydata()) == [30_000] * 2
+    assert ax.get_ylim()[1] > 30_000
+    relaxed = flowsim.fewest_workers(stream("5/s"), "30s", seeds=4)
+    assert "only because" not in repr(relaxed)
+    assert "Overloaded" not in repr(relaxed.tried)
+
+
+@pytest.mark.parametrize(("count", "seeds"), [(2, 20), (30, 5)])
+def test_a_larger_scenario_gets_fewer_seeds(monkeypatch, count, seeds):
+    monkeypatch.setattr("flowsim.studies.sweeps.runs._JOBS_FOR_A_VARIANT", 40)
+    assert list(flowsim.fewest_workers(jobs(count), "1h").tried.table.runs) == [seeds]
+
+
 def jobs(count=10, workers=({"queueName": "q"},), **rest):
     flows = [{"name": "j", "queueName": "q", "count": count}]
     return {"flows": flows, "workers": list(workers), "behaviors": [{"duration": 1000}], **rest}

@@ -200,12 +200,17 @@ def fewest_workers(
     share: Annotated[float, typer.Option(help="The share of flows that must meet it.")] = 0.95,
     queue: Annotated[str | None, typer.Option(help="Vary only this queue's workers.")] = None,
     load: Annotated[float | None, typer.Option(help="Multiply the arrivals by this.")] = None,
-    seeds: Seeds = 100,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, help="By default 100, or as few as 5 for a large scenario.")
+    ] = None,
     warmup: Warmup = "0",
+    figure: Figure = None,
     processes: Processes = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Find how few workers meet a deadline. Exits 1 if no number does."""
     with session.reporting(file):
+        save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
             answer = flowsim.fewest_workers(
                 _model(file),
@@ -221,6 +226,7 @@ def fewest_workers(
         echo(f"{answer.tried}\n\n{answer}")
         stopped = _status(answer.tried.runs["error"].dropna(), answer.tried.stopped_by)
         session.status = stopped or UNMET * (answer.workers is None)
+        save(answer.plot)
     session.exit()
 
 

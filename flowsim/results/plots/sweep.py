@@ -9,6 +9,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
 from flowsim.markup import clipped
 from flowsim.results.plots import style
+from flowsim.times import readable
 
 _LINE_STATES = ("active", "waiting", "completed", "delayed", "waiting-children", "failed")
 _MOST_LINES = 12
@@ -53,6 +54,15 @@ def against_parameter(
     notes += ["triangle: omits open flows"] * bool(too_low.any())
     notes += [f"the first {_MOST_LINES} of {len(lines):,} lines"] * (len(lines) > _MOST_LINES)
     return style.finish(ax, metric.replace("_", " ").capitalize(), "; ".join(notes), legend)
+
+
+def mark_deadline(ax: Axes, deadline: int) -> Axes:
+    colour = style.COLOURS["failed"]
+    ax.axhline(deadline, color=colour, ls="--", lw=1)
+    place = {"xycoords": ax.get_yaxis_transform(), "xytext": (0, 3), "textcoords": "offset points"}
+    ax.annotate(f"deadline: {readable(deadline)}", (1, deadline), ha="right", color=colour, **place)  # type: ignore[arg-type]
+    _y_axis(ax, "latency", max(ax.get_ylim()[1], 1.05 * deadline))
+    return ax
 
 
 def _x_axis(ax: Axes, along: "pd.Series[float] | pd.Series[str]") -> "pd.Series[float]":

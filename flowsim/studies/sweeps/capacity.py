@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 from pydantic import Field
 
@@ -20,9 +20,12 @@ from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import total
 from flowsim.studies.sweeps.parameters import worker_entries
 from flowsim.studies.sweeps.runs import Runner
-from flowsim.studies.sweeps.tables import Sweep, shown
+from flowsim.studies.sweeps.tables import Metric, Sweep, overload, shown
 from flowsim.times import Time, readable
 from flowsim.validation import validate
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -39,6 +42,16 @@ class Capacity:
     workers: int | None
     tried: Sweep
     _answer: str
+    _deadline: int
+    _share: float
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """The latency with each number of workers that was tried, and the deadline."""
+        from flowsim.results.plots.sweep import mark_deadline
+
+        metric: Metric = "latency_p99" if self._share > 0.95 else "latency_p95"
+        metric = "latency_p50" if self._share <= 0.5 else metric
+        return mark_deadline(self.tried.plot(metric, ax=ax), self._deadline)
 
     def __repr__(self) -> str:
         return self._answer
@@ -54,7 +67,7 @@ def fewest_workers(
     *,
     queue: str | None = None,
     load: float | None = None,
-    seeds: int = 100,
+    seeds: int | None = None,
     warmup: Time = 0,
     processes: int | None = None,
     **options: Unpack[Options],
@@ -63,7 +76,8 @@ def fewest_workers(
 
     It sets the `count` of each entry of `workers`, or of those for `queue`; for an entry with an
     autoscaler, it sets the maximum. `load` multiplies the arrivals. If `scenario` is a function,
-    it gets the keyword `workers`, and `load` if that is given.
+    it gets the keyword `workers`, and `load` if that is given. By default there are 100 seeds, or
+    as few as 5 for a large scenario.
     """
     limit: int = validate(Time, deadline, "deadline")
     share = validate(Share, share, "share")
@@ -89,7 +103,8 @@ def fewest_workers(
     tried = Sweep(
         [search.tried[count] for count in sorted(search.tried)], search.stopped_by, queues
     )
-    return Capacity(None if search.stopped_by else search.enough, tried, search.answer(entries))
+    workers = None if search.stopped_by else search.enough
+    return Capacity(workers, tried, search.answer(entries), limit, share)
 
 
 class _Search:
@@ -173,7 +188,23 @@ class _Search:
         else:
             answer = f"{_workers(enough)}{where} complete{'s' * (enough == 1)} {goal}."
         counts = filter(None, (enough, too_few))
-        return answer + "".join(f" With {count:,}, {self._summary(count)}." for count in counts)
+        answer += "".join(f" With {count:,}, {self._summary(count)}." for count in counts)
+        return answer + self._if_arrivals_last(enough)
+
+    def _if_arrivals_last(self, count: int) -> str:
+        """A short stream can meet a deadline although the workers fall behind all the while."""
+        variant = self.tried[count]
+        if not variant.overloads:
+            return ""
+        span = max(run.arrival_span for run in variant.runs.values())
+        warning = (
+            f" But that holds only because the arrivals stop after {readable(span)}:"
+            f" {overload(variant)}."
+        )
+        if not variant.overloads.keys() <= set(self._queues):
+            return warning
+        needed = int(count * max(variant.overloads.values())) + 1
+        return f"{warning} To keep up with this load for longer takes at least {_workers(needed)}."
 
     def _summary(self, count: int) -> str:
         value, low, high = self.tried[count].on_time(self._deadline)

@@ -31,6 +31,7 @@ class Variant:
     is_random: bool = True  # the seed may matter
     is_smooth: bool = False  # chance decides how long things take, but not what happens
     may_fail: bool = False  # an attempt fails by chance
+    is_fed_steadily: bool = False  # streams of arrivals feed workers that no autoscaler changes
     runs: dict[int, Measures] = field(default_factory=dict)  # by seed
     errors: dict[int, str] = field(default_factory=dict)
 
@@ -44,6 +45,21 @@ class Variant:
         """Nothing is left to chance, so more seeds would give the same figures."""
         runs = list(self.runs.values())
         return not self.is_random and len(runs) > 1 and runs.count(runs[0]) == len(runs)
+
+    @cached_property
+    def overloads(self) -> dict[str, float]:
+        """The queues that get work faster than they can do it, with the ratio of the two.
+
+        Such a queue's latency is set by how long the arrivals last.
+        """
+        work, supply = defaultdict[str, float](float), defaultdict[str, float](float)
+        for run in self.runs.values() if self.is_fed_steadily else ():
+            for queue in run.queues:
+                if queue.was_full and queue.end > queue.start:
+                    slots = queue.slot_time / (queue.end - queue.start)
+                    work[queue.queue_name] += queue.busy_time
+                    supply[queue.queue_name] += slots * run.arrival_span
+        return {name: work[name] / supply[name] for name in work if work[name] > supply[name] > 0}
 
     def overall(self, queue_names: Sequence[str] = ()) -> Estimates:
         runs = self.runs.values()

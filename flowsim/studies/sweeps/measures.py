@@ -36,6 +36,7 @@ class Measures(NamedTuple):
     end_time: int
     jobs: int
     errors: int  # failed attempts
+    arrival_span: int  # from the first flow that is counted to the last
     by_name: dict[str, FlowCounts]  # by the root's name
     queues: list[QueueFigures]
 
@@ -69,5 +70,7 @@ def measure(history: History, warmup: int) -> Measures:
     queues = queue_figures(history, (warmup, record.end_time)) if warmup <= record.end_time else []
     for queue in queues:
         queue.waits = array("q", queue.waits)
-    facts = record.outcome, record.end_time, len(record.jobs), len(record.errors)
+    added = [flow.added_at for flow in history.flows if flow.added_at >= warmup]
+    span = added[-1] - added[0] if added else 0
+    facts = record.outcome, record.end_time, len(record.jobs), len(record.errors), span
     return Measures(*facts, dict(by_name), queues)

@@ -27,21 +27,25 @@ _RANDOM_KEYS = frozenset(["distribution", "failRate", "shuffle", "arrivals", "lo
 # Those by which chance can make a run of quite another kind. `values` holds samples.
 _ABRUPT_KEYS = frozenset(["failRate", "values", "weight", "timeout"])
 _JOBS_ASSUMED_IN_A_MODEL = 100
+_FEWEST_SEEDS, _MOST_SEEDS, _JOBS_FOR_A_VARIANT = 5, 100, 50_000
 
 
 class Runner:
-    """`source` is a checked scenario, or a function of a variant's parameters."""
+    """`source` is a checked scenario, or a function of a variant's parameters.
+
+    Without `seeds`, the larger the first variant is, the fewer are used.
+    """
 
     def __init__(
         self,
         source: Json | Builder,
         first_choice: Json,
-        seeds: int,
+        seeds: int | None,
         warmup: Time,
         processes: int | None,
         options: Options,
     ) -> None:
-        self._seeds: int = validate(PositiveCount, seeds, "seeds")
+        self._seeds: int | None = validate(PositiveCount | None, seeds, "seeds")
         self._warmup: int = validate(Time, warmup, "warmup")
         self._first_seed: int | None = validate(int | None, options.get("seed"), "seed")
         self._processes = processes
@@ -90,6 +94,8 @@ class Runner:
                 pass
             tasks = list(map(flatten, scenarios))
             variants = list(map(self._variant, choices, tasks))
+        if self._seeds is None:
+            self._seeds = min(max(_JOBS_FOR_A_VARIANT // max(size, 1), _FEWEST_SEEDS), _MOST_SEEDS)
         runs = list(product(tasks, range(first or 0, (first or 0) + self._seeds)))
         run = partial(_run_built if self._is_built else _run_scenario, self.setup, self._warmup)
         label = "sweep" if self._options.get("progress", True) else None
@@ -107,7 +113,8 @@ class Runner:
         has_events = flat["actions"] or any("at" in behavior for behavior in flat["behaviors"])
         is_smooth = not (has_code or has_events or keys & _ABRUPT_KEYS)
         may_fail = any(0 < behavior.get("failRate", 0) < 1 for behavior in flat["behaviors"])
-        return Variant(choice, is_random, is_smooth, may_fail)
+        is_fed_steadily = "arrivals" in keys and "autoscale" not in keys
+        return Variant(choice, is_random, is_smooth, may_fail, is_fed_steadily)
 
 
 def _keys_in(flat: Json) -> Iterator[str]:

@@ -33,6 +33,7 @@ Metric = Literal[
 METRICS: tuple[Metric, ...] = get_args(Metric)
 _MOST_ROWS_SHOWN = 100
 _MOST_KINDS_OF_FLOW = 30
+_MOST_OVERLOADS_SHOWN = 5
 _NOTABLY_OPEN = 0.05  # so many open flows could hold the true 95th percentile
 
 
@@ -45,6 +46,12 @@ def shown(metric: str, value: float) -> str:
         return f"{value:,.0f}"
     is_time = metric.endswith("_time") or metric.startswith(("latency_", "wait_"))
     return readable(round(value)) if is_time else f"{value * 100:.3g}%"
+
+
+def overload(variant: Variant) -> str:
+    """Describes the queue that is furthest behind."""
+    name, ratio = max(variant.overloads.items(), key=lambda item: item[1])
+    return f"the work that arrives for '{clipped(name)}' needs {ratio:.0%} of its workers' time"
 
 
 class Sweep:
@@ -180,6 +187,16 @@ class Sweep:
                 f"Up to {shown('open', most_open)} of flows were still open at the end. Latencies"
                 " count only the flows that completed, so they are too low where many are open."
             )
+        overloaded = [variant for variant in self._variants if variant.overloads]
+        for variant in overloaded[:_MOST_OVERLOADS_SHOWN]:
+            choice = ", ".join(f"{name}={value}" for name, value in variant.labels.items())
+            notes.append(
+                f"Overloaded{f' with {clipped(choice)}' * bool(choice)}: {overload(variant)}."
+            )
+        if (more := len(overloaded) - _MOST_OVERLOADS_SHOWN) > 0:
+            notes.append(f"So are {more:,} more combinations.")
+        if overloaded:
+            notes.append("An overloaded queue's latency grows for as long as the arrivals last.")
         if empty := sum(not run.by_name for run in runs):
             notes.append(f"{empty:,} runs had no flow to measure. Is the warm-up too long?")
         return notes
