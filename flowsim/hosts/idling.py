@@ -46,6 +46,7 @@ class Chore:
         self.delay = self.period = delay
         self.time = queue.clock.now + delay
         self.timer: Timer | None = None  # None while it is parked
+        self.silences_others = False  # a stalled check whose last round was not itself silenced
         self._queue = queue
         self._action = action
 
@@ -117,6 +118,9 @@ class _QueueIdling:
         chore = Chore(self, host, kind, delay, action)
         self.chores[chore] = None
         chore.schedule(chore.time)
+        if kind == "stalled check":
+            quiet_for = self._engine.command("PTTL", self._queue.base + "stalled-check")
+            chore.silences_others = quiet_for == delay
         if delay and self._learn_period(chore):
             for idle in self._idle_locks(chore) if kind in _ABOUT_LOCKS else self._idle_wait(chore):
                 idle.park()
@@ -128,13 +132,28 @@ class _QueueIdling:
         if self._alarm is not None:
             self._alarm.cancel()
             self._alarm = None
-        for chore in self.chores:
-            if chore.timer is None:
-                chore.schedule(next_tick(chore.time, chore.period, now))
+        parked = [chore for chore in self.chores if chore.timer is None]
+        for chore in parked:
+            chore.schedule(next_tick(chore.time, chore.period, now))
+        last_check = self._restore_last_check(parked)
         kept, self._kept_locks = self._kept_locks, []
         for key, deadline, renewal, was_due in kept:
             if self._engine.command("PTTL", key) == -1:
                 self._engine.command("PEXPIRE", key, deadline + renewal.time - was_due - now)
+                # A check marks every active job, and a renewal takes the mark off again.
+                is_marked = last_check > renewal.time - renewal.period
+                job_id = key[len(self._queue.base) : -len(":lock")]
+                change = "SADD" if is_marked else "SREM"
+                self._engine.command(change, self._queue.base + "stalled", job_id)
+
+    def _restore_last_check(self, resumed: list[Chore]) -> int:
+        """Silence other workers' checks as the last skipped one would have. Returns its time."""
+        check = next((chore for chore in resumed if chore.silences_others), None)
+        if check is None:
+            return -1
+        if (left := check.time - check.period + check.delay - self.clock.now) > 0:
+            self._engine.command("SET", self._queue.base + "stalled-check", "1", "PX", left)
+        return check.time - check.period
 
     def _learn_period(self, chore: Chore) -> bool:
         """Measure how long a round of this chore takes. Returns whether that is known yet."""

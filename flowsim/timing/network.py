@@ -1,12 +1,11 @@
 """The connection to Redis: its latency, its outages, and how clients reconnect."""
 
-from collections.abc import Iterator
-from itertools import count
 from math import exp
 
 from flowsim.timing.clock import Clock, next_tick
 
 _LONGEST_RETRY_GAP = 20_000
+_LEVELS_OFF = 10  # the first retry with that gap
 _MOST_RETRIES = 20  # ioredis's maxRetriesPerRequest, which BullMQ lifts only for blocking reads
 
 GAVE_UP = (
@@ -15,21 +14,20 @@ GAVE_UP = (
 )
 
 
-def _retry_gaps() -> Iterator[int]:
-    """BullMQ's default `retryStrategy`, until it levels off."""
-    for tries in count(1):
-        if exp(tries) >= _LONGEST_RETRY_GAP:
-            return
-        yield max(int(exp(tries)), 1000)
+def _gap_before(retry: int) -> int:
+    """BullMQ's default `retryStrategy`."""
+    return min(max(int(exp(min(retry, _LEVELS_OFF))), 1000), _LONGEST_RETRY_GAP)
 
 
 class Network:
+    """One client's view. Clients that are cut off together, and never frozen, can share one."""
+
     def __init__(self, clock: Clock, latency: int) -> None:
         self.latency = latency
         self.down_until = 0  # when Redis is back, which clients find out later
         self.reconnects_at = 0
         self._clock = clock
-        self._cut_at = 0
+        self._retry = 0, 0  # the time and number of one, from which the later ones follow
 
     @property
     def is_down(self) -> bool:
@@ -41,18 +39,30 @@ class Network:
         ioredis counts retries for the connection and not for each call, and rejects all queued
         calls each time that the count runs out.
         """
-        gaps = list(_retry_gaps())
-        first = self._cut_at + sum(gaps) + (_MOST_RETRIES - len(gaps)) * _LONGEST_RETRY_GAP
+        time, number = self._retry
+        first = time + sum(map(_gap_before, range(number + 1, _MOST_RETRIES + 1)))
+        first -= max(number - _MOST_RETRIES, 0) * _LONGEST_RETRY_GAP
         return next_tick(first, (_MOST_RETRIES + 1) * _LONGEST_RETRY_GAP, sent_at + 1)
 
-    def cut(self, duration: int) -> None:
+    def cut(self, duration: int, noticed_at: int = 0) -> None:
         """Clients are back at their first retry after the outage, and resend what they queued."""
+        now = self._clock.now
         if not self.is_down:
-            self._cut_at = self._clock.now
-        end, retry = self._clock.now + duration, self._cut_at
-        self.down_until = max(self.down_until, end)
-        for gap in _retry_gaps():
-            retry += gap
-            if retry >= end:
-                break
-        self.reconnects_at = max(self.reconnects_at, next_tick(retry, _LONGEST_RETRY_GAP, end))
+            self._retry = max(now, noticed_at) + _gap_before(1), 1
+        self.down_until = max(self.down_until, now + duration)
+        self.reconnects_at, _ = self._first_retry(self.down_until)
+
+    def hold_retries(self, until: int) -> None:
+        """A frozen client's next retry waits for the thaw."""
+        if self.is_down:
+            time, number = self._first_retry(self._clock.now)
+            self._retry = max(time, until), number
+            self.reconnects_at, _ = self._first_retry(self.down_until)
+
+    def _first_retry(self, earliest: int) -> tuple[int, int]:
+        time, number = self._retry
+        while time < earliest and number < _LEVELS_OFF:
+            number += 1
+            time += _gap_before(number)
+        last = next_tick(time, _LONGEST_RETRY_GAP, earliest)
+        return last, number + (last - time) // _LONGEST_RETRY_GAP

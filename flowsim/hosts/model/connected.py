@@ -9,7 +9,7 @@ from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import OnRejection
 from flowsim.hosts.world import World
 from flowsim.timing.clock import Timer
-from flowsim.timing.network import GAVE_UP
+from flowsim.timing.network import GAVE_UP, Network
 
 
 class ConnectedHost(Host):
@@ -20,13 +20,14 @@ class ConnectedHost(Host):
         self.name = name
         self.clock = world.clock
         self.connection = world.connection
-        self.network = world.network
+        self.network = Network(world.clock, world.network.latency)  # it retries on its own timer
         # Set here too, since an instance's attributes are quicker to read than a class's.
         self.started = self.paused = self.closing = self.frozen = False
         self.alive = True
         self.waits_out_outages = False  # as with `maxRetriesPerRequest: null`
         self._wake_up: Timer | None = None  # set while it is frozen or cut off
         self._lost_touch_at = self.frozen_until = 0
+        self.first_connects_at = 0  # Node builds no command until then
         self._held: list[Callable[[], None]] = []
 
     @abstractmethod
@@ -37,12 +38,25 @@ class ConnectedHost(Host):
     def _regained_touch(self, lost_at: int) -> None:
         """Start those again."""
 
+    @abstractmethod
+    def _reconnecting(self) -> None:
+        """Called each time that `network.reconnects_at` may have changed."""
+
     def freeze(self, until: int) -> None:
         self.frozen = True
         self.frozen_until = max(self.frozen_until, until)
-        self.lose_redis()
+        self.network.hold_retries(self.frozen_until)
+        self._wait_for_touch()
 
     def lose_redis(self) -> None:
+        """One that has not started has no connection yet. It calls this when it starts."""
+        if self.started and (left := self.world.network.down_until - self.clock.now) > 0:
+            self.network.cut(left, noticed_at=self.frozen_until)
+            self._wait_for_touch()
+
+    def _wait_for_touch(self) -> None:
+        if self.network.is_down:
+            self._reconnecting()
         if self._wake_up is None:
             self._lost_touch_at = self.clock.now
             self._lost_touch()
@@ -54,7 +68,7 @@ class ConnectedHost(Host):
     def _get_in_touch(self) -> None:
         self.frozen = False
         if self.network.is_down:
-            self.lose_redis()
+            self._wait_for_touch()
         else:
             self._wake_up = None
             self._regained_touch(self._lost_touch_at)
@@ -83,7 +97,7 @@ class ConnectedHost(Host):
     def _arrive(
         self, action: Callable[[], None], sent_at: int, on_rejection: OnRejection | None
     ) -> None:
-        sent_at = max(sent_at, self.frozen_until)
+        sent_at = max(sent_at, self.frozen_until, self.first_connects_at)
         if self._wake_up is None:
             if self.alive:
                 self.connection.as_sent_at(sent_at, action)

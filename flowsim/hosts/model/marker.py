@@ -22,7 +22,7 @@ class Wait:
     `wake` gets the time that the marker names, or None after a poll.
     """
 
-    __slots__ = ("period", "since", "until", "wake")
+    __slots__ = ("cut_read", "period", "since", "until", "wake")
 
     def __init__(
         self, since: int, until: int, period: int, wake: Callable[[int | None], None]
@@ -31,6 +31,7 @@ class Wait:
         self.until = until
         self.period = period
         self.wake = wake
+        self.cut_read = 0, 0  # the length of the read that an outage has cut, and its end
 
     @property
     def terms(self) -> tuple[int, int, int]:
@@ -43,8 +44,11 @@ class Wait:
 
     def interrupt(self, now: int, reconnects_at: int) -> None:
         """A read that an outage cuts is sent again whole, unless Node's watchdog ends it first."""
-        end = self.next_poll_when_blocked(now)
-        length = self.period if end > self.until else (end - self.since - 1) % LONGEST_BLOCK + 1
+        if self.since <= now:  # or it has been cut already
+            end = self.next_poll_when_blocked(now)
+            length = self.period if end > self.until else (end - self.since - 1) % LONGEST_BLOCK + 1
+            self.cut_read = length, end
+        length, end = self.cut_read
         self.since = reconnects_at
         self.until = max(reconnects_at, min(reconnects_at + length, end + _WATCHDOG_GRACE))
 
@@ -79,9 +83,8 @@ class Marker:
                 del self._limited[wait.terms]
         self._review_soon()
 
-    def interrupt(self, reconnects_at: int) -> None:
-        for wait in self._blocked:
-            wait.interrupt(self._clock.now, reconnects_at)
+    def interrupt(self, wait: Wait, reconnects_at: int) -> None:
+        wait.interrupt(self._clock.now, reconnects_at)
         self._review_soon()
 
     def _review_soon(self) -> None:

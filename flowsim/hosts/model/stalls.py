@@ -79,6 +79,8 @@ class StallWatch(StallChecks):
         self._count_past_checks()
         self._checkers[checker] = None
         self._consider(checker)
+        if self._next == (self._clock.now, checker) and not self._at_risk:
+            self._checked(self._clock.now, checker)  # before its first fetch, whatever comes next
         self._set_timer()
 
     def leave(self, checker: Checker) -> None:

@@ -20,7 +20,6 @@ class QueueWatchers:
         self.on_lock_extended: dict[str | None, Callable[[str, int], None]] = {}
         self._link = link
         link.on_lock_extended = self._lock_extended
-        world.on_outage.append(lambda: self.marker.interrupt(world.network.reconnects_at))
 
     def _lock_extended(self, job_id: str, duration: int) -> None:
         if listener := self.on_lock_extended.get(self._link.trace.jobs[job_id].worker):

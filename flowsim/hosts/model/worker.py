@@ -72,13 +72,15 @@ class SimulatedWorker(ConnectedHost):
         self._first_check = 0
         self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
         self._fetching = False
+        self._fetch_sent_at = 0
+        # Node starts no job while it awaits a fetch. It does not await a blocking read if it has
+        # a job, or if it has just awaited a fetch that found none.
+        self._loop_waits = False
         self._blocked: Wait | None = None
         self._limited: Wait | None = None
         self._drained = False
         self._block_until = 0
         self._limit_until = 0
-        if self.network.is_down:
-            self.lose_redis()
 
     # Life cycle
 
@@ -103,8 +105,10 @@ class SimulatedWorker(ConnectedHost):
         if self.closing or (self.started and not self.paused):
             return
         if not self.started:
-            self.started_at = self.clock.now
-        self.started, self.paused = True, False
+            self.started, self.started_at = True, self.clock.now
+            self.lose_redis()
+            self.first_connects_at = self.network.reconnects_at
+        self.paused = False
         if not self.attempts:
             self.locks.timer_started_at = self.clock.now
         self._check_stalls_from(self.clock.now)
@@ -166,6 +170,10 @@ class SimulatedWorker(ConnectedHost):
         for attempt in self.attempts:
             self.locks.abandon(attempt.lease)
 
+    def _reconnecting(self) -> None:
+        if self._blocked is not None:
+            self._marker.interrupt(self._blocked, self.network.reconnects_at)
+
     def _regained_touch(self, lost_at: int) -> None:
         self.locks.resume([attempt.lease for attempt in self.attempts], lost_at)
         due = next_tick(self._first_check, self.opts["stalledInterval"], lost_at)
@@ -175,28 +183,31 @@ class SimulatedWorker(ConnectedHost):
 
     def _fill_slots(self) -> None:
         """Node's main loop: fetch until the slots are full or nothing comes, then start."""
-        if self._fetching:
-            return
         limited = self._limit_until > self.clock.now
-        idle = self._blocked or self._limited
+        idle = self._fetching or self._blocked or self._limited
         if len(self.attempts) < self.slots and not (idle or limited or self.paused):
-            self._fetching = True
+            self._fetching, self._fetch_sent_at = True, self.clock.now
+            blocks = self._drained and not self._limit_until
+            self._loop_waits = not (blocks and (self.attempts or self._loop_waits))
             self.round_trip(self._fetch)
-            return
-        while self._fetched:
-            attempt = self._fetched.popleft()
-            attempt.timer = self.clock.after(0, partial(attempt.resume, self._start))
-        if limited and not (self._limited or self.closing):
+        self._start_fetched()
+        if limited and not self._fetching and not (self._limited or self.closing):
             period = self.opts["maximumRateLimitDelay"]
             self._limited = Wait(self.clock.now, self._limit_until, period, self._limit_over)
             self._marker.sleep_out_limit(self._limited)
 
+    def _start_fetched(self) -> None:
+        while self._fetched and not (self._fetching and self._loop_waits):
+            attempt = self._fetched.popleft()
+            attempt.timer = self.clock.after(0, partial(attempt.resume, self._start))
+
     def _fetch(self) -> None:
         self._fetching = False
         now = self.clock.now
-        if self.paused or self._limit_until > now:
+        blocks = self._drained and not self._limit_until and not 0 < self._block_until <= now
+        if (self.paused and (blocks or not self._was_on_its_way)) or self._limit_until > now:
             pass
-        elif self._drained and not self._limit_until and not 0 < self._block_until <= now:
+        elif blocks:
             period = max(round(self.opts["drainDelay"] * 1000), 1)
             until = now + LONGEST_BLOCK if self._block_until == _NEVER else self._block_until
             self._blocked = Wait(now, until, period, self._unblock)
@@ -214,20 +225,31 @@ class SimulatedWorker(ConnectedHost):
     def _unblock(self, marker_time: int | None) -> None:
         assert self._blocked is not None
         until, self._blocked = self._blocked.until, None
+        is_due = marker_time is None and until == self.clock.now
         if until <= self.clock.now:
             until = 0  # a poll that was left out would have cleared it
         self._block_until = min(marker_time, until or marker_time) if marker_time else 0
         if self._block_until > self.clock.now:
             self._fill_slots()
+            return
+        self._fetching = True
+        if is_due and self.network.latency:  # its timeout was worked out before it was sent
+            self.round_trip(partial(self.round_trip, self._fetch_announced))
         else:
-            self._fetching = True
             self.round_trip(self._fetch_announced)
 
     def _fetch_announced(self) -> None:
         self._fetching = False
         if not self.closing:
             self._move_to_active()
+        if not self._loop_waits:
+            self._start_fetched()
         self._fill_slots()
+
+    @property
+    def _was_on_its_way(self) -> bool:
+        """Whether the fetch that is arriving was held up, so that a pause came too late for it."""
+        return max(self._fetch_sent_at, self.frozen_until) < self.clock.now
 
     def _limit_over(self, _marker_time: int | None) -> None:
         self._limited = None
@@ -362,8 +384,11 @@ class SimulatedWorker(ConnectedHost):
         del self.attempts[attempt]
         if self.closing:
             self.stopped_at = self.clock.now
+        if not self._fetching:
+            self._loop_waits = False
         if fetched is not None:
             self._receive(fetched)
+            self._start_fetched()
         self._fill_slots()
 
     def _note_error(self, attempt: Attempt, message: str, stack: str | None) -> None:
