@@ -1,1 +1,1 @@
-"""Plays scenarios on real Node BullMQ and Redis, in real time, and compares flowsim with that."""
+"""Compares flowsim with real Node BullMQ."""

@@ -2,7 +2,7 @@
 // tests/test_parity.py has the same cases in Python.
 const { readFileSync } = require('node:fs');
 const { FlowProducer, Queue, RateLimitError, Worker } = require('bullmq');
-const { sleep } = require('./shared.cjs');
+const { setTimeout: sleep } = require('node:timers/promises');
 
 const { hostname, port, password } = new URL(process.argv[2]);
 const connection = { host: hostname, port: Number(port), password };

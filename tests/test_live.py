@@ -1,38 +1,32 @@
 """flowsim against Node BullMQ on a real Redis, in real time."""
 
 import json
+import shlex
 import subprocess
 
 import pytest
-from helpers import EXAMPLES, LIVE_CASES, ROOT, job
+from helpers import ROOT, job
 
 import flowsim
-from conformance.compare import differences
-from conformance.live import check, play
 
 pytestmark = pytest.mark.usefixtures("node_and_redis")
 
-TAKE_MINUTES = ("random-load.flow.yaml", "import.flow.yaml", "day.flow.yaml")
-CASES = [path for path in [*EXAMPLES, *LIVE_CASES] if path.name not in TAKE_MINUTES]
+# Two runs of 100 ms, a backoff of 300 ms and the parent's 100 ms; one window of the limiter; the
+# first check after a lock of 300 ms has lapsed.
+LAST_EVENTS = {"flow": 600, "limiter": 400, "stall": 400}
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.name.split(".")[0])
-def test_real_bullmq_does_the_same(path):
-    assert check(path) == []
-
-
-def test_the_real_run_is_its_own():
-    def scenario(**opts):
-        return {
-            "flows": [job("parent", job("child", **opts))],
-            "workers": [{"queueName": "q"}],
-            "behaviors": [{"match": {"name": "child"}, "fail": "broken"}],
-        }
-
-    real, _ = play(scenario())
-    other = json.loads(flowsim.run(scenario(failParentOnFailure=True)).to_json())
-    found = differences(real, other, lambda time: 1000)
-    assert "state of q/parent: real 'waiting-children', simulated 'failed'" in found
+@pytest.mark.parametrize("package", ["bullmq4", "bullmq5", "bullmq"])
+def test_the_node_host_does_what_a_real_redis_and_clock_do(package, redis_url, capsys):
+    """A busy machine can only make real events later, so nothing here depends on its speed."""
+    command = ["node", str(ROOT / "conformance" / "real_time.cjs"), package, redis_url]
+    real = json.loads(subprocess.check_output(command, timeout=60))
+    flowsim.run({"latency": 1}, node=shlex.join(command), progress=False)
+    virtual = json.loads(capsys.readouterr().out)
+    for case, end in LAST_EVENTS.items():
+        assert [row[:2] for row in virtual[case]] == [row[:2] for row in real[case]]
+        assert end <= virtual[case][-1][2] <= end + 20  # its round trips
+        assert real[case][-1][2] >= (300 if case == "stall" else end)
 
 
 def test_pages_add_up_to_the_same_children(redis_url):

@@ -6,6 +6,7 @@ import pytest
 from helpers import RECORDED, assert_timeline_is_whole, run_json
 
 from conformance.compare import differences
+from conformance.oracle import run_real
 
 each_case = pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.stem)
 
@@ -28,6 +29,11 @@ def test_matches_with_the_scripts_from_npm(path, npm_bullmq):
     result = run_json(path, bullmq=npm_bullmq)
     assert differences_from_recording(path, result) == []
     assert result["scripts"].endswith("(npm)")
+
+
+@each_case
+def test_the_real_client_matches_in_virtual_time(path, node_and_redis):
+    assert differences_from_recording(path, json.loads(run_real(path).to_json())) == []
 
 
 def test_the_comparison_notices_a_wrong_state_or_time():

@@ -11,16 +11,18 @@ from typing import Any, cast
 from flowsim.hosts.node.process import NodeProcess, ProcessHost
 from flowsim.hosts.node.program import Channel
 from flowsim.hosts.node.timers import Timers
-from flowsim.hosts.node.workers import Workers
 from flowsim.hosts.player.runtime import Runtime
 from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import World
+from flowsim.recording.traces import QueueTrace
 from flowsim.store.base import Reply
 from flowsim.store.resp import encode_reply, parse_commands
 
 # Gets a request's value, and its error's message if it failed.
 OnOutcome = Callable[[Any, str | None], object]
 
+# What Node reports of an application's workers. Here Python has told them what to do.
+_KNOWN_ALREADY = ("queue", "worker", "status", "concurrency", "processing", "processed")
 _HANDSHAKE = re.compile(r"(?i)hello|info|client")
 
 
@@ -42,18 +44,17 @@ class Stage:
 class Actor(NodeProcess):
     """Only one actor has a turn at a time, so all that Node reports in that turn is its doing."""
 
-    def __init__(self, stage: Stage, host: Any, is_instant: bool = False) -> None:
-        """An instant actor is not slowed by latency, and goes before all else at each instant."""
+    def __init__(self, stage: Stage, host: Any, queue: QueueTrace | None = None) -> None:
+        """`queue` is a worker's. Any other actor has no latency, and goes first at each instant."""
         super().__init__(cast(ProcessHost, host), cast(Channel, stage.runtime))
         self.generation = 0  # of the jobs that it adds
-        self.workers = Workers(self, stops_on_assertions=False)
         self._stage = stage
         self._world = stage.world
-        self._is_instant = is_instant
+        self._is_instant = queue is None
         self._wires: dict[int, Wire] = {}
         self._handshaking: set[int] = set()
         self._requests: dict[int, OnOutcome] = {}
-        Timers(self, self.workers.queue_of, self._wires.get)
+        Timers(self, lambda _worker: cast(QueueTrace, queue), self._wires.get)
         self.on_end.append(self._drop_wires)
         self.handlers |= {
             "outcome": self._take_outcome,
@@ -62,7 +63,9 @@ class Actor(NodeProcess):
             "write": self._write,
             "end": self._end_wire,
             "close": self._close_wire,
-            "unhandled": lambda message: None,
+            "scripts": lambda names, _version: stage.runtime.script_names.update(names),
+            "unhandled": partial(self._world.notes.call, host.name, "unhandledRejection", None),
+            **dict.fromkeys(_KNOWN_ALREADY, lambda *_: None),
         }
 
     def request(self, name: str, *args: Any, then: OnOutcome | None = None) -> None:

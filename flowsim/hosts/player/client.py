@@ -26,7 +26,7 @@ class PlayedClient:
     def __init__(self, world: World, package: Path, adds_children: bool) -> None:
         self.world = world
         self._stage = Stage(world, package, adds_children)
-        self._actor = Actor(self._stage, self, is_instant=True)
+        self._actor = Actor(self._stage, self)
         self._queues: dict[tuple[str, str], int] = {}
         self._producer = next(self._stage.numbers)
         self._actor.request("openProducer", self._producer)

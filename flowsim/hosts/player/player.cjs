@@ -17,6 +17,9 @@ const objects = new Map();
 const processors = new Map();
 /** @type {WeakMap<object, any>} By worker, the FlowProducer that its processors use. */
 const producers = new WeakMap();
+/** @type {WeakMap<object, number>} By job whose processor has ended, which start that was. */
+const starts = new WeakMap();
+const thrown = new WeakSet(); // the errors that processors have thrown
 let jobCount = 0;
 
 /** @param {any} emitter */
@@ -127,15 +130,17 @@ handlers.request = (/** @type {number} */ number, /** @type {string} */ name, ..
   );
 };
 
-/** @param {number} number @param {string} text A JSON value, or a message. @param {string} [kind] */
-handlers.finish = (number, text, kind) => {
+/** `text` is a JSON value, or else the message of an error of this `kind`. */
+handlers.finish = (number, start, text, kind) => {
   const job = objects.get(number);
+  starts.set(job, start);
   const processor = processors.get(job);
   objects.delete(number);
   processors.delete(job);
   if (!kind) return processor?.resolve(JSON.parse(text));
   const error = new (bullmq[kind] ?? Error)(text);
-  // A real stack would put this machine's paths into the result.
+  thrown.add(error);
+  // A real stack would put flowsim's own paths into the result.
   processor?.reject(Object.assign(error, { stack: `${error.name}: ${text}` }));
 };
 
@@ -160,11 +165,28 @@ function drawJitterInPython() {
   };
 }
 
+/** Reports the failures that a worker makes by itself, such as on losing a job's lock. */
+function watchFailures() {
+  const { moveToFailed } = bullmq.Job.prototype;
+  /** @this {any} @param {any} error @param {unknown[]} rest */
+  bullmq.Job.prototype.moveToFailed = function (error, ...rest) {
+    const start = starts.get(this) ?? null;
+    if (!thrown.has(error)) tell('failing', this.id, messageOf(error), start, start === null);
+    const moved = moveToFailed.call(this, error, ...rest);
+    moved.catch((/** @type {unknown} */ refusal) => {
+      if (messageOf(refusal) !== messageOf(error))
+        tell('failing', this.id, messageOf(refusal), start, false);
+    });
+    return moved;
+  };
+}
+
 keepingAlive.add(objects);
 process.on('unhandledRejection', (error) => tell('unhandled', messageOf(error)));
 try {
   bullmq = require(process.argv[2]);
   drawJitterInPython();
+  watchFailures();
 } catch (error) {
   tell('broken', messageOf(error).split('\n')[0]);
 }

@@ -1,6 +1,7 @@
 """A scenario's worker that is a real BullMQ Worker. Its processor does what Python says."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from flowsim.client.codec import Json, with_valid_text
@@ -16,11 +17,13 @@ from flowsim.hosts.player.actor import Actor, OnOutcome, Stage
 from flowsim.hosts.player.flows import flow_rows
 from flowsim.record import WorkerRow
 from flowsim.timing.chance import draw_for_start
+from flowsim.timing.triggers import FINISHING
 
 # Before 5.0, a worker that expects a delayed job within 50 ms asks for it again and again. With no
 # latency that time would never pass, so after this many turns in vain a millisecond does.
 _TURNS_IN_ONE_INSTANT = 24
 _TURNS_WHILE_SPINNING = 5
+_A_MOMENT = 0.001
 _DEFAULTS = {"lockDuration": 30_000, "maxStalledCount": 1, "stalledInterval": 30_000}
 
 
@@ -42,8 +45,13 @@ class PlayedWorker(Host):
         self._last_progress = (-1, 0)
         self._turns_left = 0
         self._spun_at = -2
-        self._actor = Actor(stage, self)
-        self._actor.handlers |= {"attempt": self._begin, "jitter": self._jitter}
+        self._actor = Actor(stage, self, self._link.trace)
+        self._actor.handlers |= {
+            "attempt": self._begin,
+            "failing": self._note_own_failure,
+            "jitter": self._jitter,
+            "timer": partial(_with_late_renewals, self._actor.handlers["timer"]),
+        }
 
     # Life cycle
 
@@ -110,6 +118,8 @@ class PlayedWorker(Host):
                 f"{self.world.scripts_origin} runs in Node, and cannot call a Python function."
                 " Give `backoffStrategy` as a list of delays."
             )
+        renewal = opts.get("lockRenewTime") or (_DEFAULTS | opts)["lockDuration"] // 2
+        opts["lockRenewTime"] = 2 * (max(renewal // 2, 1) - _A_MOMENT)
         return stringify(opts | {"backoffDelays": strategy})
 
     def _opened(self, _value: None, error: str | None) -> None:
@@ -139,7 +149,17 @@ class PlayedWorker(Host):
         lease = Lease(self._link.trace.jobs[job_id], "", self.clock.now, 0, for_ever=False)
         attempt = Attempt(cast(Runner, self), job, lease)
         self._attempts[attempt] = number
+        self.world.guard.job_started(lease.job)
         attempt.resume(self._work)
+
+    def _note_own_failure(
+        self, job_id: str, message: str, start: int | None, skips_processor: bool
+    ) -> None:
+        job = self._link.trace.jobs[job_id]
+        self.world.notes.error(job, self.name, start or job.starts, message, None)
+        if skips_processor and self.world.triggers.watches_finishing:
+            self.world.triggers.notice(job, FINISHING)
+            self._actor.pause_until(self.clock.now)
 
     def _jitter(self, job_id: str) -> float:
         job = self._link.trace.jobs[job_id]
@@ -154,10 +174,25 @@ class PlayedWorker(Host):
     def fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
         self._finish(attempt, well_formed(str(error)), type(error).__name__)
 
-    def _finish(self, attempt: Attempt, *outcome: str) -> None:
-        self._actor.post("finish", self._attempts.pop(attempt), *outcome)
-        if self.closing:
-            self.stopped_at = self.clock.now
+    def _finish(self, attempt: Attempt, text: str, error: str | None = None) -> None:
+        """`text` is the value as JSON, or else the message of an error of this class."""
+        notes, lease = self.world.notes, attempt.lease
+
+        def finish(attempt: Attempt) -> None:
+            if error not in (None, "WaitingChildrenError"):
+                notes.error(lease.job, self.name, lease.start, text, None)
+            if error in ("UnrecoverableError", "WaitingChildrenError"):
+                notes.signal(lease.job, self.name, error)
+            lease.job.queue.changed(self.clock.now)  # its lock is no longer renewed
+            self._actor.post("finish", self._attempts.pop(attempt), lease.start, text, error)
+            if self.closing:
+                self.stopped_at = self.clock.now
+
+        if self.world.triggers.watches_finishing:
+            self.world.triggers.notice(lease.job, FINISHING)
+            attempt.after(0, finish)
+        else:
+            finish(attempt)
 
     # The calls that behaviors make
 
@@ -187,3 +222,12 @@ class PlayedWorker(Host):
     def _request(self, name: str, *args: Any, then: OnOutcome) -> None:
         self._turns_left = _TURNS_IN_ONE_INSTANT
         self._actor.request(name, *args, then=then)
+
+
+def _with_late_renewals(set_timer: Callable[..., None], number: int, due: int, *kind: Any) -> None:
+    """BullMQ renews a lock if more than one period has passed, counting on its timer being late.
+
+    Virtual timers are exact, so it would skip every other renewal. We give it a period that is
+    a moment too short, which Node's timers round down, and put the millisecond back here.
+    """
+    set_timer(number, due + (kind[:1] == ("renewal",)), *kind)
