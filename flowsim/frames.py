@@ -31,9 +31,11 @@ def users_place(frames: Iterable[FrameType]) -> str:
 
 
 def line_of(frame: FrameType) -> str:
-    """FILE:LINE. A notebook's cell has no file, so there the function stands for it."""
+    """FILE:LINE. A notebook's cell has no file, so it is known by the function in it."""
     file = frame.f_globals.get("__file__")
-    return f"{os.path.basename(file) if file else frame.f_code.co_name}:{frame.f_lineno}"
+    if not file:
+        return f"line {frame.f_lineno} of the cell with {frame.f_code.co_name}"
+    return f"{os.path.basename(file)}:{frame.f_lineno}"
 
 
 def is_importing_a_library() -> bool:

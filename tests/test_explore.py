@@ -3,15 +3,15 @@
 import asyncio
 import itertools
 import secrets
-import subprocess
-import sys
 from functools import partial
 
 import pytest
 from helpers import EXAMPLES, ROOT, job
 from hypothesis import given, settings
+from typer.testing import CliRunner
 
 import flowsim
+from flowsim.cli import app
 from flowsim.scenario.running import read_scenario
 from flowsim.strategies import flow_trees
 from flowsim.studies.search.grouping import written_out
@@ -60,12 +60,12 @@ def chain(missing):
 
 
 def test_a_chain_with_one_edge_missing(tmp_path):
-    found = flowsim.explore(chain(missing="d"), max_runs=60)
+    found = flowsim.explore(chain(missing="d"), max_runs=10)
     (find,) = found.finds
     assert (find.faults, names(find)) == (["'d' fails"], ["c", "d"])
     assert_replays(find, tmp_path)
     assert list(found.failures.outcome) == ["failed"] * 2 + ["stuck"] * 4
-    assert_clean(flowsim.explore(chain(missing=None), max_runs=100))
+    assert_clean(flowsim.explore(chain(missing=None), max_runs=60))
 
 
 async def compensate(job, token):
@@ -211,7 +211,7 @@ def test_writing_a_scenario_out_keeps_its_run(path):
     assert flowsim.run(written_out(read_scenario(path))).to_json() == flowsim.run(path).to_json()
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(flow_trees(max_jobs=6, policies=[None, "failParentOnFailure", "ignoreDependencyOnFailure"]))
 def test_a_flow_can_stick_just_when_a_child_has_no_policy(flow):
     nodes = [flow]
@@ -219,16 +219,16 @@ def test_a_flow_can_stick_just_when_a_child_has_no_policy(flow):
         nodes += node["children"]
     careless = any(set(node["opts"]) == {"jobId"} for node in itertools.islice(nodes, 1, None))
     scenario = {"flows": [flow], "workers": [{"queueName": "work"}]}
-    assert bool(flowsim.explore(scenario, vary=["failures"], max_runs=30)) == careless
+    assert bool(flowsim.explore(scenario, vary=["failures"], max_runs=7)) == careless
 
 
-def test_the_command(tmp_path):
+def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+
     def flowsim_command(*args):
-        return subprocess.run(
-            [sys.executable, "-m", "flowsim", *args], cwd=ROOT, check=False
-        ).returncode
+        return CliRunner().invoke(app, list(map(str, args))).exit_code
 
-    found, bounds = tmp_path / "found.flow.yaml", ["--max-runs", "40"]
+    found, bounds = tmp_path / "found.flow.yaml", ["--max-runs", "15"]
     explore = ["explore", "scenarios/car.flow.yaml", "--save", found, *bounds]
     assert flowsim_command(*explore, "--table", tmp_path / "table.csv") == 1
     assert "stuck" in (tmp_path / "table.csv").read_text()

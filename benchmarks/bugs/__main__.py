@@ -21,11 +21,15 @@ def arguments_for(program, language, mended):
 
 
 def row(program, given):
-    def search(mended):
+    def search(mended, max_runs=None):
         arguments = arguments_for(program, given.language, mended)
-        return flowsim.explore(**arguments, max_runs=given.max_runs, processes=1, progress=False)
+        return flowsim.explore(**arguments, max_runs=max_runs, processes=1, progress=False)
 
-    found, twin = search(False), search(True)
+    # A search goes on after a find, so a short one is tried first. Its order of runs is the same.
+    found = search(False, 25) if given.language == "python" else None
+    if not found or min(find.run for find in found.finds) > 18:  # later runs may be random ones
+        found = search(False)
+    twin = search(True, given.twin_runs)
     first = min((find.run for find in found.finds), default="missed")
     cleared = "ACCUSED" if twin else "BROKE OFF" if twin.errors else f"clear in {twin.runs:,}"
     cells = [program.__name__.replace("_", " "), str(first), cleared]
@@ -41,7 +45,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bugs", description=__doc__)
     parser.add_argument("language", choices=["python", "node"])
     parser.add_argument("--halves", nargs="+", choices=HALVES, default=HALVES)
-    parser.add_argument("--max-runs", type=int, help="by default, that of `explore`")
+    parser.add_argument(
+        "--twin-runs", type=int, help="the most for a twin; by default as in explore"
+    )
     parser.add_argument("--seeds", type=int, default=20, help="for each kind of random search")
     parser.add_argument("--give-up", type=int, default=200, help="runs of one random search")
     given = parser.parse_args()

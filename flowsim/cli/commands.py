@@ -37,10 +37,6 @@ def run(
         list[str] | None, typer.Argument(metavar="FILE...", help="Scenarios or applications.")
     ] = None,
     check: Check = None,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="FILE.py:FUNCTION", help="Run it on the Simulation that this builds."),
-    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON a file.")] = False,
     csv: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write the result's tables there.")
@@ -63,10 +59,7 @@ def run(
     session.exit_if_failed()
     for number, file in enumerate(files):
         with session.reporting(file):
-            if model:
-                result = session.run_on_model(file, model)
-            else:
-                result = session.run(file, is_for_a_program=as_json)
+            result = session.run(file, is_for_a_program=as_json)
             if as_json:
                 typer.echo(json_line(result.record, {"file": printable(file)}))
             else:

@@ -53,7 +53,9 @@ Processors = Annotated[
 App = Annotated[
     str | None,
     typer.Option(
-        "--app", metavar="FILE.py:FUNCTION", help="Run this application with the scenario."
+        "--app",
+        metavar="FILE.py:FUNCTION",
+        help="Run the scenario with this application, or on the Simulation that it builds.",
     ),
 ]
 Node = Annotated[
@@ -125,20 +127,12 @@ class Session:
         # What a processor prints is not the command's output, but a Node application's is.
         passes_through = options["node"] and not is_for_a_program
         with redirect_stdout(sys.stdout if passes_through else sys.stderr):
+            if options.get("app"):
+                from flowsim.studies.search.models import is_builder, run_on_model
+
+                if is_builder(options["app"]):
+                    return run_on_model(source, options)
             return flowsim.run(source, **options)
-
-    def run_on_model(self, file: str, model: str) -> "Result":
-        """Put a scenario's faults on the Simulation that a function builds."""
-        from flowsim.scenario.running import finished, read_scenario
-        from flowsim.studies.setup import Setup
-
-        with redirect_stdout(sys.stderr):
-            build = import_function(model, f"--model {model}")
-            # Like an application, it brings its own jobs.
-            scenario = read_scenario(file, {**self.options, "app": build})
-            if (seed := self.options["seed"]) is not None:
-                scenario["seed"] = seed
-            return finished(Setup(self.options, builder=build).stage(scenario), scenario)
 
     def apply_check(self, file: str, result: "Result", check: str) -> None:
         from flowsim.studies.search.trials import failed_check

@@ -93,7 +93,7 @@ class Coverage:
         for name, (runs, total) in self.stages.items():
             some = f"all {runs:,}" if runs == total else f"{runs:,} of {total:,}"
             if runs and name == RANDOM:
-                parts.append(f"{runs:,} {name}")
+                parts.append(f"{runs:,} {name if runs > 1 else name[:-1]}")
             elif total and name != RANDOM:
                 parts.append(f"{some} {name}")
         sentences = [f"Tried {', '.join(parts)}."]

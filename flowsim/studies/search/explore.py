@@ -1,8 +1,6 @@
 """`explore`: reads what to search, runs the search, and shrinks what it finds."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, Unpack, get_args
 
@@ -13,12 +11,13 @@ from flowsim.results.expectations import NOT_STUCK
 from flowsim.results.result import Result
 from flowsim.scenario.checks import Attached
 from flowsim.scenario.running import Options, Source, read_scenario, with_script_attached
-from flowsim.simulation.simulation import App, Simulation
+from flowsim.simulation.simulation import App
 from flowsim.studies.parallel import INTERRUPTED
 from flowsim.studies.search.candidates import Vary
 from flowsim.studies.search.exploration import Exploration, Find
 from flowsim.studies.search.faults import Variation
 from flowsim.studies.search.grouping import written_out
+from flowsim.studies.search.models import is_builder
 from flowsim.studies.search.replaying import Replay, how_to_replay
 from flowsim.studies.search.search import MOST_FINDS, Bounds, Search
 from flowsim.studies.search.shrinking import Shrinker
@@ -59,7 +58,7 @@ def explore(
     builder: Any = None
     if not callable(scenario):
         scenario, options = with_script_attached(scenario, options)
-    elif _is_builder(scenario):
+    elif is_builder(scenario):
         builder, scenario = scenario, {}
     else:
         options["app"], scenario = scenario, {}  # type: ignore[typeddict-item]
@@ -79,26 +78,6 @@ def explore(
     return Exploration(
         finds, more, search.errors, search.stopped_by, search.coverage, search.failure_rows
     )
-
-
-def _is_builder(function: Callable[..., Any]) -> bool:
-    """An application may be a plain function that gives a coroutine, so only a call can tell.
-
-    The call is made inside a run, where it can reach nothing real.
-    """
-    parameters = inspect.signature(function).parameters
-    if inspect.iscoroutinefunction(function) or "simulation" in parameters:
-        return False
-    given: list[object] = []
-    with Setup({}, builder=function).fresh(), Simulation(progress=False) as simulation:
-        arguments = {"seed": 0} if "seed" in parameters else {}
-        simulation.at(0, lambda: given.append(function(**arguments)))
-        with suppress(Exception):  # the first run of the search reports it
-            simulation.run()
-        for value in given:
-            if isinstance(value, Simulation) or inspect.iscoroutine(value):
-                value.close()
-    return not any(map(inspect.isawaitable, given))
 
 
 def _shrunk_finds(search: Search, attached: Attached, replay: Replay) -> list[Find]:

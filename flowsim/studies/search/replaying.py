@@ -38,7 +38,7 @@ def how_to_replay(options: Options, builder: object, check: object) -> Replay:
         words += ["--allow", address]
     if scripts := options.get("bullmq"):
         words += ["--bullmq", os.fspath(scripts)]
-    for option, function in ("--model", builder), ("--check", check):
+    for option, function in ("--app", builder), ("--check", check):
         words += [option, _reference(function)] if function else []
     run = "find.replay()" if builder else f"flowsim.run({', '.join(['find.scenario', *arguments])})"
     return Replay(words, f"check({run})" if check else run)
