@@ -61,6 +61,14 @@ SUITE = """
       const { job } = await flows.add({ name: 'parent', queueName: 'q', children });
       await job.waitUntilFinished(events);
     }, 60000);
+    test('asserts', async () => {
+      work(async () => { throw new Error('declined'); });
+      const children = [{ name: 'charge', queueName: 'q' }];
+      const flow = { name: 'order', queueName: 'q', children };
+      const { job } = await new FlowProducer({ connection }).add(flow);
+      await sleep(1000);
+      expect(await job.getState()).toBe('failed');
+    });
     test('a crash and an outage', async () => {
       const ends = [];
       const first = work(() => sleep(1000).then(() => ends.push('first')));
@@ -106,10 +114,12 @@ def test_a_suite(project, monkeypatch, runner):
     files = json.loads((project.folder / "out.json").read_text())["testResults"]
     tests = [test for file in files for test in file["assertionResults"]]
     failures = {t["title"]: t["failureMessages"][0] for t in tests if t["status"] != "passed"}
-    assert len(tests) == 7
+    assert len(tests) == 8
     assert [file["message"] for file in files if "two" in file["name"]] == [""]
-    assert list(failures) == ["stuck", "polls", "network"], failures
+    assert list(failures) == ["stuck", "asserts", "polls", "network"], failures
     assert "has no failure policy" in failures["stuck"]
+    assert '"declined" and has no failure policy' in failures["asserts"]
+    assert "broken" not in failures["asserts"]
     assert "seems endless" in failures["polls"]
     assert "--allow api.invalid:80" in failures["network"]
     saved = flowsim.load_result(project.folder / "run.result.json")

@@ -9,6 +9,7 @@ from flowsim.hosts.node.commands import NodeCommand
 from flowsim.hosts.node.host import NodeHost
 from flowsim.hosts.node.process import NodeProcess
 from flowsim.hosts.node.program import Channel, Program, check_version
+from flowsim.record import ENDED, EPOCH
 from flowsim.results.result import Result
 from flowsim.simulation.simulation import Simulation
 
@@ -41,6 +42,7 @@ class _TestFile(NodeHost):
         process.handlers |= {
             "began": self.world.guard.reset,
             "why-idle": lambda: self.explained("This waits for something that can never happen."),
+            "why-failed": self._causes_since,
             "call": self._call,
         }
         process.begin(seed=f"{seed} {self._file}", injects=False, socket=self.program.socket_path)
@@ -52,6 +54,21 @@ class _TestFile(NodeHost):
     def explained(self, problem: str) -> str:
         result = self._result()
         return f"{problem}\n\n{result.explain()}" if result.record.jobs else problem
+
+    def _causes_since(self, epoch_ms: int) -> str:
+        """Why flows that were added since then have failed or are stuck.
+
+        Jobs that only lack a worker are left out, since a test closes its workers as it fails.
+        """
+        result = self._result()
+        jobs = result.record.jobs
+        recent = {flow.job for flow in result.history.flows if EPOCH + flow.added_at >= epoch_ms}
+        return "".join(
+            f"\n\nflowsim: {finding.sentence}\nRemedy: {finding.remedy}"
+            for finding in result.explain().found
+            if not recent.isdisjoint(finding.roots)
+            and all(jobs[job].state in (*ENDED, "waiting-children") for job in finding.jobs)
+        )
 
     def _result(self) -> Result:
         return self._simulation.result()

@@ -53,7 +53,7 @@ function watch(testOrHook, takesDone) {
       const failure = new Promise((_, reject) => {
         fail = reject;
       });
-      const end = begin(fail);
+      const [end, start] = [begin(fail), turns.state.now];
       let result;
       try {
         result = owner.run(fail, () => Reflect.apply(target, self, args));
@@ -61,9 +61,26 @@ function watch(testOrHook, takesDone) {
         if (typeof result?.then !== 'function') end();
       }
       if (typeof result?.then !== 'function') return result;
-      return Promise.race([result, failure]).finally(end);
+      const explained = Promise.resolve(result).catch((error) => {
+        if (running.has(fail)) addCauses(error, start);
+        throw error;
+      });
+      return Promise.race([explained, failure]).finally(end);
     },
   });
+}
+
+/**
+ * Tells a test that has failed what went wrong with the flows that it added.
+ * @param {any} error @param {number} since
+ */
+function addCauses(error, since) {
+  const { message, stack } = error ?? {};
+  if (typeof message !== 'string' || typeof stack !== 'string') return;
+  const told = message + (turns.ask('why-failed', since) ?? '');
+  // Some errors are read-only, and Reflect.set does not throw for those.
+  Reflect.set(error, 'message', told);
+  Reflect.set(error, 'stack', stack.split(message).join(message && told));
 }
 
 /** @param {string} message */
