@@ -129,3 +129,8 @@ def test_a_command_offers_no_option_that_it_cannot_use(words):
 
 def test_the_list_of_commands_cuts_no_summary_short():
     assert "...\n" not in CliRunner().invoke(app, ["--help"]).output.partition("Commands:")[2]
+
+
+def test_an_address_without_a_scheme_gets_the_url_to_write():
+    done = CliRunner().invoke(app, ["explain", "redis.invalid:6379"])
+    assert (done.exit_code, "write redis://redis.invalid:6379" in done.output) == (2, True)

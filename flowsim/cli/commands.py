@@ -1,6 +1,7 @@
 """The commands that look at single runs."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -120,6 +121,8 @@ def explain(
                 echo(triage)
         session.exit()
     with session.reporting(file):
+        if re.fullmatch(r"[\w.-]+:\d+", file) and not Path(file).exists():
+            raise InputError(f"there is no such file. For a Redis, write redis://{file}.")
         if as_json or hung_after or trials:
             raise InputError("--json, --hung-after and --try are for a Redis URL.")
         result = session.run(file)
