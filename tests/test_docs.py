@@ -30,7 +30,8 @@ def blocks(language):
 @pytest.fixture
 def _in_a_copy(tmp_path, monkeypatch, request):
     (example,) = request.node.callspec.params.values()
-    if "scenarios/app.js" in (example if isinstance(example, str) else example.read_text("utf-8")):
+    text = example if isinstance(example, str) else example.read_text("utf-8")
+    if "scenarios/app.js" in text or "node_modules/" in text:
         request.getfixturevalue("project")  # which puts the npm packages here
     shutil.copytree(ROOT / "scenarios", tmp_path / "scenarios")
     monkeypatch.chdir(tmp_path)

@@ -10,6 +10,7 @@ import typer
 import flowsim
 from flowsim.cli.root import app
 from flowsim.cli.session import (
+    BAD_INPUT,
     NO_FILE,
     SAVED,
     UNMET,
@@ -159,13 +160,30 @@ def report(
 def diff(
     session: Session,
     left: File,
-    right: File,
+    right: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="Without it, the first runs twice.")
+    ] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="The BullMQ of the second run, such as an upgrade."),
+    ] = None,
 ) -> None:
-    """Show where the runs of two scenarios first differ. Exits 1 if they do."""
+    """Show how two scenarios, or two versions of BullMQ, differ. Exits 1 if they do.
+
+    With one file, the first run uses --bullmq and the second uses --to. Either one that is left
+    out stands for flowsim's own BullMQ 6.
+    """
+    first = session.options["bullmq"]
+    if right is None and not (first or to):
+        complain("give a second file, or versions of BullMQ to compare with --bullmq and --to.")
+        raise typer.Exit(BAD_INPUT)
     results = []
-    for file in (left, right):
+    for file, bullmq in (left, first), (right or left, to or (first if right else None)):
+        session.options["bullmq"] = bullmq
         with session.reporting(file):
             results.append(session.run(file))
+        if right is None:
+            session.exit_if_failed()  # or a mistake in the file would be reported twice
     session.exit_if_failed()
     echo(difference := results[0].diff(results[1]))
     raise typer.Exit(UNMET if difference else 0)

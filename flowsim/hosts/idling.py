@@ -91,6 +91,10 @@ class Idling:
         if queue in self._queues:
             self._queues[queue].resume()
 
+    def idle_timers(self) -> int:
+        """How many timers are on the clock that can change nothing, and are just not parked yet."""
+        return sum(queue.idle_timers() for queue in self._queues.values())
+
     def resume_all(self) -> None:
         """Call this before a fault, since it may stop some housekeeping."""
         for queue in self._queues:
@@ -145,6 +149,13 @@ class _QueueIdling:
                 job_id = key[len(self._queue.base) : -len(":lock")]
                 change = "SADD" if is_marked else "SREM"
                 self._engine.command(change, self._queue.base + "stalled", job_id)
+
+    def idle_timers(self) -> int:
+        counts = self._queue.counts
+        is_ready = counts["waiting"] + counts["prioritized"] > 0 and not self._is_paused()
+        if is_ready or counts["active"] or counts["delayed"]:
+            return 0
+        return sum(chore.timer is not None for chore in self.chores)
 
     def _restore_last_check(self, resumed: list[Chore]) -> int:
         """Silence other workers' checks as the last skipped one would have. Returns its time."""

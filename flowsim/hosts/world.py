@@ -76,7 +76,6 @@ class World:
         # Each is entered while users' code may run.
         self.while_running: list[Callable[[], AbstractContextManager[object]]] = []
         self.while_advancing = ExitStack()  # what is entered here is left when `advance` returns
-        self.on_outage: list[Callable[[], None]] = []
         self.on_close: list[Callable[[], None]] = []
         self.shared: dict[object, Any] = {}  # for what the hosts of one kind have in common
         self._latency = latency
@@ -114,6 +113,11 @@ class World:
     def loop_in_use(self) -> VirtualLoop | None:
         loop: VirtualLoop | None = vars(self).get("loop")
         return loop
+
+    @property
+    def has_more_to_do(self) -> bool:
+        idle = self.wires.idling.idle_timers() if "wires" in vars(self) else 0
+        return self.clock.pending > idle
 
     # Hosts and faults
 
@@ -156,8 +160,6 @@ class World:
         for host in self.hosts.values():
             if host.alive:
                 host.lose_redis()
-        for listener in self.on_outage:
-            listener()
         if "wires" in vars(self):
             self.wires.cut(duration)
 

@@ -44,6 +44,18 @@ def _changes(record: Record) -> list[Change]:
     ]
 
 
+def _first_divergence(left: Record, right: Record) -> Divergence | None:
+    """Different clients order the changes of one instant differently, which says nothing."""
+    sides = [list(enumerate(_changes(record))) for record in (left, right)]
+    for side in sides if left.scripts != right.scripts else ():
+        side.sort(key=lambda row: row[1][:3])
+    for ours, theirs in zip_longest(*sides):
+        one, other = ours and ours[1], theirs and theirs[1]
+        if one != other:
+            return Divergence((ours or theirs)[0], one, other)
+    return None
+
+
 def _ends(record: Record) -> dict[tuple[str, str], dict[str, Any]]:
     last_change = {row[1]: row[0] for row in record.transitions}
     return {
@@ -82,8 +94,7 @@ class Difference:
 
     def __init__(self, left: Record, right: Record) -> None:
         self._records = left, right
-        pairs = enumerate(zip_longest(_changes(left), _changes(right)))
-        self.first_divergence = next((Divergence(n, a, b) for n, (a, b) in pairs if a != b), None)
+        self.first_divergence = _first_divergence(left, right)
         ours, theirs = _ends(left), _ends(right)
         self._rows = []
         for key in {**ours, **theirs}:
@@ -94,6 +105,7 @@ class Difference:
                     self._rows.append(
                         ((one or other)[job], field, one.get(field), other.get(field))
                     )
+        self._rows.sort(key=lambda row: row[1] == "last_change")  # since few are printed
         before, after = _facts(left), _facts(right)
         self._other = [
             (what, before.get(what), after.get(what))
@@ -115,10 +127,12 @@ class Difference:
         )
 
     def __repr__(self) -> str:
+        versions = dict.fromkeys(record.scripts for record in self._records)
+        is_upgrade = len(versions) > 1
         if not self:
-            return "The two runs are the same."
+            return "The two runs are the same" + f", on {' and '.join(versions)}" * is_upgrade + "."
         lines = [
-            f"{side} {headline(r)}"
+            f"{side} {headline(r)}" + f", on {r.scripts}" * is_upgrade
             for side, r in zip(("Left: ", "Right:"), self._records, strict=True)
         ]
         if self.first_divergence is not None:

@@ -15,6 +15,7 @@ from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.world import World
+from flowsim.record import EPOCH
 
 
 class Client(Protocol):
@@ -80,14 +81,14 @@ class SimulatedClient:
     def call_own_job(self, name: str, attempt: Attempt, then: Work) -> None:
         def call(attempt: Attempt) -> None:
             self._record(attempt.job.id, name, getattr(attempt.job, name))
-            then(attempt)
+            self._go_on(attempt, then)
 
         attempt.after_round_trip(call)
 
     def add_children(self, children: list[Json], attempt: Attempt, then: Work) -> None:
         def add(attempt: Attempt) -> None:
             add_flows(self._world.connection, DEFAULT_PREFIX, children, {})
-            then(attempt)
+            self._go_on(attempt, then)
 
         attempt.after_round_trip(add)
 
@@ -99,9 +100,17 @@ class SimulatedClient:
             except (BullMQError, WaitingChildrenError) as error:
                 attempt.fail(error)
             else:
-                then(attempt)
+                self._go_on(attempt, then)
 
         attempt.after_round_trip(move)
+
+    def _go_on(self, attempt: Attempt, then: Work) -> None:
+        """A call that was held up carries the time at which it was sent. The next must not."""
+        connection = self._world.connection
+        if connection.epoch_ms == EPOCH + connection.time:
+            then(attempt)
+        else:
+            attempt.after(0, then)
 
     def _read_job(self, reference: str, queue: str | None) -> Job:
         try:

@@ -66,7 +66,7 @@ def _record(world: World) -> Record:
         stop_reason = (
             f"It seemed endless: {world.guard.verdict}. If it would end, raise `patience`."
         )
-    elif world.clock.pending and world.guard.polled_in_vain is None:
+    elif world.has_more_to_do and world.guard.polled_in_vain is None:
         outcome, end_time = "unfinished", world.clock.now
         stop_reason = f"It was stopped at {readable(end_time)}, with more to happen."
     elif any(job.state not in ENDED for job in jobs):
