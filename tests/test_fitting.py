@@ -108,6 +108,25 @@ def test_the_command_writes_a_short_file_without_data(url, tmp_path):
         assert (refused.exit_code, hint in refused.stderr) == (2, True)
 
 
+def test_jobs_that_always_fail_are_told_from_those_that_fail_by_chance():
+    # Of 200 jobs, 40 fail all four attempts. A quarter of the other attempts fail.
+    made = [1] * 120 + [2] * 30 + [3] * 8 + [4] * 2
+    with private_server() as url, redis.Redis.from_url(url) as client:
+        client.hset("bull:q:meta", "opts.maxLenEvents", 10_000)
+        for id_, attempts in enumerate([*made, *[4] * 40], 1):
+            time = 1_600_000_000_000 + id_ * 37 % 200 * 1000
+            job = {"name": "j", "opts": '{"attempts":4}', "atm": attempts, "timestamp": time}
+            client.hset(
+                f"bull:q:{id_}", mapping=job | {"processedOn": time, "finishedOn": time + 9}
+            )
+            client.zadd(f"bull:q:{'completed' if id_ <= 160 else 'failed'}", {id_: time + 9})
+        model = flowsim.capture(url, progress=False)
+    (behavior,) = model["behaviors"]
+    assert (behavior["poisonRate"], behavior["failRate"]) == pytest.approx((0.2, 0.25), abs=0.02)
+    states = flowsim.run({**model, "load": 3}).flows.state
+    assert (states == "failed").mean() == pytest.approx(0.2, abs=0.05)
+
+
 def test_a_rate_that_changes_over_the_day():
     random = np.random.default_rng(1)
     steps = [(0, 8, 20), (8, 18, 300), (18, 24, 60)]

@@ -20,7 +20,7 @@ from flowsim.times import readable
 from flowsim.timing.chance import draw_for_start, quantile
 
 DEFAULT_FAILURE = "simulated failure"
-_FAILURE_KEYS = {"fail", "failAttempts", "failRate", "unrecoverable"}
+_FAILURE_KEYS = {"fail", "failAttempts", "failRate", "poisonRate", "unrecoverable"}
 
 
 class Error(Exception):
@@ -129,7 +129,7 @@ class Behaviors:
         behavior = self._windows.apply(self.match(*names), world.clock.now, *names) or {}
         draw = partial(draw_for_start, world.seed, job.key, job.starts)
         time = _duration(behavior, draw) if behavior.get("duration") else 0
-        if not _fails(behavior, lambda: attempts_made, draw):
+        if not _fails(behavior, lambda: attempts_made, world.seed, job.key, job.starts):
             return Injection(time)
         is_unrecoverable = bool(behavior.get("unrecoverable"))
         return Injection(time, behavior.get("fail", DEFAULT_FAILURE), is_unrecoverable)
@@ -172,7 +172,8 @@ class Behaviors:
                 yield partial(client.add_children, children)
                 self._have_added.add((trace.index, trace.lives))
             yield client.wait_for_children
-        if _fails(behavior, lambda: job.attemptsMade, attempt.draw):
+        seed = attempt.worker.connection.seed
+        if _fails(behavior, lambda: job.attemptsMade, seed, trace.key, attempt.lease.start):
             kind = UnrecoverableError if behavior.get("unrecoverable") else Error
             attempt.fail(kind(behavior.get("fail", DEFAULT_FAILURE)))
         elif processor:
@@ -207,13 +208,21 @@ def _follow(waits: Iterator[Any], attempt: Attempt) -> None:
 
 
 def may_fail(behavior: Json) -> bool:
-    given = behavior.keys() & {"fail", "failAttempts", "failRate"}
+    given = behavior.keys() & {"fail", "failAttempts", "failRate", "poisonRate"}
     return bool(given or behavior.get("unrecoverable"))
 
 
-def _fails(behavior: Json, attempts_made: Callable[[], int], draw: Callable[[str], float]) -> bool:
+def _fails(
+    behavior: Json, attempts_made: Callable[[], int], seed: int, key: str, start: int
+) -> bool:
     if not may_fail(behavior):
         return False
+    if "poisonRate" in behavior:
+        if draw_for_start(seed, key, 0, "poison") < behavior["poisonRate"]:  # alike at each start
+            return True
+        if not behavior.keys() & {"failAttempts", "failRate"}:
+            return False
     if "failAttempts" in behavior and attempts_made() >= behavior["failAttempts"]:
         return False
-    return "failRate" not in behavior or bool(draw("failure") < behavior["failRate"])
+    rate: float | None = behavior.get("failRate")
+    return rate is None or draw_for_start(seed, key, start, "failure") < rate

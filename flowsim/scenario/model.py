@@ -116,6 +116,9 @@ class Behavior(_Window, total=False):
     fail: str
     failAttempts: Count
     failRate: Annotated[float, Field(ge=0, le=1)]
+    poisonRate: Annotated[
+        float, Field(ge=0, le=1, description="The share of jobs that fail on every attempt.")
+    ]
     unrecoverable: bool
     returns: Any
 

@@ -56,7 +56,8 @@ def make_fail(scenario: Json, nodes: list[Json], rate: float | None = None) -> N
     for node in nodes:
         match = {"name": node["name"], "queueName": node["queueName"]}
         usual = behaviors.match(node["name"], node["queueName"], _id(node)) or {}
-        kept = {key: usual[key] for key in usual if key not in ("failAttempts", "failRate")}
+        replaced = "failAttempts", "failRate", "poisonRate"
+        kept = {key: usual[key] for key in usual if key not in replaced}
         kept |= {} if rate is None else {"failRate": rate}
         # A jobId may get the suffix of a copy.
         for job_id in [_id(node), f"{_id(node)}-[0-9]*"] if _id(node) else ["*"]:

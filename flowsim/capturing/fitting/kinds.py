@@ -13,6 +13,8 @@ from flowsim.option_names import POLICIES
 
 _TIMING_OPTIONS = ("attempts", "backoff", "priority", "delay", "lifo", *POLICIES)
 _MOST_HASHES_TO_COMPARE = 200
+_ROUNDS_TO_CONVERGE = 50
+_HIGHEST_CHANCE = 0.99
 _FAILURES = ("retried", "failed")
 
 
@@ -90,7 +92,7 @@ def fit_behavior(
     behavior["duration"] = fit_times([a.end - a.start for a in attempts], weights)
     if rate:
         behavior["failRate"] = float(f"{rate:.3g}")
-        _check_failures(with_all_failures, rate, opts.get("attempts", 1), behavior, assumed)
+        _fit_lost_jobs(with_all_failures, rate, opts.get("attempts", 1), behavior)
     return behavior
 
 
@@ -108,23 +110,33 @@ def _failure_rate(jobs: Sequence[PastJob]) -> float:
     return failures / attempts if attempts else 0
 
 
-def _check_failures(
-    jobs: Sequence[PastJob], rate: float, allowed: int, behavior: Json, assumed: Assumptions
-) -> None:
-    """Mend or point out what attempts that fail independently do not explain."""
+def _fit_lost_jobs(jobs: Sequence[PastJob], rate: float, allowed: int, behavior: Json) -> None:
+    """Account for jobs that failed for good more often than independent attempts would."""
     done = [job for job in jobs if job.finished and job.attempts and not job.is_failed_by_child]
     lost = sum(job.has_failed for job in done)
     made = [
         job.live.attempts_made if job.position is None and job.live else len(job.attempts)
         for job in done
     ]
+    by_chance = len(done) * rate**allowed
     if allowed > 1 and lost and max(made) == 1:
         behavior["unrecoverable"] = True
-    elif lost > 3 + 3 * len(done) * rate**allowed:
-        assumed.note(
-            f"Each attempt of {_title(jobs)} fails by chance, though {lost / len(done):.1%} of its"
-            " jobs failed for good, which is more than chance would give"
-        )
+    elif allowed > 1 and lost > 3 + by_chance + 3 * by_chance**0.5:
+        stumbled = sum(job.has_failed or _failure_rate([job]) > 0 for job in done)
+        poison, chance = _split_failures(stumbled / len(done), lost / len(done), allowed)
+        behavior |= {"failRate": float(f"{chance:.3g}"), "poisonRate": float(f"{poison:.3g}")}
+
+
+def _split_failures(first: float, every: float, allowed: int) -> tuple[float, float]:
+    """The share of poison jobs, and the chance that an attempt of any other job fails.
+
+    `first` is the share of jobs whose first attempt failed, and `every` of those whose all did.
+    """
+    poison, chance = every, 0.0
+    for _ in range(_ROUNDS_TO_CONVERGE if every < 1 else 0):
+        chance = min((first - poison) / (1 - poison), _HIGHEST_CHANCE)
+        poison = max((every - chance**allowed) / (1 - chance**allowed), 0)
+    return poison, chance
 
 
 def _title(jobs: Sequence[PastJob]) -> str:

@@ -23,9 +23,9 @@ from flowsim.times import Time
 from flowsim.validation import brief, validate
 
 # The keys of a scenario that leave something to chance.
-_RANDOM_KEYS = frozenset(["distribution", "failRate", "shuffle", "arrivals", "load"])
+_RANDOM_KEYS = frozenset(["distribution", "failRate", "poisonRate", "shuffle", "arrivals", "load"])
 # Those by which chance can make a run of quite another kind. `values` holds samples.
-_ABRUPT_KEYS = frozenset(["failRate", "values", "weight", "timeout"])
+_ABRUPT_KEYS = frozenset(["failRate", "poisonRate", "values", "weight", "timeout"])
 _JOBS_ASSUMED_IN_A_MODEL = 100
 _FEWEST_SEEDS, _MOST_SEEDS, _JOBS_FOR_A_VARIANT = 5, 100, 50_000
 
@@ -112,7 +112,11 @@ class Runner:
         is_random = has_code or bool(keys & _RANDOM_KEYS)
         has_events = flat["actions"] or any("at" in behavior for behavior in flat["behaviors"])
         is_smooth = not (has_code or has_events or keys & _ABRUPT_KEYS)
-        may_fail = any(0 < behavior.get("failRate", 0) < 1 for behavior in flat["behaviors"])
+        may_fail = any(
+            0 < behavior.get(key, 0) < 1
+            for behavior in flat["behaviors"]
+            for key in ("failRate", "poisonRate")
+        )
         is_fed_steadily = "arrivals" in keys and "autoscale" not in keys
         return Variant(choice, is_random, is_smooth, may_fail, is_fed_steadily)
 
