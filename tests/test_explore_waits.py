@@ -1,9 +1,13 @@
 """Faults at the waits of Python and Node code, and what a search says of its own coverage."""
 
 import asyncio
+import gc
 import shlex
+import socket
+import socketserver
 import threading
 import time
+from contextlib import closing
 
 import bullmq
 import pytest
@@ -147,6 +151,47 @@ def test_a_find_names_the_line_of_a_blocking_call(processor, lines_down):
     options = {"processors": {"q": processor}, "vary": "crashes", "max_faults": 1, "max_runs": 8}
     (find,) = flowsim.explore(ONE_JOB, is_balanced, **options).finds
     assert f"test_explore_waits.py:{processor.__code__.co_firstlineno + lines_down}" in repr(find)
+
+
+@pytest.fixture
+def provider():
+    """The address of a real server that counts charges, and the list of them."""
+    charges = []
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            if self.rfile.readline():
+                charges.append(1)
+                self.wfile.write(b"ok\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server.server_address, charges
+        server.shutdown()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # a crash closes no connection
+@pytest.mark.parametrize(("moment", "count"), [("before-wait", 1), ("after-wait", 2)])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_crash_on_each_side_of_an_allowed_request(provider, is_async, moment, count):
+    address, charges = provider
+
+    def charge(job):
+        with socket.create_connection(address) as connection:
+            connection.sendall(b"charge\n")
+            LOG.append(connection.recv(9))
+
+    async def charge_async(job):
+        reader, writer = await asyncio.open_connection(*address)
+        with closing(writer):
+            writer.write(b"charge\n")
+            LOG.append(await reader.readline())
+
+    scenario = {**ONE_JOB, "actions": [action(moment, 1)]}
+    processors = {"q": charge_async if is_async else charge}
+    flowsim.run(scenario, processors=processors, allow=[f"127.0.0.1:{address[1]}"])
+    gc.collect()
+    assert (len(charges), LOG) == (count, [b"ok\n"])
 
 
 def test_the_printed_command_replays_a_find(tmp_path, monkeypatch):
@@ -313,6 +358,19 @@ new Worker('q', async (job) => {
 def test_faults_at_a_wait_in_node(project, moment, call, then):
     project.run(NODE_WORKER, {"flows": [job("t")], "actions": [action(moment, 2, call)]})
     assert project.said() == [[1, None], *then]
+
+
+def test_an_attempt_crashes_alone_on_bullmq_4_with_node_redis(project, monkeypatch):
+    monkeypatch.setenv("BULLMQ", "bullmq4")
+    code = """
+        const store = require('redis').createClient({ url: 'redis://redis.invalid' });
+        store.connect().then(() => {
+          new Worker('q', async () => say(await store.incr('runs')), { connection });
+          new Queue('q', { connection }).add('t', {}, { jobId: 't' });
+        });
+        """
+    result = project.run(code, {"actions": [action("after-wait", 1, "crashAttempt")]})
+    assert (result.outcome, project.said()) == ("completed", [[2]])
 
 
 def test_a_failed_assertion_in_node_is_a_find(project):

@@ -50,8 +50,10 @@ if __name__ == "__main__":
     )
     parser.add_argument("--seeds", type=int, default=20, help="for each kind of random search")
     parser.add_argument("--give-up", type=int, default=200, help="runs of one random search")
+    parser.add_argument("--only", nargs="+", metavar="PROGRAM")
     given = parser.parse_args()
     print("|", " | ".join(COLUMNS), "|\n" + "| --- " * len(COLUMNS) + "|")
     for half in given.halves:
         for program in import_module(f"benchmarks.bugs.{half}").PROGRAMS:
-            print("|", " | ".join(row(program, given)), "|", flush=True)
+            if not given.only or program.__name__ in given.only:
+                print("|", " | ".join(row(program, given)), "|", flush=True)

@@ -16,6 +16,8 @@ class RandomSearch:
     """Each run has one to three faults."""
 
     def __init__(self, scenario, check=None, **options):
+        if callable(scenario):
+            options["app"], scenario = scenario, {}
         self.scenario = written_out(read_scenario(scenario, options))
         self.trials = Trials(self.scenario, Setup(options, self.scenario, check), "node" in options)
         first = self.trials.run(self.scenario, Variation(), lists_points=True)

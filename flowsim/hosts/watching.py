@@ -10,7 +10,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial, wraps
+from functools import cache, cached_property, partial, wraps
 from itertools import takewhile
 from types import FrameType
 from typing import Any, Protocol
@@ -91,7 +91,14 @@ class Watch:
         if failure := self.take_failure():
             raise failure
 
+    @cached_property
+    def _has_a_rival(self) -> bool:
+        queues = [row.queue_key for host in self.world.hosts.values() for row in host.rows()]
+        return queues.count(self._job.queue.qualified_name) > 1
+
     def block(self, moment: str, wait: Wait | None) -> None:
+        if wait is not None and self._has_a_rival:
+            self._waits.blind_spots["two workers cannot take turns inside blocking code"] = None
         if not self.is_killed:
             self._waits.reached(self._job, moment, wait, at_once=True)
         if not self._worker.alive:

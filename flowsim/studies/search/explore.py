@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any, Unpack, get_args
 
 from flowsim.client.codec import Json
 from flowsim.client.options import Count, PositiveCount
+from flowsim.client.scripts import node_scripts
 from flowsim.errors import InputError
+from flowsim.garbage import collecting_rarely
 from flowsim.results.expectations import NOT_STUCK
 from flowsim.results.result import Result
 from flowsim.scenario.checks import Attached
@@ -23,7 +26,6 @@ from flowsim.studies.search.search import MOST_FINDS, Bounds, Search
 from flowsim.studies.search.shrinking import Shrinker
 from flowsim.studies.search.trials import Trials, faulty_scenario
 from flowsim.studies.setup import Builder, Setup
-from flowsim.timing.interrupts import collecting_rarely
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 from flowsim.validation import brief, validate
 
@@ -68,7 +70,9 @@ def explore(
         valid["seed"] = seed
     valid = written_out(valid)
     setup = Setup(options, valid, check, builder)
-    trials = Trials(valid, setup, is_node=bool(options.get("node")))
+    scripts = options.get("bullmq")
+    is_played = bool(scripts and node_scripts(Path(scripts)).played_by)  # by its own Node client
+    trials = Trials(valid, setup, is_node=is_played or bool(options.get("node")))
     attached = Attached(has_app=True) if builder else setup.attached
     search = Search(trials, attached, bounds, options.get("progress", True))
     with collecting_rarely():

@@ -138,7 +138,7 @@ def with_faults(scenario: Json, variation: Variation) -> Json:
         if fault.kind == "duration":
             behavior["duration"] = fault.amount
         else:
-            for key in ("failRate", "failAttempts", "unrecoverable"):
+            for key in ("failRate", "poisonRate", "failAttempts", "unrecoverable"):
                 behavior.pop(key, None)
             behavior["fail"] = INJECTED
             if fault.amount:

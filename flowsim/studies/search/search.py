@@ -103,7 +103,7 @@ class Search:
     def _groups(self, trial: Trial) -> list[JobGroup]:
         assert trial.result is not None
         history = trial.result.history
-        may_fail = _fallible(history, self._bounds.may_fail)
+        may_fail = _fallible(history, self._bounds.may_fail, has_all_jobs=not self._is_trimmed)
         return group_jobs(self.trials.scenario, history, trial.points, may_fail)
 
     def _trim(self, base: Trial, groups: list[JobGroup]) -> Trial | None:
@@ -267,14 +267,16 @@ def _pairs(
     return [pair for _, pair in sorted(ranked.values(), key=lambda item: item[0])], is_all
 
 
-def _fallible(history: History, patterns: Sequence[str]) -> Callable[[int], bool]:
+def _fallible(
+    history: History, patterns: Sequence[str], has_all_jobs: bool
+) -> Callable[[int], bool]:
     jobs = history.jobs
     if not patterns:
         return lambda index: jobs[index].parent is not None
     chosen: set[int] = set()
     selector = Selector(jobs)
     for pattern in patterns:
-        if not (found := selector.positions(pattern)):
+        if not (found := selector.positions(pattern)) and has_all_jobs:
             hint = selector.suggestion(pattern)
             raise InputError(f"no job has the id or name {pattern!r}, so it cannot fail. {hint}")
         chosen.update(found)

@@ -28,7 +28,7 @@ const processing = {
   /** @type {(worker: any, job: any, process: () => unknown) => unknown} */
   watch: (_worker, _job, process) => process(),
   /** With an error of this name, a worker lets go of a job and leaves it as it is in Redis. */
-  LET_GO: Object.assign(new Error('the attempt was lost'), { name: 'DelayedError' }),
+  LET_GO: Object.assign(new Error('the attempt was lost'), { name: 'WaitingChildrenError' }),
 };
 let workerCount = 0;
 let attemptCount = 0;
