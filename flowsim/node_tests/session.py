@@ -67,7 +67,7 @@ class _TestFile(NodeHost):
             f"\n\nflowsim: {finding.sentence}\nRemedy: {finding.remedy}"
             for finding in result.explain().found
             if not recent.isdisjoint(finding.roots)
-            and all(jobs[job].state in (*ENDED, "waiting-children") for job in finding.jobs)
+            and all(jobs[job].state in (*ENDED, "waiting-children") for job in finding.involved)
         )
 
     def _result(self) -> Result:
