@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from flowsim.garbage import collecting_rarely as collecting_rarely
-
 
 @contextmanager
 def deferring_ctrl_c(ask_to_stop: Callable[[], None]) -> Iterator[None]:
