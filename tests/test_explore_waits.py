@@ -373,6 +373,17 @@ def test_an_attempt_crashes_alone_on_bullmq_4_with_node_redis(project, monkeypat
     assert (result.outcome, project.said()) == ("completed", [[2]])
 
 
+def test_a_frozen_attempt_in_node_goes_on_after_its_job_has_run_again(project):
+    code = """
+        let runs = 0;
+        const processor = () => sleep(50).then(() => assert.ok(++runs === 1, 'ran twice'));
+        new Worker('q', processor, { connection });
+        """
+    freeze = {**action("after-wait", 1, "freezeAttempt"), "args": ["2m"]}
+    with pytest.raises(AssertionError, match="ran twice"):
+        project.run(code, {"flows": [job("t")], "actions": [freeze]})
+
+
 def test_a_failed_assertion_in_node_is_a_find(project):
     script = project.write(
         "app.js",

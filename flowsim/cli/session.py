@@ -127,10 +127,10 @@ class Session:
         # What a processor prints is not the command's output, but a Node application's is.
         passes_through = options["node"] and not is_for_a_program
         with redirect_stdout(sys.stdout if passes_through else sys.stderr):
-            if options.get("app"):
+            if app := options.get("app"):
                 from flowsim.studies.search.models import is_builder, run_on_model
 
-                if is_builder(options["app"]):
+                if is_builder(app):
                     return run_on_model(source, options)
             return flowsim.run(source, **options)
 

@@ -98,7 +98,7 @@ class Waits:
 
     def _has_stalled(self, job: JobTrace) -> bool:
         latest = self._recorder.transitions[-1]
-        return latest[1] == job.index and latest[6] == "stalled"
+        return bool(latest[1] == job.index and latest[6] == "stalled")
 
     def _add(self, job: JobTrace, moment: str, wait: Wait | None) -> None:
         assert self._points is not None

@@ -31,6 +31,8 @@ _MOST_PARTIAL_FAILURES = 3
 _MOST_ATTEMPTS_TO_FAIL_LATE = 100  # since a scenario needs an action for each
 _FIRST_ROUNDS = 3
 _DEFAULT_INTERVAL = 30_000  # BullMQ's, for both locks and stalled checks
+# A call may give up in this time, while the lock holds and so the job is not run again.
+_SHORT_OUTAGE = 10_000
 _NO_WAIT = Wait("other", ())
 
 # By producer and time, a point and its position among all points.
@@ -65,7 +67,8 @@ class Candidates:
         """It is the same for one fault on equivalent jobs, and in any round of a loop."""
         job = fault.job
         who = self.members(job)[0] if job in self._group_of else (stem(job.name), job.queue)
-        return fault.kind, who, fault.moment, fault.wait, "failure" in fault.kind and fault.amount
+        amount = fault.amount if "failure" in fault.kind else fault.amount == _SHORT_OUTAGE
+        return fault.kind, who, fault.moment, fault.wait, amount
 
     def after(
         self,
@@ -172,6 +175,8 @@ class Candidates:
             for kind in kinds if position >= first else ():
                 if kind != "late failure":
                     amount = 0 if kind == "crash" else long_time
+                    if kind == "outage" and moment == BEFORE_WAIT:
+                        yield InjectedFault(kind, job, _SHORT_OUTAGE, moment, nth, wait)
                     yield InjectedFault(kind, job, amount, moment, nth, wait)
                     continue
                 if may_fail_late:

@@ -6,7 +6,7 @@ const { Socket } = require('node:net');
 const timers = require('node:timers');
 const timersPromises = require('node:timers/promises');
 const { promisify } = require('node:util');
-const { processing } = require('./bullmq.cjs');
+const { processing, reportIfAssertion } = require('./bullmq.cjs');
 const { callStack, override, patch } = require('./patching.cjs');
 const { setTimeout } = require('./timers.cjs');
 const { ask, reportNow } = require('./turns.cjs');
@@ -24,6 +24,7 @@ const current = new AsyncLocalStorage();
 class Attempt {
   isOver = false;
   isDead = false;
+  wasLetGo = false;
   /** @type {(() => void)[] | undefined} What has come due while it is frozen. */
   #held;
   #number;
@@ -51,7 +52,10 @@ class Attempt {
     if (name === 'fail') return new Error(detail);
     if (name === 'crash') this.isDead = true;
     if (name === 'freeze') this.#freeze(detail);
-    if (name) this.#letGo();
+    if (name) {
+      this.wasLetGo = true;
+      this.#letGo();
+    }
     return undefined;
   }
 
@@ -114,7 +118,10 @@ function watch(worker, job, process) {
     };
     new Promise((started) => started(current.run(attempt, process))).then(
       (value) => attempt.pass('returning', null, () => end(resolve)(value), end(reject)),
-      end(reject),
+      (error) => {
+        if (attempt.wasLetGo) reportIfAssertion(error); // since the worker will not hear of it
+        end(reject)(error);
+      },
     );
   });
 }
