@@ -101,6 +101,20 @@ def test_an_option_or_method_that_the_version_lacks():
     assert "has no Job.removeUnprocessedChildren" in result.record.calls[0].error
 
 
+def test_the_versions_own_rules_say_which_ids_are_allowed():
+    scenario = {"flows": [job("order:7")], "workers": [{"queueName": "q"}]}
+    assert history(run(scenario), "order:7")[-1] == (0, "completed")
+    with pytest.raises(flowsim.InputError, match="refuses the flow 'order:7': Custom Id cannot"):
+        run(scenario, "bullmq5")
+
+
+def test_a_sibling_that_is_still_active_after_its_parent_has_failed():
+    scenario = failing_child(failParentOnFailure=True) | {"until": 200}
+    scenario["flows"][0]["children"].append(job("slow"))
+    scenario["behaviors"].append({"duration": 1000})
+    assert "work-after-failure" in [finding.kind for finding in run(scenario).explain().found]
+
+
 def test_a_run_that_is_over_before_until_is_not_unfinished():
     scenario = {"flows": [job("a")], "workers": [{"queueName": "q"}], "until": 1000}
     assert run(scenario).outcome == "completed"

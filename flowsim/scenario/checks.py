@@ -39,10 +39,15 @@ def _under(*place: str | int) -> Iterator[None]:
 
 
 class Attached(NamedTuple):
-    """The Python code that runs with a scenario."""
+    """What runs with a scenario."""
 
     processed_queues: Collection[str] = ()
     has_app: bool = False
+    is_played: bool = False  # by a real client, which refuses job options by its own rules
+
+    @property
+    def has_code(self) -> bool:
+        return bool(self.processed_queues) or self.has_app
 
 
 def check_scenario(source: Any, attached: Attached) -> Json:
@@ -88,8 +93,8 @@ class _Checks:
     def __init__(self, scenario: Json, attached: Attached, mistakes: list[BadValue]) -> None:
         self._scenario = scenario
         self._mistakes = mistakes
-        self._processed_queues, self._has_app = attached
-        self._has_code = any(attached)
+        self._processed_queues, self._has_app, self._is_played = attached
+        self._has_code = attached.has_code
         self._all_workers: list[Json] = scenario["workers"]
         self._queues_options: Json = {}
         self._has_defaults = any(
@@ -101,7 +106,7 @@ class _Checks:
             for workers in scenario["workers"]
         )
         # Where Python code or `add` may bring any job, a reference can only be judged later.
-        self._is_closed = not any(attached) and not any(
+        self._is_closed = not attached.has_code and not any(
             action["call"] in ("add", "addBulk") for action in scenario["actions"]
         )
 
@@ -201,7 +206,8 @@ class _Checks:
                 check_size(node["name"], stringify(node.get("data", {})), opts["sizeLimit"])
         except BullMQError as error:
             problem = f"BullMQ refuses job {opts.get('jobId') or node['name']!r}: {error}."
-            raise BadValue(("opts",), f"{problem} Change its options.") from None
+            if not self._is_played:
+                raise BadValue(("opts",), f"{problem} Change its options.") from None
         backoff = opts.get("backoff")
         kind = backoff["type"] if isinstance(backoff, dict) else "fixed"
         if kind not in BUILT_IN and not self._has_custom_backoff:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from flowsim.client.codec import Json
+from flowsim.client.scripts import node_scripts
 from flowsim.errors import InputError
 from flowsim.garbage import collecting_rarely
 from flowsim.hosts.model.attempt import Processor
@@ -58,7 +59,7 @@ def run(scenario: Source, **options: Unpack[Options]) -> Result:
 
 def _replay(scenario: Source, options: Options, seed: int) -> str:
     """The command that repeats a run, if there is one."""
-    if not isinstance(scenario, str | os.PathLike) or any(attached(options)):
+    if not isinstance(scenario, str | os.PathLike) or attached(options).has_code:
         return ""
     scripts = ["--bullmq", str(options["bullmq"])] if options.get("bullmq") else []
     return shlex.join(["flowsim", "run", os.fspath(scenario), "--seed", str(seed), *scripts])
@@ -127,7 +128,9 @@ def staged(scenario: Json, options: Options) -> Simulation:
 
 def attached(options: Options) -> Attached:
     has_app = options.get("app") is not None or bool(options.get("node"))
-    return Attached(list(options.get("processors") or ()), has_app)
+    package = options.get("bullmq")
+    is_played = isinstance(package, str | Path) and bool(node_scripts(Path(package)).played_by)
+    return Attached(list(options.get("processors") or ()), has_app, is_played)
 
 
 def read_scenario(source: Source, options: Options | None = None) -> Json:

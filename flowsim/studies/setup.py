@@ -112,7 +112,7 @@ class Setup:
                 f"the function returned {brief(built)}. Return a Simulation or a scenario."
             )
         has_options = self._options.get("bullmq") or self._options.get("allow")
-        if any(self.attached) or self._engine != "memory" or has_options:
+        if self.attached.has_code or self._engine != "memory" or has_options:
             raise InputError(
                 "the function builds its own Simulation, so give it the engine, scripts,"
                 " processors, application or `allow` there, and leave them out of the study."

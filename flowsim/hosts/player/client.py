@@ -42,11 +42,16 @@ class PlayedClient:
         return worker
 
     def add_flow(self, flow: Json) -> None:
-        rows = flow_rows(self.world.connection, [flow])
+        world, connection = self.world, self.world.connection
+        rows, before = flow_rows(connection, [flow]), (world.clock.now, connection.scripts_run)
 
         def note_error(_value: None, error: str | None) -> None:
-            if error is not None:
-                self.world.notes.call(str(rows[0][1]), "add", error=error)
+            if error is None:
+                return
+            if before == (world.clock.now, connection.scripts_run):  # it never went to Redis
+                problem = f"{world.scripts_origin} refuses the flow {flow['name']!r}: {error}."
+                world.clock.fail(InputError(f"{problem} Change its options."))
+            world.notes.call(str(rows[0][1]), "add", error=error)
 
         options = stringify(flow.get("queuesOptions", {}))
         self._actor.request("addFlow", self._producer, rows, options, then=note_error)

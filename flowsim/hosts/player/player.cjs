@@ -20,6 +20,7 @@ const producers = new WeakMap();
 /** @type {WeakMap<object, number>} By job whose processor has ended, which start that was. */
 const starts = new WeakMap();
 const thrown = new WeakSet(); // the errors that processors have thrown
+const refusals = new WeakSet(); // of failures, which BullMQ may then try to fail the job with
 let jobCount = 0;
 
 /** @param {any} emitter */
@@ -171,9 +172,11 @@ function watchFailures() {
   /** @this {any} @param {any} error @param {unknown[]} rest */
   bullmq.Job.prototype.moveToFailed = function (error, ...rest) {
     const start = starts.get(this) ?? null;
-    if (!thrown.has(error)) tell('failing', this.id, messageOf(error), start, start === null);
+    if (!thrown.has(error) && !refusals.has(error))
+      tell('failing', this.id, messageOf(error), start, start === null);
     const moved = moveToFailed.call(this, error, ...rest);
-    moved.catch((/** @type {unknown} */ refusal) => {
+    moved.catch((/** @type {any} */ refusal) => {
+      refusals.add(refusal);
       if (messageOf(refusal) !== messageOf(error))
         tell('failing', this.id, messageOf(refusal), start, false);
     });

@@ -46,7 +46,8 @@ def find_work_after_failure(findings: Findings) -> None:
         if root in failed_at and stint.position > failed_at[root] and stint.job not in excused:
             time, _, before, *_ = run.record.transitions[failed_at[root]]
             # Older versions fail a parent in its child's own script, just ahead of the child.
-            ending = run.record.transitions[stint.position][3]
+            is_over = stint.position < len(run.record.transitions)
+            ending = run.record.transitions[stint.position][3] if is_over else None
             if (before, ending, stint.end) != ("waiting-children", "failed", time):
                 late.append((stint, root, time))
 
