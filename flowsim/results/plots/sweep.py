@@ -60,7 +60,7 @@ def mark_deadline(ax: Axes, deadline: int) -> Axes:
     colour = style.COLOURS["failed"]
     ax.axhline(deadline, color=colour, ls="--", lw=1)
     place = {"xycoords": ax.get_yaxis_transform(), "xytext": (0, 3), "textcoords": "offset points"}
-    ax.annotate(f"deadline: {readable(deadline)}", (1, deadline), ha="right", color=colour, **place)  # type: ignore[arg-type]
+    ax.annotate(f"deadline: {readable(deadline)}", (0.01, deadline), color=colour, **place)  # type: ignore[arg-type]
     _y_axis(ax, "latency", max(ax.get_ylim()[1], 1.05 * deadline))
     return ax
 
