@@ -356,3 +356,8 @@ def test_the_commands(tmp_path):
     assert built.stdout.splitlines()[-1].split()[:3] == ["4", "mail", "25%"]
     hopeless = flowsim_command("fewest-workers", IMPORT, "--deadline=400", "--seeds=2")
     assert (hopeless.returncode, "No number of workers" in hopeless.stdout) == (1, True)
+
+
+def test_fewest_workers_refuses_an_until_that_it_would_ignore():
+    with pytest.raises(flowsim.InputError, match="Leave out `until`"):
+        flowsim.fewest_workers({"flows": [flowsim.trees.wide(1)]}, "1s", until="1s")
