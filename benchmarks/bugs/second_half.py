@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import bullmq
 import redis.asyncio
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 import flowsim
 from benchmarks.bugs.common import call, has_completed, job, scenario
@@ -97,7 +99,7 @@ def resumes_one_page_late(mended):
 
 def swallowed_redis_error(mended):
     async def main():
-        store = redis.asyncio.Redis(host="redis.invalid")
+        store = redis.asyncio.Redis(host="redis.invalid", retry=Retry(NoBackoff(), 1))
 
         async def process(job, token):
             await call()

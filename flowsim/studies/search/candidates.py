@@ -105,7 +105,7 @@ class Candidates:
                     for fault in self._behaviors(job, row)
                     if done is None or (fault.kind, job) != (done.kind, done.job)
                 ]
-            long_time = lock_times.get(row.queue_key, 0) + self._longest
+            long_time = lock_times.get(row.queue_key, 0) + _first_run_time(own[index]) + 1000
             at_moments = self._at_moments(job, row, own[index], first, long_time)
             if own[index] and own[index][0][1].job.worker in adds:
                 workers = sum(worker.queue_key == row.queue_key for worker in record.workers)
@@ -296,6 +296,11 @@ def _producer_crashes(adds: Adds, first: int) -> Iterator[InjectedFault]:
             if position >= first:
                 target = Target(job.id, job.name, job.queue.name)
                 yield InjectedFault("producer crash", target, 0, moment, producer=producer)
+
+
+def _first_run_time(points: Sequence[tuple[int, Point]]) -> int:
+    times = [point.time for _, point in points if point.moment in ("active", FINISHING)]
+    return times[1] - times[0] if len(times) > 1 else 0
 
 
 def _attempts(row: JobRow) -> int:

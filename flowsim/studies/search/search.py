@@ -77,7 +77,9 @@ class Search:
         assert base.result is not None
         record = base.result.record
         self._set_budget(len(record.jobs), len(base.points))
-        candidates = Candidates(groups, bounds.vary, bounds.may_fail, record.end_time)
+        # An application may go on long after its last job, and a slowed job should not outlast it.
+        last_move = record.transitions[-1][0] if record.transitions else 0
+        candidates = Candidates(groups, bounds.vary, bounds.may_fail, last_move)
         self._try_faults(candidates, candidates.after(None, record, base.points, base.producers))
         if self.errors:
             coverage.gaps.append(f"{len(self.errors):,} runs broke off")
