@@ -7,6 +7,7 @@ from benchmarks.day import day
 from benchmarks.features import features, start_up
 from benchmarks.live import applications, node_application, on_a_live_redis
 from benchmarks.scaling import engines, sizes, small_runs
+from benchmarks.studies import studies
 
 TABLES = {
     "node": against_node,
@@ -18,6 +19,7 @@ TABLES = {
     "applications": applications,
     "node-application": node_application,
     "day": day,
+    "studies": studies,
     "live": on_a_live_redis,
 }
 

@@ -77,3 +77,10 @@ def test_bench():
     assert row["redis_keys"] > 40
     assert "wide   101" in flowsim_command("bench", "--shapes=wide", "--sizes=100").stdout
     assert flowsim_command("bench", "--sizes=100,lots").returncode == 2
+
+
+def test_the_cost_of_another_major_version_is_refused(npm_bullmq):
+    with pytest.raises(flowsim.InputError, match="BullMQ 6 only"):
+        flowsim.redis_cost(
+            {"flows": [flowsim.trees.wide(1)]}, bullmq=npm_bullmq.with_name("bullmq5")
+        )

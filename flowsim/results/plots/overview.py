@@ -176,7 +176,8 @@ class _Panels:
         focus, legend = self._focus, _Legend()
         lanes = [lane for lane in worker_lanes(focus.record) if lane.queue_key in self._looks]
         lanes.sort(key=lambda lane: list(self._looks).index(lane.queue_key))
-        boxes, colours, crashes, rows = [], [], [], 0
+        boxes: list[list[tuple[float, float]]] = []
+        colours, crashes, rows = [], [], 0
         for lane in lanes:
             low, high, count = rows + 0.1, rows + 0.9, len(boxes)
             for life in lane.lives:

@@ -144,6 +144,10 @@ def redis_cost(scenario: Source, **options: Unpack[Options]) -> RedisCost:
         raise InputError(
             "flowsim does not count an application's cost. Describe its flows instead."
         )
+    if setup.attached.is_played:
+        raise InputError(
+            "flowsim counts the cost of BullMQ 6 only. Leave out `bullmq`, or give 6.x."
+        )
     valid = read_scenario(scenario, options)
     valid.pop("expect", None)
     if (seed := options.get("seed")) is not None:
