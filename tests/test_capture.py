@@ -91,6 +91,7 @@ def states_of(result):
     return dict(zip(result.jobs.job_id, states, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("client", "name"),
     [
@@ -178,6 +179,7 @@ def test_a_wide_flow_is_read_in_pages():
     assert "cmdstat_smembers" not in calls
 
 
+@pytest.mark.slow
 def test_a_deep_flow_is_written_as_json(tmp_path):
     flow = job("c0", queue="nobody")
     for number in range(1, 400):

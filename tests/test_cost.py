@@ -1,14 +1,12 @@
 """What a flow costs Redis, against a real one under Node BullMQ."""
 
-import json
-import subprocess
-
 import pytest
 import redis
-from helpers import ROOT, job
+from helpers import job
 from test_cli import flowsim_command
 
 import flowsim
+from benchmarks.against_node import time_node
 from flowsim import trees
 from flowsim.store.private_server import private_server
 
@@ -23,8 +21,7 @@ def removing(children):
 def test_keys_commands_and_memory_are_near_nodes():
     flow = trees.wide(3000)
     with private_server() as url, redis.Redis.from_url(url) as client:
-        peer = ["node", ROOT / "benchmarks" / "node_peer.cjs", url, "10"]
-        subprocess.run(peer, input=json.dumps({"flows": [flow], "jobs": 3001}).encode(), check=True)
+        time_node(url, [flow], jobs=3001, concurrency=10)
         commands = sum(each["calls"] for each in client.info("commandstats").values())
         keys, full = client.dbsize(), client.info("memory")["used_memory"]
         client.flushall()

@@ -46,6 +46,7 @@ def test_python_examples(page):
     assert doctest.testfile(str(page), module_relative=False, encoding="utf-8").failed == 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_in_a_copy")
 @pytest.mark.parametrize("commands", blocks("sh"))
 def test_commands(commands):

@@ -24,6 +24,7 @@ from flowsim.store.private_server import free_port, private_server
 REPORT = ROOT / "scenarios" / "report.flow.yaml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", [*EXAMPLES, *LIVE_CASES], ids=lambda path: path.name)
 def test_examples_give_the_same_bytes(path, engine, monkeypatch):
     expected = flowsim.run(path).to_json()
@@ -31,6 +32,7 @@ def test_examples_give_the_same_bytes(path, engine, monkeypatch):
     assert flowsim.run(path, engine=engine).to_json() == expected
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(scenarios())
 def test_random_scenarios_give_the_same_bytes(redis_url, scenario):
@@ -40,6 +42,7 @@ def test_random_scenarios_give_the_same_bytes(redis_url, scenario):
     assert len(results) == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(scenarios())
 def test_invariants_hold(scenario):

@@ -23,6 +23,7 @@ def test_the_real_client_does_the_same(path):
     assert differences(read_scenario(path), orders=ORDERS) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 200, 25))
 def test_random_scenarios_with_faults(first):
     seeds = range(first, first + 25)

@@ -93,6 +93,7 @@ def test_a_polling_processor_is_endless_unless_the_run_has_an_end():
     sim.close()
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_runs_from_leaf_to_root():
     flow = {"name": "link", "queueName": "q", "chain": 100_000}
     result = flowsim.run({"flows": [flow], "workers": [{"queueName": "q"}]})
@@ -103,6 +104,7 @@ def test_a_chain_of_100_000_runs_from_leaf_to_root():
     assert len(str(result)) < 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["memory", "server"], indirect=True)
 def test_a_chain_that_redis_can_remove_is_removed(engine):
     top = job("n0")
@@ -166,6 +168,7 @@ def test_a_queues_defaults_do_not_reach_a_flow(sim):
     assert [found.opts["attempts"] for found in queue.getJobs("waiting", asc=True)] == [3, 0]
 
 
+@pytest.mark.slow
 def test_a_page_of_a_large_parent_costs_a_page(sim, monkeypatch):
     sim.add_flow(job("parent", *[{"name": "c", "queueName": "q"}] * 40_000))
     sim.add_worker("q", duration=1)
@@ -185,6 +188,7 @@ def test_a_page_of_a_large_parent_costs_a_page(sim, monkeypatch):
         assert sum(sizes) < 250
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.integers(1, 200), st.lists(st.integers(0, 60), min_size=1), st.booleans())
 def test_a_scan_under_change_keeps_its_promise(count, pauses, processed):

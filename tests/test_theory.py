@@ -24,6 +24,7 @@ def assert_mean_is(samples, expected):
     assert mean(batches) == pytest.approx(expected, abs=3 * error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [{"count": 3}, {"opts": {"concurrency": 3}}])
 def test_erlang_c(workers):
     arrivals = {"name": "x", "queueName": "q", "count": 100_000, "every": exponential(1 / 2.4)}
@@ -37,6 +38,7 @@ def test_erlang_c(workers):
     assert_mean_is(list(result.jobs.wait_time / SECOND), 1.0787)
 
 
+@pytest.mark.slow
 def test_two_way_fork_join():
     branches = [{"name": queue, "queueName": queue} for queue in ("left", "right")]
     root = {"name": "join", "queueName": "join", "children": branches}
