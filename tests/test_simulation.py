@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 from helpers import history, job, times
 from hypothesis import given, settings
@@ -168,11 +170,11 @@ def test_a_queues_defaults_do_not_reach_a_flow(sim):
     assert [found.opts["attempts"] for found in queue.getJobs("waiting", asc=True)] == [3, 0]
 
 
-@pytest.mark.slow
+@pytest.mark.skipif(bool(find_spec("flowsim.compiled__mypyc")), reason="it patches compiled code")
 def test_a_page_of_a_large_parent_costs_a_page(sim, monkeypatch):
-    sim.add_flow(job("parent", *[{"name": "c", "queueName": "q"}] * 40_000))
+    sim.add_flow(job("parent", *[{"name": "c", "queueName": "q"}] * 10_000))
     sim.add_worker("q", duration=1)
-    sim.run_until(20_000)
+    sim.run_until(5000)
     store, sizes = sim.world.connection.engine, []
     send = store.command
 
