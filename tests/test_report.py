@@ -345,6 +345,16 @@ def test_in_a_notebook_as_narrow_as_a_phone(page):
         )
 
 
+def test_a_repaint_keeps_what_has_not_changed(page):
+    """Or a link that is being clicked, or that has the focus, would vanish under the reader."""
+    page.open("small")
+    kept = page.script("""
+        const before = [...document.querySelectorAll('.row, #event a')];
+        dispatchEvent(new Event('resize'));
+        return before.map((element) => element.isConnected)""")
+    assert kept == [True] * 9
+
+
 def test_an_empty_run(page):
     page.open("empty")
     page.press("w.,f")

@@ -17,6 +17,22 @@ export function make(tag, properties = {}, ...children) {
 }
 
 /**
+ * Like `replaceChildren`, but keeps each child that would look the same. A reader may be in the
+ * middle of clicking it, or have it focused.
+ * @param {Element} parent
+ * @param {Part[]} parts
+ */
+export function update(parent, parts) {
+  const old = [...parent.childNodes];
+  parts.forEach((part, index) => {
+    const node = typeof part === 'string' ? new Text(part) : part;
+    if (!old[index]) parent.append(node);
+    else if (!old[index].isEqualNode(node)) old[index].replaceWith(node);
+  });
+  for (const extra of old.slice(parts.length)) extra.remove();
+}
+
+/**
  * @template {HTMLElement} [Kind=HTMLElement]
  * @param {string} selector
  * @param {new () => Kind} [_kind] tells the type checker what the element is

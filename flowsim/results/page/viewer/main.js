@@ -1,6 +1,6 @@
 // Joins the parts of the page to each other, to the keyboard and to the address.
 import { detailsOf } from './details.js';
-import { clock, counted, find, make, thousands } from './dom.js';
+import { clock, counted, find, make, thousands, update } from './dom.js';
 import { actText, jobAddress, jobLink } from './labels.js';
 import { Overview } from './overview.js';
 import { Search, Tree } from './rows.js';
@@ -226,7 +226,7 @@ class Page {
             ];
     const place = `event ${thousands(view.step)} of ${thousands(view.eventCount)}`;
     const when = view.timeOf(view.step) < view.time ? 'after ' : '';
-    find('#event').replaceChildren(make('b', {}, clock(view.time)), `, ${when}${place}: `, ...what);
+    update(find('#event'), [make('b', {}, clock(view.time)), `, ${when}${place}: `, ...what]);
     find('#slider', HTMLInputElement).valueAsNumber = view.step;
   }
 }

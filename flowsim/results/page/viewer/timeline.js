@@ -1,5 +1,5 @@
 // The rows of jobs with their bars. Only the rows in view exist in the page.
-import { clamp, clock, find, make } from './dom.js';
+import { clamp, clock, find, make, update } from './dom.js';
 import { watchGestures } from './gestures.js';
 import { rowLines } from './labels.js';
 import { AXIS_HEIGHT, densityOf, Painter, placeCursor, Scale } from './paint.js';
@@ -98,9 +98,8 @@ export class Timeline {
       else this.#paintJob(painter, row.job, middle, Math.min(band - 8, 16));
     });
     find('#rows').style.top = `${top}px`;
-    find('#rows').replaceChildren(
-      ...shown.map((row, index) => this.#rowElement(row, first + index)),
-    );
+    const elements = shown.map((row, index) => this.#rowElement(row, first + index));
+    update(find('#rows'), elements);
     this.element.setAttribute('aria-activedescendant', `row-${this.focused}`);
   }
 
