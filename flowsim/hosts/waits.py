@@ -34,6 +34,7 @@ def kind_of_command(command: str) -> WaitKind:
 class Wait(NamedTuple):
     kind: WaitKind
     lines: tuple[str, ...]  # FILE:LINE for each of the user's frames, innermost first
+    on_raw_socket: bool = False  # where only a whole Node process can be crashed or frozen
 
 
 class Point(NamedTuple):

@@ -43,6 +43,7 @@ class Faults(NamedTuple):
     main: list[InjectedFault]
     # In the middle rounds of a loop. They are tried last, and only alone.
     repeats: list[InjectedFault]
+    is_all: bool = True  # false if some were left out because they cannot be carried out
 
 
 class Candidates:
@@ -112,8 +113,9 @@ class Candidates:
                 at_moments = _sparing_the_process(at_moments, has_another_worker=workers > 1)
             faults += at_moments
         faults = [fault for fault in faults if VARIED_BY[fault.kind] in self._vary]
-        main, repeats = self._without_repeats(faults)
-        return Faults(_in_turns(main), repeats)
+        possible = list(filter(_is_possible, faults))
+        main, repeats, _ = self._without_repeats(possible)
+        return Faults(_in_turns(main), repeats, len(possible) == len(faults))
 
     def _chosen_jobs(self, record: Record, done: InjectedFault | None) -> dict[int, Target]:
         """The first of each group, and a second sibling of the job that has had a fault."""
@@ -273,6 +275,11 @@ def _sparing_the_process(
         elif fault.wait is not None:
             moment = RETURNING if fault.moment == FINISHING else fault.moment
             yield fault._replace(moment=moment, spares_process=True)
+
+
+def _is_possible(fault: InjectedFault) -> bool:
+    is_at_socket = fault.moment != RETURNING and fault.wait and fault.wait.on_raw_socket
+    return not (fault.spares_process and is_at_socket)
 
 
 def _own_adds(points: Sequence[Point], producers: Collection[str]) -> Adds:

@@ -104,6 +104,11 @@ class InjectedFault(NamedTuple):
         return self.kind in ("duration", "freeze", "outage")
 
     @property
+    def resets_a_socket(self) -> bool:
+        is_at_socket = self.moment == AFTER_WAIT and self.wait and self.wait.on_raw_socket
+        return self.kind == "late failure" and bool(is_at_socket)
+
+    @property
     def is_after_the_work(self) -> bool:
         return self.moment in (RETURNING, FINISHING)
 

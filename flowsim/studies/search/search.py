@@ -98,7 +98,8 @@ class Search:
             if differ or again.verdict != base.verdict:
                 raise InputError(
                     "two runs of the scenario differed. Your code uses unseeded chance, or state"
-                    " that a run cannot reset, such as a file. Keep it in a variable or in Redis."
+                    " that a run cannot reset, such as a file or an allowed server. Keep it in a"
+                    " variable or in Redis, or reset it as each run begins."
                 )
         return base
 
@@ -169,6 +170,11 @@ class Search:
         tried = {singles[number]: verdict for number, verdict in verdicts.items()}
         coverage.tried.update(fault.kind for fault in tried)
         self._tabulate(tried)
+        if not all(each.is_all for each in [faults, *(v.further for v in tried.values())] if each):
+            coverage.gaps.append(
+                "a process that adds its own jobs cannot be crashed or frozen at a raw socket, so"
+                " give the producer a --node of its own"
+            )
         if is_broken:
             return
         coverage.has_harmful_singles = bool(self.causes)

@@ -185,7 +185,9 @@ def _place_and_message(error: BaseException) -> tuple[str, str]:
 
 
 def _is_excused(error: str, variation: Variation, reasons: Sequence[str | None]) -> bool:
-    """A correct application may give up when it loses Redis, or when a job stalls too often."""
+    """A correct application may give up if it loses a connection, or if a job stalls too often."""
+    if "ECONNRESET" in error and any(fault.resets_a_socket for fault in variation.faults):
+        return True
     if any(fault.kind == "outage" for fault in variation.faults):
         return any(words in error for words in _LOST_REDIS) or STALLED in reasons
     return bool(variation.faults) and STALLED in reasons

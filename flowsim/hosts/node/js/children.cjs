@@ -16,6 +16,13 @@ const SANDBOX_THREAD = /main-worker\.js$/;
 /** @type {Map<number, { child: any, isGone: boolean }>} */
 const children = new Map();
 let hasOutsideThreads = false;
+/** In a child, another module replaces these two functions, to see its messages. */
+const withParent = {
+  /** @type {(message: any, deliver: () => void) => void} */
+  receiving: (_message, deliver) => deliver(),
+  /** @type {(message: any) => void} */
+  sending: () => {},
+};
 
 /** @param {unknown} message @param {boolean} isStructured As for threads, instead of JSON. */
 function pack(message, isStructured) {
@@ -35,6 +42,7 @@ function unpack(packed) {
  */
 function sender(to, isStructured) {
   return (/** @type {unknown} */ message, /** @type {unknown[]} */ ...rest) => {
+    if (to === null) withParent.sending(message);
     tell('message', to, pack(message, isStructured));
     const callback = rest.at(-1);
     if (typeof callback === 'function') process.nextTick(callback, null);
@@ -173,7 +181,10 @@ function connectToParent({ isPiped, isStructured }) {
   const parent = workerThreads.parentPort ?? process;
   const name = workerThreads.parentPort ? 'postMessage' : 'send';
   if (parent[name]) parent[name] = sender(null, isStructured);
-  handlers.message = (packed) => parent.emit('message', unpack(packed));
+  handlers.message = (packed) => {
+    const message = unpack(packed);
+    withParent.receiving(message, () => parent.emit('message', message));
+  };
   handlers.disconnect = () => process.connected && process.once('disconnect', realWork.hold());
   for (const [index, stream] of /** @type {const} */ (['stdout', 'stderr']).entries()) {
     if (!isPiped[index]) continue;
@@ -188,4 +199,4 @@ function connectToParent({ isPiped, isStructured }) {
   }
 }
 
-module.exports = { install, connectToParent };
+module.exports = { install, connectToParent, withParent };

@@ -76,6 +76,23 @@ function patchConnect() {
   });
 }
 
+/** `end(data)` bypasses `write`, which is where flowsim sees that a request has begun. */
+function writeBeforeEnding() {
+  patch(net.Socket.prototype, 'end', (end) => {
+    /** @this {any} @param {any[]} args */
+    return function (...args) {
+      const [data, encoding] = args;
+      const hasData = typeof data === 'string' || data instanceof Uint8Array;
+      if (!hasData || !this.writable) return end.apply(this, args);
+      this.write(data, typeof encoding === 'string' ? encoding : undefined);
+      return end.apply(
+        this,
+        args.filter((arg) => typeof arg === 'function'),
+      );
+    };
+  });
+}
+
 /** Stands in for the operating system's listening socket. */
 class Listener {
   /** @param {string | number} place @param {string | null} host */
@@ -198,6 +215,7 @@ function hostOrLocal(host) {
 
 function install() {
   patchConnect();
+  writeBeforeEnding();
   patchListen();
   guardDatagramsAndLookups();
   answerLookupsOfRedis();

@@ -1,116 +1,27 @@
 // Tells Python of each wait in a processor, and lets a fault hit there. It is loaded only for a
 // run that asks for it. `../waits.py` is the other side.
-const { AsyncLocalStorage } = require('node:async_hooks');
 const EventEmitter = require('node:events');
-const { Socket } = require('node:net');
+const { ClientRequest } = require('node:http');
 const timers = require('node:timers');
 const timersPromises = require('node:timers/promises');
 const { promisify } = require('node:util');
+const { Attempt, current, running, usersLines } = require('./attempt.cjs');
 const { processing, reportIfAssertion } = require('./bullmq.cjs');
-const { callStack, override, patch } = require('./patching.cjs');
-const { setTimeout } = require('./timers.cjs');
-const { ask, reportNow } = require('./turns.cjs');
+const { override, patch } = require('./patching.cjs');
+const { watchRequest, watchSockets } = require('./request-waits.cjs');
+const sandboxes = require('./sandbox-waits.cjs');
+const { ask } = require('./turns.cjs');
 
-const FRAMES = 40;
-const USERS_LINE = /([^/\\(]+:\d+):\d+\)?$/;
-const LIBRARY_FRAME = /node:|\/node_modules\//;
-const ANY_ORDER = ['crash', 'freeze', 'fail'];
-
-/** @typedef {[kindOrCommand: string, lines: string[]]} Wait */
-
-/** @type {AsyncLocalStorage<Attempt>} */
-const current = new AsyncLocalStorage();
-
-class Attempt {
-  isOver = false;
-  isDead = false;
-  wasLetGo = false;
-  /** @type {(() => void)[] | undefined} What has come due while it is frozen. */
-  #held;
-  #number;
-  #letGo;
-
-  /** @param {number} number @param {() => void} letGo Makes the worker forget the job. */
-  constructor(number, letGo) {
-    this.#number = number;
-    this.#letGo = letGo;
-  }
-
-  /**
-   * Reports a moment, and returns the error to fail with, if any.
-   * @param {string} moment @param {Wait | null} wait
-   * @param {string[]} orders The faults on this attempt alone that can be carried out here.
-   */
-  reach(moment, wait, orders) {
-    if (this.isOver || this.isDead || this.#held) return undefined;
-    let order = ask('reached', this.#number, moment, wait, orders);
-    if (order === true) {
-      reportNow();
-      order = ask('order', this.#number, orders);
-    }
-    const [name, detail] = order ?? [];
-    if (name === 'fail') return new Error(detail);
-    if (name === 'crash') this.isDead = true;
-    if (name === 'freeze') this.#freeze(detail);
-    if (name) {
-      this.wasLetGo = true;
-      this.#letGo();
-    }
-    return undefined;
-  }
-
-  /**
-   * Lets the code go on from a moment, unless a fault stops it.
-   * @param {string} moment @param {Wait | null} wait
-   * @param {() => void} proceed @param {(error: Error) => void} [fail]
-   */
-  pass(moment, wait, proceed, fail) {
-    const error = this.reach(moment, wait, fail ? ANY_ORDER : ['crash', 'freeze']);
-    if (this.#held) this.#held.push(proceed);
-    else if (error) fail?.(error);
-    else if (!this.isDead) proceed();
-  }
-
-  /** Whether a call may be made. @param {Wait} wait */
-  begin(wait) {
-    this.reach('before-wait', wait, ['crash']);
-    return !this.isDead;
-  }
-
-  /** @param {number} duration */
-  #freeze(duration) {
-    /** @type {(() => void)[]} */
-    const held = [];
-    this.#held = held;
-    setTimeout(() => {
-      this.#held = undefined;
-      for (const proceed of held) proceed();
-    }, duration);
-  }
-}
-
-/** FILE:LINE for each of the processor's own frames, innermost first. */
-function usersLines() {
-  const frames = callStack(FRAMES).split('\n').slice(1);
-  const end = frames.findIndex((frame) => /\b(callP|p)rocessJob\b.*node_modules/.test(frame));
-  return frames
-    .slice(0, end < 0 ? undefined : end)
-    .filter((frame) => !LIBRARY_FRAME.test(frame) && !frame.includes(__dirname))
-    .flatMap((frame) => USERS_LINE.exec(frame)?.[1] ?? []);
-}
-
-function running() {
-  const attempt = current.getStore();
-  return attempt?.isOver ? undefined : attempt;
-}
+/** @typedef {import('./attempt.cjs').Wait} Wait */
 
 /** @param {any} worker @param {any} job @param {() => unknown} process */
 function watch(worker, job, process) {
   const prefix = worker.opts.prefix ?? 'bull';
-  const number = ask('watch', prefix, worker.name, job.id, !!worker.childPool);
+  const number = ask('watch', prefix, worker.name, job.id);
   if (number === null) return process();
   return new Promise((resolve, reject) => {
     const attempt = new Attempt(number, () => reject(processing.LET_GO));
+    if (worker.childPool) sandboxes.follow(attempt, prefix, worker.name, job.id);
     /** @param {(outcome: unknown) => void} settle */
     const end = (settle) => (/** @type {unknown} */ outcome) => {
       attempt.isOver = true;
@@ -184,7 +95,8 @@ function watchIoredis(client) {
     const lines = attempt && isFirst ? usersLines() : [];
     // A client that a processor has made shakes hands in the processor's context.
     const isHandshake = /^(info|hello|auth|select|client)$/.test(command.name);
-    if (!attempt || isHandshake) return sendCommand.call(client, command, ...rest);
+    const send = () => current.exit(() => sendCommand.call(client, command, ...rest));
+    if (!attempt || isHandshake) return send();
     if (isFirst) {
       /** @type {Wait} */
       const wait = [pipeline ? 'write' : command.name, lines];
@@ -199,41 +111,24 @@ function watchIoredis(client) {
         attempt.pass('after-wait', call.wait, () => resolve(reply), reject);
       };
     }
-    return current.exit(() => sendCommand.call(client, command, ...rest));
+    return send();
   });
 }
 
 /** @param {any} client */
 function watchNodeRedis(client) {
-  const { sendCommand, _executeMulti, _executePipeline } = Object.getPrototypeOf(client);
+  const { connect, sendCommand, _executeMulti, _executePipeline } = Object.getPrototypeOf(client);
+  /** Its handshake is not a request of the processor's. @this {unknown} */
+  function connectOutside() {
+    return current.exit(() => connect.call(this));
+  }
+  override(client, 'connect', connectOutside);
   for (const [name, method] of Object.entries({ sendCommand, _executeMulti, _executePipeline })) {
     const kindOf = (/** @type {unknown[]} */ words) =>
       method === sendCommand ? String(words[0]) : 'write';
     if (method) override(client, name, promising(method, kindOf));
   }
 }
-
-/** Any other request. Its socket may be shared, so only a fault on the process hits it exactly. */
-function watchSockets() {
-  patch(Socket.prototype, 'write', (write) => {
-    /** @this {any} @param {unknown[]} args */
-    return function (...args) {
-      const attempt = running();
-      if (attempt && !this._isStdio && !awaitingReply.has(this)) {
-        /** @type {Wait} */
-        const wait = ['write', usersLines()];
-        attempt.reach('before-wait', wait, []);
-        awaitingReply.add(this);
-        this.prependOnceListener('data', () => {
-          awaitingReply.delete(this);
-          attempt.reach('after-wait', wait, []);
-        });
-      }
-      return write.apply(this, args);
-    };
-  });
-}
-const awaitingReply = new WeakSet();
 
 /** @param {typeof globalThis} global */
 function install(global) {
@@ -243,11 +138,13 @@ function install(global) {
   for (const owner of [global, timers]) patch(owner, 'setTimeout', timing);
   patch(global, 'fetch', (fetch) => promising(fetch, () => 'write'));
   watchSockets();
+  sandboxes.install();
   patch(EventEmitter, 'init', (init) => {
     /** @this {any} @param {unknown[]} args */
     return function (...args) {
       init.apply(this, args);
-      if ('sendCommand' in this && 'defineCommand' in this) watchIoredis(this);
+      if (this instanceof ClientRequest) watchRequest(this);
+      else if ('sendCommand' in this && 'defineCommand' in this) watchIoredis(this);
       else if ('sendCommand' in this && 'isOpen' in this) watchNodeRedis(this);
     };
   });

@@ -1,0 +1,39 @@
+// Follows an attempt into BullMQ's sandbox, where its processor runs in a child process or thread.
+const { Attempt, current, running } = require('./attempt.cjs');
+const { withParent } = require('./children.cjs');
+const { ask, handlers } = require('./turns.cjs');
+
+// BullMQ's numbers for its messages, which are the same in versions 4 to 6.
+const START = 1;
+const ENDINGS = [0, 1, 2];
+const LOG = 5;
+
+/** @type {Map<string, Attempt>} In the parent, the latest attempt of each job. */
+const attempts = new Map();
+
+/** @param {Attempt} attempt @param {string[]} job Its prefix, queue and id. */
+function follow(attempt, ...job) {
+  attempts.set(JSON.stringify(job), attempt);
+}
+
+function install() {
+  handlers['let-go'] = (...job) => attempts.get(JSON.stringify(job))?.letGo();
+
+  withParent.receiving = (message, deliver) => {
+    const job = message?.cmd === START ? message.job : undefined;
+    const number = job?.queueName
+      ? ask('watch', job.prefix ?? 'bull', job.queueName, job.id)
+      : null;
+    if (number === null) deliver();
+    // Python tells the parent when its worker is to let go of the job.
+    else current.run(new Attempt(number, () => {}), deliver);
+  };
+  withParent.sending = (message) => {
+    const attempt = running();
+    if (!attempt || typeof message?.cmd !== 'number' || message.cmd === LOG) return;
+    if (ENDINGS.includes(message.cmd)) attempt.isOver = true;
+    else ask('called-parent');
+  };
+}
+
+module.exports = { install, follow };
