@@ -1,10 +1,13 @@
 """Models fitted to traffic whose make-up is known: real Node BullMQ's, or drawn from theory."""
 
+import asyncio
 from statistics import mean
 
+import bullmq
 import numpy as np
 import pytest
 import redis
+import redis.asyncio
 from incidents.servers import READER, as_reader, node
 from typer.testing import CliRunner
 
@@ -125,6 +128,35 @@ def test_jobs_that_always_fail_are_told_from_those_that_fail_by_chance():
     assert (behavior["poisonRate"], behavior["failRate"]) == pytest.approx((0.2, 0.25), abs=0.02)
     states = flowsim.run({**model, "load": 3}).flows.state
     assert (states == "failed").mean() == pytest.approx(0.2, abs=0.05)
+
+
+@pytest.mark.parametrize("has_pool", [False, True], ids=["url", "shared pool"])
+def test_python_workers_are_counted_though_none_waits_for_a_job(redis_program, has_pool):
+    async def capture_while_busy(url):
+        pool = redis.asyncio.from_url(url, decode_responses=True)
+        queue = bullmq.Queue("q", {"connection": pool})
+        await queue.addBulk([{"name": "j", "data": {}}] * 7)
+        started = asyncio.Semaphore(0)
+
+        async def process(job, _token):
+            started.release()
+            if job.id != "1":
+                await asyncio.Event().wait()
+
+        opts = {"connection": pool if has_pool else url, "concurrency": 2}
+        workers = [bullmq.Worker("q", process, opts) for _ in range(3)]
+        for _ in range(7):
+            await started.acquire()
+        try:
+            return await asyncio.to_thread(flowsim.capture, url, progress=False)
+        finally:
+            for worker in workers:
+                await worker.close(force=True)
+            await queue.close()
+
+    with private_server() as url:
+        (entry,) = asyncio.run(capture_while_busy(url))["workers"]
+    assert (entry["count"], entry["opts"]["concurrency"]) == (3, 2)
 
 
 def test_a_rate_that_changes_over_the_day():

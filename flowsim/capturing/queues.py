@@ -1,7 +1,7 @@
 """Finds a server's queues, and looks at the state of each."""
 
 from base64 import b64decode
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,7 +29,20 @@ def is_marker(job_id: str) -> bool:
 class ActiveJob(NamedTuple):
     name: str
     started_at: int
-    is_locked: bool
+    holder: str | None  # the id of the worker that has its lock
+
+    @property
+    def is_locked(self) -> bool:
+        return self.holder is not None
+
+
+@dataclass
+class Connections:
+    """Those of one queue's workers."""
+
+    node: int = 0  # each worker names one
+    python: int = 0  # each worker names two, or all that are in a pool that it was given
+    python_blocking: int = 0  # whose last command was a wait for jobs
 
 
 @dataclass
@@ -69,7 +82,7 @@ class LiveQueue:
     server: Server = field(repr=False)
     prefix: str
     name: str
-    connected: int | None = None  # workers in CLIENT LIST, if that could be read
+    connections: Connections | None = None  # if CLIENT LIST could be read
 
     @cached_property
     def key(self) -> str:
@@ -87,6 +100,21 @@ class LiveQueue:
     def seen(self) -> Look:
         """The first look."""
         return self.look()
+
+    @property
+    def connected(self) -> int | None:
+        """How many workers are connected.
+
+        A Python worker that has a free slot waits for jobs, and one that has none holds locks.
+        Some do both, so those two counts only bound the number that its connections suggest.
+        """
+        if (known := self.connections) is None or not known.python:
+            return None if known is None else known.node
+        holders = len({job.holder for job in self.seen.active.values() if job.is_locked})
+        least = known.node + max(known.python_blocking, 1)
+        likely = min(known.node + known.python // 2, known.node + known.python_blocking + holders)
+        # A lock may have outlived its worker.
+        return max(least, likely, min(holders, known.node + known.python))
 
     @cached_property
     def recent_events(self) -> list[Event]:
@@ -137,10 +165,11 @@ class LiveQueue:
         jobs = {}
         for ids in pages(self.active_ids()):
             keys = [self.base + job_id for job_id in ids]
-            locks = self.server.ask_all(("EXISTS", f"{key}:lock") for key in keys)
+            locks = self.server.ask_all(("GET", f"{key}:lock") for key in keys)
             rows = self.server.ask_all(("HMGET", key, "name", "processedOn") for key in keys)
             for job_id, lock, (name, start) in zip(ids, locks, rows, strict=True):
-                jobs[job_id] = ActiveJob(name or "", int(float(start or 0)), bool(lock))
+                holder = lock and lock.partition(":")[0]  # a token is WORKER:NUMBER
+                jobs[job_id] = ActiveJob(name or "", int(float(start or 0)), holder)
         return jobs
 
 
@@ -151,7 +180,7 @@ class Queues:
         self._server = server
         self._by_base: dict[str, LiveQueue] = {}
         clients = server.clients()
-        self._connected = None if clients is None else _count_workers(clients)
+        self._connections = None if clients is None else _by_queue(clients)
         # No one key is in every queue: BullMQ 4 may write no `meta`, and a queue with only a
         # worker has no `events`.
         keys = server.keys_ending(":events", ":meta", ":stalled-check")
@@ -161,8 +190,8 @@ class Queues:
     def at(self, base: str) -> LiveQueue:
         if base not in self._by_base:
             prefix, _, name = base[:-1].rpartition(":")
-            connected = None if self._connected is None else self._connected[base]
-            self._by_base[base] = LiveQueue(self._server, prefix, name, connected)
+            connections = None if self._connections is None else self._connections[base]
+            self._by_base[base] = LiveQueue(self._server, prefix, name, connections)
         return self._by_base[base]
 
     def split(self, job_key: str) -> tuple[LiveQueue, str]:
@@ -197,19 +226,14 @@ class Queues:
         return bool(self._server.ask("HEXISTS", base + "meta", "opts.maxLenEvents"))
 
 
-def _count_workers(clients: Iterable[Mapping[str, str]]) -> Counter[str]:
-    """By queue. A worker's connection is named PREFIX:QUEUE.
-
-    Node puts QUEUE in base64. The Python client does not, and names all of a worker's connections,
-    so there only those that wait for jobs are counted.
-    """
-    counts: Counter[str] = Counter()
-    named = set()
+def _by_queue(clients: Iterable[Mapping[str, str]]) -> defaultdict[str, Connections]:
+    """A worker's connection is named PREFIX:QUEUE. Only Node puts QUEUE in base64."""
+    queues = defaultdict[str, Connections](Connections)
     for client in clients:
         full_name = client.get("name", "").partition(":w:")[0].removesuffix(":w")
-        named.add(f"{full_name}:")
-        counts[f"{full_name}:"] += client.get("cmd") == "bzpopmin"
+        queues[f"{full_name}:"].python += 1
+        queues[f"{full_name}:"].python_blocking += client.get("cmd") == "bzpopmin"
         prefix, _, name = full_name.rpartition(":")
         with suppress(ValueError):
-            counts[f"{prefix}:{b64decode(name, validate=True).decode()}:"] += 1
-    return counts | Counter(named)
+            queues[f"{prefix}:{b64decode(name, validate=True).decode()}:"].node += 1
+    return queues
