@@ -29,6 +29,11 @@ def share_with_outages(chance, rate, background):
     return share_of(rare_runs(chance, rate, lambda n: chance.random(n) < background, np.ones))
 
 
+def share_with_large_failing_runs(chance):
+    hits = 200 * (chance.random(RUNS) < 0.05)
+    return intervals.share(list(hits), list(np.maximum(hits, 10)), excess=190)
+
+
 def percentile_with_slow_runs(chance, rate, part):
     runs = rare_runs(chance, rate, chance.random, lambda n: 100 + chance.random(n))
     return intervals.percentile(runs, [part])[0]
@@ -45,6 +50,10 @@ CASES = {
         lambda c: intervals.mean(c.normal(1, 0.01, RUNS) * (c.random(RUNS) > 0.05)),
         0.95,
     ),
+    "mean, rare long run in noise": (
+        lambda c: intervals.mean(c.normal(1, 0.1, RUNS) + 99 * (c.random(RUNS) < 0.05)),
+        5.95,
+    ),
     "utilisation, rare full run": (
         lambda c: intervals.mean(np.where(c.random(RUNS) < 0.05, 1, c.random(RUNS) / 5), 1),
         0.05 + 0.95 * 0.1,
@@ -58,6 +67,7 @@ CASES = {
         lambda c: share_of([c.random(n) < 0.2 for n in c.poisson(2, RUNS)]),
         0.2,
     ),
+    "share, rare large run": (share_with_large_failing_runs, 10 / (10 + 9.5)),
     "median, one flow a run": (
         lambda c: intervals.percentile(c.exponential(1, (RUNS, 1)), [0.5])[0],
         log(2),
@@ -91,7 +101,7 @@ def test_runs_that_are_all_or_nothing_get_the_clopper_pearson_interval(hits, low
 
 def test_intervals_narrow_with_more_runs():
     runs = np.random.default_rng(1).random((400, 20))
-    found = intervals.mean(runs.mean(axis=1)), share_of(runs < 0.5)
+    found = smooth(runs.mean(axis=1)), share_of(runs < 0.5)
     for estimate in (*found, *intervals.percentile(runs, [0.5, 0.95])):
         assert estimate.high - estimate.low < 0.04
 
@@ -106,3 +116,40 @@ def test_a_sweep_is_exact_without_chance_and_wary_of_a_failure_that_it_never_saw
     assert (exact.end_time_low, exact.latency_p99_high, exact.failed_high) == (100, 100, 0)
     unseen = row(duration={"distribution": "uniform", "min": 90, "max": 110}, failRate=0.001)
     assert (unseen.end_time < 110, isnan(unseen.end_time_high)) == (True, True)
+
+
+JOB = {"name": "j", "queueName": "q"}
+ABOUT_100 = {"distribution": "uniform", "min": 90, "max": 110}
+
+
+def five_runs(flow=JOB, opts=None, duration=ABOUT_100, **more):
+    workers = [{"queueName": "q", "opts": opts or {}}]
+    scenario = {"flows": [flow], "workers": workers, "behaviors": [{"duration": duration}]}
+    return flowsim.sweep(scenario | more, seeds=5, processes=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_bounded"),
+    [
+        ({}, True),
+        ({"duration": {"distribution": "lognormal", "mean": 100, "stddev": 100}}, True),
+        ({"duration": {"distribution": "lognormal", "mean": 100, "stddev": 700}}, False),
+        ({"duration": {"distribution": "samples", "values": [*range(90, 110), 99999]}}, False),
+        ({"opts": {"limiter": {"max": 9, "duration": 3_600_000}}}, False),
+        ({"flow": JOB | {"arrivals": {"rate": "3/m", "for": "1m"}}}, False),
+    ],
+)
+def test_a_mean_has_an_upper_bound_only_if_no_run_can_be_far_from_the_rest(change, is_bounded):
+    assert isnan(five_runs(**change).table.end_time_high[0]) != is_bounded
+
+
+def test_a_sweep_allows_for_a_large_draw_that_it_never_saw():
+    # One run in 101 has half of all flows, and leaves 990 of them open. The others leave none.
+    count = {"distribution": "samples", "values": [10] * 100 + [1000]}
+    workers = [{"queueName": "q", "opts": {"concurrency": 10}}]
+    scenario = {"flows": [JOB | {"count": count}], "workers": workers, "until": 1000}
+    scenario |= {"behaviors": [{"duration": 900}], "seed": 20}
+    swept = flowsim.sweep(scenario, seeds=20, processes=1)
+    assert set(swept.runs.flows) == {10}
+    assert swept.table.open_high[0] > 990 / 2000
+    assert isnan(swept.queues.wait_p50_high[0])

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import nan
 from typing import Any
 
 from flowsim.client.codec import to_json
 from flowsim.flat import Json
 from flowsim.results.queues import QueueFigures
 from flowsim.studies.sweeps import intervals
+from flowsim.studies.sweeps.chances import Chances
 from flowsim.studies.sweeps.intervals import Estimate
 from flowsim.studies.sweeps.measures import FlowCounts, Measures, total
 
@@ -28,10 +28,7 @@ class Variant:
     """One combination of a sweep's parameters."""
 
     choice: Json
-    is_random: bool = True  # the seed may matter
-    is_smooth: bool = False  # chance decides how long things take, but not what happens
-    may_fail: bool = False  # an attempt fails by chance
-    is_fed_steadily: bool = False  # streams of arrivals feed workers that no autoscaler changes
+    chances: Chances = field(default_factory=Chances)
     runs: dict[int, Measures] = field(default_factory=dict)  # by seed
     errors: dict[int, str] = field(default_factory=dict)
 
@@ -44,7 +41,7 @@ class Variant:
     def is_exact(self) -> bool:
         """Nothing is left to chance, so more seeds would give the same figures."""
         runs = list(self.runs.values())
-        return not self.is_random and len(runs) > 1 and runs.count(runs[0]) == len(runs)
+        return not self.chances.is_random and len(runs) > 1 and runs.count(runs[0]) == len(runs)
 
     @cached_property
     def overloads(self) -> dict[str, float]:
@@ -53,7 +50,7 @@ class Variant:
         Such a queue's latency is set by how long the arrivals last.
         """
         work, supply = defaultdict[str, float](float), defaultdict[str, float](float)
-        for run in self.runs.values() if self.is_fed_steadily else ():
+        for run in self.runs.values() if self.chances.is_fed_steadily else ():
             for queue in run.queues:
                 if queue.was_full and queue.end > queue.start:
                     slots = queue.slot_time / (queue.end - queue.start)
@@ -68,7 +65,7 @@ class Variant:
                 "end_time": self._mean([run.end_time for run in runs]),
                 "throughput": self._mean([run.throughput for run in runs]),
                 "utilisation": intervals.mean([run.utilisation(queue_names) for run in runs], 1),
-                **_of_flows([run.flows for run in runs]),
+                **_of_flows([run.flows for run in runs], self.chances.rare_flows),
             }
         )
 
@@ -80,7 +77,9 @@ class Variant:
         for key, rows in queues.items():
             # In a run that never used the queue, nothing happened there.
             rows += [QueueFigures(key, 0, 1)] * (len(self.runs) - len(rows))
-            waits = intervals.percentile([row.waits for row in rows], list(_WAITS.values()))
+            waits = intervals.percentile(
+                [row.waits for row in rows], list(_WAITS.values()), self.chances.rare_jobs
+            )
             found = {name: self._mean([getattr(r, name) for r in rows]) for name in _QUEUE_MEANS}
             found["utilisation"] = intervals.mean([row.utilisation for row in rows], 1)
             yield key, self._settled(found | dict(zip(_WAITS, waits, strict=True)))
@@ -93,18 +92,18 @@ class Variant:
                 kinds[kind_of(name)][seed].append(counts)
         for kind, by_seed in kinds.items():
             runs = [total(by_seed[seed]) for seed in self.runs]
-            yield kind, sum(run.flows for run in runs), self._settled(_of_flows(runs))
+            found = _of_flows(runs, self.chances.rare_flows)
+            yield kind, sum(run.flows for run in runs), self._settled(found)
 
     def on_time(self, deadline: int) -> Estimate:
         """The share of flows that completed within this time of being added."""
         runs = [run.flows for run in self.runs.values()]
         hits = [sum(latency <= deadline for latency in run.latencies) for run in runs]
-        return self._settled({"": intervals.share(hits, [run.flows for run in runs])})[""]
+        found = intervals.share(hits, [run.flows for run in runs], self.chances.rare_flows)
+        return self._settled({"": found})[""]
 
     def _mean(self, values: Sequence[float]) -> Estimate:
-        # If no run had the failure that the scenario allows, nothing says what it would cost.
-        is_unseen = self.may_fail and not any(run.errors for run in self.runs.values())
-        return intervals.mean(values, nan if is_unseen else None, self.is_smooth)
+        return intervals.mean(values, is_smooth=self.chances.is_smooth)
 
     def _settled(self, found: Estimates) -> Estimates:
         if not self.is_exact:
@@ -112,10 +111,15 @@ class Variant:
         return {name: Estimate(each.value, each.value, each.value) for name, each in found.items()}
 
 
-def _of_flows(runs: Sequence[FlowCounts]) -> Estimates:
-    latencies = intervals.percentile([run.latencies for run in runs], list(LATENCIES.values()))
+def _of_flows(runs: Sequence[FlowCounts], rare_flows: float) -> Estimates:
+    latencies = intervals.percentile(
+        [run.latencies for run in runs], list(LATENCIES.values()), rare_flows
+    )
     flows = [run.flows for run in runs]
-    shares = {name: intervals.share([getattr(run, name) for run in runs], flows) for name in SHARES}
+    shares = {
+        name: intervals.share([getattr(run, name) for run in runs], flows, rare_flows)
+        for name in SHARES
+    }
     return dict(zip(LATENCIES, latencies, strict=True)) | shares
 
 

@@ -28,40 +28,41 @@ class Estimate(NamedTuple):
 
 
 def mean(values: Sequence[float], most: float | None = None, is_smooth: bool = False) -> Estimate:
-    """Of values from 0 to `most`. Without a known limit, one is guessed from the values.
+    """Of values from 0 to `most`.
 
-    `is_smooth` says that runs differ only by degrees, so that none is far from all the others.
+    Without a known limit there is no upper bound, since a run that was not seen could be of any
+    size. But `is_smooth` says that runs differ only by degrees, and limits are then guessed.
     """
     known = np.array([value for value in values if not isnan(value)], dtype=float)
     if len(known) < 2:
         return Estimate(*known.tolist())
     centre, lowest, highest = float(known.mean()), float(known.min()), float(known.max())
     least = 0.0
-    if most is None and lowest == highest:
-        most = nan  # runs that all agree say nothing about how far a rare one would be from them
-    elif most is None:
+    if most is None and is_smooth and lowest < highest:
         # Few runs show little of the spread. The factor is chosen by simulation, to give 95%
-        # for normal, exponential and lognormal values.
+        # for normal and exponential values, and for lognormal ones up to a sigma of 1.
         reach = (highest - lowest) * (4 + 50 / len(known)) / len(known)
-        least = max(lowest - reach, 0) if is_smooth else 0
-        most = highest * (1 if is_smooth else 2) + reach * highest / centre
-    high = nan if isnan(most) else _upper_bound(known, most)
+        least, most = max(lowest - reach, 0), highest + reach * highest / centre
+    high = nan if most is None else _upper_bound(known, most)
     return Estimate(centre, 0 - _upper_bound(-known, -least), high)
 
 
-def share(hits: Sequence[int], totals: Sequence[int]) -> Estimate:
-    """Of all runs' flows together."""
+def share(hits: Sequence[int], totals: Sequence[int], excess: float = 0) -> Estimate:
+    """Of all runs' flows together. A rare run may have `excess` more than the largest here."""
     if not sum(totals):
         return Estimate()
     if len(totals) < 2:
         return Estimate(hits[0] / totals[0])
     some, sizes = np.array(hits), np.array(totals)
-    low, high = 1.0 - _highest_share(sizes - some, sizes), _highest_share(some, sizes)
+    low = 1.0 - _highest_share(sizes - some, sizes, excess)
+    high = _highest_share(some, sizes, excess)
     value = sum(hits) / sum(totals)
     return Estimate(value, min(low, value), max(high, value))
 
 
-def percentile(runs: Sequence[Sequence[int]], parts: Sequence[float]) -> list[Estimate]:
+def percentile(
+    runs: Sequence[Sequence[int]], parts: Sequence[float], excess: float = 0
+) -> list[Estimate]:
     """Of all runs' values together, for each of `parts`. Too few runs give no bound.
 
     A value is in the interval if `part` is in the interval of the share that lies below it.
@@ -86,19 +87,19 @@ def percentile(runs: Sequence[Sequence[int]], parts: Sequence[float]) -> list[Es
     def estimate(part: float) -> Estimate:
         return Estimate(
             float(percentiles.percentile(pooled, part)),
-            first_value(lambda below: _highest_share(below, sizes) >= part),
-            first_value(lambda below: 1 - _highest_share(sizes - below, sizes) >= part),
+            first_value(lambda below: _highest_share(below, sizes, excess) >= part),
+            first_value(lambda below: 1 - _highest_share(sizes - below, sizes, excess) >= part),
         )
 
     return list(map(estimate, parts))
 
 
-def _highest_share(hits: Array, totals: Array) -> float:
+def _highest_share(hits: Array, totals: Array, excess: float) -> float:
     """Each run counts by how far it moves the overall share, so larger runs count for more."""
     flows = totals.sum()
     overall = hits.sum() / flows
     scale = len(totals) / flows
-    most = overall + (1 - overall) * totals.max() * scale
+    most = overall + (1 - overall) * (totals.max() + excess) * scale
     return min(_upper_bound(overall + (hits - overall * totals) * scale, float(most)), 1.0)
 
 

@@ -35,7 +35,6 @@ class Measures(NamedTuple):
     outcome: str
     end_time: int
     jobs: int
-    errors: int  # failed attempts
     arrival_span: int  # from the first flow that is counted to the last
     by_name: dict[str, FlowCounts]  # by the root's name
     queues: list[QueueFigures]
@@ -72,5 +71,5 @@ def measure(history: History, warmup: int) -> Measures:
         queue.waits = array("q", queue.waits)
     added = [flow.added_at for flow in history.flows if flow.added_at >= warmup]
     span = added[-1] - added[0] if added else 0
-    facts = record.outcome, record.end_time, len(record.jobs), len(record.errors), span
+    facts = record.outcome, record.end_time, len(record.jobs), span
     return Measures(*facts, dict(by_name), queues)

@@ -1,7 +1,7 @@
 """Runs the variants of a sweep or of a search for capacity, each with the same seeds."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -16,16 +16,13 @@ from flowsim.scenario.running import Options, finished
 from flowsim.simulation.simulation import Simulation
 from flowsim.studies.parallel import run_all
 from flowsim.studies.setup import Builder, Setup, backoff_strategies
+from flowsim.studies.sweeps.chances import chances_in
 from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import Measures, measure
 from flowsim.studies.sweeps.parameters import with_parameters
 from flowsim.times import Time
 from flowsim.validation import brief, validate
 
-# The keys of a scenario that leave something to chance.
-_RANDOM_KEYS = frozenset(["distribution", "failRate", "poisonRate", "shuffle", "arrivals", "load"])
-# Those by which chance can make a run of quite another kind. `values` holds samples.
-_ABRUPT_KEYS = frozenset(["failRate", "poisonRate", "values", "weight", "timeout"])
 _JOBS_ASSUMED_IN_A_MODEL = 100
 _FEWEST_SEEDS, _MOST_SEEDS, _JOBS_FOR_A_VARIANT = 5, 100, 50_000
 
@@ -93,7 +90,8 @@ class Runner:
             with self.setup.fresh(), self.setup.stage({**scenarios[0], "flows": []}):
                 pass
             tasks = list(map(flatten, scenarios))
-            variants = list(map(self._variant, choices, tasks))
+            chances = (chances_in(scenario, self.setup.has_code) for scenario in scenarios)
+            variants = list(map(Variant, choices, chances))
         if self._seeds is None:
             self._seeds = min(max(_JOBS_FOR_A_VARIANT // max(size, 1), _FEWEST_SEEDS), _MOST_SEEDS)
         runs = list(product(tasks, range(first or 0, (first or 0) + self._seeds)))
@@ -106,29 +104,6 @@ class Runner:
         for number, problem in batch.errors.items():
             variants[number // self._seeds].errors[runs[number][1]] = problem
         return variants, batch.stopped_by
-
-    def _variant(self, choice: Json, flat: Json) -> Variant:
-        keys, has_code = set(_keys_in(flat)), self.setup.has_code
-        is_random = has_code or bool(keys & _RANDOM_KEYS)
-        has_events = flat["actions"] or any("at" in behavior for behavior in flat["behaviors"])
-        is_smooth = not (has_code or has_events or keys & _ABRUPT_KEYS)
-        may_fail = any(
-            0 < behavior.get(key, 0) < 1
-            for behavior in flat["behaviors"]
-            for key in ("failRate", "poisonRate")
-        )
-        is_fed_steadily = "arrivals" in keys and "autoscale" not in keys
-        return Variant(choice, is_random, is_smooth, may_fail, is_fed_steadily)
-
-
-def _keys_in(flat: Json) -> Iterator[str]:
-    values: list[Any] = [flat]
-    for value in values:  # grows as it goes
-        if isinstance(value, dict):
-            yield from value
-            values += value.values()
-        elif isinstance(value, list):
-            values += value
 
 
 def _naming(choice: Json, action: Callable[[], Any]) -> Any:
