@@ -20,9 +20,15 @@ COMPILED = [
     "client/ids.py",
     "client/javascript.py",
     "client/processing.py",
+    "client/refusals.py",
     "client/trees.py",
+    "hosts/model/attempt.py",
+    "hosts/model/connected.py",
     "hosts/model/locks.py",
     "hosts/model/marker.py",
+    "hosts/model/stalls.py",
+    "hosts/model/worker.py",
+    "recording/notes.py",
     "recording/recorder.py",
     "recording/traces.py",
     "simulation/snapshot.py",
@@ -41,6 +47,7 @@ COMPILED = [
     "store/write_log.py",
     "timing/clock.py",
     "timing/guard.py",
+    "timing/network.py",
 ]
 
 # The dependencies are not installed while building, so their types are unknown here.

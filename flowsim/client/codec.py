@@ -55,8 +55,7 @@ def with_valid_text(value: Any) -> Any:
 
 
 def pairs(reply: list[str]) -> dict[str, str]:
-    parts = iter(reply)
-    return dict(zip(parts, parts))  # noqa: B905 (a keyword makes the call slow)
+    return {reply[at]: reply[at + 1] for at in range(0, len(reply), 2)}
 
 
 def shorten(opts: Mapping[str, Any]) -> Json:

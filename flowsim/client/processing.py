@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import Any, Generic
 
 from flowsim.client.backoff import BUILT_IN, GIVE_UP, Strategy, backoff_delay, is_async
-from flowsim.client.codec import Json, from_lua_json, pack, pairs
+from flowsim.client.codec import Json, from_json, pack, pairs
 from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import J
@@ -49,7 +49,7 @@ def stack_of(error: BaseException) -> str:
 
 @lru_cache(maxsize=256)
 def _stored_finishing_options(stored: str, state: str) -> tuple[int, Any]:
-    return _finishing_options(from_lua_json(stored), state)
+    return _finishing_options(from_json(stored), state)
 
 
 def _finishing_options(opts: Json, state: str) -> tuple[int, Any]:
@@ -85,7 +85,7 @@ class Processing(Generic[J]):
         return self._fetched(self._link.call("moveToActive", "", args), token)
 
     def refusal_to_start(self, job: J) -> str | None:
-        if deferred_failure := job.deferredFailure:
+        if deferred_failure := job._fields.get("defa"):
             return deferred_failure
         if (most := self._opts.get("maxStartedAttempts")) and job.attemptsStarted > most:
             return "job started more than allowable limit"

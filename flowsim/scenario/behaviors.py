@@ -11,7 +11,8 @@ from flowsim.client.backoff import is_async
 from flowsim.client.codec import Json
 from flowsim.errors import UnrecoverableError
 from flowsim.globs import glob, is_glob
-from flowsim.hosts.model.attempt import Attempt, Processor, Work, processor_work
+from flowsim.hosts.model.attempt import Attempt, Work
+from flowsim.hosts.model.processors import Processor, processor_work
 from flowsim.hosts.world import Injection, World
 from flowsim.recording.traces import JobTrace
 from flowsim.scenario.clients import Client

@@ -11,7 +11,7 @@ from flowsim.client.codec import Json
 from flowsim.client.scripts import node_scripts
 from flowsim.errors import InputError
 from flowsim.garbage import collecting_rarely
-from flowsim.hosts.model.attempt import Processor
+from flowsim.hosts.model.processors import Processor
 from flowsim.hosts.node.commands import is_script, script_command
 from flowsim.passwords import file_path
 from flowsim.results.result import Result, attach_result

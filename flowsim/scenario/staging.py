@@ -8,7 +8,7 @@ from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.job import Job
 from flowsim.errors import BullMQError, InputError
-from flowsim.hosts.model.attempt import Processor
+from flowsim.hosts.model.processors import Processor
 from flowsim.hosts.world import World
 from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.autoscaling import Autoscaler

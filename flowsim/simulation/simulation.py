@@ -26,7 +26,8 @@ from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.errors import InputError
 from flowsim.garbage import collecting_rarely
-from flowsim.hosts.model.attempt import Attempt, Processor, after_behaviors, processor_work
+from flowsim.hosts.model.attempt import Attempt
+from flowsim.hosts.model.processors import Processor, after_behaviors, processor_work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.node.commands import NodeCommand, read_commands
 from flowsim.hosts.python.importing import redis_clients

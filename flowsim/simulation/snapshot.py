@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
-from flowsim.client.codec import Json, from_lua_json, lengthen, to_json
+from flowsim.client.codec import Json, from_json, from_lua_json, lengthen, to_json
 from flowsim.client.connection import Connection
 from flowsim.client.javascript import well_formed_json
 from flowsim.hosts.world import World
@@ -21,8 +22,15 @@ _STORED_FIELDS = ("atm", "attemptsMade", "failedReason", "returnvalue", "defa")
 
 @lru_cache(maxsize=256)
 def _job_options(stored: str) -> str:
-    options = lengthen(from_lua_json(to_text(stored)))
-    return to_json({name: options[name] for name in options if name not in ("jobId", "parent")})
+    options: Json = from_json(to_text(stored))
+    options.pop("jobId", None)
+    options.pop("parent", None)
+    return _as_given(to_json(options))
+
+
+@lru_cache(maxsize=256)
+def _as_given(options: str) -> str:
+    return to_json(lengthen(from_lua_json(options)))
 
 
 def result_of(world: World, scenario: Json | None = None, replay: str = "") -> Result:
@@ -142,7 +150,8 @@ def _job_rows(connection: Connection) -> list[JobRow]:
     ]
     asked = (("HMGET", job.key, *_STORED_FIELDS) for job in unknown)
     stored = dict(zip(unknown, connection.engine.commands(asked), strict=True))
-    rows = []
+    rows: list[JobRow] = []
+    new_tuple: Any = tuple.__new__  # JobRow's own constructor is interpreted, and slow
     for job in traces:
         if job in stored:
             attempts, older_attempts, reason, value, deferred = stored[job]
@@ -152,11 +161,20 @@ def _job_rows(connection: Connection) -> list[JobRow]:
             reason, value = (job.payload, None) if job.finish == "failed" else (None, job.payload)
         reason = reason and without_passwords(reason)
         value = value and well_formed_json(value)
-        queue, parent = job.queue, job.parent and job.parent.index
         row = (
-            *(job.id, job.name, queue.name, queue.prefix, parent, job.state or "unknown"),
-            *(int(attempts or 0), reason, value, job.finish, job.policy, deferred),
+            job.id,
+            job.name,
+            job.queue.name,
+            job.queue.prefix,
+            None if job.parent is None else job.parent.row_index,
+            job.state or "unknown",
+            int(attempts or 0),
+            reason,
+            value,
+            job.finish,
+            job.policy,
+            deferred,
             _job_options(job.options),
         )
-        rows.append(JobRow._make(row))
+        rows.append(new_tuple(JobRow, row))
     return rows

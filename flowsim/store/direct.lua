@@ -1,4 +1,4 @@
--- Calls Python through its C API, with LuaJIT's foreign function interface.
+-- Calls Python through its C API, with LuaJIT's foreign function interface (FFI).
 --
 -- A job sends about 40 commands, and through lupa the crossings would cost more than everything
 -- else. Nothing here knows Redis: it only turns values into Python's and back. A Python object is
@@ -6,8 +6,8 @@
 -- `python` has the addresses of the API's functions, and of a few objects.
 local python, as_string = ...
 
-local ffi = require("ffi")
-local tonumber, type = tonumber, type
+local ffi, clear, new_table = require("ffi"), require("table.clear"), require("table.new")
+local getmetatable, pcall, select, tonumber, type = getmetatable, pcall, select, tonumber, type
 
 local function api(name, result, parameters)
   return ffi.cast(("%s (*)(%s)"):format(result, parameters or "void"), python[name])
@@ -19,166 +19,262 @@ local disable_gc, enable_gc = api("PyGC_Disable", "int"), api("PyGC_Enable", "in
 local add_reference, release = api("Py_IncRef", "void", OBJECT), api("Py_DecRef", "void", OBJECT)
 local vectorcall = api("PyObject_Vectorcall", OBJECT, "intptr_t, intptr_t*, size_t, void*")
 local fetch_error = api("PyErr_Fetch", "void", "intptr_t*, intptr_t*, intptr_t*")
+local clear_error = api("PyErr_Clear", "void")
 local normalize_error = api("PyErr_NormalizeException", "void", "intptr_t*, intptr_t*, intptr_t*")
 local from_latin1 = api("PyUnicode_DecodeLatin1", OBJECT, "const char*, intptr_t, void*")
 local from_utf8 = api("PyUnicode_DecodeUTF8", OBJECT, "const char*, intptr_t, const char*")
 local as_utf8 = api("PyUnicode_AsUTF8AndSize", "const char*", "intptr_t, intptr_t*")
 local as_latin1 = api("PyUnicode_AsLatin1String", OBJECT, OBJECT)
 local string_length = api("PyUnicode_GetLength", "intptr_t", OBJECT)
-local bytes_of = api("PyBytes_AsString", "const char*", OBJECT)
-local new_integer, as_number = api("PyLong_FromLongLong", OBJECT, "int64_t"), api("PyLong_AsDouble", "double", OBJECT)
-local new_list, list_length = api("PyList_New", OBJECT, "intptr_t"), api("PyList_Size", "intptr_t", OBJECT)
+local bytes_of, bytes_length = api("PyBytes_AsString", "const char*", OBJECT), api("PyBytes_Size", "intptr_t", OBJECT)
+local from_integer, as_number = api("PyLong_FromLongLong", OBJECT, "int64_t"), api("PyLong_AsDouble", "double", OBJECT)
+local allocate_list, list_length = api("PyList_New", OBJECT, "intptr_t"), api("PyList_Size", "intptr_t", OBJECT)
 local get_item = api("PyList_GetItem", OBJECT, "intptr_t, intptr_t")
 local set_item = api("PyList_SetItem", "int", "intptr_t, intptr_t, intptr_t")
+local append_item = api("PyList_Append", "int", "intptr_t, intptr_t")
 
-local NONE, INT, STR, LIST, TYPE_OFFSET = python.None, python.int, python.str, python.list, python.type_offset
-local POINTER = ffi.typeof("intptr_t*")
+local NONE, INT, STR, BYTES, LIST = python.None, python.int, python.str, python.bytes, python.list
+local POINTER, TYPE_OFFSET = ffi.typeof("intptr_t*"), python.type_offset
 
-local MOST_ARGUMENTS = 250
-local MOST_CACHED_STRINGS, MOST_CACHED_BYTES = 1000, 2 ^ 20
+local MOST_ARGUMENTS = 40
+local MOST_CACHED_STRINGS, MOST_CACHED_BYTES, LONG_STRING = 900, 2 ^ 20, 200
 
-local arguments, size = ffi.new("intptr_t[?]", MOST_ARGUMENTS), ffi.new("intptr_t[1]")
+local size, last_reply = ffi.new("intptr_t[1]"), ffi.new("intptr_t[1]")
+local owned = ffi.new("intptr_t[?]", MOST_CACHED_STRINGS + MOST_ARGUMENTS + 1)
 
--- Python's string for each recent argument. Keys and field names come again and again, so this
--- spares Python making and hashing them, and lets jobs share one object for equal values.
-local strings, cached, cached_bytes = {}, 0, 0
-local owned = ffi.new("intptr_t[?]", MOST_CACHED_STRINGS + MOST_ARGUMENTS)
+-- The functions that use the FFI. It is slow unless compiled, and LuaJIT gives up on code that
+-- loops or branches in many ways. So these do neither, and their callers are never compiled.
 
-local function forget_strings()
-  for index = 0, cached - 1 do release(owned[index]) end
-  strings, cached, cached_bytes = require("table.new")(0, MOST_CACHED_STRINGS), 0, 0
+local function type_of(object) return (tonumber(ffi.cast(POINTER, object + TYPE_OFFSET)[0])) end
+
+local function length_of(list) return (tonumber(list_length(list))) end
+
+local function item_of(list, index)
+  local item = tonumber(get_item(list, index))
+  return item, (type_of(item))
 end
 
-local function is_ascii(object)
-  as_utf8(object, size)
-  return size[0] == string_length(object)
-end
+local function read_number(object) return (as_number(object)) end
 
-local function text_of(object)
+local function read_bytes(object) return (ffi.string(bytes_of(object), bytes_length(object))) end
+
+-- Also gives how many more bytes that is than characters, which is 0 for ASCII.
+local function read_utf8(object)
   local utf8 = as_utf8(object, size)
-  if size[0] == string_length(object) then return ffi.string(utf8, size[0]) end
+  if utf8 == nil then
+    clear_error()
+    error("a script was given something other than a string", 0)
+  end
+  return ffi.string(utf8, size[0]), (tonumber(size[0] - string_length(object)))
+end
+
+local function read_latin1(object)
   local encoded = as_latin1(object)
-  local text = ffi.string(bytes_of(encoded), string_length(object))
+  local text = read_bytes(encoded)
   release(encoded)
   return text
 end
 
+local function own_string(text, place)
+  owned[place] = from_latin1(text, #text, nil)
+  return (tonumber(owned[place]))
+end
+
+local function utf8_length(object)
+  as_utf8(object, size)
+  return (tonumber(size[0]))
+end
+
+local function release_strings(count)
+  for place = 0, count - 1 do release(owned[place]) end
+end
+
+local function new_list(length) return (tonumber(allocate_list(length))) end
+
+local function put_list(list, index, item) set_item(list, index, item) end
+
+local function put_shared(list, index, item)
+  add_reference(item)
+  set_item(list, index, item)
+end
+
+local function put_number(list, index, number) set_item(list, index, from_integer(number)) end
+
+local function put_raw(list, index, text) set_item(list, index, from_latin1(text, #text, nil)) end
+
+local function put_text(list, index, text) set_item(list, index, from_utf8(text, #text, "replace")) end
+
+local function discard(object) release(object) end
+
+local function hand_over(list, object)
+  append_item(list, object)
+  release(object)
+end
+
+local function hand_over_error(list)
+  local parts = ffi.new("intptr_t[3]")
+  fetch_error(parts, parts + 1, parts + 2)
+  normalize_error(parts, parts + 1, parts + 2)
+  release(parts[0])
+  release(parts[2])
+  hand_over(list, parts[1])
+end
+
+-- Keeps a command's reply until the next one, and gives it with its type, or else 0.
+local function keep_reply(object)
+  release(last_reply[0])
+  last_reply[0] = object
+  object = tonumber(object)
+  return object, object ~= 0 and type_of(object)
+end
+
+-- Python's collector is off during a script. It could free one of lupa's objects, which would
+-- touch this interpreter's stack in the middle of a foreign call.
+local function enter_python()
+  local state = acquire_gil()
+  return state, (disable_gc())
+end
+
+local function resume_collecting() enable_gc() end
+
+local function leave_python(state)
+  release(last_reply[0])
+  last_reply[0] = 0
+  release_gil(state)
+end
+
+-- Python's string for each recent argument. Keys and field names come again and again, so this
+-- spares Python making and hashing them, and lets jobs share one object for equal values.
+local strings, maybe_not_ascii, cached, cached_bytes = new_table(0, MOST_CACHED_STRINGS), {}, 0, 0
+
+local function cache(word)
+  local text = type(word) == "string" and word or as_string(word)
+  local object = strings[text]
+  if object then return object end
+  object = own_string(text, cached)
+  strings[text], cached, cached_bytes = object, cached + 1, cached_bytes + #text
+  if #text > LONG_STRING or utf8_length(object) ~= #text then maybe_not_ascii[text] = true end
+  return object
+end
+
+local function make_room()
+  release_strings(cached)
+  clear(strings)
+  clear(maybe_not_ascii)
+  cached, cached_bytes = 0, 0
+end
+
+local function read_raw(object)
+  local text, extra_bytes = read_utf8(object)
+  return extra_bytes > 0 and read_latin1(object) or text
+end
+
 -- A command's reply, as Redis gives it to a script.
-local function to_lua(object)
+local function to_lua(object, kind)
+  if kind == INT then return read_number(object) end
   if object == NONE then return false end
-  local kind = ffi.cast(POINTER, object + TYPE_OFFSET)[0]
-  if kind == INT then return as_number(object) end
-  if kind == STR then return text_of(object) end
-  if kind ~= LIST then return { ok = text_of(object) } end
-  local items = {}
-  for index = 1, tonumber(list_length(object)) do
-    local item = get_item(object, index - 1)
-    items[index] = ffi.cast(POINTER, item + TYPE_OFFSET)[0] == STR and text_of(item) or to_lua(item)
+  if kind == LIST then
+    local length = length_of(object)
+    local items = new_table(length, 0)
+    for index = 1, length do items[index] = to_lua(item_of(object, index - 1)) end
+    return items
+  end
+  local text = read_raw(object)
+  return kind == STR and text or { ok = text }
+end
+
+local function read_arguments(list)
+  local length = length_of(list)
+  local items = new_table(length, 0)
+  for index = 1, length do
+    local item, kind = item_of(list, index - 1)
+    items[index] = kind == BYTES and read_bytes(item) or read_raw(item)
   end
   return items
 end
 
--- Appends an object to a Python list, given the list's `append`, and gives up this reference to it.
-local function hand_over(append, object)
-  arguments[0] = object
-  release(vectorcall(append, arguments, 1, nil))
-  release(object)
-end
-
-local function cache(text)
-  local object = tonumber(from_latin1(text, #text, nil))
-  owned[cached], cached, cached_bytes = object, cached + 1, cached_bytes + #text
-  strings[text] = object
-  return object
-end
-
-local function put(index, word)
-  if type(word) ~= "string" then word = as_string(word) end
-  arguments[index] = strings[word] or cache(word)
-end
-
--- Four at a time, since a table of them all would be much of a script's garbage.
-local function put_all(index, count, a, b, c, d, ...)
-  put(index, a)
-  if count > 1 then put(index + 1, b) end
-  if count > 2 then put(index + 2, c) end
-  if count > 3 then put(index + 3, d) end
-  if count > 4 then return put_all(index + 4, count - 4, ...) end
-end
-
-local function finish(command, count, append)
-  local result = vectorcall(command, arguments, count, nil)
-  if result == 0 then
-    local parts = ffi.new("intptr_t[3]")
-    fetch_error(parts, parts + 1, parts + 2)
-    normalize_error(parts, parts + 1, parts + 2)
-    release(parts[0])
-    release(parts[2])
-    return hand_over(append, parts[1])
-  end
-  local reply = to_lua(result)
-  release(result)
-  return reply
-end
-
-local direct = { MOST_ARGUMENTS = MOST_ARGUMENTS }
-
--- Calls a command. Gives nil if it raised an exception, which is then handed to `append`.
-function direct.call(command, append, count, ...)
-  if cached > MOST_CACHED_STRINGS or cached_bytes > MOST_CACHED_BYTES then forget_strings() end
-  if count > 0 then put_all(0, count, ...) end
-  return finish(command, count, append)
-end
-
--- Whether a reply has only strings, integers, false, and lists of those, two deep.
-local function is_simple(list, depth)
-  if type(list) ~= "table" or getmetatable(list) or list.ok or list.err then return false end
-  for _, item in ipairs(list) do
-    local kind = type(item)
-    if not (kind == "string" or item == false or kind == "number" and item % 1 == 0 and item < 2 ^ 62
-      and item > -2 ^ 62 or depth > 1 and is_simple(item, depth - 1)) then
-      return false
-    end
-  end
-  return true
-end
-
-local function to_python(list, as_text)
-  local count = 0
-  while list[count + 1] ~= nil do count = count + 1 end
-  local result = new_list(count)
-  for index = 1, count do
-    local item, object = list[index], NONE
-    if type(item) == "string" then
-      object = strings[item]
-      if object and (not as_text or is_ascii(object)) then
-        add_reference(object)
-      else
-        object = as_text and from_utf8(item, #item, "replace") or from_latin1(item, #item, nil)
-      end
-    elseif item then
-      object = type(item) == "number" and new_integer(item) or to_python(item, as_text)
+-- Gives nil unless the table has only strings, integers, false, and lists of those.
+local function to_python(items, as_text, depth)
+  if depth == 0 or getmetatable(items) or items.ok or items.err then return nil end
+  local length = 0
+  while items[length + 1] ~= nil do length = length + 1 end
+  local list = new_list(length)
+  for index = 0, length - 1 do
+    local item = items[index + 1]
+    local object = strings[item]
+    if object and not (as_text and maybe_not_ascii[item]) then
+      put_shared(list, index, object)
+    elseif type(item) == "string" then
+      (as_text and put_text or put_raw)(list, index, item)
+    elseif not item then
+      put_shared(list, index, NONE)
+    elseif type(item) == "number" and item % 1 == 0 and item < 2 ^ 62 and item > -2 ^ 62 then
+      put_number(list, index, item)
     else
-      add_reference(NONE)
+      object = type(item) == "table" and to_python(item, as_text, depth - 1)
+      if not object then return discard(list) end
+      put_list(list, index, object)
     end
-    set_item(result, index - 1, object)
   end
-  return result
+  return list
 end
 
--- Runs a script with Python's lock held, and gives what `pcall` does. A simple list is handed to
--- `append` instead, since Python is slow to read a table.
---
--- Python's collector is off meanwhile. It could free one of lupa's objects, which would touch this
--- interpreter's stack in the middle of a foreign call.
-function direct.run(script, keys, args, as_text, append)
-  local state = acquire_gil()
-  local was_collecting = disable_gc()
-  local ok, reply = pcall(script, keys, args)
-  if ok and is_simple(reply, 2) then reply = hand_over(append, to_python(reply, as_text)) end
-  if was_collecting == 1 then enable_gc() end
-  release_gil(state)
+-- Each number of arguments gets functions of its own, since `...` cannot be compiled. The top bit
+-- of the count lets Python use the slot before the arguments.
+local CALLER = [[
+  local ffi, vectorcall, keep_reply, strings, cache, to_lua, hand_over_error = ...
+  local slots = ffi.new("intptr_t[?]", $count + 1)
+  local function call(command $(, a#))
+    $(slots[#] = a#;)
+    return keep_reply(vectorcall(command, slots + 1, 0x8000000000000000ULL + $count, nil))
+  end
+  return function(command, handed_over $(, a#))
+    local reply, kind = call(command $(, strings[a#] or cache(a#)))
+    if kind then return to_lua(reply, kind) end
+    hand_over_error(handed_over)
+  end
+]]
+
+local callers = setmetatable({}, {
+  __index = function(made, count)
+    local source = CALLER:gsub("$count", count):gsub("$(%b())", function(part)
+      local copies = {}
+      for number = 1, count do copies[number] = part:sub(2, -2):gsub("#", number) end
+      return table.concat(copies)
+    end)
+    made[count] = loadstring(source, "=direct")(ffi, vectorcall, keep_reply, strings, cache, to_lua, hand_over_error)
+    return made[count]
+  end,
+})
+
+local direct = {}
+
+-- Makes a store's `redis.call`. `addresses` has those of the commands that can be called directly.
+-- `otherwise` takes the rest, and any whose exception has been put in the list `handed_over`.
+function direct.caller(addresses, handed_over, otherwise)
+  return function(name, ...)
+    local command, count = addresses[name], select("#", ...)
+    if command and count <= MOST_ARGUMENTS then
+      if cached > MOST_CACHED_STRINGS or cached_bytes > MOST_CACHED_BYTES then make_room() end
+      local reply = callers[count](command, handed_over, ...)
+      if reply ~= nil then return reply end
+    end
+    return otherwise(name, ...)
+  end
+end
+
+-- Calls `script` with the first item of the list `given`, with Python's lock held, and gives what
+-- `pcall` does. A simple list goes into `handed_over` instead, since Python is slow to read a table.
+function direct.run(script, given, as_text, handed_over)
+  local state, was_collecting = enter_python()
+  local ok, reply = pcall(read_arguments, (item_of(given, 0)))
+  if ok then ok, reply = pcall(script, reply) end
+  local list = ok and type(reply) == "table" and to_python(reply, as_text, 2)
+  if list then reply = hand_over(handed_over, list) end
+  if was_collecting == 1 then resume_collecting() end
+  leave_python(state)
   return ok, reply
 end
 
+jit.off(direct.run)
 return direct

@@ -12,7 +12,7 @@ T = TypeVar("T")
 WRONG_TYPE: Final = "WRONGTYPE Operation against a key holding the wrong kind of value"
 NOT_AN_INTEGER: Final = "ERR value is not an integer or out of range"
 
-_SMALL_INTEGERS: Final = {str(number): number for number in range(-1, 1001)}
+_MOST_CACHED_INTEGERS: Final = 1000
 _LONGER_THAN_ANY_RUN: Final = 5 * 10**13  # milliseconds
 
 
@@ -31,15 +31,21 @@ class Foreign:
         return self.dump
 
 
+_integers: Final[dict[str, int]] = {}  # the same few come with every job
+
+
 def integer(word: str, error: str = NOT_AN_INTEGER) -> int:
-    if word in _SMALL_INTEGERS:
-        return _SMALL_INTEGERS[word]
+    if (known := _integers.get(word)) is not None:
+        return known
     try:
         number = int(word)
     except ValueError:
         raise RedisError(error) from None
     if str(number) != word or (len(word) > 18 and not -(2**63) <= number < 2**63):
         raise RedisError(error)
+    if len(_integers) > _MOST_CACHED_INTEGERS:
+        _integers.clear()
+    _integers[word] = number
     return number
 
 

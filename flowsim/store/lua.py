@@ -68,7 +68,7 @@ def _python_api(source: str) -> dict[str, int]:
         name: getattr(ctypes.pythonapi, name) for name in re.findall(r'api\("(\w+)', source)
     }
     addresses = {name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()}
-    objects = {"None": id(None), "int": id(int), "str": id(str), "list": id(list)}
+    objects = {"None": id(None)} | {kind.__name__: id(kind) for kind in (int, str, bytes, list)}
     # An object's header ends with its type.
     return (
         addresses
@@ -86,20 +86,25 @@ class Interpreter:
             register_builtins=False,
             unpack_returned_tuples=True,
         )
+
+        def load(name: str) -> Any:
+            return lua.globals().loadstring(lua_source(name), f"={name}")
+
         self._is_table: Callable[[object], bool] = lambda value: lupa.lua_type(value) == "table"
         self.table: Callable[..., Any] = lua.table
         self.table_from: Callable[[Any], Any] = lua.table_from
         self._null = lua.eval("newproxy()")
-        cjson = lua.execute(lua_source("cjson.lua"), self._decode_json, self._null)
-        cmsgpack, bit = lua.execute(lua_source("cmsgpack.lua")), lua.table_from(_bit_library())
+        cjson = load("cjson.lua")(self._decode_json, self._null)
+        cmsgpack, bit = load("cmsgpack.lua")(), lua.table_from(_bit_library())
+        self.is_direct: bool = lua.eval("jit") is not None
         direct = None
-        if lua.eval("jit") is not None:
+        if self.is_direct:
             source = lua_source("direct.lua")
             bind = lua.eval(
                 "function(chunk, api) return function(...) return chunk(api, ...) end end"
             )
-            direct = bind(lua.compile(source), lua.table_from(_python_api(source)))
-        self.runtime = lua.execute(lua_source("runtime.lua"), cjson, cmsgpack, bit, digest, direct)
+            direct = bind(load("direct.lua"), lua.table_from(_python_api(source)))
+        self.runtime = load("runtime.lua")(cjson, cmsgpack, bit, digest, direct)
         self.compile = lru_cache(_MOST_COMPILED_SCRIPTS)(self._compile)
 
     def to_lua(self, reply: Reply) -> Any:
@@ -167,12 +172,14 @@ class Library:
     ) -> None:
         lua = interpreter(dialect)
         self.lua = lua
-        self._loaded: dict[Script, Callable[[Any, Any], Any]] = {}
-        # Where `direct.lua` leaves a script's reply, or what a command has raised.
+        self._loaded: dict[Script, Callable[..., Any]] = {}
+        # Where `direct.lua` finds a script's input, and where it leaves the reply, or what a
+        # command has raised.
+        self._given: list[object] = [None]
         handed_over: list[Any] = []
         self._handed_over = handed_over
         # Lua has only the addresses of these, so they are kept alive here.
-        callables: list[object] = [handed_over.append]
+        callables: list[object] = []
         self._callables = callables
 
         # lupa may mix up an object that it is given twice, so these two are new for each library.
@@ -199,27 +206,33 @@ class Library:
             except RedisError as refusal:
                 return lua.to_lua(refusal)
 
-        self._library = lua.runtime.library(find_command, run_command, id(callables[0]))
-
-    def reply(self, returned: Any, as_text: bool) -> Reply:
-        return (
-            self._handed_over.pop() if self._handed_over else self.lua.from_lua(returned, as_text)
+        self._library = lua.runtime.library(
+            find_command, run_command, id(self._given), id(handed_over)
         )
 
+    def call(self, entry: Callable[..., Any], given: list[Any], as_text: bool) -> Reply:
+        """`given` has raw strings and bytes. `as_text` asks for a reply in ordinary text."""
+        lua = self.lua
+        if lua.is_direct:
+            self._given[0] = given
+            returned = entry()
+        else:
+            returned = entry(lua.table_from(given))
+        return self._handed_over.pop() if self._handed_over else lua.from_lua(returned, as_text)
+
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> Callable[..., Any]:
-        """A function of the job id and the arguments. Pass what it returns to `reply`."""
+        """An entry for `call`, whose input is the job id and then the arguments."""
         patterns = [
             to_raw(key) if isinstance(key, str) else self.lua.table(*map(to_raw, key))
             for key in keys
         ]
         compiled = self.lua.compile(script.name, to_raw(script.source))
-        call: Callable[..., Any] = self._library.prepare(compiled, *patterns)
-        return call
+        entry: Callable[..., Any] = self._library.prepare(compiled, *patterns)
+        return entry
 
-    def run(self, script: Script, keys: list[str], args: list[str]) -> Reply:
-        """For a script whose source, keys, arguments and reply are raw."""
-        lua = self.lua
-        if (call := self._loaded.get(script)) is None:
-            call = self._library.load(lua.compile(script.name, script.source))
-            self._loaded[script] = call
-        return self.reply(call(lua.table_from(keys), lua.table_from(args)), False)
+    def run(self, script: Script, words: list[str]) -> Reply:
+        """For a script whose source, input and reply are raw. `words` follow it in an EVAL."""
+        if (entry := self._loaded.get(script)) is None:
+            entry = self._library.load(self.lua.compile(script.name, script.source))
+            self._loaded[script] = entry
+        return self.call(entry, words, False)

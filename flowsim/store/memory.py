@@ -86,20 +86,23 @@ class MemoryEngine:
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
         library = self._library(script)
-        enter = library.prepare(script, keys)
+        entry = library.prepare(script, keys)
 
-        def call(id_and_args: Sequence[Argument]) -> Reply:
-            args = [a.encode() if type(a) is str and not a.isascii() else a for a in id_and_args]
-            reply = library.reply(enter(*args), True)
+        def call(given: Sequence[Argument]) -> Reply:
+            args = [a.encode() if isinstance(a, str) and not a.isascii() else a for a in given]
+            reply = library.call(entry, args, True)
             if isinstance(reply, RedisError):
                 raise reply
             return reply
 
         return call
 
-    def evaluate(self, script: Script, keys: list[str], args: list[str]) -> Reply:
-        """Run a script as a client sent it. All is raw, and an error is returned."""
-        return self._library(script).run(script, keys, args)
+    def evaluate(self, script: Script, words: list[str]) -> Reply:
+        """Run a script, given the number of keys, the keys and the arguments.
+
+        All is raw, and an error is returned.
+        """
+        return self._library(script).run(script, words)
 
     def compile(self, script: Script) -> None:
         self._library(script).lua.compile(script.name, script.source)

@@ -4,7 +4,7 @@ local cjson, cmsgpack, bit, sha1hex, load_direct = ... -- the last is only there
 local pairs, pcall, select, type, unpack = pairs, pcall, select, type, unpack
 
 -- Scripts make much garbage and keep little. A small heap stays in the processor's cache.
-collectgarbage("setpause", 150)
+collectgarbage("setpause", 300)
 
 local MOST_ARGUMENTS_ON_THE_STACK = 12 -- lupa's cost grows with their square
 
@@ -16,13 +16,13 @@ end
 
 -- Siblings share their options and their parent, so what was decoded is cached. A script may edit
 -- what it gets, so it gets a copy.
-local function cached(decode)
+local function cached(decode, is_quick)
   local results, count = {}, 0
   local function keep(source, result, ...)
     if type(result) ~= "table" or #source > 200 or select("#", ...) > 0 then return result, ... end
     if count == 250 then results, count = {}, 0 end
-    -- Much is only ever decoded once, so the copy is made when it comes a second time.
-    results[source], count = results[source] == false and copy(result), count + 1
+    -- Much is only ever decoded once, so a quick decoder's result is kept only the second time.
+    results[source], count = (results[source] == false or not is_quick) and copy(result), count + 1
     return result
   end
   return function(source)
@@ -32,39 +32,33 @@ local function cached(decode)
   end
 end
 
-cjson.decode, cmsgpack.unpack = cached(cjson.decode), cached(cmsgpack.unpack)
+cjson.decode, cmsgpack.unpack = cached(cjson.decode), cached(cmsgpack.unpack, true)
 
 local function fail(message) error({ err = message }) end
-
-local NUMERALS = {}
-for number = -1, 1000 do NUMERALS[number] = tostring(number) end
 
 local function as_string(number)
   if type(number) ~= "number" then
     fail("ERR Lua redis lib command arguments must be strings or integers")
   end
-  return NUMERALS[number] or string.format("%.17g", number)
+  local is_integer = number % 1 == 0 and number < 2 ^ 53 and number > -2 ^ 53
+  return (string.format(is_integer and "%d" or "%.17g", number)) -- the first is only quicker
 end
 
 local direct = load_direct and load_direct(as_string)
 
 -- The `redis.call` of one store. `find_command` gives the address of a command that can be called
 -- directly. `run` takes any command through lupa, and also sees to errors and to fakeredis.
-local function caller(find_command, run, append)
+local function caller(find_command, run, handed_over)
   local addresses = setmetatable({}, {
     __index = function(known, name)
-      if type(name) ~= "string" then fail("ERR Unknown Redis command called from script") end
-      known[name] = direct and find_command(name) or false
+      if type(name) ~= "string" then return false end
+      known[name] = find_command(name) or false
       return known[name]
     end,
   })
-  return function(name, ...)
-    local address, count = addresses[name], select("#", ...)
-    if address and count <= direct.MOST_ARGUMENTS then
-      local reply = direct.call(address, append, count, ...)
-      if reply ~= nil then return reply end
-    end
-    local words = { ... }
+  local function through_lupa(name, ...)
+    if type(name) ~= "string" then fail("ERR Unknown Redis command called from script") end
+    local words, count = { ... }, select("#", ...)
     for index = 1, count do
       if type(words[index]) ~= "string" then words[index] = as_string(words[index]) end
     end
@@ -77,6 +71,7 @@ local function caller(find_command, run, append)
     if type(reply) == "table" and reply.err then fail(reply.err) end
     return reply
   end
+  return direct and direct.caller(addresses, handed_over, through_lupa) or through_lupa
 end
 
 local SHARED_GLOBALS = {
@@ -128,6 +123,13 @@ local function globals(call)
   return setmetatable(names, NO_OTHER_GLOBALS)
 end
 
+local function slice(items, first, last)
+  if last - first < 100 then return { unpack(items, first, last) } end -- it has to fit on the stack
+  local part = {}
+  for index = first, last do part[index - first + 1] = items[index] end
+  return part
+end
+
 local runtime = {}
 
 -- Gives a function that makes the script's function for an environment, or else nil and the error.
@@ -137,6 +139,7 @@ function runtime.compile(name, definitions, rest)
     .. " return function(keys, args) KEYS, ARGV = keys, args; " .. rest .. "\nend"
   local compiled, problem = loadstring(source, "=" .. name)
   if not compiled then return nil, problem end
+  if direct then jit.off(compiled, true) end -- compiling a script costs more than it gains
   return function(environment)
     local script = setfenv(compiled, environment)()
     setfenv(compiled, {}) -- or it would keep that store alive
@@ -146,46 +149,56 @@ end
 
 function runtime.compiles(source) return loadstring(source) ~= nil end
 
--- `append` is the address of a Python list's method, through which `direct` hands objects over.
-function runtime.library(find_command, run, append)
-  local library, environment = {}, globals(caller(find_command, run, append))
+-- `given` and `handed_over` are the addresses of the lists through which `direct` takes a script's
+-- input from Python and hands objects back. Without `direct`, the input comes as a table.
+function runtime.library(find_command, run, given, handed_over)
+  local library, environment = {}, globals(caller(find_command, run, handed_over))
 
-  local function outcome(script, keys, args, as_text)
-    local ok, reply
-    if direct then
-      ok, reply = direct.run(script, keys, args, as_text, append)
-    else
-      ok, reply = pcall(script, keys, args)
+  local function entry(script, as_text)
+    return function(input)
+      local ok, reply
+      if direct then
+        ok, reply = direct.run(script, given, as_text, handed_over)
+      else
+        ok, reply = pcall(script, input)
+      end
+      if ok or type(reply) == "table" then return reply end
+      if type(reply) == "string" then return { err = "ERR " .. reply } end
+      error(reply, 0) -- a Python exception
     end
-    if ok or type(reply) == "table" then return reply end
-    if type(reply) == "string" then return { err = "ERR " .. reply } end
-    error(reply, 0) -- a Python exception
   end
 
-  -- A function of the keys and the arguments, as two tables.
+  -- Its input is as for EVAL: the number of keys, the keys, and the arguments.
   function library.load(compiled)
     local script = compiled(environment)
-    return function(keys, args) return outcome(script, keys, args, false) end
+    return entry(function(input)
+      local last_key = input[1] + 1
+      return script(slice(input, 2, last_key), slice(input, last_key + 1, #input))
+    end, false)
   end
 
-  -- A function of the job id and the arguments. A key is a string, or the parts around the id.
+  -- Its input is the job id and then the arguments. A key is a string, or the parts around the id.
   function library.prepare(compiled, ...)
     local script, patterns, count = compiled(environment), { ... }, select("#", ...)
     local with_id = {}
     for index, key in ipairs(patterns) do
       if type(key) == "table" then with_id[#with_id + 1] = index end
     end
-    return function(id, ...)
-      local keys = { unpack(patterns, 1, count) }
+    return entry(function(input)
+      local keys, id = { unpack(patterns, 1, count) }, input[1]
       for at = 1, #with_id do
         local parts = keys[with_id[at]]
         keys[with_id[at]] = parts[1] .. id .. parts[2]
       end
-      return outcome(script, keys, { ... }, true)
-    end
+      return script(keys, slice(input, 2, #input))
+    end, true)
   end
 
   return library
 end
 
+if direct then
+  jit.off(slice)
+  jit.off(runtime.library, true)
+end
 return runtime

@@ -266,7 +266,7 @@ class Session:
         )
         if script is None:
             raise RedisError("NOSCRIPT No matching script. Please use EVAL.")
-        reply = server.engine.evaluate(script, words[3 : 3 + key_count], words[3 + key_count :])
+        reply = server.engine.evaluate(script, words[2:])
         self.on_command(script, words, reply)
         return reply
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowsim.errors import InputError
 from flowsim.flat import Json
-from flowsim.hosts.model.attempt import after_behaviors
+from flowsim.hosts.model.processors import after_behaviors
 from flowsim.hosts.model.worker import SimulatedWorker
 from flowsim.results.result import Result
 from flowsim.scenario.checks import check_scenario

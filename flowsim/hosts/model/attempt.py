@@ -1,35 +1,22 @@
-"""One start of a job on a worker, and the ways to run a user's processor in it."""
+"""One start of a job on a worker."""
 
-import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
-import simpy
-
-from flowsim.client.awaitable import AsyncJob
-from flowsim.client.backoff import is_async
 from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.missing import flowsims_own_error
-from flowsim.errors import BullMQError, InputError, UnrecoverableError
-from flowsim.hosts.failures import Error, stopping_the_run, users_traceback
+from flowsim.errors import BullMQError
+from flowsim.hosts.failures import stopping_the_run
 from flowsim.hosts.model.locks import Lease
 from flowsim.hosts.watching import Watch
 from flowsim.hosts.world import World
 from flowsim.timing.chance import draw_for_start, quantile
 from flowsim.timing.clock import Clock, Timer
-from flowsim.timing.event_loop import after_blocking, stops_the_run
-from flowsim.timing.killing import Killed
+from flowsim.timing.event_loop import stops_the_run
 from flowsim.timing.network import Network
-from flowsim.validation import brief
 
-Processor = (
-    Callable[[Job], object]
-    | Callable[[Job, str], object]
-    | Callable[[AsyncJob], Awaitable[object]]
-    | Callable[[AsyncJob, str], Awaitable[object]]
-)
 OnRejection = Callable[[BullMQError], None]
 
 
@@ -108,108 +95,3 @@ class Attempt:
 
 
 Work = Callable[[Attempt], None]
-
-
-def processor_work(processor: Callable[..., Any]) -> Work:
-    """Work that calls `processor(job, token)` or `processor(job)`, plain, async or a generator."""
-    arity, is_generator = _arity(processor), inspect.isgeneratorfunction(processor)
-
-    def call(attempt: Attempt) -> None:
-        if attempt.worker.network.is_down:  # a plain function cannot wait part way
-            return attempt.after_round_trip(call)
-        try:
-            args = (attempt.job, attempt.job.token)[:arity]
-            if attempt.worker.world.triggers.watches_waits:
-                value = attempt.watch().call(processor, *args)
-            else:
-                value = processor(*args)
-        except Killed:
-            attempt.worker.clock.take_blocked_time()
-            return None
-        except BaseException as error:
-            attempt.stop_unless_the_jobs_own(error)
-            failure = partial(Attempt.fail, error=error, stack=users_traceback(error))
-            return _after_its_sleeps(attempt, failure)
-        if inspect.iscoroutine(value):
-            value.close()
-            raise InputError(f"{brief(processor)} returned a coroutine. Declare it `async def`.")
-        attempt.stop_unless_the_jobs_own(None)
-        return _after_its_sleeps(attempt, partial(Attempt.complete, value=value))
-
-    async def call_and_wait(attempt: Attempt) -> None:
-        try:
-            job = attempt.job if is_generator else AsyncJob(attempt.job)
-            started = processor(*(job, attempt.job.token)[:arity])
-            running = _as_simpy_process(started) if is_generator else started
-            if attempt.worker.world.triggers.watches_waits:
-                running = attempt.watch().wait_for(running, started if is_generator else None)
-            value = await running
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            attempt.stop_unless_the_jobs_own(error)
-            await after_blocking(attempt.worker.clock)
-            return attempt.fail(error, users_traceback(error))
-        attempt.stop_unless_the_jobs_own(None)
-        await after_blocking(attempt.worker.clock)
-        return attempt.complete(value)
-
-    def spawn(attempt: Attempt) -> None:
-        attempt.worker.spawn(attempt, call_and_wait(attempt))
-
-    return spawn if is_generator or is_async(processor) else call
-
-
-def after_behaviors(world: World, work: Work) -> Work:
-    """For a worker that no scenario made: behaviors add their time, and fail in its place."""
-
-    def start(attempt: Attempt) -> None:
-        assert world.inject is not None
-        duration, message, is_final = world.inject(attempt.lease.job, attempt.job.attemptsMade)
-        then = work
-        if message is not None:
-            then = partial(Attempt.fail, error=(UnrecoverableError if is_final else Error)(message))
-        if duration:
-            attempt.after(duration, then)
-        else:
-            then(attempt)
-
-    return start
-
-
-def _after_its_sleeps(attempt: Attempt, finish: Work) -> None:
-    """A plain function cannot wait part way, so the time of its `time.sleep`s passes afterwards."""
-    if slept := attempt.worker.clock.take_blocked_time():
-        attempt.after(slept, finish)
-    else:
-        finish(attempt)
-
-
-async def _as_simpy_process(generator: Generator[Any, Any, object]) -> object:
-    """Wait for each event that the generator yields, as SimPy would."""
-    resume: Callable[[Any], Any] = generator.send
-    outcome = None
-    while True:
-        try:
-            event = resume(outcome)
-        except StopIteration as stop:
-            return stop.value
-        if not isinstance(event, simpy.Event):
-            raise InputError(f"a processor yielded {brief(event)}. Yield a SimPy event.")
-        try:
-            resume, outcome = generator.send, await event  # type: ignore[misc]
-        except Exception as error:
-            resume, outcome = generator.throw, error
-
-
-def _arity(processor: Callable[..., Any]) -> int:
-    if callable(processor):
-        signature = inspect.signature(processor)
-        # A second parameter with a default is the token only if it says so.
-        for arity in (2, 1) if "token" in signature.parameters else (1, 2):
-            try:
-                signature.bind(*range(arity))
-            except TypeError:
-                continue
-            return arity
-    raise InputError(f"a processor is a function of (job) or (job, token); got {brief(processor)}.")

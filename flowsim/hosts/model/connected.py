@@ -8,12 +8,22 @@ from flowsim.errors import BullMQError
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import OnRejection
 from flowsim.hosts.world import World
-from flowsim.timing.clock import Timer
+from flowsim.timing.clock import Clock, Timer
 from flowsim.timing.network import GAVE_UP, Network
 
 
 class ConnectedHost(Host):
     """Sends nothing to Redis while it is frozen or cut off, and catches up afterwards."""
+
+    # Host's attributes are declared again, so that compiled code reads them directly.
+    name: str
+    clock: Clock
+    started: bool
+    paused: bool
+    closing: bool
+    frozen: bool
+    alive: bool
+    frozen_until: int
 
     def __init__(self, world: World, name: str) -> None:
         self.world = world
@@ -21,7 +31,6 @@ class ConnectedHost(Host):
         self.clock = world.clock
         self.connection = world.connection
         self.network = Network(world.clock, world.network.latency)  # it retries on its own timer
-        # Set here too, since an instance's attributes are quicker to read than a class's.
         self.started = self.paused = self.closing = self.frozen = False
         self.alive = True
         self.waits_out_outages = False  # as with `maxRetriesPerRequest: null`

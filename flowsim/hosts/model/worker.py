@@ -4,10 +4,9 @@ from collections import deque
 from collections.abc import Coroutine, Iterator
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, Final
 
-from flowsim.client.awaitable import AsyncJob
-from flowsim.client.backoff import Strategy, awaited_strategy
+from flowsim.client.backoff import Strategy
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.javascript import stringify
@@ -26,6 +25,7 @@ from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.connected import ConnectedHost
 from flowsim.hosts.model.locks import Locks, RenewedLocks, first_lock_duration
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Wait
+from flowsim.hosts.model.processors import ask_strategy
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.model.watchers import watchers_of
 from flowsim.hosts.world import World
@@ -42,7 +42,7 @@ _DEFAULTS = {
     "maxStalledCount": 1,
     "stalledInterval": 30_000,
 }
-_NEVER = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
+_NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
 
 
 class SimulatedWorker(ConnectedHost):
@@ -303,13 +303,9 @@ class SimulatedWorker(ConnectedHost):
         if strategy is None or is_rate_limit(error) or moved_by_processor(error):
             self._send_failure(attempt, error, stack, None)
             return
-
-        async def ask_strategy() -> None:
-            answer = await awaited_strategy(strategy, AsyncJob(attempt.job), error)
-            self._send_failure(attempt, error, stack, answer)
-
         self.locks.abandon(attempt.lease)  # Node stops renewing a lock when the processor ends
-        self.spawn(attempt, ask_strategy())
+        send = partial(self._send_failure, attempt, error, stack)
+        self.spawn(attempt, ask_strategy(strategy, attempt.job, error, send))
 
     def _send_failure(
         self, attempt: Attempt, error: BaseException, stack: str | None, strategy: Strategy | None

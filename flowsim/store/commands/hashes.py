@@ -5,7 +5,7 @@ from typing import Final
 from flowsim.store.base import OK, Status
 from flowsim.store.keyspace import Keyspace, UnsupportedError, integer, wrong_type
 
-_NUMERALS: Final = {number: str(number) for number in range(100)}  # for all jobs to share
+_NUMERALS: Final = [str(number) for number in range(100)]  # for all jobs to share
 _NO_FIELDS: Final[dict[str, str]] = {}
 
 
@@ -63,7 +63,7 @@ def HINCRBY(db: Keyspace, key: str, name: str, step: str) -> int:
         total += integer(old, "ERR hash value is not an integer")
     if total.bit_length() > 63:
         raise UnsupportedError
-    _set_fields(db, key, (name, _NUMERALS.get(total) or str(total)))
+    _set_fields(db, key, (name, _NUMERALS[total] if 0 <= total < 100 else str(total)))
     return total
 
 

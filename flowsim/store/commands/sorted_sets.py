@@ -73,7 +73,7 @@ class SortedSet:
 
 
 def ZADD(db: Keyspace, key: str, score: str, member: str) -> int:
-    number = _number(score)
+    number = 0.0 if score == "0" else _number(score)  # each job adds a marker with this score
     entries = db.find_or_create(key, SortedSet)
     old = entries.scores.get(member)
     if old != number:

@@ -109,7 +109,7 @@ def XTRIM(db: Keyspace, key: str, strategy: str, sign: str, length: str) -> int:
     if strategy != "MAXLEN" or sign != "~" or not length.isdigit():
         raise UnsupportedError
     stream = db.find(key, Stream)
-    return 0 if stream is None else stream.trim(int(length))
+    return 0 if stream is None else stream.trim(integer(length))
 
 
 def XLEN(db: Keyspace, key: str) -> int:
