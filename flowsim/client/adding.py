@@ -1,7 +1,7 @@
 """Adds jobs and flows, in the order and with the effects that Node BullMQ has."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Final
 
 from flowsim.client.codec import Json, pack, shorten
 from flowsim.client.connection import Connection, QueueLink
@@ -18,9 +18,9 @@ from flowsim.recording.notes import PARENT_CANNOT_BE_REPLACED
 from flowsim.store.base import Reply
 
 # A FlowJob that has been validated.
-Node = Mapping[str, Any]
+Node = Json
 
-_NO_OPTIONS: Json = {}
+_NO_OPTIONS: Final[Json] = {}
 
 
 class AddCall:
@@ -129,37 +129,17 @@ def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
 
 
 def add_flows(
-    connection: Connection, prefix: str, flows: Sequence[Node], queues_options: Mapping[str, Any]
+    connection: Connection, prefix: str, flows: Sequence[Node], queues_options: Json
 ) -> list[Entry]:
     """Add validated flows level by level, and return their roots."""
-
-    def entries_for(nodes: Sequence[Node], parent: Json) -> list[Entry]:
-        level: list[Entry] = []
-        previous = None
-        for node in nodes:
-            kind = (
-                node["queueName"],
-                node.get("prefix", prefix),
-                node.get("opts", _NO_OPTIONS),
-                bool(node.get("children")),
-            )
-            # True equals 1, but not as a number of jobs to keep.
-            if kind != previous or (kind[2] is not previous[2] and pack(kind) != pack(previous)):
-                queue, its_prefix, opts, has_children = previous = kind
-                defaults = queues_options.get(queue, _NO_OPTIONS).get("defaultJobOptions", ())
-                opts = dict(defaults, **opts, **parent)
-                if opts.get("deduplication"):
-                    _check_deduplication(node, opts)
-                call = AddCall(connection.link(queue, its_prefix), opts, has_children)
-            level.append(Entry(call, node, opts.get("jobId") or call.generate_id(node["name"])))
-        return level
-
-    roots = entries_for(flows, {})
+    roots = _entries_for(connection, prefix, flows, {}, queues_options)
     entries = list(roots)
     for entry in entries:  # grows as it goes
         if children := entry.node.get("children"):
             parent = {"id": entry.id, "queue": entry.call.link.qualified_name}
-            entry.children = entries_for(children, {"parent": parent})
+            entry.children = _entries_for(
+                connection, prefix, children, {"parent": parent}, queues_options
+            )
             entries += entry.children
     connection.transaction_after = connection.scripts_run
     try:
@@ -173,6 +153,30 @@ def add_flows(
     finally:
         connection.transaction_after = None
     return roots
+
+
+def _entries_for(
+    connection: Connection, prefix: str, nodes: Sequence[Node], parent: Json, queues_options: Json
+) -> list[Entry]:
+    level: list[Entry] = []
+    previous = None
+    for node in nodes:
+        kind = (
+            node["queueName"],
+            node.get("prefix", prefix),
+            node.get("opts", _NO_OPTIONS),
+            bool(node.get("children")),
+        )
+        # True equals 1, but not as a number of jobs to keep.
+        if kind != previous or (kind[2] is not previous[2] and pack(kind) != pack(previous)):
+            queue, its_prefix, opts, has_children = previous = kind
+            defaults = queues_options.get(queue, _NO_OPTIONS).get("defaultJobOptions", ())
+            opts = dict(defaults, **opts, **parent)
+            if opts.get("deduplication"):
+                _check_deduplication(node, opts)
+            call = AddCall(connection.link(queue, its_prefix), opts, has_children)
+        level.append(Entry(call, node, opts.get("jobId") or call.generate_id(node["name"])))
+    return level
 
 
 def _check_deduplication(node: Node, opts: Json) -> None:

@@ -1,19 +1,18 @@
 """How values and options are written in Redis."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 import orjson
-import ormsgpack
+from ormsgpack import packb
 
 from flowsim.client.javascript import ORJSON_OPTIONS, stringify, well_formed
 from flowsim.option_names import POLICIES
 
 Json = dict[str, Any]
 
-_SHORT_NAMES = {**POLICIES, "deduplication": "de", "keepLogs": "kl"}
-_LONG_NAMES = {short: name for name, short in _SHORT_NAMES.items()}
+_SHORT_NAMES: Final = {**POLICIES, "deduplication": "de", "keepLogs": "kl"}
+_LONG_NAMES: Final = {short: name for name, short in _SHORT_NAMES.items()}
 
 
 def from_json(text: str | bytes) -> Any:
@@ -39,10 +38,10 @@ def from_lua_json(text: str) -> Any:
 
 def pack(value: object) -> bytes:
     try:
-        return ormsgpack.packb(value)
+        return packb(value)
     except TypeError:
         # The second pass turns an integer over 64 bits into a double, as JavaScript holds it.
-        return ormsgpack.packb(orjson.loads(stringify(with_valid_text(value))))
+        return packb(orjson.loads(stringify(with_valid_text(value))))
 
 
 def with_valid_text(value: Any) -> Any:
@@ -58,9 +57,9 @@ def pairs(reply: list[str]) -> dict[str, str]:
     return {reply[at]: reply[at + 1] for at in range(0, len(reply), 2)}
 
 
-def shorten(opts: Mapping[str, Any]) -> Json:
+def shorten(opts: Json) -> Json:
     return {_SHORT_NAMES.get(name, name): value for name, value in opts.items()}
 
 
-def lengthen(opts: Mapping[str, Any]) -> Json:
+def lengthen(opts: Json) -> Json:
     return {_LONG_NAMES.get(name, name): value for name, value in opts.items()}

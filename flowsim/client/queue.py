@@ -81,7 +81,7 @@ class Queue(QueueGetters[J]):
         for job in jobs:
             check_data(job)
             call = AddCall(self._link, {**self.defaultJobOptions, **job.get("opts", {})}, False)
-            entries.append(Entry(call, job, call.opts.get("jobId", "")))
+            entries.append(Entry(call, dict(job), call.opts.get("jobId", "")))
         send(entries)
         return entries
 

@@ -1,7 +1,7 @@
 """What BullMQ refuses, in its own words: these texts end up in `failedReason`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from flowsim.client.connection import QueueLink
@@ -63,7 +63,7 @@ def check_size(name: str, data: str, limit: int) -> None:
         raise BullMQError(f"The size of job {name} exceeds the limit {limit} bytes")
 
 
-def check_options(opts: Mapping[str, Any], *, has_parent: bool, has_children: bool) -> None:
+def check_options(opts: dict[str, Any], *, has_parent: bool, has_children: bool) -> None:
     deduplication = opts.get("deduplication")
     if deduplication and has_children:
         raise BullMQError("Deduplication options cannot be used on flow nodes with children")

@@ -19,6 +19,10 @@ def check_data(node: Any, key: str = "data") -> None:
             raise BadValue((key,), f"this cannot be stored as JSON: {error}.") from None
 
 
+def _has_plain_keys(source: object) -> bool:
+    return type(source) is dict and all(key in _PLAIN_KEYS for key in source)
+
+
 class _Nodes:
     """Validates nodes, and remembers those that have only names, data and children.
 
@@ -30,7 +34,7 @@ class _Nodes:
         self._valid: set[tuple[str, str]] = set()
 
     def copy_of(self, source: Any) -> Json:
-        if type(source) is not dict or not source.keys() <= _PLAIN_KEYS:
+        if not _has_plain_keys(source):
             return self._validated(source)
         name, queue, data = source.get("name"), source.get("queueName"), source.get("data", 0)
         is_plain = type(source.get("children", [])) is list and data is not None
@@ -118,6 +122,7 @@ def validate_trees(
             if len(path) == 1:
                 if mistakes:
                     raise combined(mistakes)
+                done.clear()  # compiled closures form a cycle, which would keep it for long
                 return top["children"], round(sizes[0])
             source, copy, _ = path.pop()
             open_ids.remove(id(source))

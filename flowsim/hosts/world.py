@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from math import inf
 from typing import Any, NamedTuple, NoReturn
 
@@ -171,17 +171,19 @@ class World:
         `action` gets the time of sending. If the client gives up first, `on_rejection` gets its
         error message instead.
         """
-        network, sent_at = self.network, self.clock.now
+        self._send(self.clock.now, action, on_rejection)
 
-        def send() -> None:
-            if not network.is_down:
-                action(sent_at)
-            elif (deadline := network.gives_up_at(sent_at)) <= self.clock.now:
-                on_rejection(GAVE_UP)
-            else:
-                self.clock.at(min(network.reconnects_at, deadline), send)
-
-        send()
+    def _send(
+        self, sent_at: int, action: Callable[[int], object], on_rejection: Callable[[str], object]
+    ) -> None:
+        network = self.network
+        if not network.is_down:
+            action(sent_at)
+        elif (deadline := network.gives_up_at(sent_at)) <= self.clock.now:
+            on_rejection(GAVE_UP)
+        else:
+            again = partial(self._send, sent_at, action, on_rejection)
+            self.clock.at(min(network.reconnects_at, deadline), again)
 
     # Jobs
 

@@ -7,7 +7,6 @@ removed as it finishes never enters the completed or failed set.
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
-from sys import intern
 from typing import Any, Final, Literal
 
 import orjson
@@ -46,7 +45,7 @@ def _has_reason_or_parent(parts: tuple[str, ...]) -> bool:
 
 @lru_cache(maxsize=256)
 def _policy(stored_parent: str) -> str | None:
-    flags = orjson.loads(to_text(stored_parent))
+    flags: dict[str, object] = orjson.loads(to_text(stored_parent))
     return next((policy for policy, flag in POLICIES.items() if flags.get(flag)), None)
 
 
@@ -73,6 +72,7 @@ class Recorder:
         self._removed_jobs = 0
         self._time: Any = 0  # untyped, as for `JobTrace.row_index`
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
+        self._names: dict[str, str] = {}
         # These are by raw key.
         self._own_keys: dict[str, QueueTrace] = {}  # each queue's event stream and meta hash
         self._state_keys: dict[str, tuple[QueueTrace, str]] = {}
@@ -145,6 +145,10 @@ class Recorder:
         log.clear()
         self._new_hashes.clear()
 
+    def _shared(self, name: str) -> str:
+        """One object for all equal names, to save memory."""
+        return self._names.setdefault(name, name)
+
     def _queue_owning(self, raw_key: str) -> QueueTrace:
         if (queue := self._own_keys.get(raw_key)) is None:
             prefix, _, name = to_text(raw_key).rpartition(":")[0].rpartition(":")
@@ -183,7 +187,7 @@ class Recorder:
                 if not key.endswith(":events"):
                     continue
                 queue = self._queue_owning(key)
-            event, job_id = intern(parts[1]), to_text(parts[3])
+            event, job_id = self._shared(parts[1]), to_text(parts[3])
             job = queue.jobs.get(job_id)
             if event == "added":
                 job = self._add(queue, job_id, self._new_hashes.get(key[:-6] + parts[3], parts))
@@ -248,7 +252,7 @@ class Recorder:
             self.reuses.append(ReuseRow(job.index, job.name, parent.index if parent else None))
             if parent is None or _value(fields, "parentKey") != to_raw(parent.key):
                 job.parent = job.policy = None
-        job.name = intern(to_text(_value(fields, "name") or ""))
+        job.name = self._shared(to_text(_value(fields, "name") or ""))
         job.options = _value(fields, "opts") or "{}"
         job.generation = self.generation
         job.lives += 1
@@ -266,7 +270,8 @@ class Recorder:
             parent = self.job_at(to_text(parent_key))
             self._last_parent = parent_key, parent
         if parent is not None:
-            job.attach_to(parent, _policy(_value(fields, "parent") or "{}"))
+            stored = _value(fields, "parent") or "{}"
+            job.attach_to(parent, _policy(stored))
         return parent
 
     def _note_removal(self, time: int, keys: list[str]) -> None:
@@ -305,8 +310,9 @@ class Recorder:
             (self._time, job.row_index, before, state, worker, job.starts, reason, script)
         )
         queue = job.queue
-        queue.counts[job.state] -= 1
-        queue.counts[state] += 1
+        counts = queue.counts
+        counts[job.state] = counts[job.state] - 1
+        counts[state] = counts[state] + 1
         job.state = state
         if state != "active" and job.parent is not None and job.parent.children is not None:
             job.parent.children.note(job, state)

@@ -1,8 +1,9 @@
 """What is known of each queue and job while a run goes on."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Final
+
+from flowsim.record import STATES
 
 # The collections of its parent that a child may be in.
 PENDING: Final = 1
@@ -17,7 +18,7 @@ class QueueTrace:
         self.qualified_name = f"{prefix}:{name}"
         self.base = f"{prefix}:{name}:"
         self.jobs: dict[str, JobTrace] = {}
-        self.counts: dict[str | None, int] = defaultdict(int)
+        self.counts: dict[str | None, int] = dict.fromkeys((None, *STATES), 0)
         self.changed_at = 0
         self.limits_changed_at = -1
         # Each is called once, at the next change, in the order in which they were added.

@@ -149,15 +149,15 @@ local strings, maybe_not_ascii, cached, cached_bytes = new_table(0, MOST_CACHED_
 
 local function cache(word)
   local text = type(word) == "string" and word or as_string(word)
-  local object = strings[text]
-  if object then return object end
-  object = own_string(text, cached)
-  strings[text], cached, cached_bytes = object, cached + 1, cached_bytes + #text
+  local object = own_string(text, cached)
+  cached, cached_bytes = cached + 1, cached_bytes + #text
+  if word == word then strings[word] = object end -- NaN cannot be a key
   if #text > LONG_STRING or utf8_length(object) ~= #text then maybe_not_ascii[text] = true end
   return object
 end
 
 local function make_room()
+  if cached <= MOST_CACHED_STRINGS and cached_bytes <= MOST_CACHED_BYTES then return end
   release_strings(cached)
   clear(strings)
   clear(maybe_not_ascii)
@@ -183,11 +183,12 @@ local function to_lua(object, kind)
   return kind == STR and text or { ok = text }
 end
 
+-- The first goes at index 0.
 local function read_arguments(list)
   local length = length_of(list)
   local items = new_table(length, 0)
-  for index = 1, length do
-    local item, kind = item_of(list, index - 1)
+  for index = 0, length - 1 do
+    local item, kind = item_of(list, index)
     items[index] = kind == BYTES and read_bytes(item) or read_raw(item)
   end
   return items
@@ -201,7 +202,7 @@ local function to_python(items, as_text, depth)
   local list = new_list(length)
   for index = 0, length - 1 do
     local item = items[index + 1]
-    local object = strings[item]
+    local object = type(item) == "string" and strings[item]
     if object and not (as_text and maybe_not_ascii[item]) then
       put_shared(list, index, object)
     elseif type(item) == "string" then
@@ -219,48 +220,59 @@ local function to_python(items, as_text, depth)
   return list
 end
 
--- Each number of arguments gets functions of its own, since `...` cannot be compiled. The top bit
--- of the count lets Python use the slot before the arguments.
-local CALLER = [[
-  local ffi, vectorcall, keep_reply, strings, cache, to_lua, hand_over_error = ...
+-- Each number of arguments gets code of its own, since `...` cannot be compiled. `$(x#)` stands for
+-- x1, x2 and so on. The top bit of the count lets Python use the slot before the arguments.
+local SENDER = [[
+  local ffi, vectorcall, keep_reply, make_room, strings, cache, to_lua, hand_over_error = ...
   local slots = ffi.new("intptr_t[?]", $count + 1)
   local function call(command $(, a#))
     $(slots[#] = a#;)
     return keep_reply(vectorcall(command, slots + 1, 0x8000000000000000ULL + $count, nil))
   end
-  return function(command, handed_over $(, a#))
-    local reply, kind = call(command $(, strings[a#] or cache(a#)))
-    if kind then return to_lua(reply, kind) end
-    hand_over_error(handed_over)
+  return function(command, handed_over, otherwise)
+    return function(name $(, a#))
+      make_room()
+      local reply, kind = call(command $(, strings[a#] or cache(a#)))
+      if kind then return to_lua(reply, kind) end
+      hand_over_error(handed_over)
+      return otherwise(name $(, a#))
+    end
   end
 ]]
 
-local callers = setmetatable({}, {
-  __index = function(made, count)
-    local source = CALLER:gsub("$count", count):gsub("$(%b())", function(part)
-      local copies = {}
-      for number = 1, count do copies[number] = part:sub(2, -2):gsub("#", number) end
-      return table.concat(copies)
-    end)
-    made[count] = loadstring(source, "=direct")(ffi, vectorcall, keep_reply, strings, cache, to_lua, hand_over_error)
-    return made[count]
-  end,
-})
+local function lazy_table(make)
+  return setmetatable({}, {
+    __index = function(made, key)
+      local value = make(key)
+      if type(key) == "string" or type(key) == "number" and key == key then made[key] = value end
+      return value
+    end,
+  })
+end
+
+local senders = lazy_table(function(count)
+  local source = SENDER:gsub("$count", count):gsub("$(%b())", function(part)
+    local copies = {}
+    for number = 1, count do copies[number] = part:sub(2, -2):gsub("#", number) end
+    return table.concat(copies)
+  end)
+  return loadstring(source, "=sender")(ffi, vectorcall, keep_reply, make_room, strings, cache, to_lua, hand_over_error)
+end)
 
 local direct = {}
 
--- Makes a store's `redis.call`. `addresses` has those of the commands that can be called directly.
--- `otherwise` takes the rest, and any whose exception has been put in the list `handed_over`.
-function direct.caller(addresses, handed_over, otherwise)
-  return function(name, ...)
-    local command, count = addresses[name], select("#", ...)
-    if command and count <= MOST_ARGUMENTS then
-      if cached > MOST_CACHED_STRINGS or cached_bytes > MOST_CACHED_BYTES then make_room() end
-      local reply = callers[count](command, handed_over, ...)
-      if reply ~= nil then return reply end
-    end
-    return otherwise(name, ...)
-  end
+-- Makes a store's `redis.call`. `find_command` gives the address of a command that can be called
+-- directly. `otherwise` takes the rest, and any whose exception is put in the list `handed_over`.
+function direct.caller(find_command, handed_over, otherwise)
+  local by_name = lazy_table(function(name)
+    local command = type(name) == "string" and find_command(name)
+    return lazy_table(function(count)
+      if not command or count > MOST_ARGUMENTS then return otherwise end
+      return senders[count](command, handed_over, otherwise)
+    end)
+  end)
+  -- LuaJIT gives up on code that returns straight into a script, so this is no tail call.
+  return function(name, ...) return (by_name[name][select("#", ...)](name, ...)) end
 end
 
 -- Calls `script` with the first item of the list `given`, with Python's lock held, and gives what

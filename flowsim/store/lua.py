@@ -142,19 +142,19 @@ class Interpreter:
         return compiled
 
     def _decode_json(self, raw: object) -> Any:
-        def convert(value: Any) -> Any:
-            if isinstance(value, dict):
-                return self.table_from({to_raw(key): convert(value[key]) for key in value})
-            if isinstance(value, list):
-                return self.table_from([convert(item) for item in value])
-            if value is None:
-                return self._null
-            return to_raw(value) if isinstance(value, str) else value
-
         try:
-            return convert(orjson.loads(str(raw).encode("latin-1")))
+            return self._from_json(orjson.loads(str(raw).encode("latin-1")))
         except orjson.JSONDecodeError as error:
             raise RedisError(f"ERR Expected value but found invalid token: {error}") from None
+
+    def _from_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return self.table_from({to_raw(key): self._from_json(value[key]) for key in value})
+        if isinstance(value, list):
+            return self.table_from([self._from_json(item) for item in value])
+        if value is None:
+            return self._null
+        return to_raw(value) if isinstance(value, str) else value
 
 
 interpreter: Final = cache(Interpreter)

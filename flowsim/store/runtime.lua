@@ -4,7 +4,7 @@ local cjson, cmsgpack, bit, sha1hex, load_direct = ... -- the last is only there
 local pairs, pcall, select, type, unpack = pairs, pcall, select, type, unpack
 
 -- Scripts make much garbage and keep little. A small heap stays in the processor's cache.
-collectgarbage("setpause", 300)
+collectgarbage("setpause", 200)
 
 local MOST_ARGUMENTS_ON_THE_STACK = 12 -- lupa's cost grows with their square
 
@@ -49,13 +49,6 @@ local direct = load_direct and load_direct(as_string)
 -- The `redis.call` of one store. `find_command` gives the address of a command that can be called
 -- directly. `run` takes any command through lupa, and also sees to errors and to fakeredis.
 local function caller(find_command, run, handed_over)
-  local addresses = setmetatable({}, {
-    __index = function(known, name)
-      if type(name) ~= "string" then return false end
-      known[name] = find_command(name) or false
-      return known[name]
-    end,
-  })
   local function through_lupa(name, ...)
     if type(name) ~= "string" then fail("ERR Unknown Redis command called from script") end
     local words, count = { ... }, select("#", ...)
@@ -71,7 +64,7 @@ local function caller(find_command, run, handed_over)
     if type(reply) == "table" and reply.err then fail(reply.err) end
     return reply
   end
-  return direct and direct.caller(addresses, handed_over, through_lupa) or through_lupa
+  return direct and direct.caller(find_command, handed_over, through_lupa) or through_lupa
 end
 
 local SHARED_GLOBALS = {
@@ -150,7 +143,8 @@ end
 function runtime.compiles(source) return loadstring(source) ~= nil end
 
 -- `given` and `handed_over` are the addresses of the lists through which `direct` takes a script's
--- input from Python and hands objects back. Without `direct`, the input comes as a table.
+-- input from Python and hands objects back. Without `direct`, the input comes as a table. Its
+-- first item is put at index 0, so that the rest can serve as ARGV.
 function runtime.library(find_command, run, given, handed_over)
   local library, environment = {}, globals(caller(find_command, run, handed_over))
 
@@ -160,6 +154,7 @@ function runtime.library(find_command, run, given, handed_over)
       if direct then
         ok, reply = direct.run(script, given, as_text, handed_over)
       else
+        input[0] = table.remove(input, 1)
         ok, reply = pcall(script, input)
       end
       if ok or type(reply) == "table" then return reply end
@@ -172,8 +167,8 @@ function runtime.library(find_command, run, given, handed_over)
   function library.load(compiled)
     local script = compiled(environment)
     return entry(function(input)
-      local last_key = input[1] + 1
-      return script(slice(input, 2, last_key), slice(input, last_key + 1, #input))
+      local count = tonumber(input[0])
+      return script(slice(input, 1, count), slice(input, count + 1, #input))
     end, false)
   end
 
@@ -185,12 +180,13 @@ function runtime.library(find_command, run, given, handed_over)
       if type(key) == "table" then with_id[#with_id + 1] = index end
     end
     return entry(function(input)
-      local keys, id = { unpack(patterns, 1, count) }, input[1]
+      local keys, id = { unpack(patterns, 1, count) }, input[0]
+      input[0] = nil
       for at = 1, #with_id do
         local parts = keys[with_id[at]]
         keys[with_id[at]] = parts[1] .. id .. parts[2]
       end
-      return script(keys, slice(input, 2, #input))
+      return script(keys, input)
     end, true)
   end
 

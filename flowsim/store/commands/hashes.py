@@ -32,10 +32,10 @@ def HMGET(db: Keyspace, key: str, name: str, *more: str) -> list[str | None]:
 def HGETALL(db: Keyspace, key: str) -> list[str]:
     """Sorted, so that scripts do the same on every engine. The server reorders it for clients."""
     fields = fields_at(db, key)
-    parts: list[str] = []
-    for name in sorted(fields):
-        parts.append(name)
-        parts.append(fields[name])
+    parts = [""] * (2 * len(fields))
+    for index, name in enumerate(sorted(fields)):
+        parts[2 * index] = name
+        parts[2 * index + 1] = fields[name]
     return parts
 
 

@@ -64,11 +64,9 @@ class Stream:
         """How many entries the oldest node has."""
         if self._full_first_node:
             return self._full_first_node
-        names, size = self.entries[0][::2], 0
+        first, size = self.entries[0], 0
         for count, fields in enumerate(self.entries[:_ENTRIES_PER_NODE], 1):
-            # An entry with the same fields as the node's first leaves out their names.
-            stored = fields[1::2] if fields[::2] == names else fields
-            size += 10 + 2 * len(stored) + sum(map(len, stored))
+            size += _stored_size(fields, first)
             if size >= _BYTES_PER_NODE or count == _ENTRIES_PER_NODE:
                 self._full_first_node = count
                 return count
@@ -77,6 +75,17 @@ class Stream:
     def read(self, start: int, stop: int) -> list[Any]:
         ids, entries = self.ids[start:stop], self.entries[start:stop]
         return [[ids[at], list(entries[at])] for at in range(len(ids))]
+
+
+def _stored_size(fields: tuple[str, ...], first: tuple[str, ...]) -> int:
+    """An entry with the same fields as the first of its node leaves out their names."""
+    names = values = 0
+    is_alike = len(fields) == len(first)
+    for at in range(0, len(fields), 2):
+        is_alike = is_alike and fields[at] == first[at]
+        names += 2 + len(fields[at])
+        values += 2 + len(fields[at + 1])
+    return 10 + values + (0 if is_alike else names)
 
 
 def parse_id(word: str, missing_number: int = 0) -> EntryId:
