@@ -31,6 +31,7 @@ COMPILED = [
     "recording/notes.py",
     "recording/recorder.py",
     "recording/traces.py",
+    "scenario/behaviors.py",
     "simulation/snapshot.py",
     "store/commands/hashes.py",
     "store/commands/keys.py",
@@ -45,9 +46,11 @@ COMPILED = [
     "store/resp.py",
     "store/server.py",
     "store/write_log.py",
+    "timing/chance.py",
     "timing/clock.py",
     "timing/guard.py",
     "timing/network.py",
+    "timing/triggers.py",
 ]
 
 # The dependencies are not installed while building, so their types are unknown here.

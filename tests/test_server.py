@@ -238,9 +238,10 @@ def test_a_scan_returns_all_that_stays(client):
     assert seen >= set(scanner("SMEMBERS s")[-1])
 
 
-def test_a_script_cannot_change_another_store():
-    for expected in (None, None):
-        user = Client(new_server())
-        user.session.send(["EVAL", "local old = string.mine string.mine = 1 return old", "0"])
-        assert not isinstance(user.replies[0], RedisError)
-        assert user.replies == [expected]
+@pytest.mark.parametrize("is_recursive", [False, True])
+@pytest.mark.parametrize(
+    "edit", ["string.mine = 1", "cjson.encode = nil", "redis = nil", "tostring = 1", "mine = 1"]
+)
+def test_a_script_cannot_change_what_all_stores_share(real, edit, is_recursive):
+    commands = [["EVAL", edit, "0"], ["EVAL", "return tostring(cjson.encode(string.mine))", "0"]]
+    assert list(simulated(commands, is_recursive)) == list(real(commands))

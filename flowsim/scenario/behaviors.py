@@ -1,9 +1,8 @@
 """Plays a scenario's `behaviors` in place of processors."""
 
-import asyncio
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, wraps
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -11,21 +10,18 @@ from flowsim.client.backoff import is_async
 from flowsim.client.codec import Json
 from flowsim.errors import UnrecoverableError
 from flowsim.globs import glob, is_glob
+from flowsim.hosts.failures import Error
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.processors import Processor, processor_work
 from flowsim.hosts.world import Injection, World
 from flowsim.recording.traces import JobTrace
 from flowsim.scenario.clients import Client
 from flowsim.scenario.copies import expand
-from flowsim.times import readable
+from flowsim.scenario.timeouts import TimeLeft, giving_up, timed_out
 from flowsim.timing.chance import draw_for_start, quantile
 
 DEFAULT_FAILURE = "simulated failure"
 _FAILURE_KEYS = {"fail", "failAttempts", "failRate", "poisonRate", "unrecoverable"}
-
-
-class Error(Exception):
-    """What a behavior fails with, named like Node's in a job's stacktrace."""
 
 
 def _patterns(behavior: Json) -> tuple[str | None, ...]:
@@ -73,7 +69,7 @@ class Behaviors:
         self._has_timeouts = any("timeout" in each for each in behaviors)
         self._windows = _Windows(list(filter(_has_window, behaviors)))
         self._behaviors = behaviors = [each for each in behaviors if not _has_window(each)]
-        self._time_left: dict[str, tuple[int, int]] = {}  # and the whole timeout, by token
+        self._time_left: TimeLeft = {}
         self._have_added: set[tuple[int, int]] = set()
         # There may be a behavior for each job, so those without a glob are found by lookup.
         self._exact: dict[tuple[str | None, ...], int] = {}
@@ -90,7 +86,7 @@ class Behaviors:
         """What a worker does with a job. A processor takes the place of `returns`."""
         is_timed = self._has_timeouts and function is not None and is_async(function)
         if is_timed:
-            function = self._giving_up(function)
+            function = giving_up(function, self._time_left)
         processor = None if function is None else processor_work(function)
         otherwise = processor or Attempt.complete
         if self._is_empty:
@@ -105,24 +101,6 @@ class Behaviors:
                 _follow(self._play(client, attempt, behavior, processor, is_timed), attempt)
 
         return start
-
-    def _giving_up(self, processor: Any) -> Any:
-        """An async processor that is cancelled when its behavior's `timeout` is over."""
-
-        @wraps(processor)
-        async def timed(job: Any, *token: str) -> Any:
-            if job.token not in self._time_left:
-                return await processor(job, *token)
-            left, timeout = self._time_left.pop(job.token)
-            try:
-                async with asyncio.timeout(left / 1000) as limit:
-                    return await processor(job, *token)
-            except TimeoutError:
-                if not limit.expired():
-                    raise
-                raise _timed_out(timeout) from None
-
-        return timed
 
     def injection(self, world: World, job: JobTrace, attempts_made: int) -> Injection:
         """The time that a behavior adds to an application's processor, and its failure."""
@@ -163,7 +141,7 @@ class Behaviors:
         duration, timeout = _duration(behavior, attempt.draw), behavior.get("timeout")
         if timeout is not None and duration > timeout:
             yield timeout
-            attempt.fail(_timed_out(timeout))
+            attempt.fail(timed_out(timeout))
             return
         if "duration" in behavior:
             yield duration
@@ -196,10 +174,6 @@ def _duration(behavior: Json, draw: Callable[[str], float]) -> int:
     return duration if isinstance(duration, int) else quantile(duration, draw("duration"))
 
 
-def _timed_out(timeout: int) -> Error:
-    return Error(f"timed out after {readable(timeout)}")
-
-
 def _follow(waits: Iterator[Any], attempt: Attempt) -> None:
     wait = next(waits, None)
     if isinstance(wait, int):
@@ -209,8 +183,8 @@ def _follow(waits: Iterator[Any], attempt: Attempt) -> None:
 
 
 def may_fail(behavior: Json) -> bool:
-    given = behavior.keys() & {"fail", "failAttempts", "failRate", "poisonRate"}
-    return bool(given or behavior.get("unrecoverable"))
+    is_given = any(key in behavior for key in ("fail", "failAttempts", "failRate", "poisonRate"))
+    return is_given or bool(behavior.get("unrecoverable"))
 
 
 def _fails(

@@ -9,7 +9,8 @@ from typing_extensions import TypedDict
 
 from flowsim.client.options import Count, PositiveCount
 from flowsim.client.trees import MAX_JOBS
-from flowsim.timing.chance import plain_or_drawn, quantile
+from flowsim.timing.chance import quantile
+from flowsim.timing.durations import plain_or_drawn
 from flowsim.validation import closed
 
 _Mean = Annotated[float, Field(gt=0, le=MAX_JOBS)]

@@ -21,7 +21,7 @@ from flowsim.scenario.counts import Copies
 from flowsim.scenario.streams import Stream
 from flowsim.simulation.simulation import Patience, Seed
 from flowsim.times import PositiveTime, Time
-from flowsim.timing.chance import Duration
+from flowsim.timing.durations import Duration
 from flowsim.timing.triggers import Moment
 from flowsim.validation import adapter, closed, one_of
 

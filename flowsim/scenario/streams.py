@@ -15,7 +15,8 @@ from flowsim.client.codec import Json
 from flowsim.record import EPOCH
 from flowsim.scenario.counts import Copies, mean_of
 from flowsim.times import UNITS, PositiveTime, Time, milliseconds
-from flowsim.timing.chance import Duration, quantile
+from flowsim.timing.chance import quantile
+from flowsim.timing.durations import Duration
 from flowsim.validation import closed
 
 if TYPE_CHECKING:

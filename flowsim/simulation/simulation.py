@@ -40,7 +40,8 @@ from flowsim.simulation.handles import Worker
 from flowsim.simulation.snapshot import result_of
 from flowsim.store import open_engine
 from flowsim.times import PositiveTime, Time, milliseconds, readable
-from flowsim.timing.chance import DEFAULT_SEED, Duration
+from flowsim.timing.chance import DEFAULT_SEED
+from flowsim.timing.durations import Duration
 from flowsim.timing.outside import Allowed
 from flowsim.timing.triggers import Moment
 from flowsim.validation import checked, suggest, validate

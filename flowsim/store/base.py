@@ -1,9 +1,7 @@
 """What every engine offers, and the values that pass through the store."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flowsim.store.write_log import WriteLog
 
@@ -31,10 +29,9 @@ class Members(list[str]):
 OK = Status("OK")
 
 
-@dataclass(frozen=True, eq=False)
-class Script:
+class Script(NamedTuple):
     name: str
-    source: str = field(repr=False)
+    source: str
     # A recursive script must reach the same depth as on Redis's own interpreter.
     recursive: bool = False
 
@@ -64,16 +61,3 @@ class Engine(Protocol):
     def commands(self, batch: Iterable[Command]) -> list[Reply]: ...
 
     def close(self) -> None: ...
-
-
-class Cleaner:
-    """Empties a keyspace when its engine is freed.
-
-    The shared Lua interpreter refers to the keyspace until its own collector next runs.
-    """
-
-    def __init__(self, data: dict[str, Any]) -> None:
-        self.data = data
-
-    # This is no method, since a Ctrl-C that arrives in a finalizer's Python code is lost.
-    __del__ = property(attrgetter("data.clear"))

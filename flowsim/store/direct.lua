@@ -3,8 +3,9 @@
 -- A job sends about 40 commands, and through lupa the crossings would cost more than everything
 -- else. Nothing here knows Redis: it only turns values into Python's and back. A Python object is
 -- held as its address, which fits in a Lua number.
--- `python` has the addresses of the API's functions, and of a few objects.
-local python, as_string = ...
+-- `python` has the addresses of the API's functions and of a few objects, and `commands` those of
+-- the commands. `through_lupa` sends any other command, and any that has raised an exception.
+local python, commands, as_string, through_lupa = ...
 
 local ffi, clear, new_table = require("ffi"), require("table.clear"), require("table.new")
 local getmetatable, pcall, select, tonumber, type = getmetatable, pcall, select, tonumber, type
@@ -42,8 +43,9 @@ local MOST_CACHED_STRINGS, MOST_CACHED_BYTES, LONG_STRING = 900, 2 ^ 20, 200
 local size, last_reply = ffi.new("intptr_t[1]"), ffi.new("intptr_t[1]")
 local owned = ffi.new("intptr_t[?]", MOST_CACHED_STRINGS + MOST_ARGUMENTS + 1)
 
--- The functions that use the FFI. It is slow unless compiled, and LuaJIT gives up on code that
--- loops or branches in many ways. So these do neither, and their callers are never compiled.
+-- The FFI is slow outside a trace, and LuaJIT gives up on code that loops or branches in many ways.
+-- So each use of it is a short, straight function, which gets a trace even if its caller does not.
+-- The brackets around a returned call keep it from being a tail call, which would end that trace.
 
 local function type_of(object) return (tonumber(ffi.cast(POINTER, object + TYPE_OFFSET)[0])) end
 
@@ -220,22 +222,25 @@ local function to_python(items, as_text, depth)
   return list
 end
 
--- Each number of arguments gets code of its own, since `...` cannot be compiled. `$(x#)` stands for
--- x1, x2 and so on. The top bit of the count lets Python use the slot before the arguments.
+-- Python's list for the script call that is going on, and what its commands take first.
+local running = { list = 0, target = 0 }
+
+-- Each number of arguments gets code of its own, since LuaJIT cannot trace `...`. In this
+-- template, `$(x#)` stands for x1, x2 and so on.
 local SENDER = [[
-  local ffi, vectorcall, keep_reply, make_room, strings, cache, to_lua, hand_over_error = ...
+  local ffi, vectorcall, running, strings, cache, make_room, keep_reply, to_lua, hand_over_error, through_lupa = ...
   local slots = ffi.new("intptr_t[?]", $count + 1)
   local function call(command $(, a#))
-    $(slots[#] = a#;)
-    return keep_reply(vectorcall(command, slots + 1, 0x8000000000000000ULL + $count, nil))
+    slots[0] = running.target $(; slots[#] = a#)
+    return keep_reply(vectorcall(command, slots, $count + 1, nil))
   end
-  return function(command, handed_over, otherwise)
+  return function(command)
     return function(name $(, a#))
       make_room()
       local reply, kind = call(command $(, strings[a#] or cache(a#)))
       if kind then return to_lua(reply, kind) end
-      hand_over_error(handed_over)
-      return otherwise(name $(, a#))
+      hand_over_error(running.list)
+      return through_lupa(name $(, a#))
     end
   end
 ]]
@@ -244,49 +249,54 @@ local function lazy_table(make)
   return setmetatable({}, {
     __index = function(made, key)
       local value = make(key)
-      if type(key) == "string" or type(key) == "number" and key == key then made[key] = value end
+      if value then made[key] = value end
       return value
     end,
   })
 end
 
-local senders = lazy_table(function(count)
+local sender_makers = lazy_table(function(count)
   local source = SENDER:gsub("$count", count):gsub("$(%b())", function(part)
     local copies = {}
     for number = 1, count do copies[number] = part:sub(2, -2):gsub("#", number) end
     return table.concat(copies)
   end)
-  return loadstring(source, "=sender")(ffi, vectorcall, keep_reply, make_room, strings, cache, to_lua, hand_over_error)
+  return loadstring(source, "=sender")(
+    ffi, vectorcall, running, strings, cache, make_room, keep_reply, to_lua, hand_over_error, through_lupa
+  )
+end)
+
+-- By a command's name as the script spells it, and then by the number of its arguments.
+local senders = lazy_table(function(name)
+  local command = type(name) == "string" and commands[name:upper()]
+  return command and lazy_table(function(count)
+    return count <= MOST_ARGUMENTS and sender_makers[count](command)
+  end)
 end)
 
 local direct = {}
 
--- Makes a store's `redis.call`. `find_command` gives the address of a command that can be called
--- directly. `otherwise` takes the rest, and any whose exception is put in the list `handed_over`.
-function direct.caller(find_command, handed_over, otherwise)
-  local by_name = lazy_table(function(name)
-    local command = type(name) == "string" and find_command(name)
-    return lazy_table(function(count)
-      if not command or count > MOST_ARGUMENTS then return otherwise end
-      return senders[count](command, handed_over, otherwise)
-    end)
-  end)
-  -- LuaJIT gives up on code that returns straight into a script, so this is no tail call.
-  return function(name, ...) return (by_name[name][select("#", ...)](name, ...)) end
+-- This is `redis.call`. It makes no tail call, since a trace can end here but not in a script.
+function direct.call(name, ...)
+  local by_count = senders[name]
+  return ((by_count and by_count[select("#", ...)] or through_lupa)(name, ...))
 end
 
--- Calls `script` with the first item of the list `given`, with Python's lock held, and gives what
--- `pcall` does. A simple list goes into `handed_over` instead, since Python is slow to read a table.
-function direct.run(script, given, as_text, handed_over)
+-- Runs a script with Python's lock held, and gives what `pcall` does. `list` starts with the
+-- script's input and its commands' target. A simple reply is appended to it instead of being
+-- returned, since Python is slow to read a table.
+function direct.run(script, list, as_text)
   local state, was_collecting = enter_python()
-  local ok, reply = pcall(read_arguments, (item_of(given, 0)))
+  local outer_list, outer_target = running.list, running.target
+  running.list, running.target = list, item_of(list, 1)
+  local ok, reply = pcall(read_arguments, (item_of(list, 0)))
   if ok then ok, reply = pcall(script, reply) end
-  local list = ok and type(reply) == "table" and to_python(reply, as_text, 2)
-  if list then reply = hand_over(handed_over, list) end
+  local simple = ok and type(reply) == "table" and to_python(reply, as_text, 2)
+  if simple then reply = hand_over(list, simple) end
+  running.list, running.target = outer_list, outer_target
   if was_collecting == 1 then resume_collecting() end
   leave_python(state)
   return ok, reply
 end
 
-jit.off(direct.run)
 return direct

@@ -4,13 +4,12 @@ import ctypes
 import operator
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, lru_cache, partial, reduce
 from hashlib import sha1
 from importlib import import_module
 from importlib.resources import files
 from importlib.util import find_spec
-from types import MethodType
 from typing import Any, Final
 
 import orjson
@@ -30,6 +29,10 @@ FASTEST: Final[str] = "luajit21" if find_spec("lupa.luajit21") else REFERENCE
 import_module(f"lupa.{FASTEST}")
 
 _MOST_COMPILED_SCRIPTS: Final = 2000
+_SHARED_ITEMS: Final = 3
+_PRIME: Final = 2**31 - 1
+
+Entry = Callable[..., Any]  # the Lua function that runs one script
 
 
 def lua_source(name: str) -> str:
@@ -78,7 +81,8 @@ def _python_api(source: str) -> dict[str, int]:
 
 
 class Interpreter:
-    def __init__(self, dialect: str) -> None:
+    def __init__(self, dialect: str, is_metered: bool) -> None:
+        """With `is_metered`, commands take a Meter in place of a Keyspace."""
         lupa = import_module(f"lupa.{dialect}")
         lua = lupa.LuaRuntime(
             encoding="latin1",
@@ -91,21 +95,29 @@ class Interpreter:
             return lua.globals().loadstring(lua_source(name), f"={name}")
 
         self._is_table: Callable[[object], bool] = lambda value: lupa.lua_type(value) == "table"
-        self.table: Callable[..., Any] = lua.table
         self.table_from: Callable[[Any], Any] = lua.table_from
         self._null = lua.eval("newproxy()")
         cjson = load("cjson.lua")(self._decode_json, self._null)
         cmsgpack, bit = load("cmsgpack.lua")(), lua.table_from(_bit_library())
         self.is_direct: bool = lua.eval("jit") is not None
+        # Lua has only the addresses of these, so they are kept alive here.
+        self._commands = {
+            name: partial(_metered, name, spec.function) if is_metered else spec.function
+            for name, spec in COMMANDS.items()
+        }
         direct = None
         if self.is_direct:
-            source = lua_source("direct.lua")
-            bind = lua.eval(
-                "function(chunk, api) return function(...) return chunk(api, ...) end end"
-            )
-            direct = bind(load("direct.lua"), lua.table_from(_python_api(source)))
-        self.runtime = load("runtime.lua")(cjson, cmsgpack, bit, digest, direct)
-        self.compile = lru_cache(_MOST_COMPILED_SCRIPTS)(self._compile)
+            bind = lua.eval("function(f, a, b) return function(...) return f(a, b, ...) end end")
+            api = _python_api(lua_source("direct.lua"))
+            addresses = {name: id(command) for name, command in self._commands.items()}
+            direct = bind(load("direct.lua"), lua.table_from(api), lua.table_from(addresses))
+        callbacks = digest, _run_command, _random
+        self._runtime = load("runtime.lua")(cjson, cmsgpack, bit, *callbacks, direct)
+        self._compiled = lru_cache(_MOST_COMPILED_SCRIPTS)(self._compile)
+        self.load: Callable[[Script], Entry] = lru_cache(_MOST_COMPILED_SCRIPTS)(self._load)
+        self.prepare: Callable[[Script, tuple[KeyPattern, ...]], Entry] = lru_cache(
+            _MOST_COMPILED_SCRIPTS
+        )(self._prepare)
 
     def to_lua(self, reply: Reply) -> Any:
         """A command's reply, as Redis gives it to a script."""
@@ -133,10 +145,27 @@ class Interpreter:
             items.append(self.from_lua(item, as_text))
         return items
 
+    def _load(self, script: Script) -> Entry:
+        """For a raw script. The input is the number of keys, the keys and the arguments."""
+        entry: Entry = self._runtime.load(self._compiled(script.name, script.source))
+        return entry
+
+    def _prepare(self, script: Script, keys: tuple[KeyPattern, ...]) -> Entry:
+        """The input is the job id, and then the arguments."""
+        patterns = [
+            to_raw(key) if isinstance(key, str) else self.table_from(list(map(to_raw, key)))
+            for key in keys
+        ]
+        compiled = self._compiled(script.name, to_raw(script.source))
+        entry: Entry = self._runtime.prepare(compiled, *patterns)
+        return entry
+
     def _compile(self, name: str, raw_source: str) -> Any:
         if raw_source.startswith("#!lua"):
             raw_source = f"--{raw_source}"
-        compiled = self.runtime.compile(name, *split_definitions(raw_source, self.runtime.compiles))
+        compiled = self._runtime.compile(
+            name, *split_definitions(raw_source, self._runtime.compiles)
+        )
         if type(compiled) is tuple:
             raise RedisError(f"ERR Error compiling script (new function): {compiled[1]}")
         return compiled
@@ -160,8 +189,8 @@ class Interpreter:
 interpreter: Final = cache(Interpreter)
 
 
-class Library:
-    """What the scripts of one store share in one interpreter."""
+class Runner:
+    """Runs scripts on one store. Lua sees it only during a call, and so never keeps it alive."""
 
     def __init__(
         self,
@@ -170,69 +199,54 @@ class Library:
         meter: Meter | None,
         run: Callable[[list[str]], Reply],
     ) -> None:
-        lua = interpreter(dialect)
-        self.lua = lua
-        self._loaded: dict[Script, Callable[..., Any]] = {}
-        # Where `direct.lua` finds a script's input, and where it leaves the reply, or what a
-        # command has raised.
-        self._given: list[object] = [None]
-        handed_over: list[Any] = []
-        self._handed_over = handed_over
-        # Lua has only the addresses of these, so they are kept alive here.
-        callables: list[object] = []
-        self._callables = callables
+        self.lua: Interpreter = interpreter(dialect, meter is not None)
+        self._target = keyspace if meter is None else meter
+        self._meter = meter
+        self._run = run
+        self._random_state = 1
 
-        # lupa may mix up an object that it is given twice, so these two are new for each library.
-        def find_command(name: str) -> int | None:
-            if (spec := COMMANDS.get(name.upper())) is None:
-                return None
-            command = MethodType(spec.function, keyspace)
-            callables.append(
-                command if meter is None else partial(meter.run, name.upper(), command)
-            )
-            return id(callables[-1])
-
-        def run_command(name: str, *args: Any) -> Any:
-            words = list(args[0].values() if args and type(args[0]) is not str else args)
-            if handed_over:
-                # These are raised before any change, so the command can be tried again.
-                error = handed_over.pop()
-                if not isinstance(error, RedisError | UnsupportedError | TypeError):
-                    raise error
-            elif meter is not None:
-                meter.count(name.upper(), words)
-            try:
-                return lua.to_lua(run([name.upper(), *words]))
-            except RedisError as refusal:
-                return lua.to_lua(refusal)
-
-        self._library = lua.runtime.library(
-            find_command, run_command, id(self._given), id(handed_over)
-        )
-
-    def call(self, entry: Callable[..., Any], given: list[Any], as_text: bool) -> Reply:
+    def call(self, entry: Entry, given: list[Any], as_text: bool) -> Reply:
         """`given` has raw strings and bytes. `as_text` asks for a reply in ordinary text."""
         lua = self.lua
-        if lua.is_direct:
-            self._given[0] = given
-            returned = entry()
-        else:
-            returned = entry(lua.table_from(given))
-        return self._handed_over.pop() if self._handed_over else lua.from_lua(returned, as_text)
+        # Lua gets the address of this list. `direct.lua` appends the reply, or a command's error.
+        shared = [given, self._target, self]
+        returned = entry(id(shared)) if lua.is_direct else entry(id(shared), lua.table_from(given))
+        return shared.pop() if len(shared) > _SHARED_ITEMS else lua.from_lua(returned, as_text)
 
-    def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> Callable[..., Any]:
-        """An entry for `call`, whose input is the job id and then the arguments."""
-        patterns = [
-            to_raw(key) if isinstance(key, str) else self.lua.table(*map(to_raw, key))
-            for key in keys
-        ]
-        compiled = self.lua.compile(script.name, to_raw(script.source))
-        entry: Callable[..., Any] = self._library.prepare(compiled, *patterns)
-        return entry
+    def run_command(self, name: str, words: list[str], error: BaseException | None) -> Any:
+        """`error` is what the command raised when `direct.lua` called it."""
+        if error is None and self._meter is not None:
+            self._meter.count(name, words)
+        # These three are raised before any change, so the command can be tried again.
+        if error is not None and not isinstance(error, RedisError | UnsupportedError | TypeError):
+            raise error
+        try:
+            return self.lua.to_lua(self._run([name, *words]))
+        except RedisError as refusal:
+            return self.lua.to_lua(refusal)
 
-    def run(self, script: Script, words: list[str]) -> Reply:
-        """For a script whose source, input and reply are raw. `words` follow it in an EVAL."""
-        if (entry := self._loaded.get(script)) is None:
-            entry = self._library.load(self.lua.compile(script.name, script.source))
-            self._loaded[script] = entry
-        return self.call(entry, words, False)
+    def random(self, seed: float | None) -> float:
+        state = self._random_state * 48271 if seed is None else int(seed) % (_PRIME - 1) + 1
+        self._random_state = state % _PRIME
+        return self._random_state / _PRIME
+
+
+def _list_at(address: int) -> list[Any]:
+    shared: list[Any] = ctypes.cast(address, ctypes.py_object).value
+    return shared
+
+
+def _run_command(address: int, name: str, *args: Any) -> Any:
+    shared = _list_at(address)
+    words = list(args[0].values() if args and type(args[0]) is not str else args)
+    error = shared.pop() if len(shared) > _SHARED_ITEMS else None
+    return shared[2].run_command(name.upper(), words, error)
+
+
+def _random(address: int, seed: float | None = None) -> Any:
+    return _list_at(address)[2].random(seed)
+
+
+def _metered(name: str, command: Callable[..., Any], meter: Meter, *args: str) -> Any:
+    meter.count(name, args)
+    return command(meter.keyspace, *args)

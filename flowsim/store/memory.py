@@ -1,11 +1,11 @@
 """The default engine: scripts run in this process, over a keyspace written in Python."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from flowsim.store.base import (
     Argument,
-    Cleaner,
     Command,
     KeyPattern,
     RedisError,
@@ -15,7 +15,7 @@ from flowsim.store.base import (
 )
 from flowsim.store.commands import COMMANDS
 from flowsim.store.keyspace import Keyspace, UnsupportedError
-from flowsim.store.lua import FASTEST, REFERENCE, Library
+from flowsim.store.lua import FASTEST, REFERENCE, Entry, Runner
 from flowsim.store.meter import Meter
 from flowsim.store.raw import to_raw, to_text
 
@@ -27,7 +27,7 @@ _READS = frozenset(["EXISTS", "HEXISTS", "HGET", "HGETALL", "HMGET", "ZRANGE"])
 
 
 class Commands:
-    """Runs any command on a keyspace. Lua refers to this, so it refers to no client."""
+    """Runs any command on a keyspace."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.keyspace = keyspace
@@ -64,6 +64,14 @@ def _as_text(reply: Reply) -> Reply:
     return to_text(reply) if type(reply) is str else reply
 
 
+def _call_with_text(runner: Runner, entry: Entry, given: Sequence[Argument]) -> Reply:
+    args = [a.encode() if isinstance(a, str) and not a.isascii() else a for a in given]
+    reply = runner.call(entry, args, True)
+    if isinstance(reply, RedisError):
+        raise reply
+    return reply
+
+
 class MemoryEngine:
     def __init__(self, dialect: str = FASTEST) -> None:
         self.keyspace = Keyspace()
@@ -71,8 +79,7 @@ class MemoryEngine:
         self.raw = Commands(self.keyspace)
         self._dialect = dialect
         self._meter: Meter | None = None
-        self._libraries: dict[str, Library] = {}
-        self._cleaner = Cleaner(self.keyspace.data)
+        self._runners: dict[str, Runner] = {}
 
     def start_meter(self) -> Meter:
         """Call this before any script is prepared."""
@@ -85,27 +92,19 @@ class MemoryEngine:
                 self._meter.changed[key] = None
 
     def prepare(self, script: Script, keys: Sequence[KeyPattern]) -> ScriptCall:
-        library = self._library(script)
-        entry = library.prepare(script, keys)
-
-        def call(given: Sequence[Argument]) -> Reply:
-            args = [a.encode() if isinstance(a, str) and not a.isascii() else a for a in given]
-            reply = library.call(entry, args, True)
-            if isinstance(reply, RedisError):
-                raise reply
-            return reply
-
-        return call
+        runner = self._runner(script)
+        return partial(_call_with_text, runner, runner.lua.prepare(script, tuple(keys)))
 
     def evaluate(self, script: Script, words: list[str]) -> Reply:
         """Run a script, given the number of keys, the keys and the arguments.
 
         All is raw, and an error is returned.
         """
-        return self._library(script).run(script, words)
+        runner = self._runner(script)
+        return runner.call(runner.lua.load(script), words, False)
 
     def compile(self, script: Script) -> None:
-        self._library(script).lua.compile(script.name, script.source)
+        self._runner(script).lua.load(script)
 
     def command(self, *command: str | int) -> Reply:
         words = [to_raw(word) if isinstance(word, str) else str(word) for word in command]
@@ -119,8 +118,8 @@ class MemoryEngine:
     def close(self) -> None:
         """The keys can still be read. They go when the engine does."""
 
-    def _library(self, script: Script) -> Library:
+    def _runner(self, script: Script) -> Runner:
         dialect = REFERENCE if script.recursive else self._dialect
-        if dialect not in self._libraries:
-            self._libraries[dialect] = Library(dialect, self.keyspace, self._meter, self.raw.run)
-        return self._libraries[dialect]
+        if dialect not in self._runners:
+            self._runners[dialect] = Runner(dialect, self.keyspace, self._meter, self.raw.run)
+        return self._runners[dialect]

@@ -1,6 +1,6 @@
 """Counts what a real Redis would do and hold for a keyspace's commands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import indexOf
 from typing import Any
 
@@ -37,6 +37,7 @@ class Meter:
     def __init__(self, keyspace: Keyspace) -> None:
         self.commands = self.scanned = self.stored_bytes = self.memory = 0
         self.changed: dict[str, None] = {}
+        self.keyspace = keyspace
         self._data = keyspace.data
         self._sizes: dict[str, tuple[int, int]] = {}
         self._added: dict[str, list[int]] = {}  # bytes and elements, for a mean size
@@ -45,10 +46,6 @@ class Meter:
     @property
     def keys(self) -> int:
         return len(self._data)
-
-    def run(self, name: str, command: Callable[..., Any], *args: str) -> Any:
-        self.count(name, args)
-        return command(*args)
 
     def count(self, name: str, args: Sequence[str]) -> None:
         """Called before a script's command."""

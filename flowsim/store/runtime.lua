@@ -1,5 +1,6 @@
 -- Compiles scripts, gives them the globals that Redis does, and runs them.
-local cjson, cmsgpack, bit, sha1hex, load_direct = ... -- the last is only there on LuaJIT
+-- `run_command` and `random` are Python's. `load_direct` is only there on LuaJIT.
+local cjson, cmsgpack, bit, sha1hex, run_command, random, load_direct = ...
 
 local pairs, pcall, select, type, unpack = pairs, pcall, select, type, unpack
 
@@ -44,48 +45,46 @@ local function as_string(number)
   return (string.format(is_integer and "%d" or "%.17g", number)) -- the first is only quicker
 end
 
-local direct = load_direct and load_direct(as_string)
+local running -- the address of Python's list for the script call that is going on
 
--- The `redis.call` of one store. `find_command` gives the address of a command that can be called
--- directly. `run` takes any command through lupa, and also sees to errors and to fakeredis.
-local function caller(find_command, run, handed_over)
-  local function through_lupa(name, ...)
-    if type(name) ~= "string" then fail("ERR Unknown Redis command called from script") end
-    local words, count = { ... }, select("#", ...)
-    for index = 1, count do
-      if type(words[index]) ~= "string" then words[index] = as_string(words[index]) end
-    end
-    local reply
-    if count > MOST_ARGUMENTS_ON_THE_STACK then
-      reply = run(name, words)
-    else
-      reply = run(name, unpack(words))
-    end
-    if type(reply) == "table" and reply.err then fail(reply.err) end
-    return reply
+-- Sends any command through lupa. Python also sees to errors and to fakeredis.
+local function through_lupa(name, ...)
+  if type(name) ~= "string" then fail("ERR Unknown Redis command called from script") end
+  local words, count = { ... }, select("#", ...)
+  for index = 1, count do
+    if type(words[index]) ~= "string" then words[index] = as_string(words[index]) end
   end
-  return direct and direct.caller(find_command, handed_over, through_lupa) or through_lupa
+  local reply
+  if count > MOST_ARGUMENTS_ON_THE_STACK then
+    reply = run_command(running, name, words)
+  else
+    reply = run_command(running, name, unpack(words))
+  end
+  if type(reply) == "table" and reply.err then fail(reply.err) end
+  return reply
 end
+
+local direct = load_direct and load_direct(as_string, through_lupa)
+local call = direct and direct.call or through_lupa
 
 local SHARED_GLOBALS = {
   "assert", "error", "getmetatable", "ipairs", "next", "pairs", "rawequal", "rawget", "select",
   "setmetatable", "tonumber", "tostring", "type", "unpack", "xpcall",
 }
 
-local NO_OTHER_GLOBALS = {
-  __index = function(_, name)
-    error("Script attempted to access nonexistent global variable '" .. tostring(name) .. "'", 2)
-  end,
-  __newindex = function() error("Attempt to modify a readonly table", 2) end,
-}
+local function refuse_to_write() error("Attempt to modify a readonly table", 2) end
+
+local function read_only(fields)
+  return setmetatable({}, { __index = fields, __newindex = refuse_to_write, __metatable = false })
+end
 
 local function with_error_text(ok, ...)
   if not ok and type((...)) == "table" and (...).err then return false, (...).err end
   return ok, ...
 end
 
--- Each store has its own copies of the libraries, so that no run can change the next.
-local function globals(call)
+-- As in Redis 7, a script can change none of them. So all runs can share them.
+local function globals()
   local redis = {
     call = call,
     error_reply = function(message) return { err = message } end,
@@ -100,21 +99,26 @@ local function globals(call)
     if ok or type(reply) == "table" then return reply end
     error(reply, 0)
   end
-  local names = copy({
-    bit = bit, cjson = cjson, cmsgpack = cmsgpack, math = math, string = string, table = table,
-  })
-  for _, name in ipairs(SHARED_GLOBALS) do names[name] = _G[name] end
-  names.redis = redis
-  function names.pcall(...) return with_error_text(pcall(...)) end
-  local state = 1
-  function names.math.randomseed(seed) state = math.abs(seed) % 2147483646 + 1 end
-  function names.math.random(low, high)
-    state = state * 48271 % 2147483647
+  local numbers = copy(math)
+  function numbers.randomseed(seed) random(running, math.floor(math.abs(seed))) end
+  function numbers.random(low, high)
     if not high then low, high = 1, low end
-    return high and low + math.floor(state / 2147483647 * (high - low + 1)) or state / 2147483647
+    return high and low + math.floor(random(running) * (high - low + 1)) or random(running)
   end
-  return setmetatable(names, NO_OTHER_GLOBALS)
+  local names = {
+    bit = bit, cjson = cjson, cmsgpack = cmsgpack, math = numbers, redis = redis, string = string, table = table,
+  }
+  for name, library in pairs(names) do names[name] = read_only(library) end
+  for _, name in ipairs(SHARED_GLOBALS) do names[name] = _G[name] end
+  function names.pcall(...) return with_error_text(pcall(...)) end
+  return read_only(setmetatable(names, {
+    __index = function(_, name)
+      error("Script attempted to access nonexistent global variable '" .. tostring(name) .. "'", 2)
+    end,
+  }))
 end
+
+local GLOBALS = globals()
 
 local function slice(items, first, last)
   if last - first < 100 then return { unpack(items, first, last) } end -- it has to fit on the stack
@@ -123,78 +127,70 @@ local function slice(items, first, last)
   return part
 end
 
+-- Makes the function that Python calls, with the address of its list for that call. `direct` reads
+-- the input from that list, and otherwise it comes as a table. Its first item is put at index 0,
+-- so that the rest can serve as ARGV.
+local function entry(script, as_text)
+  return function(address, input)
+    local outer, ok, reply = running
+    running = address
+    if direct then
+      ok, reply = direct.run(script, address, as_text)
+    else
+      input[0] = table.remove(input, 1)
+      ok, reply = pcall(script, input)
+    end
+    running = outer
+    if ok or type(reply) == "table" then return reply end
+    if type(reply) == "string" then return { err = "ERR " .. reply } end
+    error(reply, 0) -- a Python exception
+  end
+end
+
 local runtime = {}
 
--- Gives a function that makes the script's function for an environment, or else nil and the error.
--- `definitions` run once for each environment, and `rest` at each call.
+-- Gives the script as a function of its keys and arguments, or else nil and the error.
+-- `definitions` run once, and `rest` at each call.
 function runtime.compile(name, definitions, rest)
   local source = "local KEYS, ARGV; " .. definitions
     .. " return function(keys, args) KEYS, ARGV = keys, args; " .. rest .. "\nend"
   local compiled, problem = loadstring(source, "=" .. name)
   if not compiled then return nil, problem end
-  if direct then jit.off(compiled, true) end -- compiling a script costs more than it gains
-  return function(environment)
-    local script = setfenv(compiled, environment)()
-    setfenv(compiled, {}) -- or it would keep that store alive
-    return script
-  end
+  if direct then jit.off(compiled, true) end -- tracing a script costs more than it gains
+  return setfenv(compiled, GLOBALS)()
 end
 
 function runtime.compiles(source) return loadstring(source) ~= nil end
 
--- `given` and `handed_over` are the addresses of the lists through which `direct` takes a script's
--- input from Python and hands objects back. Without `direct`, the input comes as a table. Its
--- first item is put at index 0, so that the rest can serve as ARGV.
-function runtime.library(find_command, run, given, handed_over)
-  local library, environment = {}, globals(caller(find_command, run, handed_over))
-
-  local function entry(script, as_text)
-    return function(input)
-      local ok, reply
-      if direct then
-        ok, reply = direct.run(script, given, as_text, handed_over)
-      else
-        input[0] = table.remove(input, 1)
-        ok, reply = pcall(script, input)
-      end
-      if ok or type(reply) == "table" then return reply end
-      if type(reply) == "string" then return { err = "ERR " .. reply } end
-      error(reply, 0) -- a Python exception
-    end
-  end
-
-  -- Its input is as for EVAL: the number of keys, the keys, and the arguments.
-  function library.load(compiled)
-    local script = compiled(environment)
-    return entry(function(input)
-      local count = tonumber(input[0])
-      return script(slice(input, 1, count), slice(input, count + 1, #input))
-    end, false)
-  end
-
-  -- Its input is the job id and then the arguments. A key is a string, or the parts around the id.
-  function library.prepare(compiled, ...)
-    local script, patterns, count = compiled(environment), { ... }, select("#", ...)
-    local with_id = {}
-    for index, key in ipairs(patterns) do
-      if type(key) == "table" then with_id[#with_id + 1] = index end
-    end
-    return entry(function(input)
-      local keys, id = { unpack(patterns, 1, count) }, input[0]
-      input[0] = nil
-      for at = 1, #with_id do
-        local parts = keys[with_id[at]]
-        keys[with_id[at]] = parts[1] .. id .. parts[2]
-      end
-      return script(keys, input)
-    end, true)
-  end
-
-  return library
+-- An entry whose input is as for EVAL: the number of keys, the keys, and the arguments.
+function runtime.load(script)
+  return entry(function(input)
+    local count = tonumber(input[0])
+    return script(slice(input, 1, count), slice(input, count + 1, #input))
+  end, false)
 end
 
-if direct then
-  jit.off(slice)
-  jit.off(runtime.library, true)
+-- An entry whose input is the job id and then the arguments. A key is a string, or the parts
+-- around the id.
+function runtime.prepare(script, ...)
+  local patterns, count, with_id = { ... }, select("#", ...), {}
+  for index, key in ipairs(patterns) do
+    if type(key) == "table" then with_id[#with_id + 1] = index end
+  end
+  return entry(function(input)
+    local keys, id = { unpack(patterns, 1, count) }, input[0]
+    input[0] = nil
+    for at = 1, #with_id do
+      local parts = keys[with_id[at]]
+      keys[with_id[at]] = parts[1] .. id .. parts[2]
+    end
+    return script(keys, input)
+  end, true)
 end
+
+-- A trace that began in one of these would be abandoned at the script.
+for _, each in ipairs(direct and { slice, entry, runtime.load, runtime.prepare, direct.run } or {}) do
+  jit.off(each, true)
+end
+
 return runtime

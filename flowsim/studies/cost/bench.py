@@ -19,7 +19,7 @@ from flowsim.scenario.running import Options, run
 from flowsim.studies.cost.redis_cost import real_time, redis_cost, size
 from flowsim.studies.parallel import run_all
 from flowsim.times import readable
-from flowsim.timing.chance import Duration
+from flowsim.timing.durations import Duration
 from flowsim.validation import validate
 
 Shape = Literal["wide", "balanced", "random", "chain"]
