@@ -193,23 +193,27 @@ class Processing(Generic[J]):
         if limiter and self._connection.scripts.stand_in_for_node:
             # In Node's scripts a global rate limit's duration wins; in Python's the worker's does.
             window = int(self._link.command("HGET", "meta", "duration") or window)
-        key = token, state, attempts, keep, window
-        if packed := self._packed.get(key):
-            return packed
-        if len(self._packed) > _MOST_CACHED_OPTIONS + 2 * self._opts.get("concurrency", 0):
+        key = state, attempts, keep, window
+        return (self._packed.get(key) or self._pack(*key)) + pack(token)
+
+    def _pack(self, state: str, attempts: int, keep: Any, window: int) -> bytes:
+        """Packs all but the token's value, which comes last and differs for each fetch."""
+        if len(self._packed) > _MOST_CACHED_OPTIONS:
             self._packed.clear()
         own = self._opts.get("removeOnComplete" if state == "completed" else "removeOnFail")
-        packed = self._packed[key] = pack(
+        limiter = self._opts.get("limiter")
+        whole = pack(
             {
-                "token": token,
                 "lockDuration": self._lock_duration,
                 "attempts": attempts,
                 "keepJobs": (own or {"count": -1}) if keep is None else dict(keep),
                 "maxMetricsSize": "",
                 **({"name": self._opts["name"]} if "name" in self._opts else {}),
                 **({"limiter": {**limiter, "duration": window}} if limiter else {}),
+                "token": "",
             }
         )
+        packed = self._packed[state, attempts, keep, window] = whole.removesuffix(pack(""))
         return packed
 
     def _fetched(self, reply: Reply, token: str) -> Fetched[J]:

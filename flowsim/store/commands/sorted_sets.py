@@ -1,7 +1,7 @@
 """Sorted sets and their commands."""
 
 from collections.abc import Sequence
-from math import inf, isnan, nextafter
+from math import floor, inf, isnan, nextafter
 
 from sortedcontainers import SortedList
 
@@ -73,7 +73,7 @@ class SortedSet:
 
 
 def ZADD(db: Keyspace, key: str, score: str, member: str) -> int:
-    number = 0.0 if score == "0" else _number(score)  # each job adds a marker with this score
+    number = _number(score)
     entries = db.find_or_create(key, SortedSet)
     old = entries.scores.get(member)
     if old != number:
@@ -145,6 +145,8 @@ def ZREMRANGEBYSCORE(db: Keyspace, key: str, low: str, high: str) -> int:
 
 
 def _number(word: str, error: str = "ERR value is not a valid float") -> float:
+    if len(word) < 19 and word.isascii() and word.isdigit():
+        return float(int(word))  # a timestamp, which Python is slow to parse as a float
     try:
         number = float(word)
     except ValueError:
@@ -161,6 +163,8 @@ def _bound(word: str, inwards: float) -> float:
 
 
 def _score_text(score: float) -> str:
+    if score and -1e17 < score < 1e17 and score == floor(score):
+        return str(int(score))  # the same text, made many times more quickly
     return f"{score:.17g}"
 
 
