@@ -51,7 +51,6 @@ COMPILED = [
     "timing/chance.py",
     "timing/clock.py",
     "timing/guard.py",
-    "timing/network.py",
     "timing/triggers.py",
 ]
 

@@ -1,5 +1,6 @@
 """All that a run leaves behind: flat and picklable. Rows name a job by its index in `jobs`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -171,8 +172,8 @@ class Record:
     endless: bool
     end_time: int
     jobs: list[JobRow]
-    transitions: list[TransitionRow]
-    events: list[EventRow]
+    transitions: Sequence[TransitionRow]
+    events: Sequence[EventRow]
     calls: list[CallRow]
     errors: list[ErrorRow]
     faults: list[FaultRow]

@@ -12,8 +12,10 @@ from typing import Any, Final, Literal
 import orjson
 
 from flowsim.option_names import POLICIES
-from flowsim.record import EPOCH, DropRow, HoldRow, RemovalRow, ReuseRow
+from flowsim.passwords import without_passwords
+from flowsim.record import EPOCH, DropRow, EventRow, HoldRow, RemovalRow, ReuseRow, TransitionRow
 from flowsim.recording.traces import JobTrace, QueueTrace
+from flowsim.rows import Rows
 from flowsim.selector import Selector
 from flowsim.store.base import Engine
 from flowsim.store.raw import to_raw, to_text
@@ -55,8 +57,8 @@ class Recorder:
         self.jobs: list[JobTrace] = []
         self.selector = Selector(self.jobs)
         self.queues: dict[str, QueueTrace] = {}  # by the start that its keys share
-        self.transitions: list[Any] = []  # of TransitionRow
-        self.events: list[Any] = []  # of EventRow
+        self.transitions: Rows[TransitionRow] = Rows(8)
+        self.events: Rows[EventRow] = Rows(3)
         self.delays: list[tuple[int, int, int]] = []
         self.drops: list[DropRow] = []
         self.holds: list[HoldRow] = []
@@ -69,6 +71,8 @@ class Recorder:
         self.generation = 0  # of any job that is added
         self.on_move: Callable[[JobTrace, str], object] | None = None
         self._log = engine.log
+        self._transition_values = self.transitions.values
+        self._event_values = self.events.values
         self._removed_jobs = 0
         self._time: Any = 0  # untyped, as for `JobTrace.row_index`
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
@@ -192,11 +196,11 @@ class Recorder:
             if event == "added":
                 job = self._add(queue, job_id, self._new_hashes.get(key[:-6] + parts[3], parts))
                 if job_id == replacement:
-                    self.events.append((self._time, job.row_index, "deduplicated"))
+                    self._note_event(job, "deduplicated")
             if job is None:
                 replacement = job_id if event == "deduplicated" else replacement
                 continue
-            self.events.append((self._time, job.row_index, event))
+            self._note_event(job, event)
             if event == "waiting" or event == "active" or event == "added":
                 continue  # the commonest, and the state keys tell of them
             if event == "completed" or event == "failed":
@@ -217,6 +221,9 @@ class Recorder:
                 dropped = DropRow(time, own_id, "deduplicated", job.index, None)
         if dropped is not None and self.added_jobs == added:
             self.drops.append(dropped)
+
+    def _note_event(self, job: JobTrace, event: str) -> None:
+        self._event_values.extend((self._time, job.row_index, event))
 
     def _read_insert(self, time: int, script: str, key: str, member: str) -> None:
         if (place := self._state_keys.get(key)) is None:
@@ -290,7 +297,7 @@ class Recorder:
         if job.finish is None:
             self.finished_jobs += 1
         job.finish = state
-        job.finish_rank = len(self.transitions)
+        job.finish_rank = len(self._transition_values)
         job.payload = "null" if payload == "null" else payload  # one object for the commonest
         job.reason = payload if state == "failed" else None
 
@@ -304,9 +311,10 @@ class Recorder:
             job.starts += 1
             worker = job.worker = self.fetcher
         elif before == "active":
-            worker, reason = job.worker, job.reason
+            # An error often quotes a connection's URL, and results end up in notebooks and logs.
+            worker, reason = job.worker, job.reason and without_passwords(job.reason)
         job.reason = None
-        self.transitions.append(
+        self._transition_values.extend(
             (self._time, job.row_index, before, state, worker, job.starts, reason, script)
         )
         queue = job.queue

@@ -16,6 +16,7 @@ from flowsim.results.history import History
 from flowsim.results.percentiles import percentile
 from flowsim.results.queues import QueueFigures, queue_figures
 from flowsim.results.why.critical_path import CriticalPaths
+from flowsim.rows import Rows
 from flowsim.times import readable
 
 STATE = pd.CategoricalDtype(list(STATES))
@@ -37,9 +38,9 @@ _MOST_ROWS_OVER_TIME = 1_000_000
 
 
 def _column(rows: Sequence[Sequence[Any]], position: int, dtype: Any) -> "pd.Series[Any]":
-    values = map(itemgetter(position), rows)
+    values = rows.column(position) if isinstance(rows, Rows) else map(itemgetter(position), rows)
     if dtype == "int64":
-        return pd.Series(np.fromiter(values, np.int64, len(rows)))
+        return pd.Series(np.fromiter(values, np.int64, len(rows)), copy=False)
     if dtype not in ("category", STATE) or not rows:
         return pd.Series(list(values), dtype=dtype)
     # Factorizing first is much quicker than letting pandas inspect each value.
@@ -70,7 +71,8 @@ def timeline(history: History) -> pd.DataFrame:
             "attempt": _column(rows, 5, "int64"),
             "reason": _column(rows, 6, "string"),
             "script": _column(rows, 7, "category"),
-        }
+        },
+        copy=False,
     )
 
 

@@ -12,6 +12,7 @@ from flowsim.option_names import STORED_NAMES
 from flowsim.passwords import without_passwords
 from flowsim.record import FINISHED, STATES, Record
 from flowsim.results.expect_model import Expect
+from flowsim.rows import Rows
 from flowsim.validation import adapter
 
 FORMAT = "flowsim result"
@@ -20,7 +21,7 @@ _POLICIES = [name for name in STORED_NAMES.values() if name.endswith("OnFailure"
 
 
 def _plain(value: object) -> Any:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | Rows):
         return list(value)
     if callable(value):  # a backoff strategy; code is not stored
         return f"function {getattr(value, '__name__', '')}"

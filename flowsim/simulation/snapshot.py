@@ -9,7 +9,7 @@ from flowsim.client.connection import Connection
 from flowsim.client.javascript import well_formed_json
 from flowsim.hosts.world import World
 from flowsim.passwords import without_passwords
-from flowsim.record import ENDED, JobRow, Outcome, Record, TransitionRow
+from flowsim.record import ENDED, JobRow, Outcome, Record
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.store.raw import to_text
@@ -49,12 +49,7 @@ def _failed_before_reuse(record: Record) -> bool:
 
 
 def _masked(error: str | None) -> str | None:
-    """An error often quotes a connection's URL, and results end up in notebooks and logs."""
     return error and without_passwords(error)
-
-
-def _masked_transition(row: TransitionRow) -> TransitionRow:
-    return (*row[:6], _masked(row[6]), row[7])
 
 
 def _record(world: World) -> Record:
@@ -93,8 +88,8 @@ def _record(world: World) -> Record:
         endless=is_endless,
         end_time=end_time,
         jobs=jobs,
-        transitions=[_masked_transition(row) if row[6] else row for row in recorder.transitions],
-        events=list(recorder.events),
+        transitions=recorder.transitions.so_far(),
+        events=recorder.events.so_far(),
         calls=[row._replace(error=_masked(row.error)) for row in notes.calls],
         errors=[
             row._replace(error=without_passwords(row.error), traceback=_masked(row.traceback))

@@ -8,6 +8,11 @@ from flowsim.store.keyspace import Keyspace, UnsupportedError, integer, wrong_ty
 _NUMERALS: Final = [str(number) for number in range(100)]  # for all jobs to share
 _NO_FIELDS: Final[dict[str, str]] = {}
 
+# Hashes that are made with several fields, as jobs are, mostly have the same ones. Python's
+# instances of one class share their dicts' keys, so such a dict takes less than half the memory.
+_FEW_PARTS: Final = 8
+_Record: Final = type("_Record", (), {})
+
 
 def fields_at(db: Keyspace, key: str) -> dict[str, str]:
     """Only for reading, since all missing keys share one empty hash."""
@@ -83,7 +88,7 @@ def _set_fields(db: Keyspace, key: str, parts: tuple[str, ...]) -> int:
         raise UnsupportedError
     fields = fields_at(db, key)
     if fields is _NO_FIELDS:
-        fields = db.data[key] = {}
+        fields = db.data[key] = vars(_Record()) if len(parts) > _FEW_PARTS else {}
     before = len(fields)
     if len(parts) == 2:
         fields[parts[0]] = parts[1]
