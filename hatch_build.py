@@ -64,6 +64,9 @@ options = ["--ignore-missing-imports", "--follow-imports=silent", "--no-site-pac
 modules = mypycify(
     [*options, *sys.argv[1:]], opt_level="2", debug_level="0", group_name="flowsim.compiled"
 )
+if sys.platform == "linux":  # calls inside the library, and into Python, then skip a jump table
+    for module in modules:
+        module.extra_compile_args += ["-fvisibility=hidden", "-fno-plt"]
 setup(name="flowsim", packages=[], ext_modules=modules, script_args=["build_ext", "--inplace"])
 """
 

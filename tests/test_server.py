@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from redis_commands import ARGUMENTS, FILLERS, sequences
 
 from flowsim.record import EPOCH
-from flowsim.store.base import RedisError, Script
+from flowsim.store.base import Script
 from flowsim.store.commands import COMMANDS
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.private_server import private_server
