@@ -58,6 +58,14 @@ SCRIPTS = [
     " return ARGV[1]",
     "return cjson.encode(cjson.decode('[null,{},\"\\\\u00e9/\",1e3]'))",
     "return cjson.decode('{')",
+    'local t = cjson.decode(\'{"id":"é:1","a":true,"b":""}\') return {t.id, t.a, t.b}',
+    'return cjson.decode(\'{"id":"a\\\\"b"}\').id',
+    'return cjson.decode(\'{"id":"a"}x\')',
+    'return cjson.decode(\'{"id":"a",\')',
+    "return cjson.decode('{\"id\":true,}')",
+    "redis.call('SET', 1, 1) return {redis.call('GET', '1'), 1, redis.call('SET', 2^53, 2^60).ok}",
+    "return redis.call('DEL', 'text1', nil)",
+    "return redis.call(nil)",
     "leak = 1",
     "return missing",
     "return 1 +",
@@ -70,6 +78,10 @@ SCRIPTS = [
     "local function f() end redis.call('INCR', 'n') if f then\nend\nreturn redis.call('GET', 'n')",
 ]
 RARER += [["EVAL", source, "0"] for source in SCRIPTS] + words("EVALSHA abc 0;EVAL x 2 k")
+RARER += [
+    ["EVAL", "return {#KEYS, #ARGV, KEYS[#KEYS], ARGV[1], ARGV[0]}", str(keys), *map(str, range(n))]
+    for keys, n in [(1, 2), (150, 151), (1, 9000)]
+]
 # Their replies depend on the real clock.
 TIMED = {"PTTL", "XADD"}
 

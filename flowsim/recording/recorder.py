@@ -278,7 +278,8 @@ class Recorder:
             self._last_parent = parent_key, parent
         if parent is not None:
             stored = _value(fields, "parent") or "{}"
-            job.attach_to(parent, _policy(stored))
+            has_flags = stored.count(",") > 1  # beside the parent's id and queue
+            job.attach_to(parent, _policy(stored) if has_flags else None)
         return parent
 
     def _note_removal(self, time: int, keys: list[str]) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import accumulate, islice
 
 from flowsim.client.codec import Json
-from flowsim.scenario.copies import Template, count_jobs
+from flowsim.scenario.copies import Template, count_jobs, has_copies
 from flowsim.scenario.counts import drawn_count, mean_of
 from flowsim.scenario.streams import Chance, arrival_times, expected_arrivals, scaled, spaced
 from flowsim.timing.chance import draw
@@ -20,7 +20,9 @@ def timed_flows(scenario: Json, seed: int) -> Iterator[tuple[int, Json]]:
     """Each flow as a plain FlowJob, with its time. Those of one root or stream come in order."""
     load = scenario.get("load", 1)
     for label, stream, roots in _sources(scenario):
-        if stream is None:
+        if stream is None and load == 1 and not has_copies(roots):
+            yield roots[0].get("at", 0), roots[0]
+        elif stream is None:
             yield from _copies_of(roots[0], label, load, seed)
         else:
             yield from _mix(stream, roots, load, partial(_draw, seed, label))

@@ -49,7 +49,7 @@ def _with_differing_copies(roots: Sequence[Json]) -> set[int]:
     return found
 
 
-def _has_copies(roots: Sequence[Json]) -> bool:
+def has_copies(roots: Sequence[Json]) -> bool:
     nodes = list(roots)
     for node in nodes:  # grows as it goes
         if "count" in node or "chain" in node:
@@ -72,7 +72,7 @@ class Template:
     def copy(self, suffix: str, chance: Chance) -> Json:
         if self._shared is not None:
             return self._shared
-        if not suffix and not _has_copies([self._root]):
+        if not suffix and not has_copies([self._root]):
             return self._root
         (flow,) = _expand([self._root], self._differing, suffix, chance)
         if id(self._root) not in self._differing:
@@ -85,7 +85,7 @@ def expand(templates: Sequence[Json], chance: Chance | None = None) -> list[Json
 
     `chance` is needed only if a `count` is a distribution.
     """
-    if not _has_copies(templates):
+    if not has_copies(templates):
         return list(templates)
     return _expand(templates, _with_differing_copies(templates), "", chance)
 

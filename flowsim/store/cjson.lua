@@ -1,8 +1,8 @@
--- Redis's cjson library. Python does the decoding, and gives `null` where the text has one.
-local decode, null = ...
+-- Redis's cjson library. Python does most decoding, and gives `null` where the text has one.
+local decode_in_python, null = ...
 
 local concat, find, format, gsub = table.concat, string.find, string.format, string.gsub
-local pairs, type = pairs, type
+local match, sub, pairs, type = string.match, string.sub, pairs, type
 
 local ESCAPES = {
   ['"'] = '\\"', ["\\"] = "\\\\", ["/"] = "\\/", ["\127"] = "\\u007f",
@@ -65,6 +65,23 @@ local function encode(value)
     parts[1], parts[2] = parts[2], parts[1]
   end
   return "{" .. concat(parts, ",") .. "}"
+end
+
+-- Each finished child decodes its parent, an object of plain strings and flags. That is done here,
+-- since a call into Python costs as much as ten commands.
+local function decode(text)
+  if type(text) ~= "string" or sub(text, 1, 1) ~= "{" then return decode_in_python(text) end
+  local object, at = {}, 2
+  while true do
+    local key, value, ending, after = match(text, '^"(%w+)":"([^%c"\\]*)"([,}])()', at)
+    if not key then
+      key, ending, after = match(text, '^"(%w+)":true([,}])()', at)
+      value = true
+    end
+    if not key or (ending == "}") ~= (after > #text) then return decode_in_python(text) end
+    object[key], at = value, after
+    if ending == "}" then return object end
+  end
 end
 
 return { decode = decode, encode = encode, null = null }

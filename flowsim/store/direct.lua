@@ -38,7 +38,7 @@ local NONE, INT, STR, BYTES, LIST = python.None, python.int, python.str, python.
 local POINTER, TYPE_OFFSET = ffi.typeof("intptr_t*"), python.type_offset
 
 local MOST_ARGUMENTS = 40
-local MOST_CACHED_STRINGS, MOST_CACHED_BYTES, LONG_STRING = 900, 2 ^ 20, 200
+local MOST_CACHED_STRINGS, MOST_CACHED_BYTES, LONG_STRING = 450, 2 ^ 20, 200
 
 local size, last_reply = ffi.new("intptr_t[1]"), ffi.new("intptr_t[1]")
 local owned = ffi.new("intptr_t[?]", MOST_CACHED_STRINGS + MOST_ARGUMENTS + 1)
