@@ -23,6 +23,8 @@ CASES = {
 }
 SEEDS = (1, 1, 3, 3)  # for each of those four, since single runs vary most near saturation
 WATCHED = "orders"  # it keeps no job, and its stream holds only a few minutes
+# Behind a limiter, BullMQ 4's workers are slower than flowsim's own, so that version is played.
+PLAYED = {"crawl": Path(__file__).parent.parent / "node_modules" / "bullmq4"}
 
 
 def prefix(workload, load, workers):
@@ -64,11 +66,13 @@ def drive(seconds):
     return models, real
 
 
-def predict(model, queue, load, workers, seeds):
+def predict(model, queue, load, workers, seeds, bullmq=None):
     """The latencies of each seed's flows."""
     entries = [w | {"count": workers} if w["queueName"] == queue else w for w in model["workers"]]
     scenario = {**model, "load": load, "workers": entries}
-    results = (flowsim.run(scenario, seed=seed, progress=False) for seed in range(seeds))
+    results = (
+        flowsim.run(scenario, seed=seed, bullmq=bullmq, progress=False) for seed in range(seeds)
+    )
     return [[f.latency for f in each.history.flows if f.latency is not None] for each in results]
 
 
@@ -89,7 +93,7 @@ def table(models, real):
         for case, seeds in zip(cases, SEEDS, strict=True):
             seen = real[prefix(name, *case)]
             observed = [seen["latencies"]]
-            predicted = predict(models[name], queue, *case, seeds)
+            predicted = predict(models[name], queue, *case, seeds, PLAYED.get(name))
             yield (
                 name + " (fitted)" * (case == cases[0]),
                 *map(str, case),
@@ -105,10 +109,12 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=25, help="how long the real runs last")
     parser.add_argument("--keep", type=Path, help="write the models and the real latencies there")
     arguments = parser.parse_args()
+    if arguments.keep:
+        arguments.keep.mkdir(parents=True, exist_ok=True)
     models, real = drive(round(arguments.minutes * 60))
     if arguments.keep:
         for name, model in models.items():
-            model.save(arguments.keep / f"{name}.flow.yaml")
+            model.save(arguments.keep / f"{name}.flow.yaml", overwrite=True)
         (arguments.keep / "real.json").write_text(json.dumps(real))
     for row in table(models, real):
         print("|", " | ".join(row), "|", flush=True)

@@ -67,6 +67,7 @@ def test_a_limiter_a_batch_and_children_added_by_a_processor(url):
     model = flowsim.capture(url, prefix="other", progress=False)
     mail = next(entry for entry in model["workers"] if entry["queueName"] == "mail")
     assert mail["opts"]["limiter"] == {"max": 3, "duration": 250}
+    assert "--bullmq" in model["description"]
     assert model["arrivals"]["welcome N"]["batch"] == 45
     (page,) = by_name(model["behaviors"])["crawl"]["addChildren"]
     assert (page["name"], page["count"]) == ("page", 3)

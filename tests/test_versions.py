@@ -172,3 +172,16 @@ def test_diff_shows_what_an_upgrade_changes(tmp_path):
     }
     assert diff(adding, *new)[0] == 0
     assert diff(adding)[0] == 2
+
+
+@pytest.mark.parametrize(("package", "start"), [("bullmq4", 1500), ("bullmq5", 500)])
+def test_an_older_worker_that_is_rate_limited_waits_for_its_running_job(package, start):
+    """As on a real Redis. The window ends at 500 ms, and the slow job at 1,500 ms."""
+    opts = {"concurrency": 3, "limiter": {"max": 2, "duration": 500}}
+    scenario = {
+        "flows": [{"name": name, "queueName": "q"} for name in ("slow", "quick", "next")],
+        "workers": [{"queueName": "q", "opts": opts}],
+        "behaviors": [{"match": {"name": "slow"}, "duration": 1500}, {"duration": 100}],
+    }
+    jobs = run(scenario, package).jobs
+    assert jobs.started_at[jobs.name == "next"].item() == pytest.approx(start, abs=5)

@@ -61,11 +61,10 @@ def fit_workers(source: Source, jobs: Sequence[PastJob], assumed: Assumptions) -
         if limiter := timeline.limiter():
             opts["limiter"] = dict(zip(("max", "duration"), limiter, strict=True))
             note("A worker's `limiter` is inferred from when its jobs started")
-            if any(job.live and "attemptsMade" in job.live.fields for job in jobs[-100:]):
-                note(
-                    "A `limiter` lets through all that it allows, though BullMQ 4's sometimes skips"
-                    " a window. Expect longer waits near the limit"
-                )
+            note(
+                "Workers start a job as soon as their `limiter` allows. Those of BullMQ 4 and of"
+                " early 5 may be later, so run the model with --bullmq node_modules/bullmq"
+            )
         elif source.has_limiter or queue.seen.limiter_count:
             note(
                 "A `limiter` that held too few jobs back to be measured is left out. Add it to"
