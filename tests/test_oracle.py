@@ -32,6 +32,11 @@ def test_random_scenarios_with_faults(first):
     assert all(found[seed] for seed in seeds if seed in RACES)
 
 
+@pytest.mark.parametrize("seed", [249, 1104, 1321, 1439, 1640, 1676, 1892])
+def test_a_worker_that_is_paused_or_closed_during_an_outage(seed):
+    assert differences(random_scenario(seed), orders=ORDERS) == []
+
+
 def test_the_real_run_is_its_own(monkeypatch):
     monkeypatch.setattr("flowsim.timing.network._gap_before", lambda retry: 20_000)
     scenario = {

@@ -52,6 +52,10 @@ class Wait:
         self.since = reconnects_at
         self.until = max(reconnects_at, min(reconnects_at + length, end + _WATCHDOG_GRACE))
 
+    def has_given_up(self, now: int) -> bool:
+        """Whether Node's watchdog has ended a read that an outage has cut."""
+        return self.since > now >= self.cut_read[1] + _WATCHDOG_GRACE
+
     def next_poll_when_limited(self, earliest: int) -> int:
         return min(self.until, next_tick(self.since + self.period, self.period, earliest))
 

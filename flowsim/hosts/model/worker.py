@@ -29,8 +29,9 @@ from flowsim.hosts.model.processors import ask_strategy
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.model.watchers import watchers_of
 from flowsim.hosts.world import World
-from flowsim.record import WorkerRow
+from flowsim.record import EPOCH, WorkerRow
 from flowsim.timing.clock import next_tick
+from flowsim.timing.network import Network
 from flowsim.timing.triggers import FINISHING
 
 _DEFAULTS = {
@@ -81,6 +82,8 @@ class SimulatedWorker(ConnectedHost):
         self._drained = False
         self._block_until = 0
         self._limit_until = 0
+        self._paused_at = 0
+        self._can_block_at = 0
 
     # Life cycle
 
@@ -115,10 +118,13 @@ class SimulatedWorker(ConnectedHost):
         self._fill_slots()
 
     def pause(self, stay_blocked: bool = False) -> None:
-        self.paused = True
+        if not self.paused:
+            self.paused, self._paused_at = True, self.clock.now
         self._stop_checking_stalls()
         if (wait := self._blocked) is None:
             return
+        if self.network.is_down and not self.closing and wait.has_given_up(self.clock.now):
+            return  # Node fetches once it has reconnected, and does not look again whether to
         if stay_blocked:
             # Node leaves its blocking read open, and takes one more job if that read ends.
             timeout = wait.next_poll_when_blocked(self.clock.now)
@@ -127,10 +133,14 @@ class SimulatedWorker(ConnectedHost):
             self._marker.leave(wait)
             self._blocked = None
             self._block_until = _NEVER
+            if self.network.is_down:  # Node reopens its blocking connection, and retries afresh
+                reopened = Network(self.clock, 0)
+                reopened.cut(self.network.down_until - self.clock.now)
+                self._can_block_at = reopened.reconnects_at
 
     def close(self) -> None:
-        self.pause()
         self.closing = True
+        self.pause()
         if self.stopped_at is None or self.attempts:
             self.stopped_at = self.clock.now
         if self._limited is not None:
@@ -207,6 +217,9 @@ class SimulatedWorker(ConnectedHost):
         blocks = self._drained and not self._limit_until and not 0 < self._block_until <= now
         if (self.paused and (blocks or not self._was_on_its_way)) or self._limit_until > now:
             pass
+        elif blocks and now < self._can_block_at:
+            self._fetching = True
+            self.clock.at(self._can_block_at, partial(self.round_trip, self._fetch))
         elif blocks:
             period = max(round(self.opts["drainDelay"] * 1000), 1)
             until = now + LONGEST_BLOCK if self._block_until == _NEVER else self._block_until
@@ -240,7 +253,7 @@ class SimulatedWorker(ConnectedHost):
 
     def _fetch_announced(self) -> None:
         self._fetching = False
-        if not self.closing:
+        if not self.closing or not self._was_paused_when_sent:
             self._move_to_active()
         if not self._loop_waits:
             self._start_fetched()
@@ -250,6 +263,11 @@ class SimulatedWorker(ConnectedHost):
     def _was_on_its_way(self) -> bool:
         """Whether the fetch that is arriving was held up, so that a pause came too late for it."""
         return max(self._fetch_sent_at, self.frozen_until) < self.clock.now
+
+    @property
+    def _was_paused_when_sent(self) -> bool:
+        """For the call that is arriving, which an outage or latency may have held up."""
+        return self.paused and self._paused_at <= self.connection.epoch_ms - EPOCH
 
     def _limit_over(self, _marker_time: int | None) -> None:
         self._limited = None
@@ -374,7 +392,7 @@ class SimulatedWorker(ConnectedHost):
 
     def _wants_next(self) -> bool:
         slots_in_use = len(self.attempts) + (self._fetching or self._blocked is not None)
-        return slots_in_use <= self.slots and not self.paused
+        return slots_in_use <= self.slots and not self._was_paused_when_sent
 
     def _free_slot(self, attempt: Attempt, fetched: Fetched[Job] | None) -> None:
         del self.attempts[attempt]
