@@ -1,7 +1,9 @@
 """The ready-made study of size and depth."""
 
-import threading
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
 from math import log10
 from pathlib import Path
 from time import perf_counter
@@ -31,6 +33,7 @@ _BUILDERS: dict[str, Callable[[int], FlowJob]] = {
     "chain": trees.chain,
 }
 _SECONDS_BETWEEN_LOOKS = 0.02
+_QUIET: Options = {"progress": False}
 _MOST_LEVELS_TO_REMOVE = 1000  # the script recurses, and a deep chain overflows Lua's stack
 
 
@@ -45,30 +48,32 @@ class OwnCost(NamedTuple):
 def own_cost(build: Callable[[], Json], **options: Any) -> OwnCost:
     """Build a scenario in a fresh process, and time it from checks to timeline."""
     with ProcessPoolExecutor(1) as executor:
-        cost: OwnCost = executor.submit(_timed, build, options).result()
-    return cost
+        process = psutil.Process(executor.submit(os.getpid).result())
+        executor.submit(_warm_up, options).result()
+        timing, peak = executor.submit(_timed, build, options), 0
+        # Memory is watched from here, since a second thread would slow that process down.
+        while not wait([timing], _SECONDS_BETWEEN_LOOKS).done:
+            with suppress(psutil.NoSuchProcess):  # then `result` says that it died
+                peak = max(peak, process.memory_info().rss)
+        cost: OwnCost
+        cost, before = timing.result()
+    return cost._replace(memory=max(cost.memory, peak - before))
 
 
-def _timed(build: Callable[[], Json], options: Options) -> OwnCost:
-    options = {**options, "progress": False}
-    warm_up = {"flows": [trees.wide(1)], "workers": [{"queueName": "work"}]}
-    _ = run(warm_up, **options).timeline
-    scenario, process, over = build(), psutil.Process(), threading.Event()
-    resident = [process.memory_info().rss]
+def _warm_up(options: Options) -> None:
+    scenario = {"flows": [trees.wide(1)], "workers": [{"queueName": "work"}]}
+    _ = run(scenario, **options | _QUIET).timeline
 
-    def watch() -> None:
-        while not over.wait(_SECONDS_BETWEEN_LOOKS):
-            resident.append(process.memory_info().rss)
 
-    threading.Thread(target=watch, daemon=True).start()
-    start = perf_counter()
-    result = run(scenario, **options)
+def _timed(build: Callable[[], Json], options: Options) -> tuple[OwnCost, int]:
+    """The cost, with the memory that is held at the end, and the resident set before the run."""
+    scenario, process = build(), psutil.Process()
+    before, start = process.memory_info().rss, perf_counter()
+    result = run(scenario, **options | _QUIET)
     _ = result.timeline
-    seconds = perf_counter() - start
-    over.set()
-    memory = max(*resident, process.memory_info().rss) - resident[0]
+    seconds, memory = perf_counter() - start, process.memory_info().rss - before
     forest = result.history.forest
-    return OwnCost(len(forest.depth), max(forest.depth), result.end_time, seconds, memory)
+    return OwnCost(len(forest.depth), max(forest.depth), result.end_time, seconds, memory), before
 
 
 def bench(
