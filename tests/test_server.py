@@ -75,6 +75,11 @@ SCRIPTS = [
     "for n = 1, 3000 do redis.call('RPUSH', 'l', n) end return redis.call('LRANGE', 'l', 0, -1)",
     "local all = {} for n = 1, 300 do all[n] = n end return redis.call('SADD', 's', unpack(all))",
     "local function f()\n  return 1\nend\nlocal old = f()\nf = function() return 2 end\nreturn old",
+    "local a = ARGV[1]\nlocal function f()\n  return a\nend\nif f then a = 2 end return f()",
+    "local a\nlocal function f(a)\n  return a\nend\nlocal b = a\na = 1 return {f(2), a, b or 3}",
+    "local f\nlocal function f()\n  return 1\nend\nreturn type(f)",
+    "local a = type(ARGV[1])\nlocal function type()\n  return 1\nend\nreturn a",
+    "local redis\nlocal rcall = redis.call\nlocal a\nreturn 1",
     "local function f() end redis.call('INCR', 'n') if f then\nend\nreturn redis.call('GET', 'n')",
 ]
 RARER += [["EVAL", source, "0"] for source in SCRIPTS] + words("EVALSHA abc 0;EVAL x 2 k")

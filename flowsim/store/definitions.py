@@ -1,37 +1,55 @@
 """Finds the function definitions with which a Lua script opens.
 
-BullMQ's scripts open with dozens, and making those afresh is a tenth of a call's time. They hold
-no state unless the script assigns to one of their names, so they can be made once.
+BullMQ's scripts open with dozens, and making those afresh is a tenth of a call's time. They can be
+made once if they use none of the script's variables, and the script assigns to none of their names.
 """
 
 import re
 from collections.abc import Callable
 
-# What follows a definition must begin a statement, or it could continue the definition's.
+# What follows a piece must begin a statement, or it could continue the piece's.
 _PIECE = re.compile(
     r"""\s* (?: --\[\[ .*? \]\] | --(?!\[)[^\n]*\n
         | local\ (?P<alias>\w+)\ =\ redis\.call;?\n (?=\s*(?:--|local\b))
-        | local\ (?:function\ (?P<name>\w+)|(?P<variable>\w+)\ =\ function\ ?)
-          (?P<body>\( .*? \nend)\n (?=\s*(?:--|local\b|if\b|return\b)) )""",
+        | local\ (?:function\ (?P<name>\w+)|(?P<assigned>\w+)\ =\ function\ ?)
+          (?P<body>\( .*? \nend)\n (?=\s*(?:--|local\b|if\b|return\b))
+        | (?P<statement>local\ (?P<variable>\w+)
+            (?:\ =\ (?:\w+\[\d+\] | [\w.]+\(\w+\[\d+\]\)))? );?\n (?=\s*(?:--|local\b)) )""",
     re.DOTALL | re.VERBOSE,
 )
 # The names that one statement assigns to, or that `function NAME` defines anew.
 _ASSIGNMENT = re.compile(
     r"\b(?P<local>local\s+)?(?:(?P<names>\w+(?:\s*,\s*[\w.]+)*)\s*=(?!=)|function\s+(?P<name>\w+))"
 )
+_MOST_DEFINITIONS = 55  # a Lua function can use only 60 variables from outside it
 
 
-def split_definitions(source: str, compiles: Callable[[str], bool]) -> tuple[str, str]:
-    """The opening definitions and the rest. The first is empty if in doubt."""
-    end, defined = 0, set()
-    while piece := _PIECE.match(source, end):
-        # It compiles inside brackets only if it is one function and nothing more.
-        if piece["body"] and not compiles(f"_ = {{function{piece['body']}}}"):
-            break
-        defined.add(piece["alias"] or piece["name"] or piece["variable"])
+def split_definitions(source: str, stands_alone: Callable[[str, str], bool]) -> tuple[str, str]:
+    """The opening definitions, and the rest. The first is empty if in doubt.
+
+    Variables that are read from the arguments above a definition go at the start of the rest. All
+    else keeps its line number. `stands_alone(variables, body)` says whether a body is one whole
+    function that uses none of these variables.
+    """
+    definitions, statements, end = "", "", 0
+    defined, variables = set[str](), list[str]()
+    while len(defined) < _MOST_DEFINITIONS and (piece := _PIECE.match(source, end)):
+        if piece["statement"]:
+            variables.append(piece["variable"])
+            statements += f"{piece['statement']}; "
+            definitions += piece[0].replace(piece["statement"], "").replace(";", "")
+        else:
+            name = piece["alias"] or piece["name"] or piece["assigned"]
+            used = re.findall(r"\w+", statements)
+            if name in used or (piece["alias"] and "redis" in variables):
+                break
+            if piece["body"] and not stands_alone(", ".join(variables), piece["body"]):
+                break
+            defined.add(name)
+            definitions += piece[0]
         end = piece.end()
     for found in _ASSIGNMENT.finditer(source):
         assigned = re.findall(r"\w+", found["names"] or found["name"])
         if not found["local"] and defined.intersection(assigned):
             return "", source
-    return source[:end], source[end:]
+    return definitions, statements + source[end:]

@@ -199,8 +199,7 @@ end
 -- Gives nil unless the table has only strings, integers, false, and lists of those.
 local function to_python(items, as_text, depth)
   if depth == 0 or getmetatable(items) or items.ok or items.err then return nil end
-  local length = 0
-  while items[length + 1] ~= nil do length = length + 1 end
+  local length = #items
   local list = new_list(length)
   for index = 0, length - 1 do
     local item = items[index + 1]
@@ -209,7 +208,7 @@ local function to_python(items, as_text, depth)
       put_shared(list, index, object)
     elseif type(item) == "string" then
       (as_text and put_text or put_raw)(list, index, item)
-    elseif not item then
+    elseif item == false then
       put_shared(list, index, NONE)
     elseif type(item) == "number" and item % 1 == 0 and item < 2 ^ 62 and item > -2 ^ 62 then
       put_number(list, index, item)
@@ -249,7 +248,7 @@ local function lazy_table(make)
   return setmetatable({}, {
     __index = function(made, key)
       local value = make(key)
-      if value then made[key] = value end
+      if key ~= nil and key == key then made[key] = value end
       return value
     end,
   })
@@ -269,18 +268,15 @@ end)
 -- By a command's name as the script spells it, and then by the number of its arguments.
 local senders = lazy_table(function(name)
   local command = type(name) == "string" and commands[name:upper()]
-  return command and lazy_table(function(count)
-    return count <= MOST_ARGUMENTS and sender_makers[count](command)
+  return lazy_table(function(count)
+    return command and count <= MOST_ARGUMENTS and sender_makers[count](command) or through_lupa
   end)
 end)
 
 local direct = {}
 
 -- This is `redis.call`. It makes no tail call, since a trace can end here but not in a script.
-function direct.call(name, ...)
-  local by_count = senders[name]
-  return ((by_count and by_count[select("#", ...)] or through_lupa)(name, ...))
-end
+function direct.call(name, ...) return (senders[name][select("#", ...)](name, ...)) end
 
 -- Runs a script with Python's lock held, and gives what `pcall` does. `list` starts with the
 -- script's input and its commands' target. A simple reply is appended to it instead of being

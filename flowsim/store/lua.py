@@ -164,7 +164,7 @@ class Interpreter:
         if raw_source.startswith("#!lua"):
             raw_source = f"--{raw_source}"
         compiled = self._runtime.compile(
-            name, *split_definitions(raw_source, self._runtime.compiles)
+            name, *split_definitions(raw_source, self._runtime.stands_alone)
         )
         if type(compiled) is tuple:
             raise RedisError(f"ERR Error compiling script (new function): {compiled[1]}")

@@ -160,7 +160,14 @@ function runtime.compile(name, definitions, rest)
   return setfenv(compiled, GLOBALS)()
 end
 
-function runtime.compiles(source) return loadstring(source) ~= nil end
+-- Whether this is the body of one function and nothing more, and uses none of these variables.
+function runtime.stands_alone(variables, body)
+  local declared = variables == "" and "" or "local " .. variables
+  local chunk = loadstring(declared .. " return {function" .. body .. "}")
+  if not chunk then return false end
+  local ok, made = pcall(setfenv(chunk, {}))
+  return ok and #made == 1 and debug.getupvalue(made[1], 1) == nil
+end
 
 -- An entry whose input is as for EVAL: the number of keys, the keys, and the arguments.
 function runtime.load(script)
