@@ -34,6 +34,8 @@ _PRIME: Final = 2**31 - 1
 
 Entry = Callable[..., Any]  # the Lua function that runs one script
 
+_under_way: Final[dict[int, list[Any]]] = {}  # the list of each script call, by its address
+
 
 def lua_source(name: str) -> str:
     return files("flowsim.store").joinpath(name).read_text("utf-8")
@@ -210,7 +212,12 @@ class Runner:
         lua = self.lua
         # Lua gets the address of this list. `direct.lua` appends the reply, or a command's error.
         shared = [given, self._target, self]
-        returned = entry(id(shared)) if lua.is_direct else entry(id(shared), lua.table_from(given))
+        address = id(shared)
+        _under_way[address] = shared
+        try:
+            returned = entry(address) if lua.is_direct else entry(address, lua.table_from(given))
+        finally:
+            del _under_way[address]
         return shared.pop() if len(shared) > _SHARED_ITEMS else lua.from_lua(returned, as_text)
 
     def run_command(self, name: str, words: list[str], error: BaseException | None) -> Any:
@@ -231,20 +238,15 @@ class Runner:
         return self._random_state / _PRIME
 
 
-def _list_at(address: int) -> list[Any]:
-    shared: list[Any] = ctypes.cast(address, ctypes.py_object).value
-    return shared
-
-
 def _run_command(address: int, name: str, *args: Any) -> Any:
-    shared = _list_at(address)
+    shared = _under_way[address]
     words = list(args[0].values() if args and type(args[0]) is not str else args)
     error = shared.pop() if len(shared) > _SHARED_ITEMS else None
     return shared[2].run_command(name.upper(), words, error)
 
 
 def _random(address: int, seed: float | None = None) -> Any:
-    return _list_at(address)[2].random(seed)
+    return _under_way[address][2].random(seed)
 
 
 def _metered(name: str, command: Callable[..., Any], meter: Meter, *args: str) -> Any:

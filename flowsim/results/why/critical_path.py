@@ -37,7 +37,7 @@ class CriticalPaths:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._rows = history.record.transitions
+        self._rows = list(history.record.transitions)  # a plain list is quicker to index
         self._holds = _disjoint_holds(history.record)
         self._delays: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for time, job, due in history.record.delays:
