@@ -41,7 +41,9 @@ print(json.dumps(asyncio.run(getattr(programs, sys.argv[1])(sys.argv[2]))))
 @pytest.mark.parametrize("program", programs.ALL, ids=lambda program: program.__name__)
 def test_the_same_ends_as_on_a_real_redis(program):
     with private_server() as url:
-        line = [sys.executable, "-c", ON_REAL_REDIS, program.__name__, url]
+        # `close` sometimes fails to cancel a blocking read, and waits for it. With redis-py's
+        # default timeout of 5 s, a longer read is sent again and again, and `close` hangs.
+        line = [sys.executable, "-c", ON_REAL_REDIS, program.__name__, f"{url}?socket_timeout=60"]
         real = json.loads(subprocess.check_output(line, cwd=ROOT / "tests", timeout=60))
     result = flowsim.run_app(partial(program, NOWHERE))
     assert json.loads(json.dumps(result.returned)) == real
