@@ -25,6 +25,7 @@ COMPILED = [
     "hosts/idling.py",
     "hosts/model/attempt.py",
     "hosts/model/connected.py",
+    "hosts/model/fetching.py",
     "hosts/model/locks.py",
     "hosts/model/marker.py",
     "hosts/model/stalls.py",

@@ -1,10 +1,8 @@
-"""A worker that fetches, runs and finishes jobs as Node BullMQ's does."""
+"""A worker that runs and finishes jobs as Node BullMQ's does. `fetching.py` gets it the jobs."""
 
-from collections import deque
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from functools import partial
-from itertools import count
-from typing import Any, Final
+from typing import Any
 
 from flowsim.client.backoff import Strategy
 from flowsim.client.codec import Json
@@ -22,16 +20,14 @@ from flowsim.client.processing import (
 from flowsim.errors import BullMQError, NotJson, UnrecoverableError
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
-from flowsim.hosts.model.connected import ConnectedHost
-from flowsim.hosts.model.locks import Locks, RenewedLocks, first_lock_duration
-from flowsim.hosts.model.marker import LONGEST_BLOCK, Wait
+from flowsim.hosts.model.fetching import FetchingHost
+from flowsim.hosts.model.locks import Lease, Locks, RenewedLocks, first_lock_duration
 from flowsim.hosts.model.processors import ask_strategy
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.model.watchers import watchers_of
 from flowsim.hosts.world import World
-from flowsim.record import EPOCH, WorkerRow
+from flowsim.record import WorkerRow
 from flowsim.timing.clock import next_tick
-from flowsim.timing.network import Network
 from flowsim.timing.triggers import FINISHING
 
 _DEFAULTS = {
@@ -43,25 +39,20 @@ _DEFAULTS = {
     "maxStalledCount": 1,
     "stalledInterval": 30_000,
 }
-_NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
 
 
-class SimulatedWorker(ConnectedHost):
-    """Each round trip to Redis is an event of its own, so workers take turns within an instant."""
-
+class SimulatedWorker(FetchingHost):
     def __init__(self, world: World, name: str, queue: str, opts: Json, work: Work) -> None:
-        super().__init__(world, name)
-        self.opts = opts = {**_DEFAULTS, **opts}
-        self.link = world.connection.link(queue, opts["prefix"])
-        self.slots: int = opts["concurrency"]
-        self.attempts: dict[Attempt, None] = {}
-        self.work = work
-        watchers = watchers_of(world, self.link)
-        watchers.on_lock_extended[name] = self._lock_extended
-        self._marker, self._stalls = watchers.marker, watchers.stalls
-        self._tokens: Iterator[int] = world.shared.setdefault("tokens", count())
+        opts = {**_DEFAULTS, **opts}
+        link = world.connection.link(queue, opts["prefix"])
+        watchers = watchers_of(world, link)
         duration = opts["lockDuration"] if world.has_application else first_lock_duration(opts)
-        self._calls = Processing(self.link, Job, name, opts, duration)
+        calls = Processing(link, Job, name, opts, duration)
+        super().__init__(world, name, opts, calls, watchers.marker)
+        self.link = link
+        self.work = work
+        watchers.on_lock_extended[name] = self._lock_extended
+        self._stalls = watchers.stalls
         self.waits_out_outages = self._calls.waits_out_outages
         self._calls.on_unclaimed = self._leave_to_stall
         self.locks = (
@@ -71,19 +62,6 @@ class SimulatedWorker(ConnectedHost):
         )
         self._checker: Checker | None = None
         self._first_check = 0
-        self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
-        self._fetching = False
-        self._fetch_sent_at = 0
-        # Node starts no job while it awaits a fetch. It does not await a blocking read if it has
-        # a job, or if it has just awaited a fetch that found none.
-        self._loop_waits = False
-        self._blocked: Wait | None = None
-        self._limited: Wait | None = None
-        self._drained = False
-        self._block_until = 0
-        self._limit_until = 0
-        self._paused_at = 0
-        self._can_block_at = 0
 
     # Life cycle
 
@@ -118,34 +96,15 @@ class SimulatedWorker(ConnectedHost):
         self._fill_slots()
 
     def pause(self, stay_blocked: bool = False) -> None:
-        if not self.paused:
-            self.paused, self._paused_at = True, self.clock.now
         self._stop_checking_stalls()
-        if (wait := self._blocked) is None:
-            return
-        if self.network.is_down and not self.closing and wait.has_given_up(self.clock.now):
-            return  # Node fetches once it has reconnected, and does not look again whether to
-        if stay_blocked:
-            # Node leaves its blocking read open, and takes one more job if that read ends.
-            timeout = wait.next_poll_when_blocked(self.clock.now)
-            self.clock.at(timeout, lambda: self._time_out(wait))
-        else:
-            self._marker.leave(wait)
-            self._blocked = None
-            self._block_until = _NEVER
-            if self.network.is_down:  # Node reopens its blocking connection, and retries afresh
-                reopened = Network(self.clock, 0)
-                reopened.cut(self.network.down_until - self.clock.now)
-                self._can_block_at = reopened.reconnects_at
+        self._stop_fetching(stay_blocked)
 
     def close(self) -> None:
         self.closing = True
         self.pause()
         if self.stopped_at is None or self.attempts:
             self.stopped_at = self.clock.now
-        if self._limited is not None:
-            self._marker.leave(self._limited)
-            self._limited = None
+        self._stop_sleeping_out_limit()
 
     def crash(self) -> None:
         self.close()
@@ -180,116 +139,21 @@ class SimulatedWorker(ConnectedHost):
         for attempt in self.attempts:
             self.locks.abandon(attempt.lease)
 
-    def _reconnecting(self) -> None:
-        if self._blocked is not None:
-            self._marker.interrupt(self._blocked, self.network.reconnects_at)
-
     def _regained_touch(self, lost_at: int) -> None:
         self.locks.resume([attempt.lease for attempt in self.attempts], lost_at)
         due = next_tick(self._first_check, self.opts["stalledInterval"], lost_at)
         self._check_stalls_from(max(due, self.clock.now))
 
-    # Fetching
+    # Locks
 
-    def _fill_slots(self) -> None:
-        """Node's main loop: fetch until the slots are full or nothing comes, then start."""
-        limited = self._limit_until > self.clock.now
-        idle = self._fetching or self._blocked or self._limited
-        if len(self.attempts) < self.slots and not (idle or limited or self.paused):
-            self._fetching, self._fetch_sent_at = True, self.clock.now
-            blocks = self._drained and not self._limit_until
-            self._loop_waits = not (blocks and (self.attempts or self._loop_waits))
-            self.round_trip(self._fetch)
-        self._start_fetched()
-        if limited and not self._fetching and not (self._limited or self.closing):
-            period = self.opts["maximumRateLimitDelay"]
-            self._limited = Wait(self.clock.now, self._limit_until, period, self._limit_over)
-            self._marker.sleep_out_limit(self._limited)
+    def _lease_on(self, job: Job) -> Lease:
+        return self.locks.take(self.link.trace.jobs[job.id], job.token or "")
 
-    def _start_fetched(self) -> None:
-        while self._fetched and not (self._fetching and self._loop_waits):
-            attempt = self._fetched.popleft()
-            attempt.timer = self.clock.after(0, partial(attempt.resume, self._start))
-
-    def _fetch(self) -> None:
-        self._fetching = False
-        now = self.clock.now
-        blocks = self._drained and not self._limit_until and not 0 < self._block_until <= now
-        if (self.paused and (blocks or not self._was_on_its_way)) or self._limit_until > now:
-            pass
-        elif blocks and now < self._can_block_at:
-            self._fetching = True
-            self.clock.at(self._can_block_at, partial(self.round_trip, self._fetch))
-        elif blocks:
-            period = max(round(self.opts["drainDelay"] * 1000), 1)
-            until = now + LONGEST_BLOCK if self._block_until == _NEVER else self._block_until
-            self._blocked = Wait(now, until, period, self._unblock)
-            self._block_until = 0
-            self._marker.block(self._blocked)
-        else:
-            self._move_to_active()
-        self._fill_slots()
-
-    def _time_out(self, wait: Wait) -> None:
-        if self._blocked is wait and self.paused:
-            self._marker.leave(wait)
-            self._unblock(None)
-
-    def _unblock(self, marker_time: int | None) -> None:
-        assert self._blocked is not None
-        until, self._blocked = self._blocked.until, None
-        is_due = marker_time is None and until == self.clock.now
-        if until <= self.clock.now:
-            until = 0  # a poll that was left out would have cleared it
-        self._block_until = min(marker_time, until or marker_time) if marker_time else 0
-        if self._block_until > self.clock.now:
-            self._fill_slots()
-            return
-        self._fetching = True
-        if is_due and self.network.latency:  # its timeout was worked out before it was sent
-            self.round_trip(partial(self.round_trip, self._fetch_announced))
-        else:
-            self.round_trip(self._fetch_announced)
-
-    def _fetch_announced(self) -> None:
-        self._fetching = False
-        if not self.closing or not self._was_paused_when_sent:
-            self._move_to_active()
-        if not self._loop_waits:
-            self._start_fetched()
-        self._fill_slots()
-
-    @property
-    def _was_on_its_way(self) -> bool:
-        """Whether the fetch that is arriving was held up, so that a pause came too late for it."""
-        return max(self._fetch_sent_at, self.frozen_until) < self.clock.now
-
-    @property
-    def _was_paused_when_sent(self) -> bool:
-        """For the call that is arriving, which an outage or latency may have held up."""
-        return self.paused and self._paused_at <= self.connection.epoch_ms - EPOCH
-
-    def _limit_over(self, _marker_time: int | None) -> None:
-        self._limited = None
-        self._drained = False
-        self._limit_until = 0
-        self._fill_slots()
-
-    def _move_to_active(self) -> None:
-        self._receive(self._calls.fetch(f"{self.name}:{next(self._tokens)}"))
-
-    def _receive(self, fetched: Fetched[Job]) -> None:
-        job, limited_for, self._block_until = fetched
-        self._limit_until = self.clock.now + limited_for if limited_for > 0 else 0
-        self._drained = job is None
-        if job is not None:
-            lease = self.locks.take(self.link.trace.jobs[job.id], job.token or "")
-            attempt = Attempt(self, job, lease)
-            self.attempts[attempt] = None
-            self._fetched.append(attempt)
+    def _new_attempt(self, job: Job) -> Attempt:
+        return Attempt(self, job, self._lease_on(job))
 
     def _leave_to_stall(self, job: Job) -> None:
-        self.locks.abandon(self.locks.take(self.link.trace.jobs[job.id], job.token or ""))
+        self.locks.abandon(self._lease_on(job))
 
     def _lock_extended(self, job_id: str, duration: int) -> None:
         job = self.link.trace.jobs[job_id]
@@ -390,20 +254,11 @@ class SimulatedWorker(ConnectedHost):
         self._note_error(attempt, str(error), None)
         self._free_slot(attempt, None)
 
-    def _wants_next(self) -> bool:
-        slots_in_use = len(self.attempts) + (self._fetching or self._blocked is not None)
-        return slots_in_use <= self.slots and not self._was_paused_when_sent
-
     def _free_slot(self, attempt: Attempt, fetched: Fetched[Job] | None) -> None:
         del self.attempts[attempt]
         if self.closing:
             self.stopped_at = self.clock.now
-        if not self._fetching:
-            self._loop_waits = False
-        if fetched is not None:
-            self._receive(fetched)
-            self._start_fetched()
-        self._fill_slots()
+        self._slot_freed(fetched)
 
     def _note_error(self, attempt: Attempt, message: str, stack: str | None) -> None:
         lease = attempt.lease

@@ -1,0 +1,197 @@
+"""Node's main loop: when a simulated worker fetches, blocks, or sleeps out a rate limit."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from typing import Final
+
+from flowsim.client.codec import Json
+from flowsim.client.job import Job
+from flowsim.client.processing import (
+    Fetched,
+    Processing,
+)
+from flowsim.hosts.model.attempt import Attempt
+from flowsim.hosts.model.connected import ConnectedHost
+from flowsim.hosts.model.marker import LONGEST_BLOCK, Marker, Wait
+from flowsim.hosts.world import World
+from flowsim.record import EPOCH
+from flowsim.timing.network import Network
+
+_NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
+
+
+class FetchingHost(ConnectedHost):
+    """Each round trip to Redis is an event of its own, so workers take turns within an instant."""
+
+    def __init__(
+        self, world: World, name: str, opts: Json, calls: Processing[Job], marker: Marker
+    ) -> None:
+        super().__init__(world, name)
+        self.opts = opts
+        self.slots: int = opts["concurrency"]
+        self.attempts: dict[Attempt, None] = {}
+        self._calls = calls
+        self._marker = marker
+        self._tokens: Iterator[int] = world.shared.setdefault("tokens", count())
+        self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
+        self._fetching = False
+        self._fetch_sent_at = 0
+        # Node starts no job while it awaits a fetch. It does not await a blocking read if it has
+        # a job, or if it has just awaited a fetch that found none.
+        self._loop_waits = False
+        self._blocked: Wait | None = None
+        self._limited: Wait | None = None
+        self._drained = False
+        self._block_until = 0
+        self._limit_until = 0
+        self._paused_at = 0
+        self._can_block_at = 0
+
+    @abstractmethod
+    def _new_attempt(self, job: Job) -> Attempt:
+        """Take charge of a job that has been fetched."""
+
+    @abstractmethod
+    def _start(self, attempt: Attempt) -> None:
+        """Run it."""
+
+    def _stop_fetching(self, stay_blocked: bool) -> None:
+        if not self.paused:
+            self.paused, self._paused_at = True, self.clock.now
+        if (wait := self._blocked) is None:
+            return
+        if self.network.is_down and not self.closing and wait.has_given_up(self.clock.now):
+            return  # Node will fetch when it has reconnected, although it is paused by then
+        if stay_blocked:
+            # Node leaves its blocking read open, and takes one more job if that read ends.
+            timeout = wait.next_poll_when_blocked(self.clock.now)
+            self.clock.at(timeout, lambda: self._time_out(wait))
+        else:
+            self._marker.leave(wait)
+            self._blocked = None
+            self._block_until = _NEVER
+            if self.network.is_down:  # Node reopens its blocking connection, and retries afresh
+                reopened = Network(self.clock, 0)
+                reopened.cut(self.network.down_until - self.clock.now)
+                self._can_block_at = reopened.reconnects_at
+
+    def _stop_sleeping_out_limit(self) -> None:
+        if self._limited is not None:
+            self._marker.leave(self._limited)
+            self._limited = None
+
+    def _reconnecting(self) -> None:
+        if self._blocked is not None:
+            self._marker.interrupt(self._blocked, self.network.reconnects_at)
+
+    def _fill_slots(self) -> None:
+        """Node's main loop: fetch until the slots are full or nothing comes, then start."""
+        limited = self._limit_until > self.clock.now
+        idle = self._fetching or self._blocked or self._limited
+        if len(self.attempts) < self.slots and not (idle or limited or self.paused):
+            self._fetching, self._fetch_sent_at = True, self.clock.now
+            blocks = self._drained and not self._limit_until
+            self._loop_waits = not (blocks and (self.attempts or self._loop_waits))
+            self.round_trip(self._fetch)
+        self._start_fetched()
+        if limited and not self._fetching and not (self._limited or self.closing):
+            period = self.opts["maximumRateLimitDelay"]
+            self._limited = Wait(self.clock.now, self._limit_until, period, self._limit_over)
+            self._marker.sleep_out_limit(self._limited)
+
+    def _start_fetched(self) -> None:
+        while self._fetched and not (self._fetching and self._loop_waits):
+            attempt = self._fetched.popleft()
+            attempt.timer = self.clock.after(0, partial(attempt.resume, self._start))
+
+    def _fetch(self) -> None:
+        self._fetching = False
+        now = self.clock.now
+        blocks = self._drained and not self._limit_until and not 0 < self._block_until <= now
+        if (self.paused and (blocks or not self._was_on_its_way)) or self._limit_until > now:
+            pass
+        elif blocks and now < self._can_block_at:
+            self._fetching = True
+            self.clock.at(self._can_block_at, partial(self.round_trip, self._fetch))
+        elif blocks:
+            period = max(round(self.opts["drainDelay"] * 1000), 1)
+            until = now + LONGEST_BLOCK if self._block_until == _NEVER else self._block_until
+            self._blocked = Wait(now, until, period, self._unblock)
+            self._block_until = 0
+            self._marker.block(self._blocked)
+        else:
+            self._move_to_active()
+        self._fill_slots()
+
+    def _time_out(self, wait: Wait) -> None:
+        if self._blocked is wait and self.paused:
+            self._marker.leave(wait)
+            self._unblock(None)
+
+    def _unblock(self, marker_time: int | None) -> None:
+        assert self._blocked is not None
+        until, self._blocked = self._blocked.until, None
+        is_due = marker_time is None and until == self.clock.now
+        if until <= self.clock.now:
+            until = 0  # a poll that was left out would have cleared it
+        self._block_until = min(marker_time, until or marker_time) if marker_time else 0
+        if self._block_until > self.clock.now:
+            self._fill_slots()
+            return
+        self._fetching = True
+        if is_due and self.network.latency:  # its timeout was worked out before it was sent
+            self.round_trip(partial(self.round_trip, self._fetch_announced))
+        else:
+            self.round_trip(self._fetch_announced)
+
+    def _fetch_announced(self) -> None:
+        self._fetching = False
+        if not self.closing or not self._was_paused_when_sent:
+            self._move_to_active()
+        if not self._loop_waits:
+            self._start_fetched()
+        self._fill_slots()
+
+    @property
+    def _was_on_its_way(self) -> bool:
+        """Whether the fetch that is arriving was held up, so that a pause came too late for it."""
+        return max(self._fetch_sent_at, self.frozen_until) < self.clock.now
+
+    @property
+    def _was_paused_when_sent(self) -> bool:
+        """For the call that is arriving, which an outage or latency may have held up."""
+        return self.paused and self._paused_at <= self.connection.epoch_ms - EPOCH
+
+    def _limit_over(self, _marker_time: int | None) -> None:
+        self._limited = None
+        self._drained = False
+        self._limit_until = 0
+        self._fill_slots()
+
+    def _move_to_active(self) -> None:
+        self._receive(self._calls.fetch(f"{self.name}:{next(self._tokens)}"))
+
+    def _receive(self, fetched: Fetched[Job]) -> None:
+        job, limited_for, self._block_until = fetched
+        self._limit_until = self.clock.now + limited_for if limited_for > 0 else 0
+        self._drained = job is None
+        if job is not None:
+            attempt = self._new_attempt(job)
+            self.attempts[attempt] = None
+            self._fetched.append(attempt)
+
+    def _wants_next(self) -> bool:
+        slots_in_use = len(self.attempts) + (self._fetching or self._blocked is not None)
+        return slots_in_use <= self.slots and not self._was_paused_when_sent
+
+    def _slot_freed(self, fetched: Fetched[Job] | None) -> None:
+        """`fetched` is what the script that freed it brought back."""
+        if not self._fetching:
+            self._loop_waits = False
+        if fetched is not None:
+            self._receive(fetched)
+            self._start_fetched()
+        self._fill_slots()
