@@ -8,6 +8,7 @@ from flowsim.client.codec import Json
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.hosts.waits import waits_of
+from flowsim.scenario.behaviors import DEFAULT_FAILURE
 from flowsim.scenario.pools import Pool
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
@@ -23,7 +24,7 @@ class Attempt:
         self._job = simulation.world.find_job(job, queue)
         self._worker = simulation.worker_of(job, queue)
 
-    def failAttempt(self, message: str = "simulated failure") -> None:
+    def failAttempt(self, message: str = DEFAULT_FAILURE) -> None:
         self._waits.order(self._job, ("fail", message))
 
     def crashAttempt(self) -> None:

@@ -154,7 +154,7 @@ def _job_rows(connection: Connection) -> list[JobRow]:
         else:
             attempts, deferred = job.attempts_made if job.state == "removed" else 1, None
             reason, value = (job.payload, None) if job.finish == "failed" else (None, job.payload)
-        reason = reason and without_passwords(reason)
+        reason = _masked(reason)
         value = value and well_formed_json(value)
         row = (
             job.id,

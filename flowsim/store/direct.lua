@@ -122,7 +122,8 @@ local function hand_over_error(list)
   hand_over(list, parts[1])
 end
 
--- Keeps a command's reply until the next one, and gives it with its type, or else 0.
+-- Keeps a command's reply until the next one, and gives it with its type. The type is false if the
+-- command raised an exception.
 local function keep_reply(object)
   release(last_reply[0])
   last_reply[0] = object

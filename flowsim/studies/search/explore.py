@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, Unpack, get_args
 
 from flowsim.client.codec import Json
 from flowsim.client.options import Count, PositiveCount
-from flowsim.client.scripts import node_scripts
 from flowsim.errors import InputError
 from flowsim.garbage import collecting_rarely
 from flowsim.results.expectations import NOT_STUCK
@@ -70,9 +68,7 @@ def explore(
         valid["seed"] = seed
     valid = written_out(valid)
     setup = Setup(options, valid, check, builder)
-    scripts = options.get("bullmq")
-    is_played = bool(scripts and node_scripts(Path(scripts)).played_by)  # by its own Node client
-    trials = Trials(valid, setup, is_node=is_played or bool(options.get("node")))
+    trials = Trials(valid, setup, is_node=setup.attached.is_played or bool(options.get("node")))
     attached = Attached(has_app=True) if builder else setup.attached
     search = Search(trials, attached, bounds, options.get("progress", True))
     with collecting_rarely():

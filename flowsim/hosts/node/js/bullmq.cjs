@@ -218,4 +218,4 @@ function install(injects) {
   });
 }
 
-module.exports = { install, processing, reportIfAssertion, workerIds };
+module.exports = { install, prefixOf, processing, reportIfAssertion, workerIds };

@@ -6,7 +6,7 @@ const timers = require('node:timers');
 const timersPromises = require('node:timers/promises');
 const { promisify } = require('node:util');
 const { Attempt, current, running, usersLines } = require('./attempt.cjs');
-const { processing, reportIfAssertion } = require('./bullmq.cjs');
+const { prefixOf, processing, reportIfAssertion } = require('./bullmq.cjs');
 const { override, patch } = require('./patching.cjs');
 const { watchRequest, watchSockets } = require('./request-waits.cjs');
 const sandboxes = require('./sandbox-waits.cjs');
@@ -16,7 +16,7 @@ const { ask } = require('./turns.cjs');
 
 /** @param {any} worker @param {any} job @param {() => unknown} process */
 function watch(worker, job, process) {
-  const prefix = worker.opts.prefix ?? 'bull';
+  const prefix = prefixOf(worker);
   const number = ask('watch', prefix, worker.name, job.id);
   if (number === null) return process();
   return new Promise((resolve, reject) => {
