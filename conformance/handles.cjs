@@ -1,5 +1,5 @@
 // Runs one small case after another on Node BullMQ, and prints what each returned.
-// tests/test_parity.py has the same cases in Python.
+// tests/client/test_parity.py has the same cases in Python.
 const { readFileSync } = require('node:fs');
 const { FlowProducer, Queue, RateLimitError, Worker } = require('bullmq');
 const { setTimeout: sleep } = require('node:timers/promises');

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from flowsim.errors import (
+from flowsim.support.errors import (
     BullMQError,
     DelayedError,
     InputError,
@@ -46,21 +46,21 @@ __all__ = [
 
 if TYPE_CHECKING:
     from flowsim import trees
-    from flowsim.capturing.capture import capture
-    from flowsim.capturing.triage.triage import explain
     from flowsim.client.awaitable import AsyncJob
     from flowsim.client.flow_producer import FlowProducer
     from flowsim.client.job import Job
     from flowsim.client.options import FlowJob
     from flowsim.client.queue import Queue
+    from flowsim.live.capture import capture
+    from flowsim.live.triage.triage import explain
     from flowsim.results.result import Result, load_result
     from flowsim.scenario.running import load, run, run_app
+    from flowsim.search.explore import explore
     from flowsim.simulation.handles import Worker
     from flowsim.simulation.simulation import Simulation
     from flowsim.studies.cost.bench import bench
     from flowsim.studies.cost.redis_cost import redis_cost
     from flowsim.studies.policies import compare
-    from flowsim.studies.search.explore import explore
     from flowsim.studies.sweeps.capacity import fewest_workers
     from flowsim.studies.sweeps.sweep import sweep
 else:
@@ -78,10 +78,10 @@ else:
         "fewest_workers": "studies.sweeps.capacity",
         "redis_cost": "studies.cost.redis_cost",
         "sweep": "studies.sweeps.sweep",
-        "capture": "capturing.capture",
+        "capture": "live.capture",
         "compare": "studies.policies",
-        "explain": "capturing.triage.triage",
-        "explore": "studies.search.explore",
+        "explain": "live.triage.triage",
+        "explore": "search.explore",
         "load_result": "results.result",
         "load": "scenario.running",
         "run_app": "scenario.running",

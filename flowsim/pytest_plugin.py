@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 import flowsim
-from flowsim.passwords import without_passwords
+from flowsim.support.passwords import without_passwords
 
 if TYPE_CHECKING:
     from flowsim import Result, Simulation

@@ -6,7 +6,7 @@ from typing import Any, cast
 from hypothesis import strategies as st
 
 from flowsim.client.options import FlowJob
-from flowsim.option_names import POLICIES
+from flowsim.support.option_names import POLICIES
 
 __all__ = ["flow_trees"]
 

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from flowsim.client.options import Count, DefaultJobOptions, FlowJob, PositiveCount, QueueName
 from flowsim.client.trees import MAX_JOBS
-from flowsim.errors import InputError
-from flowsim.validation import validate
+from flowsim.support.errors import InputError
+from flowsim.support.validation import validate
 
 __all__ = ["balanced", "chain", "random", "wide"]
 

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import databases
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -41,6 +42,27 @@ def npm_bullmq():
 @pytest.fixture(scope="session")
 def node_and_redis(npm_bullmq, redis_program):
     require(shutil.which("node"), "node on PATH")
+
+
+@pytest.fixture(scope="session")
+def postgres_port():
+    require(databases.program("initdb"), "PostgreSQL")
+    with databases.postgres() as port:
+        yield port
+
+
+@pytest.fixture(scope="session")
+def mysql_port():
+    require(databases.program("mariadbd"), "MariaDB")
+    with databases.mysql() as port:
+        yield port
+
+
+@pytest.fixture(scope="session")
+def mongodb_port():
+    require(databases.program("mongod"), "mongod on PATH")
+    with databases.mongodb() as port:
+        yield port
 
 
 BROWSER_PROGRAMS = {

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import flowsim
@@ -13,6 +15,11 @@ def job(name, *children, queue="q", **opts):
     """A FlowJob whose id is its name."""
     opts = {"jobId": name, **opts}
     return {"name": name, "queueName": queue, "opts": opts, "children": list(children)}
+
+
+def flowsim_command(*args, python_options=()):
+    command = [sys.executable, *python_options, "-m", "flowsim", *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", check=False)
 
 
 def run_json(scenario, **options):

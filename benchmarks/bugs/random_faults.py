@@ -3,10 +3,10 @@
 import random
 
 from flowsim.scenario.running import read_scenario
-from flowsim.studies.search.candidates import Candidates
-from flowsim.studies.search.faults import Variation
-from flowsim.studies.search.grouping import group_jobs, written_out
-from flowsim.studies.search.trials import Trials
+from flowsim.search.candidates import Candidates
+from flowsim.search.faults import Variation
+from flowsim.search.grouping import group_jobs, written_out
+from flowsim.search.trials import Trials
 from flowsim.studies.setup import Setup
 
 KINDS = ["failures", "durations", "crashes", "freezes", "outages"]

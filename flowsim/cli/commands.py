@@ -26,9 +26,9 @@ from flowsim.cli.session import (
     time_option,
     with_session,
 )
-from flowsim.errors import InputError
-from flowsim.markup import printable
-from flowsim.passwords import file_path
+from flowsim.support.errors import InputError
+from flowsim.support.markup import printable
+from flowsim.support.passwords import file_path
 
 
 @app.command()
@@ -256,7 +256,7 @@ def node_setup(
 
     With it, a suite runs in virtual time and needs no Redis.
     """
-    from flowsim.node_tests.setup_file import write_setup_file
+    from flowsim.node.suites.setup_file import write_setup_file
 
     session = Session()
     with session.reporting():

@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from flowsim.errors import InputError
+from flowsim.support.errors import InputError
 
 
 def import_processors(specs: list[str]) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def import_processors(specs: list[str]) -> dict[str, Any]:
 
 
 def import_function(target: str, option: str) -> Any:
-    from flowsim.validation import suggest
+    from flowsim.support.validation import suggest
 
     source, _, name = target.rpartition(":")
     if not (source and name):

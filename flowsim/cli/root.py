@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from flowsim.passwords import without_passwords
+from flowsim.support.passwords import without_passwords
 
 
 @contextmanager

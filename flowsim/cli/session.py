@@ -13,10 +13,10 @@ import typer
 
 import flowsim
 from flowsim.cli.processors import import_function, import_processors
-from flowsim.errors import APP_RAISED, InputError
-from flowsim.markup import printable
-from flowsim.passwords import file_path, is_url, without_passwords
-from flowsim.signals import interrupt_on_stop_signals
+from flowsim.support.errors import APP_RAISED, InputError
+from flowsim.support.markup import printable
+from flowsim.support.passwords import file_path, is_url, without_passwords
+from flowsim.support.signals import interrupt_on_stop_signals
 
 if TYPE_CHECKING:
     from flowsim.results.result import Result
@@ -128,14 +128,14 @@ class Session:
         passes_through = options["node"] and not is_for_a_program
         with redirect_stdout(sys.stdout if passes_through else sys.stderr):
             if app := options.get("app"):
-                from flowsim.studies.search.models import is_builder, run_on_model
+                from flowsim.search.models import is_builder, run_on_model
 
                 if is_builder(app):
                     return run_on_model(source, options)
             return flowsim.run(source, **options)
 
     def apply_check(self, file: str, result: "Result", check: str) -> None:
-        from flowsim.studies.search.trials import failed_check
+        from flowsim.search.trials import failed_check
 
         with redirect_stdout(sys.stderr):
             breach = failed_check(import_function(check, f"--check {check}"), result)

@@ -29,8 +29,8 @@ from flowsim.cli.session import (
     time_option,
     with_session,
 )
-from flowsim.errors import InputError
-from flowsim.markup import printable
+from flowsim.support.errors import InputError
+from flowsim.support.markup import printable
 
 Figure = Annotated[
     Path | None, typer.Option("--output", "-o", help="Save the figure as PNG, SVG or PDF.")
@@ -166,7 +166,7 @@ def sweep(
     """Run a scenario with each combination of some parameters. The seeds stay the same."""
     from flowsim.results.export import check_outputs, write_csvs
     from flowsim.studies.sweeps.tables import Metric
-    from flowsim.validation import validate
+    from flowsim.support.validation import validate
 
     with session.reporting(file):
         chosen = validate(Metric, metric, "--metric")

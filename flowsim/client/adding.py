@@ -12,10 +12,10 @@ from flowsim.client.refusals import (
     script_refusal,
 )
 from flowsim.client.scripts import RELEASE_PARENT
-from flowsim.errors import BullMQError, InputError
-from flowsim.option_names import POLICIES
-from flowsim.recording.notes import PARENT_CANNOT_BE_REPLACED
+from flowsim.record.notes import PARENT_CANNOT_BE_REPLACED
 from flowsim.store.base import Reply
+from flowsim.support.errors import BullMQError, InputError
+from flowsim.support.option_names import POLICIES
 
 # A FlowJob that has been validated.
 Node = Json

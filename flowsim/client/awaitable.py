@@ -13,7 +13,7 @@ from flowsim.client.missing import Handle
 from flowsim.client.options import FlowJob, FlowOptions, JobOptions
 from flowsim.client.processing import failed_reason
 from flowsim.client.queue import Queue
-from flowsim.errors import BullMQError
+from flowsim.support.errors import BullMQError
 
 H = TypeVar("H", bound=Handle)
 P = ParamSpec("P")

@@ -8,9 +8,9 @@ from numbers import Real
 from typing import Any
 
 from flowsim.client.job_fields import JobFields
-from flowsim.errors import BullMQError, InputError
-from flowsim.times import milliseconds
-from flowsim.validation import brief
+from flowsim.support.errors import BullMQError, InputError
+from flowsim.support.times import milliseconds
+from flowsim.support.validation import brief
 
 BUILT_IN = ("fixed", "exponential")
 GIVE_UP = -1

@@ -7,7 +7,7 @@ import orjson
 from ormsgpack import packb
 
 from flowsim.client.javascript import ORJSON_OPTIONS, stringify, well_formed
-from flowsim.option_names import POLICIES
+from flowsim.support.option_names import POLICIES
 
 Json = dict[str, Any]
 

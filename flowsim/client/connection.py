@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from flowsim.client.ids import IdSource
 from flowsim.client.javascript import well_formed
 from flowsim.client.scripts import Scripts
-from flowsim.errors import BullMQError, InputError
-from flowsim.patching import unpatched
-from flowsim.record import EPOCH
-from flowsim.recording.notes import Notes
-from flowsim.recording.recorder import Recorder
+from flowsim.record.format import EPOCH
+from flowsim.record.notes import Notes
+from flowsim.record.recorder import Recorder
 from flowsim.store.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
+from flowsim.support.errors import BullMQError, InputError
+from flowsim.support.patches import unpatched
 
 T = TypeVar("T")
 

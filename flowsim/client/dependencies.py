@@ -15,9 +15,9 @@ from typing_extensions import TypedDict
 from flowsim.client.codec import Json, from_json, pairs
 from flowsim.client.connection import QueueLink
 from flowsim.client.options import Count, PositiveCount
-from flowsim.recording.traces import IGNORED, PENDING, PROCESSED, Children
+from flowsim.record.traces import IGNORED, PENDING, PROCESSED, Children
+from flowsim.support.validation import closed
 from flowsim.timing.chance import draw
-from flowsim.validation import closed
 
 # With its default settings, Redis keeps a hash this small in order, and a scan returns it whole.
 _COMPACT_HASH_FIELDS = 512

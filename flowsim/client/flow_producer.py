@@ -14,7 +14,7 @@ from flowsim.client.job_fields import J, read_job
 from flowsim.client.missing import CONNECTIONS, EVENTS, Handle, NotModelled
 from flowsim.client.options import FlowJob, FlowOptions, PositiveCount, Prefix, QueueName
 from flowsim.client.trees import validate_trees
-from flowsim.validation import BadValue, checked, closed, validate
+from flowsim.support.validation import BadValue, checked, closed, validate
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from flowsim.errors import InputError, NotJson
+from flowsim.support.errors import InputError, NotJson
 
 MAX_SAFE_INTEGER = 2**53 - 1
 ORJSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY

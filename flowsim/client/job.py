@@ -22,11 +22,11 @@ from flowsim.client.options import Count, ParentOptions
 from flowsim.client.processing import Fetched, Processing, failed_reason, stack_of
 from flowsim.client.queue import Queue, RemoveOptions
 from flowsim.client.refusals import run_or_raise, script_refusal
-from flowsim.errors import BullMQError, InputError
-from flowsim.markup import clipped, html_block, html_table
 from flowsim.store.base import Argument, Reply
-from flowsim.times import YEAR, Time, milliseconds
-from flowsim.validation import BadValue, brief, checked, closed
+from flowsim.support.errors import BullMQError, InputError
+from flowsim.support.markup import clipped, html_block, html_table
+from flowsim.support.times import YEAR, Time, milliseconds
+from flowsim.support.validation import BadValue, brief, checked, closed
 
 NO_TOKEN = "0"
 

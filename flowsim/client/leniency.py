@@ -12,8 +12,8 @@ from pydantic_core.core_schema import (
 )
 
 from flowsim.client.codec import Json, to_json
-from flowsim.option_names import STORED_NAMES
-from flowsim.validation import NOT_MODELLED, closed
+from flowsim.support.option_names import STORED_NAMES
+from flowsim.support.validation import NOT_MODELLED, closed
 
 T = TypeVar("T")
 

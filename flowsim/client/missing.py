@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from flowsim.client.connection import Connection
-from flowsim.errors import BullMQError, InputError, NotJson
-from flowsim.validation import suggest
+from flowsim.support.errors import BullMQError, InputError, NotJson
+from flowsim.support.validation import suggest
 
 SCHEDULERS = "job schedulers are not modelled"
 EVENTS = "listeners and QueueEvents are not modelled"

@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 from flowsim.client.codec import Json
 from flowsim.client.leniency import Unused, as_stored, lenient, name_only
 from flowsim.client.scripts import QUEUE_KEY_NAMES
-from flowsim.times import Delay, PositiveTime, Time, milliseconds
-from flowsim.validation import one_of
+from flowsim.support.times import Delay, PositiveTime, Time, milliseconds
+from flowsim.support.validation import one_of
 
 
 def _queue_name(name: str) -> str:

@@ -11,9 +11,9 @@ from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import J
 from flowsim.client.refusals import run_or_raise, script_refusal
-from flowsim.errors import RateLimitError
-from flowsim.record import EPOCH
+from flowsim.record.format import EPOCH
 from flowsim.store.base import Argument, Reply
+from flowsim.support.errors import RateLimitError
 from flowsim.timing.chance import draw_for_start
 
 _MOVED_BY_PROCESSOR = ("DelayedError", "WaitingError", "WaitingChildrenError")

@@ -23,9 +23,9 @@ from flowsim.client.options import (
 from flowsim.client.queue_getters import JobType, QueueGetters, key_name
 from flowsim.client.refusals import run_or_raise
 from flowsim.client.trees import check_data
-from flowsim.errors import BullMQError
-from flowsim.times import PositiveTime, Time, milliseconds
-from flowsim.validation import checked, closed
+from flowsim.support.errors import BullMQError
+from flowsim.support.times import PositiveTime, Time, milliseconds
+from flowsim.support.validation import checked, closed
 
 _MOST_CLEANED_AT_ONCE = 10_000
 

@@ -11,8 +11,8 @@ from flowsim.client.javascript import MAX_SAFE_INTEGER, well_formed
 from flowsim.client.job_fields import ATTRIBUTES, J, read_job
 from flowsim.client.missing import Handle
 from flowsim.client.options import Count
-from flowsim.record import State
-from flowsim.validation import checked
+from flowsim.record.format import State
+from flowsim.support.validation import checked
 
 JobType = Literal[State, "wait", "paused"]
 SafeInteger = Annotated[int, Field(ge=-MAX_SAFE_INTEGER, le=MAX_SAFE_INTEGER)]

@@ -6,11 +6,11 @@ from typing import Any
 
 from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import number
-from flowsim.errors import BullMQError, InputError, UnrecoverableError
-from flowsim.option_names import POLICIES
-from flowsim.record import EPOCH
-from flowsim.recording.notes import PARENT_CANNOT_BE_REPLACED, PENDING_CHILDREN
+from flowsim.record.format import EPOCH
+from flowsim.record.notes import PARENT_CANNOT_BE_REPLACED, PENDING_CHILDREN
 from flowsim.store.base import Argument, Reply
+from flowsim.support.errors import BullMQError, InputError, UnrecoverableError
+from flowsim.support.option_names import POLICIES
 
 PRIORITY_LIMIT = 2**21 - 1
 _FAILED_CHILDREN = -9

@@ -9,9 +9,9 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import NoReturn
 
-from flowsim.errors import InputError
 from flowsim.store.base import Script
 from flowsim.store.commands import COMMANDS
+from flowsim.support.errors import InputError
 
 _CLIENT = "dist/cjs/classes/worker.js"
 _OLDEST_PLAYED = 4, 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
 from flowsim.client.codec import Json, to_json
-from flowsim.validation import MOST_MISTAKES, BadValue, Place, combined, validate
+from flowsim.support.validation import MOST_MISTAKES, BadValue, Place, combined, validate
 
 MAX_JOBS = 5_000_000
 

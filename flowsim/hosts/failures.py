@@ -3,7 +3,7 @@
 import traceback
 
 from flowsim.client.javascript import well_formed
-from flowsim.frames import module_of
+from flowsim.support.frames import module_of
 
 
 class Error(Exception):

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
 from flowsim.client.codec import to_json
-from flowsim.errors import InputError
-from flowsim.option_names import ignored_worker_options
-from flowsim.record import WorkerRow
+from flowsim.patching.event_loop import Owner
+from flowsim.record.format import WorkerRow
+from flowsim.support.errors import InputError
+from flowsim.support.option_names import ignored_worker_options
 from flowsim.timing.clock import Clock
-from flowsim.timing.event_loop import Owner
 
 _RECORDED_OPTIONS = (
     *("lockDuration", "lockRenewTime", "skipLockRenewal", "limiter", "maxStartedAttempts"),

@@ -9,8 +9,8 @@ run ends when only parked timers are left.
 from collections.abc import Callable
 from typing import Literal
 
-from flowsim.record import EPOCH
-from flowsim.recording.traces import QueueTrace
+from flowsim.record.format import EPOCH
+from flowsim.record.traces import QueueTrace
 from flowsim.store.base import Engine
 from flowsim.timing.clock import Clock, Timer, next_tick
 

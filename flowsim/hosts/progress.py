@@ -6,8 +6,8 @@ from time import monotonic
 from typing import Any
 
 from flowsim.client.connection import Connection
-from flowsim.progress import SECONDS_PER_UPDATE, is_watched, progress_bar
-from flowsim.times import readable
+from flowsim.support.progress import SECONDS_PER_UPDATE, is_watched, progress_bar
+from flowsim.support.times import readable
 
 _QUIET_SECONDS = 2
 

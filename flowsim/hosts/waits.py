@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
-from flowsim.errors import BullMQError
 from flowsim.hosts.world import World
-from flowsim.recording.traces import JobTrace
+from flowsim.record.traces import JobTrace
+from flowsim.support.errors import BullMQError
 from flowsim.timing.triggers import FINISHING
 
 # A write is any call that may have an effect. "other" is a wait that cannot fail, as for a lock.

@@ -21,14 +21,14 @@ from flowsim.client.awaitable import AsyncFlowProducer, AsyncJob, AsyncQueue
 from flowsim.client.flow_producer import FlowProducer
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
-from flowsim.frames import awaiting, is_users, line_of, module_of, stack
 from flowsim.hosts.failures import Error
 from flowsim.hosts.waits import Wait, WaitKind, kind_of_command, waits_of
 from flowsim.hosts.world import World
-from flowsim.patching import Patches
-from flowsim.recording.traces import JobTrace
-from flowsim.timing.event_loop import VirtualLoop
-from flowsim.timing.killing import kill, kill_running_code
+from flowsim.patching.event_loop import VirtualLoop
+from flowsim.patching.killing import kill, kill_running_code
+from flowsim.record.traces import JobTrace
+from flowsim.support.frames import awaiting, is_users, line_of, module_of, stack
+from flowsim.support.patches import Patches
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, RETURNING
 
 _current: ContextVar["Watch | None"] = ContextVar("flowsim_watch", default=None)

@@ -8,16 +8,16 @@ from functools import partial
 import ormsgpack
 
 from flowsim.client.scripts import RECURSIVE
-from flowsim.errors import InputError
 from flowsim.hosts.idling import Chore, Idling, Kind
-from flowsim.recording.notes import Notes
-from flowsim.recording.recorder import Recorder
-from flowsim.recording.traces import QueueTrace
+from flowsim.record.notes import Notes
+from flowsim.record.recorder import Recorder
+from flowsim.record.traces import QueueTrace
 from flowsim.store.base import Reply, Script
 from flowsim.store.blocking import BlockingRead
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.raw import to_text
 from flowsim.store.server import Server
+from flowsim.support.errors import InputError
 from flowsim.timing.clock import Clock, Timer, next_tick
 
 _FETCHING = frozenset(["moveToActive", "moveToFinished", "moveToDelayed"])

@@ -12,23 +12,23 @@ from flowsim.client.codec import Json
 from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.job_fields import read_job
-from flowsim.errors import BullMQError, InputError
-from flowsim.garbage import collecting_rarely
 from flowsim.hosts.host import Host
 from flowsim.hosts.progress import showing_progress
 from flowsim.hosts.wire import Wires
-from flowsim.record import APP
-from flowsim.recording.traces import JobTrace
+from flowsim.patching.async_patches import async_patches
+from flowsim.patching.event_loop import Owner, VirtualLoop
+from flowsim.patching.outside import Outside
+from flowsim.patching.surroundings import Surroundings
+from flowsim.record.format import APP, EPOCH
+from flowsim.record.traces import JobTrace
 from flowsim.store.memory import MemoryEngine
-from flowsim.times import LONGEST
-from flowsim.timing.async_patches import async_patches
+from flowsim.support.errors import BullMQError, InputError
+from flowsim.support.garbage import collecting_rarely
+from flowsim.support.times import LONGEST
 from flowsim.timing.clock import Clock
-from flowsim.timing.event_loop import Owner, VirtualLoop
 from flowsim.timing.guard import Guard
 from flowsim.timing.interrupts import deferring_ctrl_c
 from flowsim.timing.network import GAVE_UP, Network
-from flowsim.timing.outside import Outside
-from flowsim.timing.surroundings import Surroundings
 from flowsim.timing.triggers import Triggers
 
 _END_OF_TIME = 10 * LONGEST
@@ -57,7 +57,7 @@ class World:
         self.connection = connection
         self.recorder = connection.recorder
         self.notes = connection.notes
-        self.clock = Clock(self._time_passed)
+        self.clock = Clock(self._time_passed, EPOCH)
         self.network = Network(self.clock, latency or 0)
         self.triggers = Triggers(self.clock, self.recorder)
         self.guard = Guard(self.recorder, self.clock, patience)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
 
-from flowsim.markup import clipped
-from flowsim.record import APP, Record
+from flowsim.record.format import APP, Record
 from flowsim.results.history import label
 from flowsim.results.text import headline
-from flowsim.times import readable
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
 
 if TYPE_CHECKING:
     from pandas import DataFrame

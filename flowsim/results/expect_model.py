@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Required
 from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
-from flowsim.record import Outcome
-from flowsim.times import Time
-from flowsim.validation import closed, one_of
+from flowsim.record.format import Outcome
+from flowsim.support.times import Time
+from flowsim.support.validation import closed, one_of
 
 Count = Annotated[int, Field(ge=0)]
 EndState = Literal[

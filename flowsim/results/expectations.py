@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from flowsim.flat import Json
-from flowsim.globs import glob
-from flowsim.markup import clipped
-from flowsim.passwords import without_passwords
-from flowsim.record import JobRow
+from flowsim.record.format import JobRow
+from flowsim.record.selector import Selector
 from flowsim.results.flows import Flow
 from flowsim.results.history import History
 from flowsim.results.percentiles import percentile
 from flowsim.results.why.surprises import repeated_jobs
-from flowsim.selector import Selector
-from flowsim.times import readable
+from flowsim.support.flat import Json
+from flowsim.support.globs import glob
+from flowsim.support.markup import clipped
+from flowsim.support.passwords import without_passwords
+from flowsim.support.times import readable
 
 NOT_STUCK = ["completed", "failed"]
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from flowsim.errors import InputError
-from flowsim.passwords import file_path, without_passwords
-from flowsim.record import Record
-from flowsim.signals import holding_stop_signals
+from flowsim.record.format import Record
+from flowsim.support.errors import InputError
+from flowsim.support.passwords import file_path, without_passwords
+from flowsim.support.signals import holding_stop_signals
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from flowsim.markup import clipped, printable, shortened, text_table
-from flowsim.record import Record, TransitionRow
+from flowsim.record.format import Record, TransitionRow
 from flowsim.results.history import label
 from flowsim.results.why.explanation import Explanation
+from flowsim.support.markup import clipped, printable, shortened, text_table
 
 _MOST_LINES = 20
 

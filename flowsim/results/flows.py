@@ -4,9 +4,9 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Literal
 
-from flowsim.flat import Json
-from flowsim.record import ENDED, FINISHED, Record, ReuseRow
+from flowsim.record.format import ENDED, FINISHED, Record, ReuseRow
 from flowsim.results.tree import Forest
+from flowsim.support.flat import Json
 
 FlowState = Literal["completed", "failed", "removed", "stuck", "open"]
 

@@ -8,14 +8,14 @@ from operator import itemgetter
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
-from flowsim.errors import InputError
-from flowsim.markup import shortened
-from flowsim.record import ENDED
+from flowsim.record.format import ENDED
 from flowsim.results.flows import Flow
 from flowsim.results.history import History
 from flowsim.results.why.critical_path import CriticalPaths, Step
-from flowsim.times import Time, readable
-from flowsim.validation import suggest, validate
+from flowsim.support.errors import InputError
+from flowsim.support.markup import shortened
+from flowsim.support.times import Time, readable
+from flowsim.support.validation import suggest, validate
 
 
 @with_config(ConfigDict(extra="forbid"))

@@ -12,9 +12,9 @@ from functools import cache
 from os.path import commonprefix
 from string import digits
 
-from flowsim.markup import shortened
-from flowsim.record import Record
+from flowsim.record.format import Record
 from flowsim.results.history import History, label
+from flowsim.support.markup import shortened
 
 _MOST_KINDS_OF_SIBLING = 8
 _LONGEST_UNFOLDED_CHAIN = 9

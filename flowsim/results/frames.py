@@ -9,15 +9,15 @@ import numpy as np
 import orjson
 import pandas as pd
 
-from flowsim.errors import InputError
-from flowsim.record import FINISHED, STATES, Record
+from flowsim.record.format import FINISHED, STATES, Record
+from flowsim.record.rows import Rows
 from flowsim.results.flows import FlowState
 from flowsim.results.history import History
 from flowsim.results.percentiles import percentile
 from flowsim.results.queues import QueueFigures, queue_figures
 from flowsim.results.why.critical_path import CriticalPaths
-from flowsim.rows import Rows
-from flowsim.times import readable
+from flowsim.support.errors import InputError
+from flowsim.support.times import readable
 
 STATE = pd.CategoricalDtype(list(STATES))
 FLOW_STATE = pd.CategoricalDtype(list(get_args(FlowState)))

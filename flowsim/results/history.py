@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from flowsim.flat import Json
-from flowsim.markup import shortened
-from flowsim.record import ENDED, FINISHED, JobRow, Record, TransitionRow
+from flowsim.record.format import ENDED, FINISHED, JobRow, Record, TransitionRow
+from flowsim.record.selector import Selector
 from flowsim.results.flows import Flow, find_flows
 from flowsim.results.tree import Forest
-from flowsim.selector import Selector
+from flowsim.support.flat import Json
+from flowsim.support.markup import shortened
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from math import inf
 
-from flowsim.record import Record, WorkerRow
+from flowsim.record.format import Record, WorkerRow
 
 
 @dataclass

@@ -8,7 +8,7 @@ from itertools import pairwise
 from math import inf, nan
 from operator import itemgetter
 
-from flowsim.record import Record, SlotsRow, WorkerRow
+from flowsim.record.format import Record, SlotsRow, WorkerRow
 from flowsim.results.history import History
 
 _WAITING = ("waiting", "prioritized")

@@ -5,12 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from flowsim.errors import InputError
-from flowsim.flat import Json
-from flowsim.garbage import collecting_rarely
-from flowsim.markup import html_block, html_text
-from flowsim.passwords import file_path
-from flowsim.record import APP, Outcome, Record
+from flowsim.record.format import APP, Outcome, Record
 from flowsim.results import export, saving, text
 from flowsim.results.difference import Difference
 from flowsim.results.expect_model import Expect
@@ -19,8 +14,13 @@ from flowsim.results.failure import failure_text, timeline_text
 from flowsim.results.focus import Focus, Narrowing
 from flowsim.results.history import History
 from flowsim.results.why.explanation import Explanation
-from flowsim.times import Time
-from flowsim.validation import validate
+from flowsim.support.errors import InputError
+from flowsim.support.flat import Json
+from flowsim.support.garbage import collecting_rarely
+from flowsim.support.markup import html_block, html_text
+from flowsim.support.passwords import file_path
+from flowsim.support.times import Time
+from flowsim.support.validation import validate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

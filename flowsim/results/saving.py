@@ -6,14 +6,14 @@ from typing import Any
 
 import orjson
 
-from flowsim.errors import InputError
-from flowsim.flat import Json, flatten, unflatten
-from flowsim.option_names import STORED_NAMES
-from flowsim.passwords import without_passwords
-from flowsim.record import FINISHED, STATES, Record
+from flowsim.record.format import FINISHED, STATES, Record
+from flowsim.record.rows import Rows
 from flowsim.results.expect_model import Expect
-from flowsim.rows import Rows
-from flowsim.validation import adapter
+from flowsim.support.errors import InputError
+from flowsim.support.flat import Json, flatten, unflatten
+from flowsim.support.option_names import STORED_NAMES
+from flowsim.support.passwords import without_passwords
+from flowsim.support.validation import adapter
 
 FORMAT = "flowsim result"
 VERSION = 2  # version 1 lacks the checksum, and the fields of Record that have defaults

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from flowsim.record import STATES, Record
+from flowsim.record.format import STATES, Record
 
 CODES = {state: code for code, state in enumerate(STATES)}
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import orjson
 
-from flowsim.markup import clipped, printable, shortened
-from flowsim.record import ENDED, CallRow, FaultRow, JobRow, Record
+from flowsim.record.format import ENDED, CallRow, FaultRow, JobRow, Record
 from flowsim.results.folding import Group, fold
 from flowsim.results.history import History, label
-from flowsim.times import readable
+from flowsim.support.markup import clipped, printable, shortened
+from flowsim.support.times import readable
 
 _MOST_TREE_LINES = 60
 _MOST_CALLS = 12
@@ -26,11 +26,17 @@ def headline(record: Record) -> str:
 
 
 def outside_note(record: Record) -> list[str]:
-    """A line about the real servers that the run used, if it used any."""
-    if not record.outside:
-        return []
-    addresses = clipped(", ".join(record.outside), 200)
-    return [f"The result depended on {addresses}, outside the simulation, so it may not repeat."]
+    """Lines about whatever was real in the run, and so may keep it from repeating."""
+    sentences = [
+        (record.outside, "The result depended on {}, outside the simulation"),
+        (record.slowed_by, "The clock was slowed to real time by {}"),
+        (record.raced, "The run could have changed with the order in which real work ended ({})"),
+    ]
+    return [
+        f"{sentence.format(clipped(', '.join(things), 200))}, so it may not repeat."
+        for things, sentence in sentences
+        if things
+    ]
 
 
 def summary(history: History, findings: Sequence[str], unmet: Sequence[str]) -> str:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from flowsim.passwords import without_passwords
 from flowsim.results.history import History, Stint
 from flowsim.results.lanes import slot_numbers
+from flowsim.support.passwords import without_passwords
 
 _Event = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from flowsim.record import Record
+from flowsim.record.format import Record
 
 
 class Forest:

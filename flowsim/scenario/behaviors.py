@@ -8,16 +8,16 @@ from typing import Any
 
 from flowsim.client.backoff import is_async
 from flowsim.client.codec import Json
-from flowsim.errors import UnrecoverableError
-from flowsim.globs import glob, is_glob
 from flowsim.hosts.failures import Error
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.processors import Processor, processor_work
 from flowsim.hosts.world import Injection, World
-from flowsim.recording.traces import JobTrace
+from flowsim.record.traces import JobTrace
 from flowsim.scenario.clients import Client
 from flowsim.scenario.copies import expand
 from flowsim.scenario.timeouts import TimeLeft, giving_up, timed_out
+from flowsim.support.errors import UnrecoverableError
+from flowsim.support.globs import glob, is_glob
 from flowsim.timing.chance import draw_for_start, quantile
 
 DEFAULT_FAILURE = "simulated failure"

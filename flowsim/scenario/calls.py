@@ -12,8 +12,8 @@ from flowsim.scenario.behaviors import DEFAULT_FAILURE
 from flowsim.scenario.pools import Pool
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
-from flowsim.times import PositiveTime, milliseconds
-from flowsim.validation import BadValue, check_arguments, suggest
+from flowsim.support.times import PositiveTime, milliseconds
+from flowsim.support.validation import BadValue, check_arguments, suggest
 
 
 class Attempt:

@@ -13,8 +13,7 @@ from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.client.refusals import check_options, check_size
 from flowsim.client.trees import MAX_JOBS, check_data, validate_trees
-from flowsim.errors import BullMQError
-from flowsim.globs import is_glob
+from flowsim.record.selector import Selector
 from flowsim.results.saving import FORMAT
 from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.calls import Attempt, check_call, target_kind
@@ -23,9 +22,10 @@ from flowsim.scenario.counts import mean_of
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
 from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
 from flowsim.scenario.pools import Pool, pool_name, worker_names
-from flowsim.selector import Selector
+from flowsim.support.errors import BullMQError
+from flowsim.support.globs import is_glob
+from flowsim.support.validation import BadValue, combined, suggest, validate
 from flowsim.timing.triggers import IN_CODE
-from flowsim.validation import BadValue, combined, suggest, validate
 
 _LISTS = ("flows", "workers", "behaviors", "actions")
 

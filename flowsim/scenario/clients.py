@@ -10,12 +10,12 @@ from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.javascript import well_formed
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
-from flowsim.errors import BullMQError, InputError, WaitingChildrenError
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.world import World
-from flowsim.record import EPOCH
+from flowsim.record.format import EPOCH
+from flowsim.support.errors import BullMQError, InputError, WaitingChildrenError
 
 
 class Client(Protocol):

@@ -9,9 +9,9 @@ from typing_extensions import TypedDict
 
 from flowsim.client.options import Count, PositiveCount
 from flowsim.client.trees import MAX_JOBS
+from flowsim.support.validation import closed
 from flowsim.timing.chance import quantile
 from flowsim.timing.durations import plain_or_drawn
-from flowsim.validation import closed
 
 _Mean = Annotated[float, Field(gt=0, le=MAX_JOBS)]
 _Count = Annotated[Count, Field(le=MAX_JOBS)]

@@ -8,9 +8,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from flowsim.errors import InputError
 from flowsim.scenario.yaml_reader import read_yaml
-from flowsim.validation import brief
+from flowsim.support.errors import InputError
+from flowsim.support.validation import brief
 
 MAX_BYTES = 1024**3
 MAX_JSON_NESTING = 25_000

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 from flowsim.client.codec import Json
-from flowsim.globs import is_glob
 from flowsim.scenario.copies import Declarations
-from flowsim.validation import BadValue
+from flowsim.support.globs import is_glob
+from flowsim.support.validation import BadValue
 
 _MOST_NAMES_TO_COMPARE = 2000
 

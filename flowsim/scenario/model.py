@@ -20,10 +20,10 @@ from flowsim.results.expect_model import Expect
 from flowsim.scenario.counts import Copies
 from flowsim.scenario.streams import Stream
 from flowsim.simulation.simulation import Patience, Seed
-from flowsim.times import PositiveTime, Time
+from flowsim.support.times import PositiveTime, Time
+from flowsim.support.validation import adapter, closed, one_of
 from flowsim.timing.durations import Duration
 from flowsim.timing.triggers import Moment
-from flowsim.validation import adapter, closed, one_of
 
 MAX_WORKERS = 100_000
 

@@ -10,8 +10,8 @@ from flowsim.hosts.world import World
 from flowsim.scenario.clients import Client
 from flowsim.scenario.model import Deploy, WorkerCount
 from flowsim.simulation.handles import Worker
+from flowsim.support.validation import checked
 from flowsim.timing.clock import Clock, Tick
-from flowsim.validation import checked
 
 _DEPLOY_DEFAULTS: Json = {"grace": 30_000, "startup": 0, "batch": 1}
 

@@ -9,11 +9,8 @@ from typing import Any, TypedDict, Unpack
 
 from flowsim.client.codec import Json
 from flowsim.client.scripts import node_scripts
-from flowsim.errors import InputError
-from flowsim.garbage import collecting_rarely
 from flowsim.hosts.model.processors import Processor
-from flowsim.hosts.node.commands import is_script, script_command
-from flowsim.passwords import file_path
+from flowsim.node.commands import is_script, script_command
 from flowsim.results.result import Result, attach_result
 from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.scenario.files import parse, read_text
@@ -21,8 +18,11 @@ from flowsim.scenario.staging import stage
 from flowsim.scenario.yaml_reader import lines_of
 from flowsim.simulation.simulation import App, Node, Simulation
 from flowsim.simulation.snapshot import result_of
-from flowsim.times import Time, milliseconds
-from flowsim.validation import BadValue, suggest, validate
+from flowsim.support.errors import InputError
+from flowsim.support.garbage import collecting_rarely
+from flowsim.support.passwords import file_path
+from flowsim.support.times import Time, milliseconds
+from flowsim.support.validation import BadValue, suggest, validate
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

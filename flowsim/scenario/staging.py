@@ -7,7 +7,6 @@ from pathlib import Path
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.job import Job
-from flowsim.errors import BullMQError, InputError
 from flowsim.hosts.model.processors import Processor
 from flowsim.hosts.world import World
 from flowsim.scenario.arrivals import timed_flows
@@ -18,6 +17,7 @@ from flowsim.scenario.clients import Client, SimulatedClient
 from flowsim.scenario.pools import Pool, pool_name
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
+from flowsim.support.errors import BullMQError, InputError
 
 
 def stage(
@@ -52,7 +52,7 @@ def _client(
 ) -> Client:
     if package is None:
         return SimulatedClient(world)
-    from flowsim.hosts.player.client import PlayedClient
+    from flowsim.node.player.client import PlayedClient
 
     if processors:
         raise InputError(

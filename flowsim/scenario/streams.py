@@ -12,12 +12,12 @@ from pydantic import AfterValidator, PlainValidator, WithJsonSchema
 from typing_extensions import TypedDict
 
 from flowsim.client.codec import Json
-from flowsim.record import EPOCH
+from flowsim.record.format import EPOCH
 from flowsim.scenario.counts import Copies, mean_of
-from flowsim.times import UNITS, PositiveTime, Time, milliseconds
+from flowsim.support.times import UNITS, PositiveTime, Time, milliseconds
+from flowsim.support.validation import closed
 from flowsim.timing.chance import quantile
 from flowsim.timing.durations import Duration
-from flowsim.validation import closed
 
 if TYPE_CHECKING:
     from cronsim import CronSim

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 from flowsim.hosts.failures import Error
-from flowsim.times import readable
+from flowsim.support.times import readable
 
 # By an attempt's token: the time that its processor has left, and the whole timeout.
 TimeLeft = dict[str, tuple[int, int]]

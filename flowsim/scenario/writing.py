@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from flowsim.client.codec import Json, from_json, to_json
-from flowsim.errors import InputError
-from flowsim.flat import flatten, unflatten
 from flowsim.results.export import replacing
+from flowsim.support.errors import InputError
+from flowsim.support.flat import flatten, unflatten
 
 _ORDER = (
     *("description", "seed", "shuffle", "until", "load", "arrivals"),

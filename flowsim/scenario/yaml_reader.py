@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from flowsim.errors import InputError
-from flowsim.validation import Place
+from flowsim.support.errors import InputError
+from flowsim.support.validation import Place
 
 MAX_VALUES = 100_000_000  # counting each use of an alias in full
 

@@ -3,8 +3,8 @@
 from flowsim.client.options import PositiveCount
 from flowsim.hosts.host import Host
 from flowsim.hosts.world import World
-from flowsim.times import PositiveTime, milliseconds
-from flowsim.validation import checked, validate
+from flowsim.support.times import PositiveTime, milliseconds
+from flowsim.support.validation import checked, validate
 
 
 class Worker:

@@ -24,27 +24,27 @@ from flowsim.client.options import (
 )
 from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
-from flowsim.errors import InputError
-from flowsim.garbage import collecting_rarely
 from flowsim.hosts.model.attempt import Attempt
 from flowsim.hosts.model.processors import Processor, after_behaviors, processor_work
 from flowsim.hosts.model.worker import new_worker
-from flowsim.hosts.node.commands import NodeCommand, read_commands
 from flowsim.hosts.python.importing import redis_clients
 from flowsim.hosts.world import World
-from flowsim.markup import html_block, html_table, html_text
-from flowsim.record import APP, STATES, State
+from flowsim.node.commands import NodeCommand, read_commands
+from flowsim.patching.outside import Allowed
+from flowsim.record.format import APP, STATES, State
+from flowsim.record.selector import could_mean
 from flowsim.results.result import Result
-from flowsim.selector import could_mean
 from flowsim.simulation.handles import Worker
 from flowsim.simulation.snapshot import result_of
 from flowsim.store import open_engine
-from flowsim.times import PositiveTime, Time, milliseconds, readable
+from flowsim.support.errors import InputError
+from flowsim.support.garbage import collecting_rarely
+from flowsim.support.markup import html_block, html_table, html_text
+from flowsim.support.times import PositiveTime, Time, milliseconds, readable
+from flowsim.support.validation import checked, suggest, validate
 from flowsim.timing.chance import DEFAULT_SEED
 from flowsim.timing.durations import Duration
-from flowsim.timing.outside import Allowed
 from flowsim.timing.triggers import Moment
-from flowsim.validation import checked, suggest, validate
 
 _MOST_QUEUES_SHOWN = 30
 
@@ -101,7 +101,7 @@ class Simulation:
             self._host_node(commands, patience)
 
     def _host_node(self, commands: list[NodeCommand], patience: float) -> None:
-        from flowsim.hosts.node.host import NodeHost
+        from flowsim.node.host import NodeHost
 
         for command in commands:
             self.world.hosts[command.name] = host = NodeHost(self.world, command, patience)

@@ -8,12 +8,12 @@ from flowsim.client.codec import Json, from_json, from_lua_json, lengthen, to_js
 from flowsim.client.connection import Connection
 from flowsim.client.javascript import well_formed_json
 from flowsim.hosts.world import World
-from flowsim.passwords import without_passwords
-from flowsim.record import ENDED, JobRow, Outcome, Record
+from flowsim.record.format import ENDED, JobRow, Outcome, Record
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.store.raw import to_text
-from flowsim.times import readable
+from flowsim.support.passwords import without_passwords
+from flowsim.support.times import readable
 
 _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
 # Older versions of BullMQ spell out the name of the first.
@@ -74,6 +74,12 @@ def _record(world: World) -> Record:
         stop_reason = f"It was stopped at {readable(end_time)}, with more to happen."
     elif any(job.state not in ENDED for job in jobs):
         outcome = "stuck"
+        if dormant := world.clock.pacing.dormant():
+            outcome = "unfinished"
+            stop_reason = (
+                f"Nothing more happened, but {' and '.join(dormant)} may still act, so it is"
+                " unknown whether the jobs that are left would finish."
+            )
     elif any(job.parent is None and job.last_finish == "failed" for job in jobs):
         outcome = "failed"
     else:
@@ -111,6 +117,9 @@ def _record(world: World) -> Record:
         refusals=list(notes.refusals),
         signals=list(notes.signals),
         queue_defaults=dict(notes.queue_defaults),
+        start=world.clock.epoch,
+        slowed_by=list(world.clock.pacing.slowed_by),
+        raced=list(notes.raced),
     )
 
 

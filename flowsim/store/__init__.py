@@ -1,8 +1,8 @@
 """Runs Lua scripts over a store. This layer knows Redis, not jobs."""
 
-from flowsim.errors import InputError
 from flowsim.store.base import Engine
 from flowsim.store.memory import MemoryEngine
+from flowsim.support.errors import InputError
 
 
 def open_engine(name: str) -> Engine:

@@ -10,7 +10,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
-from flowsim.errors import InputError
+from flowsim.support.errors import InputError
 
 _SECONDS_TO_CONNECT = 3
 _SECONDS_TO_REPLY = 600  # removing a large flow blocks a server for minutes

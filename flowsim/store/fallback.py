@@ -14,12 +14,12 @@ from typing import Any
 import fakeredis
 import redis
 
-from flowsim.patching import clock_at
 from flowsim.store.base import OK, RedisError, Reply
 from flowsim.store.commands.lists import RedisList
 from flowsim.store.commands.sorted_sets import SortedSet
 from flowsim.store.commands.streams import Stream, parse_id
 from flowsim.store.keyspace import Foreign, Keyspace
+from flowsim.support.patches import clock_at
 
 _REPLY_WITH_OK = frozenset(["MSET", "PFMERGE", "PSETEX", "RESTORE", "SET", "SETEX", "XGROUP"])
 _REPLY_IN_ANY_ORDER = frozenset(["SDIFF", "SINTER", "SUNION"])

@@ -15,8 +15,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from flowsim.errors import InputError
-from flowsim.janitor import after_exit
+from flowsim.support.errors import InputError
+from flowsim.support.janitor import after_exit
 
 _SECONDS_TO_START = 10
 

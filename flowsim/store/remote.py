@@ -12,15 +12,15 @@ import ormsgpack
 import redis
 from redis.exceptions import NoScriptError
 
-from flowsim.errors import InputError
-from flowsim.janitor import after_exit
-from flowsim.patching import unpatched
 from flowsim.store.base import Argument, Command, KeyPattern, RedisError, Reply, Script, ScriptCall
 from flowsim.store.connecting import CLIENT_OPTIONS, connect, explained
 from flowsim.store.lua import lua_source
 from flowsim.store.private_server import private_server
 from flowsim.store.raw import to_raw
 from flowsim.store.write_log import WriteLog
+from flowsim.support.errors import InputError
+from flowsim.support.janitor import after_exit
+from flowsim.support.patches import unpatched
 
 _COMMANDS_PER_CALL = 500
 _TIMINGS = 100

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from flowsim.client.codec import Json
-from flowsim.errors import InputError
-from flowsim.option_names import POLICIES
+from flowsim.record.selector import Selector
 from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors, may_fail
 from flowsim.scenario.copies import templates_in
-from flowsim.selector import Selector
+from flowsim.support.errors import InputError
+from flowsim.support.option_names import POLICIES
 
 POLICY_CHOICES = (
     "default",

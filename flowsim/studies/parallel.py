@@ -17,10 +17,10 @@ from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import LokyBackend, get_active_backend
 
 from flowsim.client.options import PositiveCount
-from flowsim.errors import InputError
-from flowsim.garbage import collecting_rarely
-from flowsim.progress import progress_bar
-from flowsim.validation import validate
+from flowsim.support.errors import InputError
+from flowsim.support.garbage import collecting_rarely
+from flowsim.support.progress import progress_bar
+from flowsim.support.validation import validate
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from flowsim.errors import InputError
-from flowsim.markup import html_block, html_table, text_table
-from flowsim.recording.traces import JobTrace
+from flowsim.record.traces import JobTrace
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, finished, read_scenario
 from flowsim.simulation.simulation import Simulation
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
 from flowsim.studies.setup import Builder, Setup
-from flowsim.times import readable
+from flowsim.support.errors import InputError
+from flowsim.support.markup import html_block, html_table, text_table
+from flowsim.support.times import readable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from flowsim.errors import InputError
-from flowsim.flat import Json
 from flowsim.hosts.model.processors import after_behaviors
 from flowsim.hosts.model.worker import SimulatedWorker
 from flowsim.results.result import Result
@@ -17,8 +15,10 @@ from flowsim.scenario.staging import stage
 from flowsim.simulation.simulation import Simulation
 from flowsim.studies.isolation.user_code import UserCode
 from flowsim.studies.parallel import COST_OF_A_RUN
+from flowsim.support.errors import InputError
+from flowsim.support.flat import Json
+from flowsim.support.validation import brief
 from flowsim.timing.chance import DEFAULT_SEED
-from flowsim.validation import brief
 
 # A function of a study's parameters that returns a scenario, a Simulation or a Result.
 Builder = Callable[..., Mapping[str, Any] | Simulation | Result]

@@ -10,6 +10,7 @@ from typing import Final
 from simpy.events import NORMAL
 
 from flowsim.timing.environment import Environment
+from flowsim.timing.pacing import Pacing
 
 
 def next_tick(origin: int, period: int, earliest: int) -> int:
@@ -81,8 +82,10 @@ _ORDINARY: Final[int] = NORMAL
 class Clock:
     """Timers for one instant fire in the order in which they were set."""
 
-    def __init__(self, on_advance: Callable[[int], None]) -> None:
+    def __init__(self, on_advance: Callable[[int], None], epoch: int) -> None:
+        self.epoch = epoch  # the Unix time, in milliseconds, at which `now` is 0
         self.now = 0
+        self.pacing = Pacing()
         self.pending = 0  # timers and events that keep the run alive
         self.is_stopping = False  # ends `run` after the current step
         self.needed_ticks: dict[Tick, Callable[[], bool]] = {}
@@ -171,10 +174,16 @@ class Clock:
 
     def _run(self, last: float, done: Callable[[], bool] | None, to_the_last: bool) -> bool:
         queue, due, urgent = self._queue, self._due, self._urgent
-        while not self.is_stopping and (
-            self.pending or self._keep_needed_ticks() or (to_the_last and (queue or due))
-        ):
-            if urgent:
+        real_work = self.pacing.sources
+        while not self.is_stopping:
+            has_timers = bool(
+                self.pending or self._keep_needed_ticks() or (to_the_last and (queue or due))
+            )
+            if real_work and not urgent and not due and self._hears_from_real_work(last):
+                pass  # it may have set timers, so look again
+            elif not has_timers and not (queue and self._has_real_work()):
+                break
+            elif urgent:
                 urgent.popleft().fire()
             elif due and (not queue or queue[0][0] > self.now):
                 if self._chance is not None:
@@ -187,6 +196,13 @@ class Clock:
             if done is not None and done():
                 return True
         return False
+
+    def _has_real_work(self) -> bool:
+        return any(source.in_progress() for source in self.pacing.sources)
+
+    def _hears_from_real_work(self, last: float) -> bool:
+        next_time = min(self._queue[0][0] if self._queue else inf, last)
+        return next_time > self.now and self.pacing.wait(self.now, next_time)
 
     def move_to(self, time: int) -> None:
         self.now = time

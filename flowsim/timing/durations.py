@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict
 
-from flowsim.times import PositiveTime, Time
-from flowsim.validation import closed, one_of, suggest
+from flowsim.support.times import PositiveTime, Time
+from flowsim.support.validation import closed, one_of, suggest
 
 
 @closed

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import simpy
 from simpy.events import NORMAL, EventPriority
 
-from flowsim.errors import InputError
+from flowsim.support.errors import InputError
 
 
 class Driver(Protocol):

@@ -2,8 +2,8 @@
 
 from typing import Final
 
-from flowsim.recording.recorder import Recorder
-from flowsim.recording.traces import JobTrace
+from flowsim.record.recorder import Recorder
+from flowsim.record.traces import JobTrace
 from flowsim.timing.clock import Clock
 
 # How many starts of jobs are allowed while no job finishes for the first time. Work is counted in

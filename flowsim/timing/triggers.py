@@ -6,10 +6,10 @@ from functools import partial
 from itertools import count
 from typing import Literal, NamedTuple
 
-from flowsim.record import State
-from flowsim.recording.recorder import Recorder
-from flowsim.recording.traces import JobTrace
-from flowsim.selector import References
+from flowsim.record.format import State
+from flowsim.record.recorder import Recorder
+from flowsim.record.selector import References
+from flowsim.record.traces import JobTrace
 from flowsim.timing.clock import Clock
 
 # Not a state: the processor has returned or raised, and Redis has not been told yet.

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.missing import flowsims_own_error
-from flowsim.errors import BullMQError
 from flowsim.hosts.failures import stopping_the_run
 from flowsim.hosts.model.locks import Lease
 from flowsim.hosts.watching import Watch
 from flowsim.hosts.world import World
+from flowsim.patching.event_loop import stops_the_run
+from flowsim.support.errors import BullMQError
 from flowsim.timing.chance import draw_for_start, quantile
 from flowsim.timing.clock import Clock, Timer
-from flowsim.timing.event_loop import stops_the_run
 from flowsim.timing.network import Network
 
 OnRejection = Callable[[BullMQError], None]

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 
-from flowsim.errors import BullMQError
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import OnRejection
 from flowsim.hosts.world import World
+from flowsim.support.errors import BullMQError
 from flowsim.timing.clock import Clock, Timer
 from flowsim.timing.network import GAVE_UP, Network
 

@@ -17,7 +17,7 @@ from flowsim.hosts.model.attempt import Attempt
 from flowsim.hosts.model.connected import ConnectedHost
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Marker, Wait
 from flowsim.hosts.world import World
-from flowsim.record import EPOCH
+from flowsim.record.format import EPOCH
 from flowsim.timing.network import Network
 
 _NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read

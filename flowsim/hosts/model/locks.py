@@ -12,7 +12,7 @@ from typing import Any
 from flowsim.client.processing import Processing
 from flowsim.hosts.idling import Chore, Idling
 from flowsim.hosts.model.stalls import StallChecks
-from flowsim.recording.traces import JobTrace, QueueTrace
+from flowsim.record.traces import JobTrace, QueueTrace
 from flowsim.timing.clock import Clock, next_tick
 
 FOR_EVER = 10**14 - 1

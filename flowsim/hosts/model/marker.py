@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from flowsim.client.connection import QueueLink
 from flowsim.hosts.idling import next_delayed
-from flowsim.record import EPOCH
+from flowsim.record.format import EPOCH
 from flowsim.timing.clock import Clock, Timer, next_tick
 
 LONGEST_BLOCK = 10_000

@@ -10,13 +10,13 @@ import simpy
 from flowsim.client.awaitable import AsyncJob
 from flowsim.client.backoff import Strategy, awaited_strategy, is_async
 from flowsim.client.job import Job
-from flowsim.errors import InputError, UnrecoverableError
 from flowsim.hosts.failures import Error, users_traceback
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.world import World
-from flowsim.timing.event_loop import after_blocking
-from flowsim.timing.killing import Killed
-from flowsim.validation import brief
+from flowsim.patching.event_loop import after_blocking
+from flowsim.patching.killing import Killed
+from flowsim.support.errors import InputError, UnrecoverableError
+from flowsim.support.validation import brief
 
 Processor = (
     Callable[[Job], object]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from flowsim.client.connection import QueueLink
 from flowsim.hosts.idling import Chore, Idling
-from flowsim.recording.traces import JobTrace, QueueTrace
+from flowsim.record.traces import JobTrace, QueueTrace
 from flowsim.timing.clock import Clock, Timer, next_tick
 
 

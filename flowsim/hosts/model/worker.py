@@ -17,7 +17,6 @@ from flowsim.client.processing import (
     is_rate_limit,
     moved_by_processor,
 )
-from flowsim.errors import BullMQError, NotJson, UnrecoverableError
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.fetching import FetchingHost
@@ -26,7 +25,8 @@ from flowsim.hosts.model.processors import ask_strategy
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.model.watchers import watchers_of
 from flowsim.hosts.world import World
-from flowsim.record import WorkerRow
+from flowsim.record.format import WorkerRow
+from flowsim.support.errors import BullMQError, NotJson, UnrecoverableError
 from flowsim.timing.clock import next_tick
 from flowsim.timing.triggers import FINISHING
 

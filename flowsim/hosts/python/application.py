@@ -7,13 +7,13 @@ from typing import Any
 
 import orjson
 
-from flowsim.errors import APP_RAISED, InputError
-from flowsim.frames import awaiting, users_place
 from flowsim.hosts.host import Host
 from flowsim.hosts.python.workers import AppWorkers
-from flowsim.record import APP, WorkerRow
-from flowsim.timing.event_loop import stops_the_run
-from flowsim.validation import brief
+from flowsim.patching.event_loop import stops_the_run
+from flowsim.record.format import APP, WorkerRow
+from flowsim.support.errors import APP_RAISED, InputError
+from flowsim.support.frames import awaiting, users_place
+from flowsim.support.validation import brief
 
 # The jobs that `main` adds count towards the guard against endless runs, about 250,000 of them.
 _GENERATION = 4

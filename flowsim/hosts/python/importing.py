@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from flowsim.hosts.world import World
-from flowsim.patching import unpatched
+from flowsim.support.patches import unpatched
 
 
 @contextmanager

@@ -15,17 +15,17 @@ import redis
 import redis.asyncio
 
 from flowsim.client.scripts import installed_folder
-from flowsim.errors import InputError
 from flowsim.hosts.waits import kind_of_command
 from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import World
-from flowsim.patching import Patches
-from flowsim.record import APP
+from flowsim.patching.event_loop import Owner, after_blocking, current_owner
+from flowsim.patching.outside import same_address
+from flowsim.record.format import APP
 from flowsim.store.base import RedisError, Reply
 from flowsim.store.lua import digest
 from flowsim.store.raw import to_raw
-from flowsim.timing.event_loop import Owner, after_blocking, current_owner
-from flowsim.timing.outside import same_address
+from flowsim.support.errors import InputError
+from flowsim.support.patches import Patches
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 
 _EFFORT_OF_A_REQUEST = 15

@@ -19,10 +19,10 @@ from flowsim.hosts.idling import Kind
 from flowsim.hosts.python.links import links_of
 from flowsim.hosts.watching import Watch
 from flowsim.hosts.world import World
-from flowsim.patching import Patches
-from flowsim.record import APP, WorkerRow
-from flowsim.recording.traces import JobTrace
-from flowsim.timing.event_loop import Cancellable, Owner, set_generation, stops_the_run
+from flowsim.patching.event_loop import Cancellable, Owner, set_generation, stops_the_run
+from flowsim.record.format import APP, WorkerRow
+from flowsim.record.traces import JobTrace
+from flowsim.support.patches import Patches
 from flowsim.timing.triggers import FINISHING
 
 # Kept before any is replaced.

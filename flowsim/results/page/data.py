@@ -11,15 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from flowsim.passwords import without_passwords
-from flowsim.record import APP, ENDED, STATES
+from flowsim.record.format import APP, ENDED, STATES
+from flowsim.record.selector import Selector
 from flowsim.results.expectations import Unmet
 from flowsim.results.folding import SETBACKS, kinds, setbacks
 from flowsim.results.history import History
 from flowsim.results.plots.palette import COLOURS, QUIET_FAULTS
 from flowsim.results.why.bottleneck import describe_bottleneck
 from flowsim.results.why.explanation import Explanation
-from flowsim.selector import Selector
+from flowsim.support.passwords import without_passwords
 
 _DROPS = {
     "duplicate": "a job with that id exists",

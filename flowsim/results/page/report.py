@@ -7,13 +7,13 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from flowsim.markup import printable
-from flowsim.passwords import without_passwords
 from flowsim.results.expectations import Unmet
 from flowsim.results.export import replacing
 from flowsim.results.history import History
 from flowsim.results.page import data
 from flowsim.results.why.explanation import Explanation
+from flowsim.support.markup import printable
+from flowsim.support.passwords import without_passwords
 
 _MARK = "<!-- flowsim report -->"
 _VIEWER = files(__package__) / "viewer"

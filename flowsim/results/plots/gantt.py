@@ -9,8 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from flowsim.markup import shortened
-from flowsim.record import ENDED, STATES
+from flowsim.record.format import ENDED, STATES
 from flowsim.results.focus import Focus
 from flowsim.results.folding import SETBACKS, Group, fold, folding_note
 from flowsim.results.history import Stint
@@ -18,6 +17,7 @@ from flowsim.results.lanes import Lane, slot_numbers, worker_lanes
 from flowsim.results.plots import style
 from flowsim.results.plots.load import job_spans
 from flowsim.results.spans import CODES, Array, Spans
+from flowsim.support.markup import shortened
 
 _MOST_ROWS = 36
 _MOST_BARS = 150

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from flowsim.record import ENDED, STATES
+from flowsim.record.format import ENDED, STATES
 from flowsim.results.focus import Focus
 from flowsim.results.plots import style
 from flowsim.results.queues import QueueFigures, queue_figures

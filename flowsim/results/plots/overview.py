@@ -19,7 +19,7 @@ from flowsim.results.percentiles import percentile
 from flowsim.results.plots import load, style
 from flowsim.results.spans import Array
 from flowsim.results.text import headline
-from flowsim.times import UNITS, readable
+from flowsim.support.times import UNITS, readable
 
 _SIZE = style.WIDTH_INCHES, 9
 _FEWEST_BINS, _MOST_BINS, _JOBS_PER_BIN = 20, 120, 20

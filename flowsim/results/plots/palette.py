@@ -1,6 +1,6 @@
 """How states and faults look in figures and in the report. This does not import matplotlib."""
 
-from flowsim.record import ROUTINE
+from flowsim.record.format import ROUTINE
 
 # Okabe and Ito's colours, which people with colour blindness can tell apart.
 COLOURS = {

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from flowsim.results.plots import style
-from flowsim.times import readable
+from flowsim.support.times import readable
 
 _OUTCOME_COLOURS = {
     "completed": style.COLOURS["completed"],

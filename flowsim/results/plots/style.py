@@ -15,14 +15,14 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
-from flowsim.errors import InputError
-from flowsim.markup import shortened
-from flowsim.record import FaultRow
+from flowsim.record.format import FaultRow
 from flowsim.results.export import check_free, replacing
 from flowsim.results.plots.fonts import as_typed as as_typed
 from flowsim.results.plots.palette import COLOURS as COLOURS
 from flowsim.results.plots.palette import QUIET_FAULTS
-from flowsim.times import UNITS, readable
+from flowsim.support.errors import InputError
+from flowsim.support.markup import shortened
+from flowsim.support.times import UNITS, readable
 
 INK = "#222222"
 GREY = "#888888"

@@ -7,9 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
-from flowsim.markup import clipped
 from flowsim.results.plots import style
-from flowsim.times import readable
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
 
 _LINE_STATES = ("active", "waiting", "completed", "delayed", "waiting-children", "failed")
 _MOST_LINES = 12

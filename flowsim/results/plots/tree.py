@@ -5,15 +5,15 @@ from collections import Counter
 import numpy as np
 from matplotlib.axes import Axes
 
-from flowsim.markup import shortened
-from flowsim.record import STATES
+from flowsim.record.format import STATES
 from flowsim.results.focus import Focus
 from flowsim.results.folding import folding_note
 from flowsim.results.plots import style
 from flowsim.results.plots.gantt import by_rows, folded
 from flowsim.results.plots.load import job_spans
 from flowsim.results.text import tally
-from flowsim.times import readable
+from flowsim.support.markup import shortened
+from flowsim.support.times import readable
 
 # In fractions of the axes' width.
 _WIDEST_INDENT = 0.18

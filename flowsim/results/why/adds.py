@@ -6,12 +6,12 @@ from collections import defaultdict
 from functools import cached_property, partial
 from itertools import pairwise
 
-from flowsim.markup import clipped
-from flowsim.record import FINISHED, DropRow
+from flowsim.record.format import FINISHED, DropRow
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.processors import failed_for_pending_children
 from flowsim.results.why.wording import sentences
-from flowsim.times import readable
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
 
 # BullMQ's counter, a UUID, or an id that flowsim made from the job's name.
 _GENERATED_ID = re.compile(r"^\d+$|^[0-9a-f-]{32,36}$|-[0-9a-f]{8}(-\d+)?$")

@@ -5,10 +5,10 @@ from heapq import nlargest
 from math import ceil
 from typing import NamedTuple
 
-from flowsim.markup import clipped
 from flowsim.results.history import History
 from flowsim.results.why.critical_path import CriticalPaths
-from flowsim.times import readable
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
 
 _SLOWEST_PERCENT = 5
 _PHRASES = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property, partial
 
-from flowsim.record import ENDED, DropRow
+from flowsim.record.format import ENDED, DropRow
 from flowsim.results.history import History
 from flowsim.results.why.failures import note_failure
 from flowsim.results.why.findings import Advice, Finding, Findings

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from flowsim.record import ENDED, Record, TransitionRow
+from flowsim.record.format import ENDED, Record, TransitionRow
 from flowsim.results.history import History
 
 PHASES = (

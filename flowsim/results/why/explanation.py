@@ -6,7 +6,6 @@ from functools import cached_property
 from textwrap import fill
 from typing import TYPE_CHECKING
 
-from flowsim.markup import html_block, html_text
 from flowsim.results.history import History
 from flowsim.results.text import headline, outside_note
 from flowsim.results.why.adds import find_add_mistakes
@@ -21,7 +20,8 @@ from flowsim.results.why.processors import find_processor_mistakes
 from flowsim.results.why.removals import find_removals
 from flowsim.results.why.stalls import find_stalls
 from flowsim.results.why.surprises import find_work_after_failure
-from flowsim.times import readable
+from flowsim.support.markup import html_block, html_text
+from flowsim.support.times import readable
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -6,7 +6,7 @@ from flowsim.results.flows import Flow
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
 from flowsim.results.why.run import Run
 from flowsim.results.why.wording import error_pattern, listed, quoted, sentences
-from flowsim.times import readable
+from flowsim.support.times import readable
 
 STALLED = "job stalled more than allowable limit"
 _STARTED_TOO_OFTEN = "job started more than allowable limit"

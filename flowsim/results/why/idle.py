@@ -5,11 +5,11 @@ from collections import Counter
 from difflib import get_close_matches
 from functools import cached_property, partial
 
-from flowsim.markup import clipped
-from flowsim.record import ENDED
+from flowsim.record.format import ENDED
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
 from flowsim.results.why.limits import note_socket_timeout
 from flowsim.results.why.wording import quoted, sentences
+from flowsim.support.markup import clipped
 
 _DIGITS = re.compile(r"\d+")
 _MOST_NAMES_TO_COMPARE = 300

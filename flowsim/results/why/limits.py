@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from flowsim.record import RemovalRow
+from flowsim.record.format import RemovalRow
 from flowsim.results.why.findings import Advice, Finding, Findings
-from flowsim.times import readable
+from flowsim.support.times import readable
 
 # docs/performance.md says how these were measured.
 _MILLISECONDS_PER_COMMAND = 0.002

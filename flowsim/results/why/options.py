@@ -5,20 +5,20 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from flowsim.markup import clipped
-from flowsim.option_names import (
-    JOB_OPTIONS,
-    WORKER_OPTIONS,
-    ignored_job_options,
-    ignored_worker_options,
-)
-from flowsim.record import HoldRow
+from flowsim.record.format import HoldRow
 from flowsim.results.why.failures import POLICIES
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.run import Options, Run
 from flowsim.results.why.versions import FIRST_RELEASE
 from flowsim.results.why.wording import error_pattern, listed, quoted, sentences
-from flowsim.times import readable
+from flowsim.support.markup import clipped
+from flowsim.support.option_names import (
+    JOB_OPTIONS,
+    WORKER_OPTIONS,
+    ignored_job_options,
+    ignored_worker_options,
+)
+from flowsim.support.times import readable
 
 _TIME_LIMIT = "Enforce the time limit inside the processor, and throw an error when it passes."
 _ABOUT_RETRIES = ("attempts", "backoff")

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from flowsim.record import ENDED, BlockRow, RefusalRow, SignalRow
+from flowsim.record.format import ENDED, BlockRow, RefusalRow, SignalRow
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.run import Run
 from flowsim.results.why.wording import quoted, sentences
-from flowsim.times import readable
+from flowsim.support.times import readable
 
 
 class _Move(NamedTuple):

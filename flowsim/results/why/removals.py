@@ -3,11 +3,11 @@
 from collections import defaultdict
 from functools import partial
 
-from flowsim.record import FINISHED
+from flowsim.record.format import FINISHED
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.run import Run
 from flowsim.results.why.wording import sentences
-from flowsim.times import readable
+from flowsim.support.times import readable
 
 _CLEARING_CALLS = {"cleanJobsInSet": "clean", "drain": "drain", "obliterate": "obliterate"}
 _RETENTION = {"completed": "removeOnComplete", "failed": "removeOnFail"}

@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
-from flowsim.markup import clipped
-from flowsim.record import TransitionRow, WorkerRow
+from flowsim.record.format import TransitionRow, WorkerRow
 from flowsim.results.history import History
 from flowsim.results.why.versions import Version
+from flowsim.support.markup import clipped
 
 Options = dict[str, Any]
 

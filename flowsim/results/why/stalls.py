@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from flowsim.markup import clipped
-from flowsim.record import ErrorRow, FaultRow, RefusalRow, SignalRow
+from flowsim.record.format import ErrorRow, FaultRow, RefusalRow, SignalRow
 from flowsim.results.history import Stint
 from flowsim.results.why.failures import STALLED
 from flowsim.results.why.findings import Advice, Finding, Findings
@@ -15,7 +14,8 @@ from flowsim.results.why.processors import describe_unmoved
 from flowsim.results.why.run import Options
 from flowsim.results.why.surprises import repeated_jobs
 from flowsim.results.why.wording import quoted, sentences
-from flowsim.times import readable
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
 
 _DEFAULT_LOCK_DURATION = 30_000
 _IDEMPOTENT = "A job can always run twice, so also make the processor idempotent."

@@ -5,7 +5,7 @@ from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.processors import failed_for_pending_children
 from flowsim.results.why.run import Run
 from flowsim.results.why.wording import sentences
-from flowsim.times import readable
+from flowsim.support.times import readable
 
 # What a worker fails a job with in place of running it.
 _NOT_RUN = ("child ", "job stalled more than", "job started more than")

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from flowsim.markup import shortened
-from flowsim.record import JobRow
+from flowsim.record.format import JobRow
+from flowsim.support.markup import shortened
 
 _LONGEST_ERROR = 240
 _WORD = re.compile(r"[\w-]+")

@@ -16,13 +16,13 @@ from joblib.externals.loky import ProcessPoolExecutor
 from flowsim import trees
 from flowsim.client.codec import Json
 from flowsim.client.options import FlowJob, PositiveCount
-from flowsim.markup import text_table
 from flowsim.scenario.running import Options, run
 from flowsim.studies.cost.redis_cost import real_time, redis_cost, size
 from flowsim.studies.parallel import run_all
-from flowsim.times import readable
+from flowsim.support.markup import text_table
+from flowsim.support.times import readable
+from flowsim.support.validation import validate
 from flowsim.timing.durations import Duration
-from flowsim.validation import validate
 
 Shape = Literal["wide", "balanced", "random", "chain"]
 

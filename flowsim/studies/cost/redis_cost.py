@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Unpack
 
 from flowsim.client.connection import Connection
-from flowsim.errors import InputError
-from flowsim.markup import html_block, html_table, text_table
 from flowsim.results.why.limits import blocking_time
 from flowsim.scenario.running import Options, Source, finished, read_scenario
 from flowsim.simulation.simulation import Simulation
 from flowsim.store.memory import MemoryEngine
 from flowsim.studies.cost.on_server import ServerCost, measure_on_server
 from flowsim.studies.setup import Setup
-from flowsim.times import readable
+from flowsim.support.errors import InputError
+from flowsim.support.markup import html_block, html_table, text_table
+from flowsim.support.times import readable
 
 _KEYS_PER_SCRIPT_UNSIZED = 200  # so a peak size is missed by under one part in this
 

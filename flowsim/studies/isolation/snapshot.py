@@ -31,9 +31,9 @@ from types import (
 from typing import Any
 from uuid import UUID
 
-from flowsim.errors import InputError
 from flowsim.studies.isolation.modules import UserModules
 from flowsim.studies.isolation.pickling import ModuleCopy, dumps
+from flowsim.support.errors import InputError
 
 _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, object])
 _UNCHANGING = (date, time, timedelta, Decimal, Enum, PurePath, UUID, re.Pattern)

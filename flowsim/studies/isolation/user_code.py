@@ -9,10 +9,10 @@ from threading import RLock
 from types import ModuleType
 from typing import Any
 
-from flowsim.errors import InputError
 from flowsim.studies.isolation.modules import UserModules
 from flowsim.studies.isolation.pickling import by_value, dumps
 from flowsim.studies.isolation.snapshot import Snapshot, Variable
+from flowsim.support.errors import InputError
 
 # Modules belong to the whole process, so runs on a cluster's threads take turns.
 _ONE_RUN_AT_A_TIME = RLock()

@@ -8,9 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from pydantic import Field
 
-from flowsim.errors import InputError
-from flowsim.flat import Json
-from flowsim.markup import clipped, html_block, html_text
 from flowsim.results.percentiles import percentile
 from flowsim.results.why.critical_path import CriticalPaths
 from flowsim.scenario.model import MAX_WORKERS
@@ -21,8 +18,11 @@ from flowsim.studies.sweeps.measures import total
 from flowsim.studies.sweeps.parameters import worker_entries
 from flowsim.studies.sweeps.runs import Runner
 from flowsim.studies.sweeps.tables import Metric, Sweep, overload, shown
-from flowsim.times import Time, readable
-from flowsim.validation import validate
+from flowsim.support.errors import InputError
+from flowsim.support.flat import Json
+from flowsim.support.markup import clipped, html_block, html_text
+from flowsim.support.times import Time, readable
+from flowsim.support.validation import validate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from flowsim.client.codec import to_json
-from flowsim.flat import Json
 from flowsim.results.queues import QueueFigures
 from flowsim.studies.sweeps import intervals
 from flowsim.studies.sweeps.chances import Chances
 from flowsim.studies.sweeps.intervals import Estimate
 from flowsim.studies.sweeps.measures import FlowCounts, Measures, total
+from flowsim.support.flat import Json
 
 LATENCIES = {"latency_p50": 0.5, "latency_p95": 0.95, "latency_p99": 0.99}
 SHARES = ("stuck", "failed", "open")

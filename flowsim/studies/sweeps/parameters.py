@@ -5,14 +5,14 @@ from collections.abc import Callable
 from copy import copy
 from typing import Any
 
-from flowsim.errors import InputError
-from flowsim.flat import Json, flatten, unflatten
-from flowsim.globs import glob
 from flowsim.scenario.copies import templates_in
 from flowsim.scenario.model import Scenario
 from flowsim.scenario.pools import pool_name, worker_names
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
-from flowsim.validation import brief, suggest
+from flowsim.support.errors import InputError
+from flowsim.support.flat import Json, flatten, unflatten
+from flowsim.support.globs import glob
+from flowsim.support.validation import brief, suggest
 
 
 def with_parameters(scenario: Json, /, **choice: Any) -> Json:

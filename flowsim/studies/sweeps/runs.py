@@ -7,8 +7,6 @@ from itertools import product
 from typing import Any
 
 from flowsim.client.options import PositiveCount
-from flowsim.errors import InputError
-from flowsim.flat import Json, flatten, unflatten
 from flowsim.results.result import Result
 from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.checks import check_scenario
@@ -20,8 +18,10 @@ from flowsim.studies.sweeps.chances import chances_in
 from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import Measures, measure
 from flowsim.studies.sweeps.parameters import with_parameters
-from flowsim.times import Time
-from flowsim.validation import brief, validate
+from flowsim.support.errors import InputError
+from flowsim.support.flat import Json, flatten, unflatten
+from flowsim.support.times import Time
+from flowsim.support.validation import brief, validate
 
 _JOBS_ASSUMED_IN_A_MODEL = 100
 _FEWEST_SEEDS, _MOST_SEEDS, _JOBS_FOR_A_VARIANT = 5, 100, 50_000

@@ -8,13 +8,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from flowsim.client.options import PositiveCount
-from flowsim.errors import InputError
 from flowsim.scenario.running import Options, Source, read_scenario
 from flowsim.studies.setup import Builder
 from flowsim.studies.sweeps.runs import Runner
 from flowsim.studies.sweeps.tables import METRICS, Sweep
-from flowsim.times import Time
-from flowsim.validation import brief, validate
+from flowsim.support.errors import InputError
+from flowsim.support.times import Time
+from flowsim.support.validation import brief, validate
 
 MAX_RUNS = 1_000_000
 

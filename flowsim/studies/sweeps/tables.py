@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pandas as pd
 
-from flowsim.flat import Json
-from flowsim.markup import clipped, html_block, html_table, html_text, text_table
 from flowsim.results.folding import stem
 from flowsim.results.percentiles import percentile
 from flowsim.studies.sweeps.estimates import LATENCIES, QUEUE_METRICS, SHARES, Estimates, Variant
 from flowsim.studies.sweeps.measures import Measures
-from flowsim.times import readable
-from flowsim.validation import validate
+from flowsim.support.flat import Json
+from flowsim.support.markup import clipped, html_block, html_table, html_text, text_table
+from flowsim.support.times import readable
+from flowsim.support.validation import validate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,0 +1,135 @@
+"""The call, and the scenario that it returns."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flowsim.client.codec import Json
+from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.options import Prefix, QueueName
+from flowsim.live.health import Health, confirm_all
+from flowsim.live.jobs import Assumptions
+from flowsim.live.queues import Queues
+from flowsim.live.reader import FlowReader, LiveJob, by_queue
+from flowsim.live.replay import Replay
+from flowsim.live.server import Server, reading
+from flowsim.scenario.writing import save_scenario, scenario_text
+from flowsim.support.errors import InputError
+from flowsim.support.markup import clipped, html_block, html_text
+from flowsim.support.times import Time
+from flowsim.support.validation import validate
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Capture(dict[str, Any]):
+    """A scenario. `assumptions` are what Redis no longer knew, and are in its description too.
+
+    For one flow, `differing` has the ids of any jobs that the replay leaves in another state than
+    was seen. For a model, `check` has the observed and simulated latencies of each kind of flow.
+    """
+
+    assumptions: list[str]
+    differing: list[str]
+    check: "DataFrame | None" = None
+
+    def __repr__(self) -> str:
+        return f"<Capture: {clipped(self['description'].partition(chr(10))[0], 200)}>"
+
+    def __str__(self) -> str:
+        return scenario_text(self, as_json=False)
+
+    def _repr_html_(self) -> str:
+        return html_block(html_text("pre", self["description"]))
+
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """In YAML, or JSON if the name says so."""
+        save_scenario(self, Path(path), overwrite)
+
+
+def capture(
+    url: str,
+    queue: str | None = None,
+    job: str | int | None = None,
+    *,
+    prefix: str | None = None,
+    data: bool = False,
+    since: Time | None = None,
+    watch: Time | None = None,
+    progress: bool = True,
+) -> Capture:
+    """Read a live Redis as a scenario. Nothing is written to it.
+
+    With `queue` and `job`, the scenario replays the flow that this job is in. Jobs' data and return
+    values are left out unless `data` is set.
+
+    Without them, it is a model of the whole workload, or of the queues with one `prefix`. It is
+    fitted to the history of the last `since`, and to what happens during a `watch` from now on.
+    """
+    prefix = None if prefix is None else validate(Prefix, prefix, "prefix")
+    if queue is None and job is None:
+        if data:
+            raise InputError(
+                "a model holds no job data. Leave out `data`, or name a queue and job."
+            )
+        back = None if since is None else validate(Time, since, "since")
+        span = 0 if watch is None else validate(Time, watch, "watch")
+        return _capture_model(url, prefix, back, span, progress)
+    if queue is None or job is None:
+        raise InputError("name both a queue and a job for one flow, or neither for a model of all.")
+    if since is not None or watch is not None:
+        raise InputError("`since` and `watch` are for a model. Leave out the queue and the job.")
+    queue = validate(QueueName, queue, "queue")
+    with reading(url, progress) as server:
+        jobs, replay = read_replay(server, prefix or DEFAULT_PREFIX, queue, str(job), data=data)
+    root = jobs[0]
+    title = f"The flow of job {root.id!r} in queue {root.queue.name!r}, with {len(jobs):,} jobs."
+    captured = _described(replay.scenario, title, replay.assumed)
+    captured.differing = [job.id for job in replay.differing]
+    if captured.differing:
+        captured["description"] += (
+            f"\nThe replay does not meet its `expect` for {len(captured.differing):,} of the jobs,"
+            f" such as {captured.differing[0]!r}. If the flow was moving, capture it again."
+        )
+    return captured
+
+
+def _capture_model(
+    url: str, prefix: str | None, since: int | None, watch: int, progress: bool
+) -> Capture:
+    # Imported here, since they load NumPy and pandas, which a replay or a triage does not need.
+    import pandas as pd
+
+    from flowsim.live.fitting.check import Check
+    from flowsim.live.fitting.model import read_model
+
+    with reading(url, progress) as server:
+        model = read_model(server, prefix, since, watch)
+    check = Check(model)
+    captured = _described(model.scenario, model.title(), model.assumed)
+    captured["description"] += f"\n{check}"
+    captured.check = pd.DataFrame(check.rows)
+    return captured
+
+
+def _described(scenario: Json, title: str, assumed: Assumptions) -> Capture:
+    captured = Capture(scenario)
+    captured.assumptions, captured.differing = assumed.sentences(), []
+    lines = [title, *(f"Assumed: {sentence}." for sentence in captured.assumptions)]
+    captured["description"] = "\n".join(lines)
+    return captured
+
+
+def read_replay(
+    server: Server, prefix: str, queue: str, job: str, *, data: bool = False, ages: bool = True
+) -> tuple[list[LiveJob], Replay]:
+    """The jobs of the flow that this job is in, from the root down, and their replay."""
+    reader = FlowReader(server, Queues(server), data)
+    jobs = reader.flow_of(prefix, queue, job)
+    now = server.now()
+    health = {each: Health(each) for each in by_queue(jobs)}
+    confirm_all(health.values())
+    replay = Replay(jobs, health, now if ages else None)
+    for sentence in reader.left_out:
+        replay.assumed.note(sentence)
+    return jobs, replay

@@ -1,0 +1,67 @@
+"""A queue's event stream, which has the times of every attempt but no parent, worker or options."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from flowsim.live.server import Server
+
+FAILED_BY_A_CHILD = re.compile(r"child (.+:.+) failed", re.DOTALL)
+_PAGE = 200  # small, since each `completed` event holds a return value
+_ENDS_OF_A_RUN = ("completed", "failed", "delayed", "waiting", "waiting-children", "stalled")
+
+
+class Event(NamedTuple):
+    id: str
+    time: int
+    kind: str
+    job: str
+    name: str | None  # only an `added` event has it
+    due: int | None  # only a `delayed` event has it
+    blames_child: bool  # a `failed` event of a parent that failed because its child did
+
+
+class Run(NamedTuple):
+    """One start of a job, and the event that took it out of `active`."""
+
+    job: str
+    start: int
+    end: Event
+
+
+def newest_first(server: Server, base: str, after: str | None = None) -> Iterator[Event]:
+    """A queue's events, read only as far back as the caller goes."""
+    newest, oldest = "+", f"({after}" if after else "-"
+    while page := server.ask("XREVRANGE", base + "events", newest, oldest, "COUNT", _PAGE):
+        yield from (read_event(*entry) for entry in page)
+        if len(page) < _PAGE:
+            return
+        newest = f"({page[-1][0]}"
+
+
+def read_event(entry_id: str, fields: dict[str, str]) -> Event:
+    time, kind = int(entry_id.partition("-")[0]), fields.get("event", "")
+    due = int(float(fields["delay"])) if kind == "delayed" and fields.get("delay") else None
+    blames_child = bool(FAILED_BY_A_CHILD.fullmatch(fields.get("failedReason", "")))
+    return Event(
+        entry_id, time, kind, fields.get("jobId", ""), fields.get("name"), due, blames_child
+    )
+
+
+def runs(oldest_first: Iterable[Event]) -> Iterator[Run]:
+    started: dict[str, int] = {}
+    for event in oldest_first:
+        if event.kind == "active":
+            started[event.job] = event.time
+        elif event.kind in _ENDS_OF_A_RUN and event.job in started:
+            yield Run(event.job, started.pop(event.job), event)
+
+
+def most_at_once(spans: Iterable[tuple[int, int]]) -> int:
+    """A span that starts in the millisecond in which another ends has taken its slot."""
+    changes = sorted(change for start, end in spans for change in ((start, 1), (end, -1)))
+    most = count = 0
+    for _, step in changes:
+        count += step
+        most = max(most, count)
+    return most

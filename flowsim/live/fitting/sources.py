@@ -1,0 +1,145 @@
+"""Reads the two sources of a queue's history: its event stream, and the jobs that it has kept."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice, pairwise, takewhile
+
+from flowsim.live.events import Event, newest_first, read_event
+from flowsim.live.queues import LiveQueue
+from flowsim.live.reader import LiveJob, Reader
+from flowsim.live.server import PAGE, Server, pages
+from flowsim.record.format import FINISHED
+
+FIELDS = (
+    *("name", "opts", "timestamp", "processedOn", "finishedOn", "atm", "attemptsMade", "ats"),
+    *("failedReason", "parent", "parentKey", "pb", "priority"),
+)
+_MOST_EVENTS = 200_000
+_MOST_JOBS_IN_A_STATE = 20_000
+_SLICES_OF_OLDER_JOBS = 288
+_SECONDS_BETWEEN_POLLS = 0.25
+
+
+@dataclass(eq=False)
+class Source:
+    queue: LiveQueue
+    events: deque[Event] = field(default_factory=lambda: deque(maxlen=_MOST_EVENTS))  # oldest first
+    jobs: dict[str, LiveJob] = field(default_factory=dict)
+    # The earliest finish among the jobs that were read, for `completed` and `failed`.
+    kept_from: dict[str, int] = field(default_factory=dict)
+    # Times and counts of the completed jobs that were too many to read.
+    older: list[tuple[int, int]] = field(default_factory=list)
+    has_limiter: bool = False
+    missed_events: bool = False
+    events_from: int | None = None  # since when `events` has every event
+
+
+def read_sources(
+    reader: Reader, queues: Sequence[LiveQueue], since: int, watch: int
+) -> list[Source]:
+    """`since` is a time, and `watch` the span for which to go on reading what happens."""
+    server, sources = reader.server, [Source(queue) for queue in queues]
+    if watch:
+        _watch(reader, sources, since, watch)
+    # The streams come first and together, since they are trimmed fastest.
+    for source in sources:
+        _read_events(server, source, since)
+    ids = {source: _kept_ids(server, source, since) for source in sources}
+    with server.showing(sum(map(len, ids.values())), "jobs read") as advance:
+        for source in sources:
+            for page in pages(ids[source].items()):
+                _read_jobs(reader, source, dict(page))
+                advance(len(page))
+    for source in sources:
+        source.events_from = _events_from(server, source, since)
+    return sources
+
+
+def _events_from(server: Server, source: Source, since: int) -> int | None:
+    """A stream that was never trimmed also shows that nothing happened before its first event."""
+    key, events = source.queue.base + "events", source.events
+    if not (oldest := server.ask("XRANGE", key, "-", "+", "COUNT", 1)):
+        return None
+    start = read_event(*oldest[0]).time
+    is_short = server.ask("XLEN", key) < (source.queue.seen.setting("opts.maxLenEvents") or 10_000)
+    has_older_job = any(job.number("timestamp") < start - 1000 for job in source.jobs.values())
+    has_all = start < since or (is_short and not has_older_job)
+    if has_all and not source.missed_events and len(events) < _MOST_EVENTS:
+        return since
+    return events[0].time if events else None
+
+
+def _watch(reader: Reader, sources: Sequence[Source], since: int, span: int) -> None:
+    """Reads each new job's hash before it is removed. Ctrl-C ends the watch, and not the fit."""
+    server, began = reader.server, time.monotonic()
+    with suppress(KeyboardInterrupt), server.showing(span // 1000, "seconds watched") as advance:
+        shown = 0
+        while (elapsed := time.monotonic() - began) < span / 1000:
+            for source in sources:
+                added = [e.job for e in _read_events(server, source, since) if e.kind == "added"]
+                _read_jobs(reader, source, dict.fromkeys(added[-PAGE:], "waiting"))
+            advance(int(elapsed) - shown)
+            shown = int(elapsed)
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+
+
+def _read_events(server: Server, source: Source, since: int) -> list[Event]:
+    """Adds the events that are new, and returns them."""
+    base, last = source.queue.base, source.events[-1].id if source.events else None
+    recent = takewhile(lambda event: event.time >= since, newest_first(server, base, last))
+    new = list(islice(recent, _MOST_EVENTS))[::-1]
+    if last and new and not server.ask("XRANGE", base + "events", last, last):
+        source.events.clear()  # the stream was trimmed past them, so there is a hole
+        source.missed_events = True
+    source.events += new
+    if new and not source.has_limiter:
+        source.has_limiter = bool(server.ask("EXISTS", base + "limiter"))
+    return new
+
+
+def _kept_ids(server: Server, source: Source, since: int) -> dict[str, str]:
+    """The states of the open jobs, and of those that finished last."""
+    queue = source.queue
+    parents = server.ask("ZRANGE", queue.base + "waiting-children", -PAGE, -1)
+    states = dict.fromkeys([*queue.next_ids(PAGE), *queue.active_ids(), *parents], "waiting")
+    for state in FINISHED:
+        key = queue.base + state
+        count, newest = server.ask("ZCOUNT", key, since, "+inf"), "+inf"
+        scores: dict[str, int] = {}
+        ties = 0
+        # Pages go by score, since ranks shift as jobs finish and are trimmed.
+        while len(scores) < min(count, _MOST_JOBS_IN_A_STATE):
+            page = server.ask(
+                "ZREVRANGEBYSCORE", key, newest, since, "WITHSCORES", "LIMIT", ties, PAGE
+            )
+            if not page:
+                break
+            scores.update(zip(page[::2], (int(float(s)) for s in page[1::2]), strict=True))
+            ties = page[1::2].count(page[-1]) + (ties if page[-1] == newest else 0)
+            newest = page[-1]
+        states |= dict.fromkeys(scores, state)
+        if scores:
+            source.kept_from[state] = min(scores.values())
+        if state == "completed" and count > len(scores) > 0:
+            source.older = _count_older(server, key, since, source.kept_from[state])
+    return states
+
+
+def _count_older(server: Server, key: str, since: int, end: int) -> list[tuple[int, int]]:
+    first = server.ask("ZRANGEBYSCORE", key, since, "+inf", "WITHSCORES", "LIMIT", 0, 1)
+    start = int(float(first[1])) if first else end
+    edges = [
+        start + (end - start) * n // _SLICES_OF_OLDER_JOBS for n in range(_SLICES_OF_OLDER_JOBS)
+    ]
+    slices = list(pairwise([*edges, end]))
+    counts = server.ask_all(("ZCOUNT", key, low, f"({high}") for low, high in slices)
+    return [((low + high) // 2, n) for (low, high), n in zip(slices, counts, strict=True) if n]
+
+
+def _read_jobs(reader: Reader, source: Source, states: dict[str, str]) -> None:
+    jobs = [LiveJob(source.queue, job_id, state) for job_id, state in states.items()]
+    reader.read_fields(jobs)
+    source.jobs.update((job.id, job) for job in jobs if job.state != "removed")

@@ -1,0 +1,125 @@
+"""Fits a queue's workers. Redis knows neither their concurrency nor their rate limiter, but both
+show in when jobs start once some have had to wait."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from flowsim.client.codec import Json
+from flowsim.live.events import most_at_once
+from flowsim.live.fitting.history import Attempt, PastJob
+from flowsim.live.fitting.sources import Source
+from flowsim.live.jobs import Assumptions
+from flowsim.live.replay import prefix_option
+from flowsim.results.percentiles import percentile
+from flowsim.support.times import UNITS
+
+_WAITED = 25  # milliseconds; a free worker takes a job sooner
+_HANDOVER = 5  # milliseconds from one job's end to the start of the job that takes its slot
+_ENOUGH = 5
+_MOST = 0.6
+_BREACHES = 0.1  # windows that seem overfull, as when clocks differ, for each full one
+_WINDOWS = sorted(
+    {100, 200, 250, 500, *(UNITS[unit] * n for unit in "smh" for n in (1, 2, 3, 5, 10, 15, 20, 30))}
+)
+
+
+def fit_workers(source: Source, jobs: Sequence[PastJob], assumed: Assumptions) -> Json | None:
+    queue = source.queue
+    note = partial(assumed.note, about=repr(queue.title))
+    every = [attempt for job in jobs for attempt in job.attempts]
+    if not every and not queue.connected:
+        note("A queue in which no job was seen to run has no worker")
+        return None
+    # A hash lacks earlier attempts and has a worker's clock, so events are better if they suffice.
+    exact = [attempt for job in jobs if job.position is not None for attempt in job.attempts]
+    plain = [attempt for job in jobs if not job.is_parent for attempt in job.attempts]
+    timeline = _Timeline(exact, exact)
+    if len(timeline.waited) < _ENOUGH:
+        timeline = _Timeline(every, [*exact, *plain])
+    most = max(most_at_once((a.start, a.end) for a in every), len(queue.seen.active), 1)
+    slots = timeline.slots()
+    is_lower_bound = slots in (None, queue.seen.setting("concurrency"))
+    if slots is None or is_lower_bound:
+        slots = most
+        note(
+            "Workers that were seldom all busy have as many slots as were ever in use. They may"
+            " have more, so correct `workers`"
+        )
+    elif most > 1.2 * slots + 1:
+        note("A queue keeps its usual number of slots, though at times it had more")
+    names = {job.live.fields.get("pb") for job in jobs[-100:] if job.live} - {None}
+    count = queue.connected or (len(names) if len(names) > 1 else 0)
+    if count and is_lower_bound:
+        slots += -slots % count
+    if not count or slots % count:
+        count = slots
+        note("Where the number of workers is not known, each slot is a worker")
+    opts = {"concurrency": slots // count} | prefix_option(queue)
+    if "max" not in queue.seen.meta and every:
+        if limiter := timeline.limiter():
+            opts["limiter"] = dict(zip(("max", "duration"), limiter, strict=True))
+            note("A worker's `limiter` is inferred from when its jobs started")
+            note(
+                "Workers start a job as soon as their `limiter` allows. Those of BullMQ 4 and of"
+                " early 5 may be later, so run the model with --bullmq node_modules/bullmq"
+            )
+        elif source.has_limiter or queue.seen.limiter_count:
+            note(
+                "A `limiter` that held too few jobs back to be measured is left out. Add it to"
+                " `workers` before you raise the load"
+            )
+    if queue.seen.is_paused:
+        note("A queue that is paused now is not paused")
+    return {"queueName": queue.name, "count": count, "opts": opts}
+
+
+class _Timeline:
+    def __init__(self, attempts: Sequence[Attempt], with_ready_times: Sequence[Attempt]) -> None:
+        self._starts = sorted(attempt.start for attempt in attempts)
+        self._ends = sorted(attempt.end for attempt in attempts)
+        waits = (a for a in with_ready_times if a.ready is not None and a.start - a.ready > _WAITED)
+        self.waited = {attempt.start for attempt in waits}
+
+    def slots(self) -> int | None:
+        """A job that waited, and starts as another ends, fills the last slot."""
+        busy = sorted(
+            bisect_right(self._starts, time) - bisect_right(self._ends, time)
+            for time in self.waited
+            if self._follows_an_end(time)
+        )
+        if len(busy) < _ENOUGH:
+            return None
+        # Other slots may be between two jobs at that instant, so the count can be a little low.
+        slots = int(percentile(busy, 0.8))
+        near = sum(0.9 * slots <= count <= slots for count in busy)
+        return slots if slots > 0 and near >= _MOST * len(busy) else None
+
+    def limiter(self) -> tuple[int, int] | None:
+        """Its `max` and `duration`, of the usual durations the one that explains most waits."""
+        fits = [(*self._full_windows(duration), duration) for duration in _WINDOWS]
+        support, most, duration = max(fits, key=lambda fit: (fit[0], fit[2]))
+        return (most, duration) if support >= _ENOUGH else None
+
+    def _full_windows(self, duration: int) -> tuple[int, int]:
+        """How many windows of this length held jobs back, and how many starts each allowed.
+
+        BullMQ opens a window at the first start after the last window. One was full if a job that
+        had waited starts just after it, though no other has made room by ending.
+        """
+        starts, sizes, full = self._starts, [], Counter[int]()
+        first, lateness = 0, max(2 * _WAITED, min(duration // 5, 250))
+        while (after := bisect_left(starts, starts[first] + duration - 1)) < len(starts):
+            sizes.append(after - first)
+            time = starts[after]
+            is_prompt = time - starts[first] - duration <= lateness
+            if is_prompt and time in self.waited and not self._follows_an_end(time):
+                full[sizes[-1]] += 1
+            first = after
+        most, count = full.most_common(1)[0] if full else (0, 0)
+        is_a_limit = sum(size > most for size in sizes) <= _BREACHES * count
+        return count if is_a_limit and count >= _MOST * full.total() else 0, most
+
+    def _follows_an_end(self, time: int) -> bool:
+        return bisect_right(self._ends, time) > bisect_left(self._ends, time - _HANDOVER)

@@ -1,0 +1,164 @@
+"""Judges whether a queue will ever start its jobs.
+
+No key says whether a queue has a worker: `stalled-check` is missing for a whole interval whenever
+a worker's timer fires just before the key expires. So a queue is accused only for what it does.
+It must have work that a worker would take at once, and leave that untouched between two looks.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Literal
+
+from flowsim.live.events import most_at_once, newest_first, runs
+from flowsim.live.queues import LiveQueue, Look
+from flowsim.support.times import UNITS
+
+Trouble = Literal["paused", "no worker", "dead worker", "idle worker", "no free slot"]
+
+_BETWEEN_LOOKS = 1000
+# An idle worker asks for a job every 5 seconds, even if nothing wakes it.
+_LONGEST_SLEEP = 6000
+_TOO_LONG_IDLE = UNITS["m"]
+_LATELY = 2 * UNITS["m"]
+LONG_RUN = UNITS["m"]
+_HUNG_WITHOUT_HISTORY = UNITS["h"]
+_HUNG_FACTOR = 10
+_RUNS_TO_TRUST = 20
+
+
+class Health:
+    """What the first look at a queue suggests. `confirm` withdraws what a second does not show."""
+
+    def __init__(self, queue: LiveQueue, hung_after: int | None = None) -> None:
+        self.queue, self.look = queue, queue.seen
+        self.hung = self._hung_jobs(hung_after)
+        self.trouble = self._trouble(self.look)
+
+    @property
+    def has_worker(self) -> bool:
+        return self._shows_a_worker(self.look)
+
+    @property
+    def worked_lately(self) -> bool:
+        event = self.look.last_event
+        if event is None or event.kind not in ("active", "completed", "failed", "drained"):
+            return False
+        return self.look.time - event.time < _LATELY
+
+    @cached_property
+    def has_stood_still(self) -> bool:
+        """Whether the queue has had no event since the first look."""
+        return self.queue.look().last_event == self.queue.seen.last_event
+
+    @property
+    def is_rate_limited(self) -> bool:
+        """A worker's own `limiter` is not in Redis, so it shows as slots that stand free."""
+        look = self.look
+        if not look.limiter_count:
+            return False
+        if (most := look.setting("max")) is not None:
+            return look.limiter_count >= most
+        return bool(look.ready) and len(look.active) < max(self.most_active, 1)
+
+    @property
+    def limiter_window(self) -> int:
+        """The length of the rate limiter's window, which began with the first start it counts."""
+        look = self.look
+        starts = [e.time for e in self.queue.recent_events if e.kind == "active"]
+        starts = [start for start in starts if start <= look.time]
+        began = starts[-look.limiter_count] if len(starts) >= look.limiter_count else look.time
+        return look.setting("duration") or look.time + look.limiter_ttl - began
+
+    @property
+    def most_active(self) -> int:
+        spans = [(run.start, run.end.time) for run in runs(self.queue.recent_events)]
+        running = [(job.started_at, self.look.time + 1) for job in self.look.active.values()]
+        return max(most_at_once(spans), len(running))
+
+    def second_look_at(self) -> int:
+        soon = self.look.time + _BETWEEN_LOOKS
+        # Not every client names its connections on a cluster.
+        has_client_list = self.queue.connected is not None and not self.queue.server.is_cluster
+        if has_client_list or self.trouble not in ("no worker", "dead worker"):
+            return soon
+        return max(soon, min(self._untouched_since(), self.look.time) + _LONGEST_SLEEP)
+
+    def confirm(self) -> None:
+        first, second = self.look, self.queue.look()
+        self.hung = {job for job in self.hung if second.active.get(job) == first.active[job]}
+        after = first.last_event.id if first.last_event else None
+        since = newest_first(self.queue.server, self.queue.base, after)
+        has_moved = self.trouble != "paused" and any(event.kind == "active" for event in since)
+        if has_moved or self._trouble(second) != self.trouble:
+            self.trouble = None
+        self.look = second
+
+    def _shows_a_worker(self, look: Look) -> bool:
+        has_lock = any(job.is_locked for job in look.active.values())
+        return bool(self.queue.connected) or look.has_stalled_check or has_lock
+
+    def _trouble(self, look: Look) -> Trouble | None:
+        if look.is_paused:
+            return "paused" if look.unfinished else None
+        if not self._shows_a_worker(look):
+            if look.active:
+                return "dead worker"
+            return "no worker" if look.ready and not look.limiter_count else None
+        if not look.ready or look.limiter_count or look.active.keys() - self.hung:
+            return None
+        if look.active or look.setting("concurrency") == 0:
+            return "no free slot"
+        if look.time - self._untouched_since() < _TOO_LONG_IDLE:
+            return None
+        return "idle worker"
+
+    def _untouched_since(self) -> int:
+        """Since when there has been work that nobody took, as far as the events show."""
+        since = self.look.time
+        for event in reversed(self.queue.recent_events):
+            if event.kind in ("active", "completed", "failed", "resumed"):
+                return event.time if since == self.look.time and self._had_work() else since
+            if event.kind == "waiting" or event.due:
+                since = min(since, event.due or event.time)
+        return since
+
+    def _had_work(self) -> bool:
+        return self.look.ready > self.look.overdue or bool(self.look.active)
+
+    def _hung_jobs(self, hung_after: int | None) -> set[str]:
+        """Those that have run far longer than others of their name, and reported no progress."""
+        now, least = self.look.time, LONG_RUN if hung_after is None else hung_after
+        old = {
+            job_id: job
+            for job_id, job in self.look.active.items()
+            if job.started_at and now - job.started_at > least and job.is_locked
+        }
+        if not old:
+            return set()
+        events = self.queue.recent_events
+        progress = {event.job: event.time for event in events if event.kind == "progress"}
+        names = {event.job: event.name for event in events if event.kind == "added"}
+        durations = defaultdict(list)
+        for run in runs(events):
+            durations[names.get(run.job)].append(run.end.time - run.start)
+        return {
+            job_id
+            for job_id, job in old.items()
+            if now - max(job.started_at, progress.get(job_id, 0))
+            > (_usual_limit(durations[job.name]) if hung_after is None else hung_after)
+        }
+
+
+def _usual_limit(durations: Sequence[int]) -> int:
+    least = LONG_RUN if len(durations) >= _RUNS_TO_TRUST else _HUNG_WITHOUT_HISTORY
+    return max(least, _HUNG_FACTOR * max(durations, default=0))
+
+
+def confirm_all(healths: Iterable[Health]) -> None:
+    """Look again at the queues that seem to be in trouble, once each has had time to move."""
+    suspects = [health for health in healths if health.trouble or health.hung]
+    for health in sorted(suspects, key=Health.second_look_at):
+        time.sleep(max(health.second_look_at() - health.queue.server.now(), 0) / 1000)
+        health.confirm()

@@ -1,0 +1,152 @@
+"""Reads a live server or cluster, with read commands only and a page at a time."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, TypeVar
+
+import redis
+
+from flowsim.store.connecting import connect_to_read, explained
+from flowsim.support.errors import InputError
+from flowsim.support.progress import progress_bar
+
+PAGE = 500
+_KEYS_PER_SCAN = 1000
+_SCANS_AT_ONCE = 50  # Redis runs the commands of a pipeline back to back
+_MOST_CLIENTS_TO_LIST = 2000  # CLIENT LIST has no pages, and takes a few microseconds a client
+_QUIET_SECONDS = 2
+_REMEDY = (
+    "Give its user the ACL +@read on BullMQ's keys, +select for a database other than 0, and"
+    " +cluster|slots +command on a cluster."
+)
+
+Command = tuple[Any, ...]
+T = TypeVar("T")
+
+
+def pages(items: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
+    rest = iter(items)
+    while page := list(islice(rest, size)):
+        yield page
+
+
+@contextmanager
+def reading(url: str, progress: bool = False) -> Iterator["Server"]:
+    client, label = connect_to_read(url, _REMEDY)
+    try:
+        with client, explained(label, _REMEDY):
+            yield Server(client, label, progress)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{label} has a field that BullMQ did not write ({error}).") from None
+
+
+class Server:
+    def __init__(self, client: Any, label: str, progress: bool) -> None:
+        self._client = client
+        self._progress = progress
+        self._opened_at = time.monotonic()
+        self.label = label
+        self.is_cluster = isinstance(client, redis.RedisCluster)
+        self._nodes = [client]
+        if self.is_cluster:
+            self._nodes = [client.get_redis_connection(node) for node in client.get_primaries()]
+        self.unknown: list[str] = []  # what this user was not allowed to learn
+        self._clock_offset = self._read_clock_offset()
+
+    def now(self) -> int:
+        """The server's time, in milliseconds since 1970."""
+        return round((time.time() + self._clock_offset) * 1000)
+
+    def ask(self, *command: Any) -> Any:
+        return self._client.execute_command(*command)
+
+    def ask_all(
+        self, commands: Iterable[Command], *, tolerant: bool = False, at_once: int = PAGE
+    ) -> list[Any]:
+        """The replies, in order. If `tolerant`, a refusal is returned in place of its reply."""
+        replies = []
+        for page in pages(commands, at_once):
+            pipeline = self._client.pipeline(transaction=False)
+            for command in page:
+                pipeline.execute_command(*command)
+            replies += pipeline.execute(raise_on_error=not tolerant)
+        return replies
+
+    def scan_all(self, command: str, keys: Sequence[str]) -> list[list[Any]]:
+        """The members of each set (SSCAN), or the pairs of each hash or sorted set."""
+        found: list[dict[str, Any]] = [{} for _ in keys]
+        cursors = dict.fromkeys(range(len(keys)), 0)
+        while cursors:
+            asked = [(command, keys[at], cursor, "COUNT", PAGE) for at, cursor in cursors.items()]
+            replies = self.ask_all(asked, at_once=_SCANS_AT_ONCE)
+            for at, (cursor, items) in zip(list(cursors), replies, strict=True):
+                # A scan may repeat a member.
+                found[at].update(dict.fromkeys(items) if command == "SSCAN" else items)
+                cursors[at] = cursor
+            cursors = {at: cursor for at, cursor in cursors.items() if cursor}
+        return [list(each if command == "SSCAN" else each.items()) for each in found]
+
+    def keys_ending(self, *endings: str) -> set[str]:
+        found: set[str] = set()
+        total = sum(node.dbsize() for node in self._nodes) * len(endings)
+        with self.showing(total, "keys searched for queues") as advance:
+            for node in self._nodes:
+                cursors = dict.fromkeys(endings, 0)
+                while cursors:
+                    pipeline = node.pipeline(transaction=False)
+                    for ending, cursor in cursors.items():
+                        pipeline.scan(cursor, match=f"*{ending}", count=_KEYS_PER_SCAN)
+                    replies = dict(zip(cursors, pipeline.execute(), strict=True))
+                    found.update(key for _, keys in replies.values() for key in keys)
+                    cursors = {ending: reply[0] for ending, reply in replies.items() if reply[0]}
+                    advance(_KEYS_PER_SCAN * len(replies))
+        return found
+
+    def clients(self) -> list[dict[str, str]] | None:
+        """The connections to this database, or None if they cannot be listed."""
+        database = str(self._nodes[0].get_connection_kwargs().get("db") or 0)
+        try:
+            counts = [node.info("clients").get("connected_clients", 0) for node in self._nodes]
+            if max(counts) <= _MOST_CLIENTS_TO_LIST:
+                clients = [client for node in self._nodes for client in node.client_list()]
+                return [client for client in clients if client.get("db", "0") == database]
+            why = f"listing {max(counts):,} clients would hold the server up"
+        except redis.ResponseError:
+            why = "INFO or CLIENT LIST was denied"
+        self.could_not_learn(
+            f"Which workers are connected, since {why}. Workers are known by their locks, their"
+            " stalled checks and the jobs that they start."
+        )
+        return None
+
+    def eviction_policy(self) -> str | None:
+        try:
+            return str(self._nodes[0].info("memory").get("maxmemory_policy", "")) or None
+        except redis.ResponseError:
+            self.could_not_learn("Whether the server evicts keys, since INFO was denied.")
+            return None
+
+    def could_not_learn(self, sentence: str) -> None:
+        if sentence not in self.unknown:
+            self.unknown.append(sentence)
+
+    @contextmanager
+    def showing(self, total: int, what: str) -> Iterator[Any]:
+        """Gives a function that advances a progress bar, once the whole reading has been slow."""
+        quiet = max(self._opened_at + _QUIET_SECONDS - time.monotonic(), 0.2)
+        with progress_bar(total, what, delay=quiet, disable=not self._progress) as bar:
+            yield lambda steps: bar.update(min(steps, total - bar.n))
+
+    def _read_clock_offset(self) -> float:
+        try:
+            seconds, microseconds = self._nodes[0].time()
+        except redis.ResponseError:
+            self.could_not_learn(
+                "The server's time, since TIME was denied. Ages go by this machine's clock."
+            )
+            return 0
+        return float(seconds + microseconds / 1e6 - time.time())

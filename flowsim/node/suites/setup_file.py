@@ -1,0 +1,43 @@
+"""Writes the set-up file that `flowsim node-setup` names."""
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from flowsim.node.commands import JAVASCRIPT, check_for_node
+from flowsim.support.errors import InputError
+
+# A test runner loads this through its own module system. The rest must be loaded by Node itself.
+_TEXT = """\
+// Written by `flowsim node-setup`. It is for vitest's setupFiles, or jest's setupFilesAfterEnv.
+const main = require('node:vm').runInThisContext('process');
+const modules = main.mainModule?.constructor ?? require('node:module');
+modules.createRequire({0})({0})(globalThis, {1});
+"""
+
+
+def write_setup_file(seed: int, allow: list[str]) -> Path:
+    """It says which Python has flowsim, so it cannot simply be a file of the package."""
+    check_for_node()
+    if allow:  # checking it is slow, and a test runner's configuration may call this on each run
+        from flowsim.patching.outside import Allowed
+        from flowsim.support.validation import validate
+
+        validate(list[Allowed], allow, "allow")
+    settings = {"python": sys.executable, "seed": seed, "allow": allow}
+    text = _TEXT.format(json.dumps(str(JAVASCRIPT / "setup.cjs")), json.dumps(settings))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flowsim"
+    path = cache / f"setup-{hashlib.sha256(text.encode()).hexdigest()[:12]}.cjs"
+    try:
+        if not path.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_text(text, "utf-8")
+            draft.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {path}: {error.strerror}. Set XDG_CACHE_HOME to a folder of your own."
+        ) from None
+    return path

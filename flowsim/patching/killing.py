@@ -1,0 +1,182 @@
+"""Ends tasks as a killed process would: none of their code runs, and what they held is free."""
+
+import asyncio
+import ctypes
+import dis
+import gc
+import inspect
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack, ExitStack, suppress
+from types import AsyncGeneratorType, FrameType, GeneratorType, MethodType
+from typing import Any, NoReturn
+
+import simpy
+from simpy.resources.resource import Request
+
+from flowsim.support.frames import awaiting, is_users, module_of
+
+Primitive = asyncio.Lock | asyncio.Semaphore
+
+
+class Holdings:
+    """The locks, semaphores, SimPy resources and SimPy processes that each owner has."""
+
+    def __init__(self) -> None:
+        self._primitives: dict[Primitive, Counter[object]] = {}
+        self._requests: dict[object, dict[Any, None]] = defaultdict(dict)
+        self._process_owners: dict[Any, object] = {}
+        self._room = 100
+
+    def acquired(self, primitive: Primitive, owner: object) -> None:
+        self._primitives.setdefault(primitive, Counter())[owner] += 1
+
+    def released(self, primitive: Primitive, owner: object) -> None:
+        """A semaphore may be released by another than the one that acquired it."""
+        if holders := self._primitives.get(primitive):
+            owner = owner if owner in holders else next(iter(holders))
+            holders[owner] -= 1
+            if not holders[owner]:
+                del holders[owner]
+            if not holders:
+                del self._primitives[primitive]
+
+    def owner_of(self, process: simpy.Process | None) -> object:
+        return self._process_owners.get(process)
+
+    def started(self, process: Any, owner: object) -> None:
+        self._process_owners[process] = owner
+        process.callbacks.append(self._process_owners.pop)
+
+    def requested(self, request: Any, owner: object) -> None:
+        requests = self._requests[owner]
+        requests[request] = None
+        if len(requests) > self._room:  # forget those that have been met or withdrawn
+            requests = self._requests[owner] = dict.fromkeys(filter(_is_open, requests))
+            self._room = max(self._room, 2 * len(requests))
+
+    def free(self, owner: object) -> None:
+        for process, its_owner in self._process_owners.items():
+            if its_owner is owner and process.is_alive:
+                _kill_process(process)
+        for primitive, holders in list(self._primitives.items()):
+            for _ in range(holders.pop(owner, 0)):
+                # Its own `release` would count against another holder.
+                others = self._primitives.pop(primitive, None)
+                primitive.release()
+                if others:
+                    self._primitives[primitive] = others
+        requests = list(filter(_is_open, self._requests.pop(owner, ())))
+        for request in requests:
+            request.cancel()
+        for request in requests:
+            if request.triggered:
+                request.resource.release(request)
+
+
+def _is_open(request: Any) -> bool:
+    if request.triggered:
+        return isinstance(request, Request) and request in request.resource.users
+    return request in (*request.resource.put_queue, *request.resource.get_queue)
+
+
+def kill(task: asyncio.Task[Any]) -> None:
+    chain = list(awaiting(task.get_coro()))
+    if chain and module_of(chain[-1][1]) in ("asyncio.locks", "asyncio.queues"):
+        # Take it out of the queue of waiters, or it would be given the lock and never free it.
+        innermost, frame = chain[-1]
+        if frame.f_code.co_qualname == "Condition.wait":
+            frame.f_locals["fut"].cancel()
+        else:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                innermost.throw(asyncio.CancelledError())
+    _abandon([coroutine for coroutine, _ in chain])
+
+
+def _kill_process(process: Any) -> None:
+    """Whoever else waits for the process gets an Interrupt."""
+    if process is process.env.active_process:
+        return
+    if not process.target.processed:
+        process.target.callbacks.remove(process._resume)
+    _abandon([generator for generator, _ in awaiting(process._generator)])
+    process.fail(simpy.Interrupt("its worker crashed"))
+    process.defused = True
+
+
+def _abandon(suspended: list[Any]) -> None:
+    """See to it that these coroutines, and the generators that they hold, run no cleanup."""
+    for coroutine in suspended:  # grows as it goes
+        if inspect.iscoroutine(coroutine) and not coroutine.cr_suspended:
+            if not coroutine.cr_running:
+                coroutine.close()  # it never started
+            continue
+        _skip_finalizer(coroutine)
+        suspended += (held for held in _generators_held_by(coroutine) if held not in suspended)
+
+
+def _generators_held_by(coroutine: Any) -> Iterator[Any]:
+    """Those in its variables, and those of each @contextmanager whose block it is in."""
+    held: list[Any] = gc.get_referents(coroutine)
+    for value in held:  # grows as it goes
+        kind = type(value)
+        if kind is GeneratorType or kind is AsyncGeneratorType:
+            yield value
+        elif kind is MethodType:  # such as the `__exit__` of an open `with` block
+            held.append(value.__self__)
+        elif issubclass(kind, ExitStack | AsyncExitStack):
+            held += (callback for _, callback in value._exit_callbacks)
+        elif kind.__module__ == "contextlib":
+            held.append(getattr(value, "gen", None))
+
+
+def _skip_finalizer(coroutine: Any) -> None:
+    """Python runs a coroutine's `finally` blocks when it frees it, and has no way to ask it not to.
+
+    So this sets the collector's flag for "already finalized", which is the lowest bit of the word
+    before the object.
+    """
+    header = ctypes.c_size_t.from_address(id(coroutine) - ctypes.sizeof(ctypes.c_size_t))
+    header.value |= 1
+
+
+class Killed(BaseException):
+    """Unwinds code that was running, and not suspended, when its process died."""
+
+
+def kill_running_code(frames: Iterable[FrameType]) -> NoReturn:
+    """Unwind these frames without running another line of the user's, not even in `finally`.
+
+    Libraries' `with` blocks do end, so that a lock is freed and a transaction is rolled back. The
+    caller catches Killed, and puts the thread's trace function back.
+    """
+    for frame in frames:
+        frame.f_trace = _Tripwire()
+    sys.settrace(_trace_users_code)
+    raise Killed
+
+
+def _trace_users_code(frame: FrameType, _event: str, _argument: object) -> Any:
+    return _Tripwire() if is_users(frame) else None
+
+
+class _Tripwire:
+    """A frame's trace function, which raises Killed in place of each line."""
+
+    _tripped_in: FrameType | None = None
+
+    def __call__(self, frame: FrameType, event: str, _argument: object) -> Any:
+        next_operations = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 4 : 2]
+        if event != "line" or dis.opmap["WITH_EXCEPT_START"] in next_operations:
+            return self
+        self._tripped_in = frame
+        del self  # or the traceback would keep it alive
+        raise Killed
+
+    def __del__(self) -> None:
+        """Python drops a trace function that has raised, so this sets the next one."""
+        if self._tripped_in is not None:
+            self._tripped_in.f_trace = _Tripwire()
+            sys.settrace(_trace_users_code)

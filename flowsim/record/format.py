@@ -1,0 +1,212 @@
+"""All that a run leaves behind: flat and picklable. Rows name a job by its index in `jobs`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Outcome = Literal["completed", "failed", "stuck", "unfinished"]
+State = Literal[
+    "waiting", "prioritized", "delayed", "waiting-children", "active", "completed", "failed"
+]
+
+STATES = (
+    *("waiting-children", "delayed", "prioritized", "waiting"),
+    *("active", "completed", "failed", "removed"),
+)
+FINISHED = ("completed", "failed")
+ENDED = (*FINISHED, "removed")
+
+# Scripts take real timestamps. This is 2010-01-01: far enough back that one from the real
+# clock can be told apart.
+EPOCH = 1_262_304_000_000
+
+# The target in `calls` of an application's `main`, with what it returned.
+APP = "(application)"
+# The name in `calls` of the end of a Node command, with its status. One that failed has an error.
+EXIT = "exit"
+
+# The rows of `faults` that are planned changes to a pool of workers, and no fault at all.
+ROUTINE = ("scale-up", "scale-down", "deploy-start", "deploy-stop")
+
+# time, job, from, to, worker, attempt, reason, script
+TransitionRow = tuple[int, int, str | None, str, str | None, int, str | None, str]
+# time, job, event
+EventRow = tuple[int, int, str]
+
+
+class JobRow(NamedTuple):
+    id: str
+    name: str
+    queue: str
+    prefix: str
+    parent: int | None
+    state: str
+    attempts_made: int
+    failed_reason: str | None
+    return_json: str | None
+    last_finish: str | None
+    policy: str | None  # its failure policy's option
+    deferred_failure: str | None  # what it will fail with when a worker fetches it
+    options: str = "{}"  # JSON of the options that it was last added with, but for jobId and parent
+
+    @property
+    def queue_key(self) -> str:
+        return f"{self.prefix}:{self.queue}"
+
+
+class WorkerRow(NamedTuple):
+    """One process. A worker that restarts has several."""
+
+    name: str
+    queue_key: str
+    concurrency: int
+    started_at: int | None
+    stopped_at: int | None
+    status: Literal["not started", "running", "paused", "closed", "crashed"]
+    options: str = "{}"  # JSON of the options that can change a result, with their defaults
+
+
+class DropRow(NamedTuple):
+    """An add that made no job."""
+
+    time: int
+    id: str
+    cause: Literal["duplicate", "deduplicated", "other-parent", "missing-parent"]
+    existing: int | None
+    parent: int | None
+    parent_key: str | None = None  # as the add gave it, even if there is no such job
+
+
+class HoldRow(NamedTuple):
+    """A span in which a queue gave out no jobs. `end` is None if it lasts."""
+
+    queue_key: str
+    cause: Literal["rate limit", "paused"]
+    start: int
+    end: int | None
+
+
+class BlockRow(NamedTuple):
+    """A completion that was refused, with the pending children and their states."""
+
+    time: int
+    job: int
+    pending: list[tuple[int, str]]
+    unlisted: int = 0  # how many more were pending, since only the first few are listed
+
+
+class RemovalRow(NamedTuple):
+    """One script that took many waiting children out of their lists, one by one."""
+
+    time: int
+    parent: int
+    waiting: int
+    scanned: int  # list entries that a real Redis would look at
+
+
+class SlotsRow(NamedTuple):
+    """A change of a running worker's concurrency. Its WorkerRow has the last value."""
+
+    time: int
+    worker: str
+    before: int
+    after: int
+
+
+class RefusalRow(NamedTuple):
+    """A script that refused to act on a job, with BullMQ's negative error code."""
+
+    time: int
+    job: int
+    script: str
+    code: int
+
+
+class SignalRow(NamedTuple):
+    """A processor that ended with an error that steers the worker, such as DelayedError."""
+
+    time: int
+    job: int
+    worker: str
+    signal: str
+
+
+class ReuseRow(NamedTuple):
+    """The name and parent that a job had before its id was removed and added again."""
+
+    job: int
+    name: str
+    parent: int | None
+
+
+class CallRow(NamedTuple):
+    time: int
+    target: str
+    call: str
+    result: Any
+    error: str | None
+
+
+class ErrorRow(NamedTuple):
+    time: int
+    job: int
+    worker: str
+    attempt: int
+    error: str
+    traceback: str | None
+
+
+class FaultRow(NamedTuple):
+    time: int
+    target: str
+    fault: str
+    until: int | None
+
+
+@dataclass(frozen=True, repr=False)
+class Record:
+    seed: int
+    scripts: str
+    outcome: Outcome
+    stop_reason: str | None
+    endless: bool
+    end_time: int
+    jobs: list[JobRow]
+    transitions: Sequence[TransitionRow]
+    events: Sequence[EventRow]
+    calls: list[CallRow]
+    errors: list[ErrorRow]
+    faults: list[FaultRow]
+    workers: list[WorkerRow]
+    drops: list[DropRow]
+    holds: list[HoldRow]
+    blocks: list[BlockRow]
+    # time, job, and when it is due, for each time that a delay was set
+    delays: list[tuple[int, int, int]]
+    removals: list[RemovalRow]
+    # What each job that ended in waiting-children was waiting for.
+    pending: dict[int, list[int]]
+    # How many keys each job whose root has been removed still has in Redis.
+    orphans_keys: dict[int, int]
+    # The blocking reads of an application that outlasted their socket_timeout, in seconds.
+    socket_timeouts: dict[str, float]
+    # The rest is empty in a result that was saved as version 1.
+    # The addresses that `allow` let the run use, so that it may not repeat.
+    outside: list[str] = field(default_factory=list)
+    slots: list[SlotsRow] = field(default_factory=list)
+    refusals: list[RefusalRow] = field(default_factory=list)
+    signals: list[SignalRow] = field(default_factory=list)
+    reuses: list[ReuseRow] = field(default_factory=list)
+    # The `defaultJobOptions` of each Queue that was given some, by its qualified name.
+    queue_defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The Unix time, in milliseconds, at which the run began.
+    start: int = EPOCH
+    # The real work that was in progress while virtual time passed, at the pace of real time.
+    slowed_by: list[str] = field(default_factory=list)
+    # The real work that overlapped, so that the order in which it ended could have changed the run.
+    raced: list[str] = field(default_factory=list)
+
+    @property
+    def failed_exits(self) -> list[str]:
+        """What went wrong with each Node command that failed, with the end of its output."""
+        return [row.error for row in self.calls if row.call == EXIT and row.error]

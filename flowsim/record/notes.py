@@ -1,0 +1,98 @@
+"""What Redis never sees, or sees without a write. Hosts report it here."""
+
+import re
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from flowsim.record.format import (
+    BlockRow,
+    CallRow,
+    DropRow,
+    ErrorRow,
+    FaultRow,
+    RefusalRow,
+    SignalRow,
+    SlotsRow,
+)
+from flowsim.record.recorder import Recorder
+from flowsim.record.traces import PENDING, Children, JobTrace, QueueTrace
+
+# Two of the error codes that BullMQ's scripts return.
+PENDING_CHILDREN = -4
+PARENT_CANNOT_BE_REPLACED = -7
+
+_MOST_LISTED = 20
+_MAY_BE_PENDING = re.compile(b"[%b]" % bytes(hint for hint in range(8) if hint & PENDING))
+
+
+class Notes:
+    def __init__(self, recorder: Recorder, now: Callable[[], int]) -> None:
+        self._recorder = recorder
+        self._now = now
+        self.calls: list[CallRow] = []
+        self.errors: list[ErrorRow] = []
+        self.faults: list[FaultRow] = []
+        self.signals: list[SignalRow] = []
+        self.refusals: list[RefusalRow] = []
+        self.blocks: list[BlockRow] = []
+        self.slots: list[SlotsRow] = []
+        # By qualified name, the `defaultJobOptions` of each Queue that has some.
+        self.queue_defaults: dict[str, dict[str, Any]] = {}
+        # By command, the seconds after which a client gave up on a blocking read.
+        self.socket_timeouts: dict[str, float] = {}
+        self.returned: Any = None  # by an application's `main`; `calls` has it as JSON
+        self.outside: dict[str, None] = {}  # the allowed addresses that the run has used
+        self.raced: dict[str, None] = {}  # real work that could have ended in another order
+
+    def call(self, target: str, name: str, result: Any = None, error: str | None = None) -> None:
+        self.calls.append(CallRow(self._now(), target, name, result, error))
+
+    def fault(self, target: str, fault: str, until: int | None = None) -> None:
+        self.faults.append(FaultRow(self._now(), target, fault, until))
+
+    def error(
+        self, job: JobTrace, worker: str, start: int, message: str, stack: str | None
+    ) -> None:
+        """An attempt ended with an error."""
+        self.errors.append(ErrorRow(self._now(), job.index, worker, start, message, stack))
+
+    def signal(self, job: JobTrace, worker: str, name: str) -> None:
+        """An attempt ended with an error that steers the worker, such as DelayedError."""
+        self.signals.append(SignalRow(self._now(), job.index, worker, name))
+
+    def concurrency(self, worker: str, before: int, after: int) -> None:
+        self.slots.append(SlotsRow(self._now(), worker, before, after))
+
+    def rate_limit(self, queue: QueueTrace, milliseconds: int) -> None:
+        """A worker was told to wait this long, or with 0, that it need not."""
+        self._recorder.hold(queue, "rate limit", self._now(), self._now() + milliseconds)
+
+    def refusal(self, job: JobTrace, script: str, code: int) -> None:
+        """A script refused to act on a job."""
+        self.refusals.append(RefusalRow(self._now(), job.index, script, code))
+        if code == PENDING_CHILDREN and script == "moveToFinished":
+            self.blocks.append(self._block(job))
+
+    def _block(self, parent: JobTrace) -> BlockRow:
+        """Lists only the first children, since a parent may be refused once for each of them."""
+        command, key = self._recorder.engine.command, f"{parent.key}:dependencies"
+        children = parent.children or Children()
+        likely = (children.jobs[hit.start()] for hit in _MAY_BE_PENDING.finditer(children.hints))
+        pending = (child for child in likely if command("SISMEMBER", key, child.key))
+        first = sorted((child.index, child.state or "") for child in islice(pending, _MOST_LISTED))
+        return BlockRow(self._now(), parent.index, first, command("SCARD", key) - len(first))
+
+    def refused_add(self, queue: QueueTrace, label: str, parent_key: str | None, code: int) -> None:
+        """A script refused to add a job. `label` is the job's id, or else its name."""
+        existing, parent = queue.jobs.get(label), self._recorder.job_at(parent_key or "")
+        self._recorder.drops.append(
+            DropRow(
+                self._now(),
+                label,
+                "other-parent" if code == PARENT_CANNOT_BE_REPLACED else "missing-parent",
+                existing.index if existing else None,
+                parent.index if parent else None,
+                parent_key,
+            )
+        )

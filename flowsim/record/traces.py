@@ -1,0 +1,123 @@
+"""What is known of each queue and job while a run goes on."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+from flowsim.record.format import STATES
+
+# The collections of its parent that a child may be in.
+PENDING: Final = 1
+PROCESSED: Final = 2
+IGNORED: Final = 4
+
+
+class QueueTrace:
+    def __init__(self, prefix: str, name: str) -> None:
+        self.prefix = prefix
+        self.name = name
+        self.qualified_name = f"{prefix}:{name}"
+        self.base = f"{prefix}:{name}:"
+        self.jobs: dict[str, JobTrace] = {}
+        self.counts: dict[str | None, int] = dict.fromkeys((None, *STATES), 0)
+        self.changed_at = 0
+        self.limits_changed_at = -1
+        # Each is called once, at the next change, in the order in which they were added.
+        self.on_next_change: dict[Callable[[], None], None] = {}
+
+    def changed(self, time: int) -> None:
+        self.changed_at = time
+        if self.on_next_change:
+            listeners, self.on_next_change = self.on_next_change, {}
+            for listener in listeners:
+                listener()
+
+    def limits_changed(self, time: int) -> None:
+        """Jobs may be free to start, which workers find out only by polling."""
+        self.limits_changed_at = time
+        self.changed(time)
+
+
+class JobTrace:
+    """What is known of one job id. It is kept after Redis has forgotten the job."""
+
+    __slots__ = (
+        "attempts_made",
+        "children",
+        "finish",
+        "finish_rank",
+        "generation",
+        "id",
+        "index",
+        "lives",
+        "name",
+        "options",
+        "parent",
+        "payload",
+        "policy",
+        "position",
+        "queue",
+        "reason",
+        "row_index",
+        "starts",
+        "state",
+        "worker",
+    )
+
+    def __init__(self, index: int, queue: QueueTrace, job_id: str) -> None:
+        self.index = index
+        # Compiled code would make a new int for each row, unless it is untyped.
+        self.row_index: Any = index
+        self.queue = queue
+        self.id = job_id
+        self.name = ""
+        self.options = "{}"  # as stored
+        self.state: str | None = None
+        self.parent: JobTrace | None = None
+        self.children: Children | None = None
+        self.position = 0  # among its parent's children
+        self.policy: str | None = None
+        self.lives = 0  # how often this id has been added
+        self.generation = 0  # how many processors in a row it took to add this job
+        self.starts = 0
+        self.attempts_made = 0  # when it was removed; until then its hash has the number
+        self.worker: str | None = None
+        self.reason: str | None = None  # why it is about to leave `active`
+        self.finish: str | None = None  # how it last finished
+        self.finish_rank = 0
+        self.payload: str | None = None  # the last finish's JSON value or failure reason
+
+    @property
+    def key(self) -> str:
+        return self.queue.base + self.id
+
+    def attach_to(self, parent: "JobTrace", policy: str | None) -> None:
+        children = parent.children = parent.children or Children()
+        if self.parent is not parent:
+            self.parent, self.position = parent, len(children.jobs)
+            children.jobs.append(self)
+            children.hints.append(0)
+        self.policy = policy
+        children.hints[self.position] |= PROCESSED if self.state == "completed" else PENDING
+
+
+class Children:
+    """All that were ever attached to a parent, in order.
+
+    Each has bits for the parent's collections that it may be in, so paging can skip the rest.
+    """
+
+    __slots__ = ("hints", "jobs")
+
+    def __init__(self) -> None:
+        self.jobs: list[JobTrace] = []
+        self.hints = bytearray()
+
+    def note(self, child: JobTrace, state: str) -> None:
+        hint = self.hints[child.position]
+        if state == "completed":
+            hint = hint & ~PENDING | PROCESSED
+        elif state == "failed":
+            hint = hint & ~PENDING | IGNORED if child.policy else hint
+        else:
+            hint = hint & ~PENDING if state == "removed" else hint | PENDING
+        self.hints[child.position] = hint

@@ -1,1 +1,0 @@
-"""Derives what happened to each job from the writes to the store."""

@@ -1,0 +1,291 @@
+"""Spends the runs of a search: each fault alone, then pairs, then random mixes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple, get_args
+
+from flowsim.record.selector import Selector
+from flowsim.results.history import History
+from flowsim.scenario.checks import Attached, check_scenario
+from flowsim.search.candidates import Candidates, Faults, Vary, priority
+from flowsim.search.exploration import PAIRS, RANDOM, SINGLES, Coverage, Stage
+from flowsim.search.faults import InjectedFault, Target, Variation
+from flowsim.search.grouping import SIBLINGS_KEPT, JobGroup, group_jobs, with_few_siblings
+from flowsim.search.trials import Cause, Trial, Trials, Verdict
+from flowsim.studies.parallel import COST_OF_A_RUN, run_all
+from flowsim.support.errors import InputError
+from flowsim.support.progress import progress_bar
+
+MOST_FINDS = 5
+
+# The default number of runs is bounded by their work, and not by a clock, so that it repeats.
+_MOST_RUNS, _FEWEST_RUNS, _RUNS_OF_NODE = 1000, 20, 100
+_WORK = 60_000  # in jobs of a scenario
+_POINTS_PER_JOB = 4
+_COST_IN_AN_APPLICATION = 3
+_LARGE_TREE = 300
+# Node is slow to start, so its runs go in small batches, and the first find ends the search.
+_NODE_BATCH = 4
+_WORK_OF_NODE = 10_000
+
+
+class Bounds(NamedTuple):
+    may_fail: Sequence[str]
+    vary: Sequence[Vary]
+    max_faults: int
+    max_runs: int | None
+    processes: int | None
+
+
+class Search:
+    def __init__(self, trials: Trials, attached: Attached, bounds: Bounds, progress: bool) -> None:
+        self.trials = trials
+        self.causes: dict[Cause, tuple[Variation, int]] = {}  # and the number of that run
+        self.coverage = Coverage()
+        self.errors: list[str] = []
+        self.stopped_by: str | None = None
+        self.failure_rows: list[tuple[Any, ...]] = []
+        self.affordable_runs = _MOST_RUNS
+        self._attached = attached
+        self._bounds = bounds
+        self._progress = progress
+        self._runs = 1
+        self._max_runs = 1
+        self._jobs = 0
+        self._inconclusive = 0
+        self._equivalents: dict[Target, list[Target]] = {}  # in the whole tree
+        self._is_trimmed = False
+
+    def run(self) -> None:
+        base, coverage, bounds = self._first_run(), self.coverage, self._bounds
+        if left_out := [kind for kind in get_args(Vary) if kind not in bounds.vary]:
+            coverage.notes.append(f"Left out of `vary`: {', '.join(left_out)}.")
+        coverage.gaps += base.blind_spots
+        if base.verdict.cause is not None:
+            self.causes[base.verdict.cause] = Variation(), 1
+            coverage.gaps.append("the scenario goes wrong with no fault")
+        if base.result is None:
+            return
+        groups = self._groups(base)
+        self._equivalents = {group.members[0]: group.members for group in groups}
+        if len(groups) < (jobs := len(base.result.record.jobs)):
+            coverage.notes.append(f"{jobs:,} jobs were taken as {len(groups):,} kinds.")
+        if jobs > _LARGE_TREE and (smaller := self._trim(base, groups)):
+            base, groups = smaller, self._groups(smaller)
+        assert base.result is not None
+        record = base.result.record
+        self._set_budget(len(record.jobs), len(base.points))
+        # An application may go on long after its last job, and a slowed job should not outlast it.
+        last_move = record.transitions[-1][0] if record.transitions else 0
+        candidates = Candidates(groups, bounds.vary, bounds.may_fail, last_move)
+        self._try_faults(candidates, candidates.after(None, record, base.points, base.producers))
+        if self.errors:
+            coverage.gaps.append(f"{len(self.errors):,} runs broke off")
+        if self._inconclusive:
+            coverage.gaps.append(
+                f"in {self._inconclusive:,} runs the application ended before the fault had played"
+                " out"
+            )
+
+    def _first_run(self) -> Trial:
+        trials = self.trials
+        base = trials.run(trials.scenario, Variation(), lists_points=True)
+        if trials.setup.has_code or trials.is_node:
+            again = trials.run(trials.scenario, Variation(), lists_points=True)
+            differ = base.result and again.result and base.result.diff(again.result)
+            if differ or again.verdict != base.verdict:
+                raise InputError(
+                    "two runs of the scenario differed. Your code uses unseeded chance, or state"
+                    " that a run cannot reset, such as a file or an allowed server. Keep it in a"
+                    " variable or in Redis, or reset it as each run begins."
+                )
+        return base
+
+    def _groups(self, trial: Trial) -> list[JobGroup]:
+        assert trial.result is not None
+        history = trial.result.history
+        may_fail = _fallible(history, self._bounds.may_fail, has_all_jobs=not self._is_trimmed)
+        return group_jobs(self.trials.scenario, history, trial.points, may_fail)
+
+    def _trim(self, base: Trial, groups: list[JobGroup]) -> Trial | None:
+        """Search a smaller tree of the same shape, if all that is expected holds for it too."""
+        scenario = self.trials.scenario
+        if base.verdict.cause or scenario["actions"] or "until" in scenario:
+            return None
+        smaller = with_few_siblings(scenario, groups)
+        try:
+            check_scenario(smaller, self._attached)
+            trial = self.trials.run(smaller, Variation(), lists_points=True)
+        except (InputError, LookupError):  # something refers to a job that is gone
+            return None
+        assert base.result is not None
+        if trial.verdict.cause or trial.result is None:
+            return None
+        if (jobs := len(trial.result.record.jobs)) == len(base.result.record.jobs):
+            return None
+        self.trials, self._is_trimmed = replace(self.trials, scenario=smaller), True
+        self.coverage.gaps.append(
+            f"faults were tried on a tree of {jobs:,} jobs, with {SIBLINGS_KEPT} siblings of a kind"
+        )
+        return trial
+
+    def _set_budget(self, jobs: int, points: int) -> None:
+        self._jobs = jobs
+        work = max(jobs, points // _POINTS_PER_JOB)
+        work *= _COST_IN_AN_APPLICATION if self.trials.setup.attached.has_app else 1
+        most = _RUNS_OF_NODE if self.trials.is_node else _MOST_RUNS
+        self.affordable_runs = min(max(_WORK // (work + COST_OF_A_RUN), _FEWEST_RUNS), most)
+        self._max_runs = self._bounds.max_runs or self.affordable_runs
+
+    @property
+    def _runs_left(self) -> int:
+        return self._max_runs - self._runs
+
+    @property
+    def _has_enough(self) -> bool:
+        return len(self.causes) >= (1 if self.trials.is_node else MOST_FINDS)
+
+    def _try_faults(self, candidates: Candidates, faults: Faults) -> None:
+        coverage, most_faults = self.coverage, self._bounds.max_faults
+        is_broken = bool(self.causes)  # then other runs would go wrong for the same reason
+        possible = [*faults.main, *faults.repeats]
+        coverage.possible.update(fault.kind for fault in possible)
+        if any(fault.spares_process for fault in possible):
+            coverage.notes.append(
+                "A process that adds its own jobs kept its memory when its worker crashed."
+            )
+        spare = max(self._runs_left - len(faults.main), 0)
+        singles = [*faults.main, *faults.repeats[: spare // 2 if most_faults > 1 else spare]]
+        if is_broken:
+            singles = list(filter(_always_fails, singles))
+        if not most_faults:
+            singles = []
+            coverage.gaps.append("max_faults is 0")
+        has_pairs = most_faults > 1 and not is_broken
+        lists_further = candidates if has_pairs and spare else None
+        variations = [Variation((fault,)) for fault in singles]
+        verdicts = self._stage(SINGLES, variations, len(possible), lists_further)
+        tried = {singles[number]: verdict for number, verdict in verdicts.items()}
+        coverage.tried.update(fault.kind for fault in tried)
+        self._tabulate(tried)
+        if not all(each.is_all for each in [faults, *(v.further for v in tried.values())] if each):
+            coverage.gaps.append(
+                "a process that adds its own jobs cannot be crashed or frozen at a raw socket, so"
+                " give the producer a --node of its own"
+            )
+        if is_broken:
+            return
+        coverage.has_harmful_singles = bool(self.causes)
+        if has_pairs and (not spare or self._has_enough):
+            self._note_shortfall()
+        elif has_pairs:
+            pairs, is_all = _pairs(candidates, faults, tried)
+            if not is_all:
+                coverage.gaps.append("the middle rounds of loops were left out of pairs")
+            # Only random runs vary the order and the seed, so they keep a share.
+            share = len(pairs) if len(pairs) <= self._runs_left else self._runs_left * 3 // 4
+            self._stage(PAIRS, pairs[:share], len(pairs))
+        if not self._has_enough:
+            harmless = [fault for fault, verdict in tried.items() if verdict.cause is None]
+            # Another seed would give an application's jobs other ids, which faults would miss.
+            seed, keeps_seed = self.trials.scenario.get("seed", 0), self._attached.has_app
+            mixes = candidates.at_random(harmless, most_faults, seed, keeps_seed)
+            self._stage(RANDOM, list(islice(mixes, self._runs_left)), 0)
+
+    def _stage(
+        self, name: str, wanted: list[Variation], total: int, candidates: Candidates | None = None
+    ) -> dict[int, Verdict]:
+        """Run as many of them as the budget allows. The verdicts are by position."""
+        chosen, verdicts = wanted[: self._runs_left], dict[int, Verdict]()
+        trials = replace(self.trials, candidates=candidates)
+        setup, is_node = trials.setup, trials.is_node
+        size = _NODE_BATCH if is_node else max(len(chosen), 1)
+        work = _WORK_OF_NODE if is_node else setup.weigh(self._jobs)
+        label = name if self._progress and not is_node else None
+        with progress_bar(len(chosen), name, disable=not (self._progress and is_node)) as bar:
+            for first in range(0, len(chosen), size):
+                if self.stopped_by or (is_node and self._has_enough):
+                    break
+                some, may_fork = chosen[first : first + size], setup.may_fork and not is_node
+                batch = run_all(trials, some, work, self._bounds.processes, label, may_fork)
+                self.stopped_by = batch.stopped_by
+                for number, error in batch.errors.items():
+                    self.errors.append(f"if {' and '.join(some[number].describe())}: {error}")
+                for number, verdict in batch.results.items():
+                    verdicts[first + number] = verdict
+                    self._inconclusive += verdict.is_inconclusive
+                    if verdict.cause is not None:
+                        run = self._runs + number + 1
+                        self.causes.setdefault(verdict.cause, (some[number], run))
+                self._runs += len(batch.results) + len(batch.errors)
+                bar.update(len(some))
+        self.coverage.stages[name] = Stage(len(verdicts), total)
+        if len(verdicts) + len(self.errors) < total:
+            self._note_shortfall()
+        return verdicts
+
+    def _note_shortfall(self) -> None:
+        if not self._bounds.max_faults or any(run == 1 for _, run in self.causes.values()):
+            return  # that has been given as the reason
+        if self.stopped_by:
+            reason = "the search was stopped"
+        elif self._has_enough:
+            reason = "it stopped at its first find" if self.trials.is_node else "it had five finds"
+        else:
+            reason = f"{self._max_runs:,} runs are too few, so raise max_runs"
+        self.coverage.gaps.append(reason)
+
+    def _tabulate(self, tried: dict[InjectedFault, Verdict]) -> None:
+        for fault, verdict in tried.items():
+            for job in self._equivalents.get(fault.job, [fault.job]) * _always_fails(fault):
+                end_time = verdict.end_time if job == fault.job and not self._is_trimmed else None
+                row = *job, fault.job.id, verdict.outcome, end_time, verdict.problem
+                self.failure_rows.append(row)
+
+
+def _always_fails(fault: InjectedFault) -> bool:
+    return fault.kind == "failure" and not fault.amount
+
+
+def _pairs(
+    candidates: Candidates, singles: Faults, tried: dict[InjectedFault, Verdict]
+) -> tuple[list[Variation], bool]:
+    """Each harmless fault with each that its own run makes possible, and whether that is all.
+
+    First come second faults at lines that only a fault leads to, such as those of recovery code.
+    Then come the pairs whose first fault led to a state that no other had led to.
+    """
+    harmful = {candidates.signature(fault) for fault in tried if tried[fault].cause is not None}
+    known_waits = {fault.wait for fault in singles.main}
+    states, ranked = Counter[int](), dict[object, tuple[tuple[int, ...], Variation]]()
+    is_all = not singles.repeats
+    for first in filter(tried.__contains__, singles.main):
+        if (further := tried[first].further) is None:
+            continue
+        seen_before = bool(states[tried[first].state])
+        states[tried[first].state] += 1
+        is_all &= not further.repeats
+        for second in further.main:
+            if candidates.signature(second) not in harmful:
+                is_known = second.wait is None or second.wait in known_waits
+                rank = is_known, seen_before, priority(first) + priority(second)
+                ranked.setdefault(frozenset([first, second]), (rank, Variation((first, second))))
+    return [pair for _, pair in sorted(ranked.values(), key=lambda item: item[0])], is_all
+
+
+def _fallible(
+    history: History, patterns: Sequence[str], has_all_jobs: bool
+) -> Callable[[int], bool]:
+    jobs = history.jobs
+    if not patterns:
+        return lambda index: jobs[index].parent is not None
+    chosen: set[int] = set()
+    selector = Selector(jobs)
+    for pattern in patterns:
+        if not (found := selector.positions(pattern)) and has_all_jobs:
+            hint = selector.suggestion(pattern)
+            raise InputError(f"no job has the id or name {pattern!r}, so it cannot fail. {hint}")
+        chosen.update(found)
+    return chosen.__contains__

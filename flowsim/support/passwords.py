@@ -1,0 +1,36 @@
+"""Keeps the passwords in Redis URLs out of messages and files."""
+
+import os
+import re
+from pathlib import Path
+
+from flowsim.support.errors import InputError
+
+# A Path collapses two slashes into one, and people leave characters such as / and @ unescaped in
+# a password, so all is hidden up to the last @. No match crosses a quote, which keeps JSON valid.
+_IN_AUTHORITY = re.compile(
+    r'((?:redis|valkey|unix)[\w+]{0,12}(?::/+|//)(?:[^\s:/@"]{0,200}:)?)[^\s"]{1,1000}@',
+    re.IGNORECASE,
+)
+_IN_QUERY = re.compile(r"""((?:redis|valkey|unix)[^\s"]{1,1000}password=)[^\s&'"\\]+""")
+_URL = re.compile(r"(rediss?|valkeys?|unix):/|[\w+]{2,}:?//?[^/]*:.*@|\w*:[^/\\]+@.*:\d", re.I)
+
+
+def without_passwords(text: str) -> str:
+    if "@" in text:
+        text = _IN_AUTHORITY.sub(r"\1***@", text)
+    return _IN_QUERY.sub(r"\1***", text) if "password=" in text else text
+
+
+def file_path(given: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which would otherwise be quoted in errors or become a folder's name."""
+    if is_url(given):
+        raise InputError(
+            "got a URL where a path belongs. To run on a Redis server, give its URL as --engine"
+            " (engine=). To read a flow from one, use `capture`."
+        )
+    return Path(given)
+
+
+def is_url(given: str | os.PathLike[str]) -> bool:
+    return bool(_URL.match(os.fspath(given).strip())) and not os.path.exists(given)

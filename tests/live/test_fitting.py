@@ -1,0 +1,186 @@
+"""Models fitted to traffic whose make-up is known: real Node BullMQ's, or drawn from theory."""
+
+import asyncio
+from statistics import mean
+
+import bullmq
+import numpy as np
+import pytest
+import redis
+import redis.asyncio
+from incidents.servers import READER, as_reader, node
+from typer.testing import CliRunner
+
+import flowsim
+from flowsim.cli import app
+from flowsim.live.fitting import sources
+from flowsim.live.fitting.arrivals import fit_arrivals
+from flowsim.live.fitting.distributions import fit_counts, fit_times
+from flowsim.store.private_server import private_server
+from flowsim.support.times import milliseconds
+
+HOUR = 3_600_000
+
+
+@pytest.fixture(scope="module")
+def url(node_and_redis):
+    with private_server(READER) as url, node("workload.cjs", url):
+        with redis.Redis.from_url(url) as client:  # so that only the hashes are left
+            for key in client.keys("kept:*:events"):
+                client.xtrim(key, 0, approximate=False)
+        yield url
+
+
+def by_name(nodes):
+    return {node.get("name") or node["match"]["name"]: node for node in nodes}
+
+
+def average(value):
+    return mean(value.get("values") or [value.get("mean")]) if isinstance(value, dict) else value
+
+
+@pytest.mark.parametrize("prefix", ["kept", "removed"])
+def test_either_source_alone_gives_the_flows(url, prefix):
+    model = flowsim.capture(url, prefix=prefix, since="1h", progress=False)
+    shipped, refunded = model["flows"]
+    assert (shipped["weight"], refunded["weight"]) == pytest.approx((0.75, 0.25), abs=0.04)
+    assert by_name(refunded["children"]).keys() == {"charge", "refund"}
+    children = by_name(shipped["children"])
+    assert set(children["ship"]["count"]["values"]) <= {2, 3, 4}
+    assert average(children["ship"]["count"]) == pytest.approx(10 / 3, abs=0.15)
+    assert average(children["ship"]["children"][0]["count"]) == pytest.approx(2, abs=0.05)
+    backoff = children["charge"]["opts"]["backoff"]
+    assert (backoff["delay"] if prefix == "kept" else backoff) == pytest.approx(200, abs=40)
+    charge = by_name(model["behaviors"])["charge"]
+    assert charge["failRate"] == pytest.approx(8 / 48, abs=0.025)
+    steps = next(entry for entry in model["workers"] if entry["queueName"] == "steps")
+    assert (steps["count"], steps["opts"]["concurrency"]) == (3, 1)
+    (row,) = model.check.itertuples()
+    # A charge and then the order take 170 ms, and 520 ms if the charge is retried.
+    assert min(row.observed_p50, row.simulated_p50) >= 165
+    assert min(row.observed_p95, row.simulated_p95) >= 480
+    assert row.simulated_p50 < 5 * row.observed_p50  # a busy machine makes a short run erratic
+    assert "a few hundred" in model["description"]
+
+
+def test_a_limiter_a_batch_and_children_added_by_a_processor(url):
+    model = flowsim.capture(url, prefix="other", progress=False)
+    mail = next(entry for entry in model["workers"] if entry["queueName"] == "mail")
+    assert mail["opts"]["limiter"] == {"max": 3, "duration": 250}
+    assert "--bullmq" in model["description"]
+    assert model["arrivals"]["welcome N"]["batch"] == 45
+    (page,) = by_name(model["behaviors"])["crawl"]["addChildren"]
+    assert (page["name"], page["count"]) == ("page", 3)
+    assert [(a["call"], a["args"]) for a in model["actions"]] == [("setGlobalConcurrency", [7])]
+
+
+def test_jobs_that_are_too_many_to_read_are_counted(url, monkeypatch):
+    monkeypatch.setattr(sources, "PAGE", 4)
+    monkeypatch.setattr(sources, "_MOST_JOBS_IN_A_STATE", 24)
+    model = flowsim.capture(url, prefix="kept", progress=False)
+    flows = mean(len(flowsim.run(model, seed=seed).flows) for seed in range(8))
+    assert flows == pytest.approx(40, rel=0.3)
+
+
+def test_one_old_job_does_not_stretch_the_period_over_a_trimmed_queue(url):
+    with redis.Redis.from_url(url) as client:
+        for name, added in ("old", 1_600_000_000_000), ("stale", 1_500_000_000_000):
+            client.hset(f"kept:{name}:meta", "opts.maxLenEvents", 10_000)
+            job = {"name": name, "timestamp": added, "processedOn": added, "finishedOn": added}
+            client.hset(f"kept:{name}:1", mapping=job)
+            client.zadd(f"kept:{name}:completed", {"1": added})
+        try:
+            model = flowsim.capture(url, prefix="kept", progress=False)
+        finally:
+            client.delete(*client.keys("kept:old:*"), *client.keys("kept:stale:*"))
+    assert list(model["arrivals"]) == ["order"]
+    assert milliseconds(model["arrivals"]["order"]["for"]) < 60_000
+
+
+def test_the_command_writes_a_short_file_without_data(url, tmp_path):
+    path = tmp_path / "model.flow.yaml"
+    line = ["capture", as_reader(url), "--since", "1d", "--watch", "300", "-o", str(path)]
+    ran = CliRunner().invoke(app, line)
+    assert (ran.exit_code, "p95 observed" in ran.stdout) == (0, True)
+    text = path.read_text()
+    assert "confidential" not in text
+    assert "hunter2" not in text
+    assert text.count("\n") < 130
+    assert set(flowsim.run(path).flows.state) == {"completed"}
+    for wrong, hint in ("--prefix=bul", "'kept'"), ("--job=1", "both"), ("--since=1", "--watch"):
+        refused = CliRunner().invoke(app, ["capture", url, wrong])
+        assert (refused.exit_code, hint in refused.stderr) == (2, True)
+
+
+def test_jobs_that_always_fail_are_told_from_those_that_fail_by_chance():
+    # Of 200 jobs, 40 fail all four attempts. A quarter of the other attempts fail.
+    made = [1] * 120 + [2] * 30 + [3] * 8 + [4] * 2
+    with private_server() as url, redis.Redis.from_url(url) as client:
+        client.hset("bull:q:meta", "opts.maxLenEvents", 10_000)
+        for id_, attempts in enumerate([*made, *[4] * 40], 1):
+            time = 1_600_000_000_000 + id_ * 37 % 200 * 1000
+            job = {"name": "j", "opts": '{"attempts":4}', "atm": attempts, "timestamp": time}
+            client.hset(
+                f"bull:q:{id_}", mapping=job | {"processedOn": time, "finishedOn": time + 9}
+            )
+            client.zadd(f"bull:q:{'completed' if id_ <= 160 else 'failed'}", {id_: time + 9})
+        model = flowsim.capture(url, progress=False)
+    (behavior,) = model["behaviors"]
+    assert (behavior["poisonRate"], behavior["failRate"]) == pytest.approx((0.2, 0.25), abs=0.02)
+    states = flowsim.run({**model, "load": 3}).flows.state
+    assert (states == "failed").mean() == pytest.approx(0.2, abs=0.05)
+
+
+@pytest.mark.parametrize("has_pool", [False, True], ids=["url", "shared pool"])
+def test_python_workers_are_counted_though_none_waits_for_a_job(redis_program, has_pool):
+    async def capture_while_busy(url):
+        pool = redis.asyncio.from_url(url, decode_responses=True)
+        queue = bullmq.Queue("q", {"connection": pool})
+        await queue.addBulk([{"name": "j", "data": {}}] * 7)
+        started = asyncio.Semaphore(0)
+
+        async def process(job, _token):
+            started.release()
+            if job.id != "1":
+                await asyncio.Event().wait()
+
+        opts = {"connection": pool if has_pool else url, "concurrency": 2}
+        workers = [bullmq.Worker("q", process, opts) for _ in range(3)]
+        for _ in range(7):
+            await started.acquire()
+        try:
+            return await asyncio.to_thread(flowsim.capture, url, progress=False)
+        finally:
+            for worker in workers:
+                await worker.close(force=True)
+            await queue.close()
+
+    with private_server() as url:
+        (entry,) = asyncio.run(capture_while_busy(url))["workers"]
+    assert (entry["count"], entry["opts"]["concurrency"]) == (3, 2)
+
+
+def test_a_rate_that_changes_over_the_day():
+    random = np.random.default_rng(1)
+    steps = [(0, 8, 20), (8, 18, 300), (18, 24, 60)]
+    times = [t for a, b, n in steps for t in random.integers(a * HOUR, b * HOUR, (b - a) * n)]
+    stream = fit_arrivals(sorted(times), [], 0, 24 * HOUR)
+    assert stream == {"rate": {"0s": "20/h", "8h": "5/m", "18h": "1/m"}, "for": "1d"}
+
+
+def test_steady_and_regular_arrivals():
+    random = np.random.default_rng(2)
+    steady = sorted(random.integers(0, HOUR, 7200))
+    assert fit_arrivals(steady, [], 0, HOUR) == {"rate": "2/s", "for": "1h"}
+    polled = [time + n for time in range(0, HOUR, 60_000) for n in range(5)]
+    assert fit_arrivals(polled, [], 0, HOUR) == {"every": 60_000, "for": "1h", "batch": 5}
+    nightly = fit_arrivals([2 * HOUR] * 900, [], 0, 24 * HOUR)
+    assert nightly == {"at": "2h", "every": 24 * HOUR, "for": "22h", "batch": 900}
+
+
+def test_distributions_keep_their_mean_and_their_tail():
+    random = np.random.default_rng(3)
+    assert fit_times(random.exponential(500, 5000))["distribution"] == "exponential"
+    assert fit_times(random.lognormal(5, 0.5, 5000))["distribution"] == "lognormal"
+    assert average(fit_times([100] * 990 + [30_000] * 10)) == pytest.approx(399, abs=1)
+    assert fit_counts([1, 1, 1, 5] * 100) == {"distribution": "samples", "values": [1, 1, 1, 5]}
