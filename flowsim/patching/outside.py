@@ -3,58 +3,47 @@
 import asyncio
 import socket
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from contextlib import suppress
-from ipaddress import ip_address
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
-from pydantic import AfterValidator
-
+from flowsim.patching.allowed import SUBPROCESS, Allowed, AllowList, same_address
 from flowsim.support.errors import InputError
 from flowsim.support.frames import awaiting, is_users, module_of, stack, users_place
 from flowsim.support.patches import unpatched
-
-SUBPROCESS = "subprocess"
 
 _SECONDS_FOR_A_REPLY = 120
 # Waits that are for time or for other code, even inside a library that uses the network.
 _NOT_A_REPLY = frozenset(["sleep", "Lock.acquire", "Semaphore.acquire", "Queue.get"])
 
 
-def same_address(host: str, port: int | str | None) -> str:
-    """One spelling for each server, in which all loopback names are the same."""
-    if port is None:
-        return host  # the path of a socket
-    host = host.lower().strip("[]")
-    with suppress(ValueError):
-        if ip_address(host).is_loopback or ip_address(host).is_unspecified:
-            host = "localhost"
-    return f"{host}:{port}"
-
-
-def _allowed(entry: str) -> str:
-    host, _, port = entry.rpartition(":")
-    if entry == SUBPROCESS or entry.startswith("/"):
-        return entry
-    if not host or not port.isdigit() or "/" in host or "@" in host:
-        raise ValueError(f"write HOST:PORT, the path of a Unix socket, or {SUBPROCESS}")
-    return same_address(host, int(port))
-
-
-Allowed = Annotated[str, AfterValidator(_allowed)]
+# Moved to allowed.py.
+__all__ = ["SUBPROCESS", "Allowed", "Outside", "same_address"]
 
 
 class Outside:
     def __init__(
         self, allow: Sequence[str], used: dict[str, None], stop: Callable[[BaseException], NoReturn]
     ) -> None:
-        self.allow = allow
+        self.allowed = AllowList(allow)
+        self.allow = self.allowed.entries
         self.real_loop: asyncio.AbstractEventLoop | None = None
         # Set while waits are watched. It gets the moment and the kind of each call that blocks.
         self.on_blocking_call: Callable[[str, Any], None] | None = None
         self._used = used
         self._stop = stop
-        self._resolved: dict[str, str] | None = None  # the entry that each IP address belongs to
         self._libraries = {"asyncio.streams"}  # those that have been seen to use a socket
+
+    def add(self, entry: str) -> None:
+        """Allows one more address, such as a port that a test has just learnt."""
+        try:
+            self.allowed.add(entry)
+        except ValueError as error:
+            raise InputError(f"cannot allow {entry!r}: {error}.") from None
+
+    def entry_used_for(self, address: str) -> str | None:
+        """The entry of `allow` that lets this address be used, if any. The result will list it."""
+        if (entry := self.allowed.entry_for(address)) is not None:
+            self._used[entry] = None
+        return entry
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         place = users_place(stack())
@@ -62,14 +51,13 @@ class Outside:
 
     def check(self, address: str) -> None:
         """Stop the run unless this address, as `same_address` spells it, is allowed."""
-        entry = address if address in self.allow else self._resolve().get(address)
+        entry = self.entry_used_for(address)
         if entry is None:
             self.refuse(
                 "a subprocess" if address == SUBPROCESS else f"the network ({address})",
                 f"Put a made-up answer in its place, or let it happen with allow=[{address!r}] or"
                 f" --allow {address}.",
             )
-        self._used[entry] = None
 
     def check_socket_address(self, address: Any) -> None:
         if isinstance(address, tuple):
@@ -138,13 +126,3 @@ class Outside:
             if not module.startswith("asyncio.") and (is_users(frame) or "flowsim" in module):
                 break
         return False
-
-    def _resolve(self) -> dict[str, str]:
-        if self._resolved is None:
-            self._resolved = {}
-            for entry in self.allow:
-                host, _, port = entry.rpartition(":")
-                with unpatched(), suppress(OSError, ValueError):
-                    found = socket.getaddrinfo(host, int(port))
-                    self._resolved |= {same_address(str(f[4][0]), port): entry for f in found}
-        return self._resolved

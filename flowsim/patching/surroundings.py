@@ -16,7 +16,8 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from flowsim.patching.outside import SUBPROCESS, Outside
+from flowsim.patching.allowed import SUBPROCESS
+from flowsim.patching.outside import Outside
 from flowsim.record.format import EPOCH
 from flowsim.support.frames import is_importing_a_library
 from flowsim.support.patches import Patches, assigned, unpatched, wall_clock

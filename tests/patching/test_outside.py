@@ -132,7 +132,7 @@ def test_allow_sends_no_command_to_a_real_redis(port):
 
 def test_a_bad_entry_in_allow_is_named():
     with pytest.raises(flowsim.InputError, match=r"allow\[0\]: .*HOST:PORT"):
-        flowsim.Simulation(allow=["db.invalid"])
+        flowsim.Simulation(allow=["https://example.com"])
 
 
 def test_httpx_can_be_allowed(port):

@@ -18,8 +18,8 @@ from flowsim.client.scripts import installed_folder
 from flowsim.hosts.waits import kind_of_command
 from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import World
+from flowsim.patching.allowed import same_address
 from flowsim.patching.event_loop import Owner, after_blocking, current_owner
-from flowsim.patching.outside import same_address
 from flowsim.record.format import APP
 from flowsim.store.base import RedisError, Reply
 from flowsim.store.lua import digest
@@ -126,7 +126,7 @@ class Links:
             link.signal()
 
         try:
-            if address in self._world.outside.allow:
+            if self._world.outside.allowed.names(address):
                 raise InputError(
                     f"your code uses {address} as a Redis, and flowsim sends no command to a real"
                     f" one. Leave {address} out of `allow`, and the simulated Redis answers."
