@@ -42,7 +42,8 @@ class AddCall:
         # None is JavaScript's `undefined`, which has cancelled any default by now.
         self.opts = opts = {"attempts": 0, **{k: v for k, v in opts.items() if v is not None}}
         parent, deduplication = opts.get("parent"), opts.get("deduplication")
-        check_options(opts, has_parent=bool(parent), has_children=False)
+        now = link.connection.epoch_ms
+        check_options(opts, has_parent=bool(parent), has_children=False, now=now)
         scripts = link.connection.scripts
         if _wants_reschedule(opts) and not (scripts.can_reschedule or scripts.stand_in_for_node):
             raise InputError(
@@ -53,7 +54,7 @@ class AddCall:
             opts["backoff"] = {"type": "fixed", "delay": opts["backoff"]}
         self.packed_opts = pack(shorten(opts))
         self.parent_key = parent and well_formed(f"{parent['queue']}:{parent['id']}")
-        self.timestamp = opts.get("timestamp") or link.connection.epoch_ms
+        self.timestamp = opts.get("timestamp") or now
         self.shared = (
             self.timestamp,
             self.parent_key,

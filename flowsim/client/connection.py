@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from flowsim.client.ids import IdSource
 from flowsim.client.javascript import well_formed
 from flowsim.client.scripts import Scripts
-from flowsim.record.format import EPOCH
 from flowsim.record.notes import Notes
 from flowsim.record.recorder import Recorder
 from flowsim.store.base import Argument, Engine, KeyPattern, RedisError, Reply, ScriptCall
@@ -23,11 +22,11 @@ _SCRIPTS_PER_PULSE = 1024
 
 
 class Connection:
-    def __init__(self, engine: Engine, scripts: Scripts, seed: int = 0) -> None:
+    def __init__(self, engine: Engine, scripts: Scripts, seed: int, epoch: int) -> None:
         self.seed = seed
         self.engine = engine
         self.scripts = scripts
-        self.recorder = Recorder(engine)
+        self.recorder = Recorder(engine, epoch)
         self.notes = Notes(self.recorder, lambda: self.time)
         self.queues: dict[tuple[str, str], QueueLink] = {}
         self.ids = IdSource()
@@ -42,6 +41,11 @@ class Connection:
         self.epoch_ms = 0
         self.timestamp = ""
         self.set_time(0)
+
+    @property
+    def epoch(self) -> int:
+        """The Unix time, in milliseconds, at which `time` is 0."""
+        return self.recorder.epoch
 
     def set_time(self, time: int) -> None:
         self.time = time
@@ -74,7 +78,7 @@ class Connection:
         return script if self.transaction_after is None else "add (one transaction)"
 
     def _stamp(self, time: int) -> None:
-        self.epoch_ms = EPOCH + time
+        self.epoch_ms = self.epoch + time
         self.timestamp = str(self.epoch_ms)
 
     def link(self, name: str, prefix: str = DEFAULT_PREFIX) -> "QueueLink":

@@ -11,7 +11,6 @@ from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import J
 from flowsim.client.refusals import run_or_raise, script_refusal
-from flowsim.record.format import EPOCH
 from flowsim.store.base import Argument, Reply
 from flowsim.support.errors import RateLimitError
 from flowsim.timing.chance import draw_for_start
@@ -222,7 +221,7 @@ class Processing(Generic[J]):
         fields, job_id, limited_for, next_delayed = reply
         if not fields:
             self._connection.notes.rate_limit(self._link.trace, limited_for)
-            return None, limited_for, next_delayed and next_delayed - EPOCH
+            return None, limited_for, next_delayed and next_delayed - self._connection.epoch
         job = self._job_class(self._link, job_id, pairs(fields))
         job.token, job._processing = token, self
         return job, 0, 0

@@ -11,10 +11,11 @@ from flowsim.record.notes import PARENT_CANNOT_BE_REPLACED, PENDING_CHILDREN
 from flowsim.store.base import Argument, Reply
 from flowsim.support.errors import BullMQError, InputError, UnrecoverableError
 from flowsim.support.option_names import POLICIES
+from flowsim.support.times import YEAR
+from flowsim.timing.start import start_text
 
 PRIORITY_LIMIT = 2**21 - 1
 _FAILED_CHILDREN = -9
-_REAL_TIME = EPOCH + 10 * 365 * 86_400_000  # a later timestamp comes from the real clock
 
 _MESSAGES = {
     -1: "Missing key for job {job}. {command}",
@@ -63,7 +64,10 @@ def check_size(name: str, data: str, limit: int) -> None:
         raise BullMQError(f"The size of job {name} exceeds the limit {limit} bytes")
 
 
-def check_options(opts: dict[str, Any], *, has_parent: bool, has_children: bool) -> None:
+def check_options(
+    opts: dict[str, Any], *, has_parent: bool, has_children: bool, now: int = EPOCH
+) -> None:
+    """Raise what BullMQ raises for these job options. `now` is the virtual `Date.now()`."""
     deduplication = opts.get("deduplication")
     if deduplication and has_children:
         raise BullMQError("Deduplication options cannot be used on flow nodes with children")
@@ -72,10 +76,11 @@ def check_options(opts: dict[str, Any], *, has_parent: bool, has_children: bool)
         raise BullMQError(f"The following options cannot be used together: {', '.join(policies)}")
     if opts.get("jobId"):
         check_job_id(opts["jobId"])
-    if opts.get("timestamp", 0) > _REAL_TIME and opts.get("delay"):
+    if opts.get("timestamp", 0) > now + 10 * YEAR and opts.get("delay"):
         raise InputError(
-            f"timestamp: {opts['timestamp']} is from the real clock, but the virtual one starts on"
-            " 2010-01-01, so the job's delay would last for years. Leave `timestamp` out."
+            f"timestamp: {opts['timestamp']} is from the real clock, but the virtual one reads"
+            f" {start_text(now)}, so the job's delay would last for years. Leave `timestamp` out,"
+            " or set `start`."
         )
     if opts.get("priority", 0) > PRIORITY_LIMIT:
         raise BullMQError(f"Priority should be between 0 and {PRIORITY_LIMIT}")

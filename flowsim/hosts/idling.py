@@ -9,7 +9,6 @@ run ends when only parked timers are left.
 from collections.abc import Callable
 from typing import Literal
 
-from flowsim.record.format import EPOCH
 from flowsim.record.traces import QueueTrace
 from flowsim.store.base import Engine
 from flowsim.timing.clock import Clock, Timer, next_tick
@@ -27,12 +26,12 @@ _CHECKS_TO_FIND_A_STALL = 3
 _POLLS_TO_SETTLE = 10
 
 
-def next_delayed(engine: Engine, queue: QueueTrace) -> int | None:
+def next_delayed(engine: Engine, queue: QueueTrace, epoch: int) -> int | None:
     """When the first delayed job is due."""
     if not queue.counts["delayed"]:
         return None
     first = engine.command("ZRANGE", queue.base + "delayed", 0, 0, "WITHSCORES")
-    return int(float(first[1]) / _SCORES_PER_MILLISECOND) - EPOCH if first else None
+    return int(float(first[1]) / _SCORES_PER_MILLISECOND) - epoch if first else None
 
 
 class Chore:
@@ -188,7 +187,8 @@ class _QueueIdling:
         if chore.kind == "retry" and not has_given_up:
             return []
         if chore.kind != "listen":
-            due, limit_ends = next_delayed(self._engine, queue), self._limit_ends()
+            due = next_delayed(self._engine, queue, self.clock.epoch)
+            limit_ends = self._limit_ends()
             is_ready = queue.counts["waiting"] + queue.counts["prioritized"] > 0
             if is_ready and limit_ends is None and not has_given_up and not self._is_paused():
                 return []

@@ -19,7 +19,7 @@ from flowsim.patching.async_patches import async_patches
 from flowsim.patching.event_loop import Owner, VirtualLoop
 from flowsim.patching.outside import Outside
 from flowsim.patching.surroundings import Surroundings
-from flowsim.record.format import APP, EPOCH
+from flowsim.record.format import APP
 from flowsim.record.traces import JobTrace
 from flowsim.store.memory import MemoryEngine
 from flowsim.support.errors import BullMQError, InputError
@@ -29,6 +29,7 @@ from flowsim.timing.clock import Clock
 from flowsim.timing.guard import Guard
 from flowsim.timing.interrupts import deferring_ctrl_c
 from flowsim.timing.network import GAVE_UP, Network
+from flowsim.timing.start import is_server, real_present
 from flowsim.timing.triggers import Triggers
 
 _END_OF_TIME = 10 * LONGEST
@@ -57,7 +58,7 @@ class World:
         self.connection = connection
         self.recorder = connection.recorder
         self.notes = connection.notes
-        self.clock = Clock(self._time_passed, EPOCH)
+        self.clock = Clock(self._time_passed, connection.epoch)
         self.network = Network(self.clock, latency or 0)
         self.triggers = Triggers(self.clock, self.recorder)
         self.guard = Guard(self.recorder, self.clock, patience)
@@ -118,6 +119,19 @@ class World:
     def has_more_to_do(self) -> bool:
         idle = self.wires.idling.idle_timers() if "wires" in vars(self) else 0
         return self.clock.pending > idle
+
+    def allow(self, entry: str, *, moves_start: bool) -> None:
+        """Add an entry to `allow` during the run.
+
+        With `moves_start`, the date steps forward to the real present, where a server's own clock
+        is. That is only done before the first job, whose timestamps would be left behind.
+        """
+        had_server = any(map(is_server, self.outside.allowed.entries))
+        self.outside.add(entry)
+        if moves_start and is_server(entry) and not had_server and not self.recorder.jobs:
+            epoch = max(self.clock.epoch, real_present() - self.clock.now)
+            self.clock.epoch = self.recorder.epoch = epoch
+            self.connection.set_time(self.clock.now)
 
     # Hosts and faults
 

@@ -16,8 +16,8 @@ STATES = (
 FINISHED = ("completed", "failed")
 ENDED = (*FINISHED, "removed")
 
-# Scripts take real timestamps. This is 2010-01-01: far enough back that one from the real
-# clock can be told apart.
+# 2010-01-01, as Unix time in milliseconds: the default start of a run that has no application and
+# no real server. It is far enough back that a timestamp from the real clock can be told apart.
 EPOCH = 1_262_304_000_000
 
 # The target in `calls` of an application's `main`, with what it returned.

@@ -12,7 +12,6 @@ from typing import Any, Final, Literal
 import orjson
 
 from flowsim.record.format import (
-    EPOCH,
     DropRow,
     EventRow,
     HoldRow,
@@ -60,8 +59,9 @@ def _policy(stored_parent: str) -> str | None:
 
 
 class Recorder:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, epoch: int) -> None:
         self.engine = engine
+        self.epoch = epoch  # the Unix time, in milliseconds, at which the run began
         self.jobs: list[JobTrace] = []
         self.selector = Selector(self.jobs)
         self.queues: dict[str, QueueTrace] = {}  # by the start that its keys share
@@ -218,7 +218,7 @@ class Recorder:
                 job.reason = event
             elif event == "delayed":
                 due = int(float(_value(parts, "delay") or 0))
-                self.delays.append((time, job.index, due - EPOCH))
+                self.delays.append((time, job.index, due - self.epoch))
             elif event == "duplicated":
                 parent = self._adopter
                 dropped = DropRow(time, job.id, "duplicate", job.index, None)

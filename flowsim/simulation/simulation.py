@@ -30,7 +30,7 @@ from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.python.importing import redis_clients
 from flowsim.hosts.world import World
 from flowsim.node.commands import NodeCommand, read_commands
-from flowsim.patching.outside import Allowed
+from flowsim.patching.allowed import Allowed
 from flowsim.record.format import APP, STATES, State
 from flowsim.record.selector import could_mean
 from flowsim.results.result import Result
@@ -44,6 +44,7 @@ from flowsim.support.times import PositiveTime, Time, milliseconds, readable
 from flowsim.support.validation import checked, suggest, validate
 from flowsim.timing.chance import DEFAULT_SEED
 from flowsim.timing.durations import Duration
+from flowsim.timing.start import Start, default_start, start_ms
 from flowsim.timing.triggers import Moment
 
 _MOST_QUEUES_SHOWN = 30
@@ -62,7 +63,9 @@ class Simulation:
     a run may go on without getting anywhere before it is stopped as endless. `app` is the
     `main` of an application, as for `run_app`. `node` is a Node application's script or its
     `[NAME=]COMMAND`, or a list of those. `allow` lists the real servers, as HOST:PORT, that your
-    code may use.
+    code may use. `start` is the ISO date or time at which the clock starts, in UTC unless it has a
+    zone. By default that is the real present if a server is allowed, or else the last midnight UTC
+    for an application, or else 2010-01-01.
     """
 
     @checked
@@ -78,6 +81,7 @@ class Simulation:
         app: App | None = None,
         node: Node = (),
         allow: Sequence[Allowed] = (),
+        start: Start | None = None,
     ) -> None:
         commands = read_commands([node] if isinstance(node, str | Path) else node)
         has_application = app is not None or bool(commands)
@@ -90,7 +94,9 @@ class Simulation:
         if scripts.played_by and engine != "memory":
             raise InputError(f"{scripts.origin} runs on the memory engine. Leave out `engine`.")
         store = open_engine("memory" if has_application else engine)
-        connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed)
+        self._has_default_start = start is None
+        epoch = start_ms(start or default_start(False, ()))
+        connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed, epoch)
         round_trip = None if latency is None else milliseconds(latency)
         self.world = World(connection, round_trip, patience, progress, allow)
         self.world.while_running.append(partial(redis_clients, self.world))
@@ -152,6 +158,14 @@ class Simulation:
         return self.world.clock.env
 
     # Setting up and looking
+
+    @checked
+    def allow(self, address: Allowed) -> None:
+        """Allow one more real server, such as one whose port is only known once it has started.
+
+        If no `start` was given and no job has been added yet, the date steps to the real present.
+        """
+        self.world.allow(address, moves_start=self._has_default_start)
 
     def add_flow(self, flow: FlowJob, opts: FlowOptions | None = None) -> JobNode[Job]:
         """Short for `flow_producer.add`."""

@@ -17,7 +17,6 @@ from flowsim.hosts.model.attempt import Attempt
 from flowsim.hosts.model.connected import ConnectedHost
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Marker, Wait
 from flowsim.hosts.world import World
-from flowsim.record.format import EPOCH
 from flowsim.timing.network import Network
 
 _NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
@@ -163,7 +162,7 @@ class FetchingHost(ConnectedHost):
     @property
     def _was_paused_when_sent(self) -> bool:
         """For the call that is arriving, which an outage or latency may have held up."""
-        return self.paused and self._paused_at <= self.connection.epoch_ms - EPOCH
+        return self.paused and self._paused_at <= self.connection.epoch_ms - self.clock.epoch
 
     def _limit_over(self, _marker_time: int | None) -> None:
         self._limited = None

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from flowsim.client.connection import QueueLink
 from flowsim.hosts.idling import next_delayed
-from flowsim.record.format import EPOCH
 from flowsim.timing.clock import Clock, Timer, next_tick
 
 LONGEST_BLOCK = 10_000
@@ -102,7 +101,8 @@ class Marker:
             self._poll.cancel()
             self._poll = None
         if self._blocked and (popped := self._link.command("ZPOPMIN", "marker")):
-            self._wake([next(iter(self._blocked))], max(int(float(popped[1])) - EPOCH, 0))
+            marker_time = max(int(float(popped[1])) - self._clock.epoch, 0)
+            self._wake([next(iter(self._blocked))], marker_time)
         elif self._blocked or self._limited:
             self._trace.on_next_change[self._review_soon] = None
             self._plan_poll()
@@ -116,7 +116,7 @@ class Marker:
     def _plan_poll(self) -> None:
         counts, now = self._trace.counts, self._clock.now
         ready = counts["waiting"] + counts["prioritized"] > 0
-        due = next_delayed(self._link.connection.engine, self._trace)
+        due = next_delayed(self._link.connection.engine, self._trace, self._clock.epoch)
         if not ready and due is None:
             return
         polls = self._blocked_polls(ready, due) if self._blocked else {}
