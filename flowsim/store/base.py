@@ -36,6 +36,9 @@ class Script(NamedTuple):
     recursive: bool = False
 
 
+USER_SCRIPT = "user_script"  # the name of any script that is not BullMQ's, as in Redis's errors
+
+
 Argument = str | bytes
 # Runs a script. The first argument is the job id that its keys are built from.
 ScriptCall = Callable[[Sequence[Argument]], Reply]

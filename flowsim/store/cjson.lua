@@ -1,8 +1,8 @@
--- Redis's cjson library. Python does most decoding, and gives `null` where the text has one.
+-- Redis's cjson library. Decoding is done in Python. `null` stands for JSON's null.
 local decode_in_python, null = ...
 
 local concat, find, format, gsub = table.concat, string.find, string.format, string.gsub
-local match, sub, pairs, type = string.match, string.sub, pairs, type
+local pairs, type = pairs, type
 
 local ESCAPES = {
   ['"'] = '\\"', ["\\"] = "\\\\", ["/"] = "\\/", ["\127"] = "\\u007f",
@@ -58,7 +58,7 @@ local function encode(value)
     count = count + 1
     parts[count] = (quoted[key] or quote(tostring(key))) .. ":" .. encode(item)
   end
-  -- The order of pairs() differs from process to process.
+  -- The keys are sorted, since the order of pairs() differs from process to process.
   if count > 2 then
     table.sort(parts)
   elseif count == 2 and parts[2] < parts[1] then
@@ -67,21 +67,24 @@ local function encode(value)
   return "{" .. concat(parts, ",") .. "}"
 end
 
--- Each finished child decodes its parent, an object of plain strings and flags. That is done here,
--- since a call into Python costs as much as ten commands.
+local function copy(value)
+  local result = {}
+  for key, item in pairs(value) do result[key] = type(item) == "table" and copy(item) or item end
+  return result
+end
+
+-- Siblings all decode the same parent, and a call into Python costs as much as ten commands, so
+-- short documents are cached. A script gets a copy, since it may edit the table.
+local documents, document_count = {}, 0
+
 local function decode(text)
-  if type(text) ~= "string" or sub(text, 1, 1) ~= "{" then return decode_in_python(text) end
-  local object, at = {}, 2
-  while true do
-    local key, value, ending, after = match(text, '^"(%w+)":"([^%c"\\]*)"([,}])()', at)
-    if not key then
-      key, ending, after = match(text, '^"(%w+)":true([,}])()', at)
-      value = true
-    end
-    if not key or (ending == "}") ~= (after > #text) then return decode_in_python(text) end
-    object[key], at = value, after
-    if ending == "}" then return object end
+  if documents[text] then return copy(documents[text]) end
+  local document = decode_in_python(text)
+  if type(document) == "table" and #text <= 200 then
+    if document_count == 250 then documents, document_count = {}, 0 end
+    documents[text], document_count = copy(document), document_count + 1
   end
+  return document
 end
 
 return { decode = decode, encode = encode, null = null }

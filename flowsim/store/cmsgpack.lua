@@ -1,7 +1,7 @@
 -- Redis's cmsgpack library: pack and unpack.
 local byte, char, floor, sub = string.byte, string.char, math.floor, string.sub
 
--- Eight bytes are read as two halves, so that the result is rounded only once.
+-- Reads a big-endian integer. Eight bytes are read as two halves, so the result is rounded only once.
 local function unsigned(data, at, size)
   if size == 8 then return unsigned(data, at, 4) * 2 ^ 32 + unsigned(data, at + 4, 4) end
   local value = 0
@@ -81,12 +81,13 @@ local function unpack_from(data, at)
   return value, unpack_from(data, after)
 end
 
--- A negative number comes out in two's complement.
+-- Writes a big-endian integer, in two's complement if it is negative.
 local function bytes(number, size)
   return size == 0 and "" or bytes(floor(number / 256), size - 1) .. char(number % 256)
 end
 
--- `tag` is that of the form with the first size, and each larger size has the next tag.
+-- Writes a tag and a number in the smallest of SIZES[first..last] that holds it. `tag` belongs to
+-- the first size, and each larger size has the next tag.
 local function sized(number, tag, first, last)
   for index = first, last do
     local limit = 256 ^ SIZES[index]

@@ -26,7 +26,7 @@ CLIENT_OPTIONS: dict[str, Any] = {"decode_responses": True, "protocol": 2}
 
 @contextmanager
 def explained(label: str, remedy: str = _REMEDY) -> Iterator[None]:
-    """A server's trouble is not the simulated job's, so it stops the run."""
+    """Turns redis-py's errors into InputErrors, which stop the run instead of failing a job."""
     try:
         yield
     except redis.AuthenticationError:
@@ -39,7 +39,7 @@ def explained(label: str, remedy: str = _REMEDY) -> Iterator[None]:
 
 
 def connect(url: str, remedy: str = _REMEDY) -> tuple[redis.Redis, str]:
-    """A client of a single server that has answered, and a name for it without the password."""
+    """Connects to a single server. Returns the client, and a name for it without the password."""
     label, mode = _greet(url, remedy)
     if mode != "standalone":
         raise InputError(f"{label} runs in {mode} mode. flowsim needs a single server.")
@@ -64,13 +64,13 @@ def connect_to_read(url: str, remedy: str) -> tuple[redis.Redis | redis.RedisClu
 
 
 def _no_retries() -> dict[str, Any]:
-    """A script must never run twice."""
+    """Client options that turn retries off, since a script must never run twice."""
     never = Retry(NoBackoff(), 0)
     return {**CLIENT_OPTIONS, "retry": never, "socket_connect_timeout": _SECONDS_TO_CONNECT}
 
 
 def _greet(url: str, remedy: str) -> tuple[str, str]:
-    """The server's name for messages, and the mode that it says it runs in."""
+    """Sends HELLO. Returns the server's name for messages, and the mode that it runs in."""
     try:
         parts = urlsplit(url)
         # With a bare / ? or # in a password, part of it would pass for the host and be printed.

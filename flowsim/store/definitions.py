@@ -1,13 +1,16 @@
 """Finds the function definitions with which a Lua script opens.
 
-BullMQ's scripts open with dozens, and making those afresh is a tenth of a call's time. They can be
-made once if they use none of the script's variables, and the script assigns to none of their names.
+BullMQ's scripts open with dozens, and making them once instead of at each call saves about 8% of a
+whole run. That is safe if they use none of the script's variables, and the script assigns to none
+of their names. Patterns only propose the split, and Lua's compiler checks each function. Only
+BullMQ's scripts are split, never an application's.
 """
 
 import re
 from collections.abc import Callable
 
-# What follows a piece must begin a statement, or it could continue the piece's.
+# A comment, an alias of redis.call, a function, or a variable that is read from the arguments.
+# Each must be followed by the start of a statement, or the next line could be a part of it.
 _PIECE = re.compile(
     r"""\s* (?: --\[\[ .*? \]\] | --(?!\[)[^\n]*\n
         | local\ (?P<alias>\w+)\ =\ redis\.call;?\n (?=\s*(?:--|local\b))
@@ -25,7 +28,7 @@ _MOST_DEFINITIONS = 55  # a Lua function can use only 60 variables from outside 
 
 
 def split_definitions(source: str, stands_alone: Callable[[str, str], bool]) -> tuple[str, str]:
-    """The opening definitions, and the rest. The first is empty if in doubt.
+    """Splits a script into its opening definitions (none, if in doubt) and the rest.
 
     Variables that are read from the arguments above a definition go at the start of the rest. All
     else keeps its line number. `stands_alone(variables, body)` says whether a body is one whole

@@ -4,8 +4,8 @@
 -- else. Nothing here knows Redis: it only turns values into Python's and back. A Python object is
 -- held as its address, which fits in a Lua number.
 -- `python` has the addresses of the API's functions and of a few objects, and `commands` those of
--- the commands. `through_lupa` sends any other command, and any that has raised an exception.
-local python, commands, as_string, through_lupa = ...
+-- the commands. The other arguments are described in runtime.lua.
+local python, commands, running, as_string, through_lupa = ...
 
 local ffi, clear, new_table = require("ffi"), require("table.clear"), require("table.new")
 local getmetatable, pcall, select, tonumber, type = getmetatable, pcall, select, tonumber, type
@@ -60,7 +60,7 @@ local function read_number(object) return (as_number(object)) end
 
 local function read_bytes(object) return (ffi.string(bytes_of(object), bytes_length(object))) end
 
--- Also gives how many more bytes that is than characters, which is 0 for ASCII.
+-- Returns a string's UTF-8, and how many more bytes it has than characters (0 for ASCII).
 local function read_utf8(object)
   local utf8 = as_utf8(object, size)
   if utf8 == nil then
@@ -186,7 +186,7 @@ local function to_lua(object, kind)
   return kind == STR and text or { ok = text }
 end
 
--- The first goes at index 0.
+-- Copies a script's input from a Python list to a table that starts at index 0.
 local function read_arguments(list)
   local length = length_of(list)
   local items = new_table(length, 0)
@@ -197,7 +197,8 @@ local function read_arguments(list)
   return items
 end
 
--- Gives nil unless the table has only strings, integers, false, and lists of those.
+-- Converts a script's reply to a Python list. Returns nil unless the table holds only strings,
+-- integers, false, and lists of those.
 local function to_python(items, as_text, depth)
   if depth == 0 or getmetatable(items) or items.ok or items.err then return nil end
   local length = #items
@@ -222,11 +223,9 @@ local function to_python(items, as_text, depth)
   return list
 end
 
--- Python's list for the script call that is going on, and what its commands take first.
-local running = { list = 0, target = 0 }
-
--- Each number of arguments gets code of its own, since LuaJIT cannot trace `...`. In this
--- template, `$(x#)` stands for x1, x2 and so on.
+-- The template of a function that sends one command. Each number of arguments gets its own copy,
+-- since LuaJIT cannot trace `...`. `$(x#)` stands for x1, x2 and so on. A command that raises an
+-- exception is sent again through lupa, which turns that into a reply.
 local SENDER = [[
   local ffi, vectorcall, running, strings, cache, make_room, keep_reply, to_lua, hand_over_error, through_lupa = ...
   local slots = ffi.new("intptr_t[?]", $count + 1)
@@ -266,7 +265,7 @@ local sender_makers = lazy_table(function(count)
   )
 end)
 
--- By a command's name as the script spells it, and then by the number of its arguments.
+-- The function that sends each command, by its name as the script spells it and its argument count.
 local senders = lazy_table(function(name)
   local command = type(name) == "string" and commands[name:upper()]
   return lazy_table(function(count)
@@ -279,18 +278,17 @@ local direct = {}
 -- This is `redis.call`. It makes no tail call, since a trace can end here but not in a script.
 function direct.call(name, ...) return (senders[name][select("#", ...)](name, ...)) end
 
--- Runs a script with Python's lock held, and gives what `pcall` does. `list` starts with the
--- script's input and its commands' target. A simple reply is appended to it instead of being
--- returned, since Python is slow to read a table.
-function direct.run(script, list, as_text)
+-- Runs a script with the GIL held, and returns what `pcall` does. Python's list for the call starts
+-- with the script's input and its commands' target. A simple reply is appended to that list instead
+-- of being returned, since Python is slow to read a Lua table.
+function direct.run(script, as_text)
   local state, was_collecting = enter_python()
-  local outer_list, outer_target = running.list, running.target
-  running.list, running.target = list, item_of(list, 1)
+  local list = running.list
+  running.target = item_of(list, 1)
   local ok, reply = pcall(read_arguments, (item_of(list, 0)))
   if ok then ok, reply = pcall(script, reply) end
   local simple = ok and type(reply) == "table" and to_python(reply, as_text, 2)
   if simple then reply = hand_over(list, simple) end
-  running.list, running.target = outer_list, outer_target
   if was_collecting == 1 then resume_collecting() end
   leave_python(state)
   return ok, reply

@@ -161,7 +161,8 @@ class Fallback:
         if isinstance(new, dict):
             old = old or {}
             changed = [pair for pair in new.items() if old.get(pair[0]) != pair[1]]
-            log.fields += [(key, tuple(chain.from_iterable(changed)))] * bool(changed)
+            if changed:
+                log.fields.append((key, tuple(chain.from_iterable(changed))))
             log.deleted_fields += [(key, name) for name in old if name not in new]
         elif isinstance(new, RedisList):
             known = set(old.items.values() if old else ())

@@ -31,10 +31,11 @@ class Foreign:
         return self.dump
 
 
-_integers: Final[dict[str, int]] = {}  # the same few come with every job
+_integers: Final[dict[str, int]] = {}  # a cache, since every job sends the same few
 
 
 def integer(word: str, error: str = NOT_AN_INTEGER) -> int:
+    """Parses a 64-bit integer as strictly as Redis does."""
     if (known := _integers.get(word)) is not None:
         return known
     try:
@@ -61,13 +62,15 @@ def wrong_type(value: object) -> Exception:
 
 
 class Keyspace:
+    """The keys of every database. Commands work on the selected one."""
+
     def __init__(self) -> None:
         self.now = 0
         self.seed = 0  # decides the orders that Redis does not promise
         self.log = WriteLog()
         # The values and the deadlines of the selected database.
-        # A dict that has once had a key of another type keeps its keys' hashes beside them, so
-        # that a look-up among very many keys touches less memory.
+        # After one key that is not a string, CPython stores each key's hash in the dict itself.
+        # That makes look-ups among very many keys faster.
         self.data: dict[Any, Any] = {None: None}
         del self.data[None]
         self.deadlines: dict[str, int] = {}
@@ -87,7 +90,7 @@ class Keyspace:
         self.data, self.deadlines = self.databases.setdefault(database, ({}, {}))
 
     def set_time(self, now: int) -> list[str]:
-        """Returns the keys that expire."""
+        """Moves the clock forward, and returns the keys that expired."""
         self.now = now
         heap, selected = self._by_deadline, self.selected
         expired: list[str] = []

@@ -14,7 +14,7 @@ from typing import Any, Final
 
 import orjson
 
-from flowsim.store.base import KeyPattern, RedisError, Reply, Script, Status
+from flowsim.store.base import USER_SCRIPT, KeyPattern, RedisError, Reply, Script, Status
 from flowsim.store.commands import COMMANDS
 from flowsim.store.definitions import split_definitions
 from flowsim.store.keyspace import Keyspace, UnsupportedError
@@ -29,8 +29,8 @@ FASTEST: Final[str] = "luajit21" if find_spec("lupa.luajit21") else REFERENCE
 import_module(f"lupa.{FASTEST}")
 
 _MOST_COMPILED_SCRIPTS: Final = 2000
-_SHARED_ITEMS: Final = 3
-_PRIME: Final = 2**31 - 1
+_SHARED_ITEMS: Final = 3  # the length of a script call's list before Lua appends to it
+_PRIME: Final = 2**31 - 1  # the modulus of the Lehmer generator behind math.random
 
 Entry = Callable[..., Any]  # the Lua function that runs one script
 
@@ -42,7 +42,7 @@ def lua_source(name: str) -> str:
 
 
 def digest(raw: str) -> str:
-    """The name by which Redis knows a script."""
+    """The SHA-1 by which Redis knows a script."""
     return sha1(raw.encode("latin-1"), usedforsecurity=False).hexdigest()
 
 
@@ -68,7 +68,7 @@ def _bit_library() -> dict[str, Callable[..., object]]:
 
 
 def _python_api(source: str) -> dict[str, int]:
-    """The addresses that `direct.lua` needs."""
+    """The addresses of the C functions and Python objects that `direct.lua` uses."""
     functions = {
         name: getattr(ctypes.pythonapi, name) for name in re.findall(r'api\("(\w+)', source)
     }
@@ -83,6 +83,8 @@ def _python_api(source: str) -> dict[str, int]:
 
 
 class Interpreter:
+    """A Lua interpreter with Redis's libraries, and the scripts that it has compiled."""
+
     def __init__(self, dialect: str, is_metered: bool) -> None:
         """With `is_metered`, commands take a Meter in place of a Keyspace."""
         lupa = import_module(f"lupa.{dialect}")
@@ -148,12 +150,12 @@ class Interpreter:
         return items
 
     def _load(self, script: Script) -> Entry:
-        """For a raw script. The input is the number of keys, the keys and the arguments."""
+        """Compiles a raw script for EVAL's input: the key count, the keys and the arguments."""
         entry: Entry = self._runtime.load(self._compiled(script.name, script.source))
         return entry
 
     def _prepare(self, script: Script, keys: tuple[KeyPattern, ...]) -> Entry:
-        """The input is the job id, and then the arguments."""
+        """Compiles a script with fixed keys. Its input is the job id and then the arguments."""
         patterns = [
             to_raw(key) if isinstance(key, str) else self.table_from(list(map(to_raw, key)))
             for key in keys
@@ -165,9 +167,10 @@ class Interpreter:
     def _compile(self, name: str, raw_source: str) -> Any:
         if raw_source.startswith("#!lua"):
             raw_source = f"--{raw_source}"
-        compiled = self._runtime.compile(
-            name, *split_definitions(raw_source, self._runtime.stands_alone)
-        )
+        definitions, rest = "", raw_source
+        if name != USER_SCRIPT:
+            definitions, rest = split_definitions(raw_source, self._runtime.stands_alone)
+        compiled = self._runtime.compile(name, definitions, rest)
         if type(compiled) is tuple:
             raise RedisError(f"ERR Error compiling script (new function): {compiled[1]}")
         return compiled
@@ -191,7 +194,7 @@ class Interpreter:
 interpreter: Final = cache(Interpreter)
 
 
-class Runner:
+class ScriptRunner:
     """Runs scripts on one store. Lua sees it only during a call, and so never keeps it alive."""
 
     def __init__(
@@ -208,7 +211,7 @@ class Runner:
         self._random_state = 1
 
     def call(self, entry: Entry, given: list[Any], as_text: bool) -> Reply:
-        """`given` has raw strings and bytes. `as_text` asks for a reply in ordinary text."""
+        """Runs a script on raw strings and bytes. With `as_text`, the reply is ordinary text."""
         lua = self.lua
         # Lua gets the address of this list. `direct.lua` appends the reply, or a command's error.
         shared = [given, self._target, self]
@@ -221,7 +224,7 @@ class Runner:
         return shared.pop() if len(shared) > _SHARED_ITEMS else lua.from_lua(returned, as_text)
 
     def run_command(self, name: str, words: list[str], error: BaseException | None) -> Any:
-        """`error` is what the command raised when `direct.lua` called it."""
+        """Runs a script's command. `error` is what it raised, if `direct.lua` tried it first."""
         if error is None and self._meter is not None:
             self._meter.count(name, words)
         # These three are raised before any change, so the command can be tried again.

@@ -15,7 +15,7 @@ from flowsim.store.base import (
 )
 from flowsim.store.commands import COMMANDS
 from flowsim.store.keyspace import Keyspace, UnsupportedError
-from flowsim.store.lua import FASTEST, REFERENCE, Entry, Runner
+from flowsim.store.lua import FASTEST, REFERENCE, Entry, ScriptRunner
 from flowsim.store.meter import Meter
 from flowsim.store.raw import to_raw, to_text
 
@@ -64,7 +64,7 @@ def _as_text(reply: Reply) -> Reply:
     return to_text(reply) if type(reply) is str else reply
 
 
-def _call_with_text(runner: Runner, entry: Entry, given: Sequence[Argument]) -> Reply:
+def _call_with_text(runner: ScriptRunner, entry: Entry, given: Sequence[Argument]) -> Reply:
     args = [a.encode() if isinstance(a, str) and not a.isascii() else a for a in given]
     reply = runner.call(entry, args, True)
     if isinstance(reply, RedisError):
@@ -79,10 +79,10 @@ class MemoryEngine:
         self.raw = Commands(self.keyspace)
         self._dialect = dialect
         self._meter: Meter | None = None
-        self._runners: dict[str, Runner] = {}
+        self._runners: dict[str, ScriptRunner] = {}
 
     def start_meter(self) -> Meter:
-        """Call this before any script is prepared."""
+        """Starts counting commands and memory. Call it before any script is prepared."""
         self._meter = Meter(self.keyspace)
         return self._meter
 
@@ -96,9 +96,9 @@ class MemoryEngine:
         return partial(_call_with_text, runner, runner.lua.prepare(script, tuple(keys)))
 
     def evaluate(self, script: Script, words: list[str]) -> Reply:
-        """Run a script, given the number of keys, the keys and the arguments.
+        """Runs a script as EVAL does, given the key count, the keys and the arguments.
 
-        All is raw, and an error is returned.
+        Words and reply are raw strings. An error is returned, not raised.
         """
         runner = self._runner(script)
         return runner.call(runner.lua.load(script), words, False)
@@ -116,10 +116,10 @@ class MemoryEngine:
         return [self.command(*command) for command in batch]
 
     def close(self) -> None:
-        """The keys can still be read. They go when the engine does."""
+        """Does nothing, so the keys can still be read. They are freed with the engine."""
 
-    def _runner(self, script: Script) -> Runner:
+    def _runner(self, script: Script) -> ScriptRunner:
         dialect = REFERENCE if script.recursive else self._dialect
         if dialect not in self._runners:
-            self._runners[dialect] = Runner(dialect, self.keyspace, self._meter, self.raw.run)
+            self._runners[dialect] = ScriptRunner(dialect, self.keyspace, self._meter, self.raw.run)
         return self._runners[dialect]

@@ -34,21 +34,23 @@ _TYPICAL_ELEMENT = 36  # a job's id
 
 
 class Meter:
+    """Totals of the commands that scripts send, the list elements they scan, and memory."""
+
     def __init__(self, keyspace: Keyspace) -> None:
         self.commands = self.scanned = self.stored_bytes = self.memory = 0
         self.changed: dict[str, None] = {}
         self.keyspace = keyspace
         self._data = keyspace.data
         self._sizes: dict[str, tuple[int, int]] = {}
-        self._added: dict[str, list[int]] = {}  # bytes and elements, for a mean size
-        self._in_hash_order = False
+        self._added: dict[str, list[int]] = {}  # bytes and elements added, for their mean size
+        self._in_hash_order = False  # whether this script may be going through a set's members
 
     @property
     def keys(self) -> int:
         return len(self._data)
 
     def count(self, name: str, args: Sequence[str]) -> None:
-        """Called before a script's command."""
+        """Counts a script's command, before it runs."""
         self.commands += 1
         if name in _ADDS:
             self.changed[key := args[0]] = None
@@ -83,6 +85,7 @@ class Meter:
         self.changed.clear()
 
     def _size(self, key: str, value: Any) -> tuple[int, int]:
+        """The bytes of a key's text, and of the memory that Redis would use for it."""
         kind = type(value)
         overhead = _PER_ELEMENT[kind]
         if kind is str:
@@ -107,7 +110,7 @@ class Meter:
             self.scanned += len(span(int(args[0]), int(args[1]), len(entries)))
         elif args[-1] not in entries.items or (name == "LREM" and not int(args[0])):
             self.scanned += len(entries)
-        elif self._in_hash_order:  # which on a server is as good as random
+        elif self._in_hash_order:  # a server's order is random, so half is scanned on average
             self.scanned += (len(entries) + 1) // 2
         else:
             from_the_end = name == "LREM" and int(args[0]) < 0

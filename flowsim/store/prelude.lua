@@ -28,7 +28,7 @@ local function expire_in(key, milliseconds)
   send("ZADD", deadlines, now + tonumber(milliseconds), prefix .. key)
 end
 
--- Lua's own comparison follows the server's locale.
+-- Compares strings by their bytes. Lua's own comparison would follow the server's locale.
 local function before(a, b)
   for index = 1, math.min(#a, #b) do
     local x, y = a:byte(index), b:byte(index)
@@ -101,7 +101,7 @@ end
 
 function commands.XADD(key, ...)
   local id = write("XADD", key, ...)
-  entries[#entries + 1] = { key, words(select(... == "*" and 2 or 5, ...)) } -- after MAXLEN ~ N *
+  entries[#entries + 1] = { key, words(select(... == "*" and 2 or 5, ...)) } -- the fields follow "*"
   return id
 end
 
@@ -184,7 +184,7 @@ function redis.pcall(...)
   return { err = reply }
 end
 
--- Returns {error or false, reply, the log, commands that this file added}.
+-- Runs a script. Returns {error or false, reply, the write log, how many commands this file added}.
 local function run(script)
   for _, key in ipairs(send("ZRANGEBYSCORE", deadlines, "-inf", now)) do
     commands.DEL(key:sub(#prefix + 1))

@@ -38,7 +38,7 @@ class Channels:
     def publish(self, channel: str, message: str) -> int:
         deliveries = []
         for subscriber, (channels, patterns) in self._subscribers.items():
-            messages = [["message", channel]] * (channel in channels)
+            messages = [["message", channel]] if channel in channels else []
             messages += [["pmessage", each, channel] for each in patterns if matcher(each)(channel)]
             deliveries += [(subscriber, Push([*start, message])) for start in messages]
         for subscriber, push in deliveries:

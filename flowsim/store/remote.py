@@ -41,7 +41,7 @@ _DELETE_SOME = """
 
 
 class RemoteEngine:
-    """Every command goes through the prelude, so nothing outside the namespace is touched."""
+    """An engine that runs everything behind `prelude.lua`, which keeps it in its own namespace."""
 
     def __init__(self, client: redis.Redis, label: str, prelude: str, cleanup: ExitStack) -> None:
         self.log = WriteLog()
@@ -82,7 +82,7 @@ class RemoteEngine:
         self._finalizer()
 
     def start_timing(self) -> float:
-        """Returns the seconds that the prelude adds to a script that does nothing."""
+        """Starts timing calls. Returns the seconds that the prelude adds to an empty script."""
         self.is_timing = True
         bare, empty = self._client.register_script("return 0"), Script("nothing", "return 0")
         differences = []
@@ -95,7 +95,7 @@ class RemoteEngine:
         return max(median(differences), 0)
 
     def memory_in_use(self) -> tuple[int, int]:
-        """The bytes of the run's keys, and those of the prelude's own keys and of its prefix."""
+        """The bytes that the run's keys use, and the extra bytes that the prelude causes."""
         client, own = self._client, [self.namespace + name for name in ("registry", "deadlines")]
         with explained(self._label), client.pipeline(transaction=False) as pipeline:
             keys = [*own, *set(client.sscan_iter(own[0], count=_COMMANDS_PER_CALL))]
@@ -106,7 +106,7 @@ class RemoteEngine:
         return sum(sizes) - prelude, prelude
 
     def _timed(self, script: Any, args: Sequence[Any]) -> Any:
-        """By the server's own clock, so that the network and this process do not count."""
+        """Runs a script and times it by the server's clock, which leaves out the network."""
         pipeline: Any = self._client.pipeline(transaction=False)
         with pipeline:
             try:

@@ -21,13 +21,14 @@ def parse_commands(raw: str) -> tuple[list[list[str]], str]:
                 words.append(raw[end + 2 : at - 2])
             if at > len(raw):
                 break
-        commands += [words] * bool(words)
+        if words:
+            commands.append(words)
         start = at
     return commands, raw[start:]
 
 
 def encode_reply(reply: Reply, protocol: int) -> str:
-    """As a raw string."""
+    """The bytes of a reply in RESP2 or RESP3, as a raw string."""
     if type(reply) is str:
         return f"${len(reply)}\r\n{reply}\r\n"
     if isinstance(reply, list):

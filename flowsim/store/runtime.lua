@@ -1,5 +1,6 @@
 -- Compiles scripts, gives them the globals that Redis does, and runs them.
--- `run_command` and `random` are Python's. `load_direct` is only there on LuaJIT.
+-- `sha1hex`, `run_command` and `random` are Python functions. `load_direct` loads direct.lua, and
+-- is nil on Lua 5.1.
 local cjson, cmsgpack, bit, sha1hex, run_command, random, load_direct = ...
 
 local pairs, pcall, select, type, unpack = pairs, pcall, select, type, unpack
@@ -7,33 +8,7 @@ local pairs, pcall, select, type, unpack = pairs, pcall, select, type, unpack
 -- Scripts make much garbage and keep little. A small heap stays in the processor's cache.
 collectgarbage("setpause", 200)
 
-local MOST_ARGUMENTS_ON_THE_STACK = 12 -- lupa's cost grows with their square
-
-local function copy(value)
-  local result = {}
-  for key, item in pairs(value) do result[key] = type(item) == "table" and copy(item) or item end
-  return result
-end
-
--- Siblings share their options and their parent, so what was decoded is cached. A script may edit
--- what it gets, so it gets a copy.
-local function cached(decode, is_quick)
-  local results, count = {}, 0
-  local function keep(source, result, ...)
-    if type(result) ~= "table" or #source > 200 or select("#", ...) > 0 then return result, ... end
-    if count == 250 then results, count = {}, 0 end
-    -- Much is only ever decoded once, so a quick decoder's result is kept only the second time.
-    results[source], count = (results[source] == false or not is_quick) and copy(result), count + 1
-    return result
-  end
-  return function(source)
-    local result = results[source]
-    if result then return copy(result) end
-    return keep(source, decode(source))
-  end
-end
-
-cjson.decode, cmsgpack.unpack = cached(cjson.decode), cached(cmsgpack.unpack, true)
+local MOST_ARGUMENTS_ON_THE_STACK = 12 -- lupa's cost grows with the square of their number
 
 local function fail(message) error({ err = message }) end
 
@@ -42,12 +17,14 @@ local function as_string(number)
     fail("ERR Lua redis lib command arguments must be strings or integers")
   end
   local is_integer = number % 1 == 0 and number < 2 ^ 53 and number > -2 ^ 53
-  return (string.format(is_integer and "%d" or "%.17g", number)) -- the first is only quicker
+  return (string.format(is_integer and "%d" or "%.17g", number)) -- "%d" gives the same, faster
 end
 
-local running -- the address of Python's list for the script call that is going on
+-- The script call in progress. `list` is the address of the list that Python made for it (see
+-- ScriptRunner.call), and direct.lua keeps that of the keyspace or meter in `target`.
+local running = { list = 0, target = 0 }
 
--- Sends any command through lupa. Python also sees to errors and to fakeredis.
+-- Sends a command to Python through lupa. This is the slow way, and handles every command and error.
 local function through_lupa(name, ...)
   if type(name) ~= "string" then fail("ERR Unknown Redis command called from script") end
   local words, count = { ... }, select("#", ...)
@@ -56,15 +33,15 @@ local function through_lupa(name, ...)
   end
   local reply
   if count > MOST_ARGUMENTS_ON_THE_STACK then
-    reply = run_command(running, name, words)
+    reply = run_command(running.list, name, words)
   else
-    reply = run_command(running, name, unpack(words))
+    reply = run_command(running.list, name, unpack(words))
   end
   if type(reply) == "table" and reply.err then fail(reply.err) end
   return reply
 end
 
-local direct = load_direct and load_direct(as_string, through_lupa)
+local direct = load_direct and load_direct(running, as_string, through_lupa)
 local call = direct and direct.call or through_lupa
 
 local SHARED_GLOBALS = {
@@ -83,7 +60,7 @@ local function with_error_text(ok, ...)
   return ok, ...
 end
 
--- As in Redis 7, a script can change none of them. So all runs can share them.
+-- The globals that scripts see. They are read-only, as in Redis 7, so all runs can share them.
 local function globals()
   local redis = {
     call = call,
@@ -99,11 +76,11 @@ local function globals()
     if ok or type(reply) == "table" then return reply end
     error(reply, 0)
   end
-  local numbers = copy(math)
-  function numbers.randomseed(seed) random(running, math.floor(math.abs(seed))) end
+  local numbers = setmetatable({}, { __index = math })
+  function numbers.randomseed(seed) random(running.list, math.floor(math.abs(seed))) end
   function numbers.random(low, high)
     if not high then low, high = 1, low end
-    return high and low + math.floor(random(running) * (high - low + 1)) or random(running)
+    return high and low + math.floor(random(running.list) * (high - low + 1)) or random(running.list)
   end
   local names = {
     bit = bit, cjson = cjson, cmsgpack = cmsgpack, math = numbers, redis = redis, string = string, table = table,
@@ -121,26 +98,26 @@ end
 local GLOBALS = globals()
 
 local function slice(items, first, last)
-  if last - first < 100 then return { unpack(items, first, last) } end -- it has to fit on the stack
+  if last - first < 100 then return { unpack(items, first, last) } end -- faster, but limited by the stack
   local part = {}
   for index = first, last do part[index - first + 1] = items[index] end
   return part
 end
 
--- Makes the function that Python calls, with the address of its list for that call. `direct` reads
--- the input from that list, and otherwise it comes as a table. Its first item is put at index 0,
--- so that the rest can serve as ARGV.
+-- Wraps a script in the function that Python calls with the address of its list for that call.
+-- On LuaJIT the input is read from that list, and on Lua 5.1 it comes as a table. The input's first
+-- item goes at index 0, so that the rest can serve as ARGV.
 local function entry(script, as_text)
   return function(address, input)
-    local outer, ok, reply = running
-    running = address
+    local outer_list, outer_target, ok, reply = running.list, running.target
+    running.list = address
     if direct then
-      ok, reply = direct.run(script, address, as_text)
+      ok, reply = direct.run(script, as_text)
     else
       input[0] = table.remove(input, 1)
       ok, reply = pcall(script, input)
     end
-    running = outer
+    running.list, running.target = outer_list, outer_target
     if ok or type(reply) == "table" then return reply end
     if type(reply) == "string" then return { err = "ERR " .. reply } end
     error(reply, 0) -- a Python exception
@@ -149,7 +126,7 @@ end
 
 local runtime = {}
 
--- Gives the script as a function of its keys and arguments, or else nil and the error.
+-- Compiles a script to a function of its keys and arguments. Returns nil and the error if it is bad.
 -- `definitions` run once, and `rest` at each call.
 function runtime.compile(name, definitions, rest)
   local source = "local KEYS, ARGV; " .. definitions
@@ -195,7 +172,7 @@ function runtime.prepare(script, ...)
   end, true)
 end
 
--- A trace that began in one of these would be abandoned at the script.
+-- These call scripts, which LuaJIT does not trace, so tracing them would be wasted work.
 for _, each in ipairs(direct and { slice, entry, runtime.load, runtime.prepare, direct.run } or {}) do
   jit.off(each, true)
 end

@@ -9,7 +9,7 @@ from copy import deepcopy
 from itertools import count
 from typing import Any
 
-from flowsim.store.base import OK, RedisError, Reply, Script, Status
+from flowsim.store.base import OK, USER_SCRIPT, RedisError, Reply, Script, Status
 from flowsim.store.blocking import MAY_BLOCK, BlockingRead, blocking_read
 from flowsim.store.commands import COMMANDS
 from flowsim.store.commands.scans import is_compact, shuffled
@@ -119,7 +119,7 @@ class Server:
 
 
 def _unnamed_script(_digest: str, source: str) -> Script:
-    return Script("user_script", source, recursive=True)
+    return Script(USER_SCRIPT, source, recursive=True)
 
 
 class Session:

@@ -5,11 +5,11 @@ class WriteLog:
     """What has been written since the reader last cleared these lists, in raw strings."""
 
     def __init__(self) -> None:
-        # The key, and the names and values by turns, of each write to a hash's fields.
+        # The key, and the alternating names and values, of each write to a hash's fields.
         self.fields: list[tuple[str, tuple[str, ...]]] = []
         # The key and the name of each field that was deleted from a hash.
         self.deleted_fields: list[tuple[str, str]] = []
-        # The key, and the names and values by turns, of each entry added to a stream.
+        # The key, and the alternating names and values, of each entry added to a stream.
         self.entries: list[tuple[str, tuple[str, ...]]] = []
         # The key and the member of each insert into a list or a sorted set, and the key and
         # the last contents of each hash that was deleted.

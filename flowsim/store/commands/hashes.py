@@ -5,17 +5,17 @@ from typing import Final
 from flowsim.store.base import OK, Status
 from flowsim.store.keyspace import Keyspace, UnsupportedError, integer, wrong_type
 
-_NUMERALS: Final = [str(number) for number in range(100)]  # for all jobs to share
+_NUMERALS: Final = [str(number) for number in range(100)]  # shared, to save memory
 _NO_FIELDS: Final[dict[str, str]] = {}
 
-# Hashes that are made with several fields, as jobs are, mostly have the same ones. Python's
-# instances of one class share their dicts' keys, so such a dict takes less than half the memory.
+# Job hashes mostly have the same fields. CPython shares the keys of the dicts of one class's
+# instances, so a hash that starts with many fields uses such a dict, at under half the memory.
 _FEW_PARTS: Final = 8
 _Record: Final = type("_Record", (), {})
 
 
 def fields_at(db: Keyspace, key: str) -> dict[str, str]:
-    """Only for reading, since all missing keys share one empty hash."""
+    """The hash at a key. Do not write to an empty one, which all missing keys share."""
     fields = db.data.get(key, _NO_FIELDS)
     if type(fields) is not dict:
         raise wrong_type(fields)
@@ -35,7 +35,7 @@ def HMGET(db: Keyspace, key: str, name: str, *more: str) -> list[str | None]:
 
 
 def HGETALL(db: Keyspace, key: str) -> list[str]:
-    """Sorted, so that scripts do the same on every engine. The server reorders it for clients."""
+    """Replies in sorted order, as on every engine. The server reorders the reply for clients."""
     fields = fields_at(db, key)
     parts = [""] * (2 * len(fields))
     for index, name in enumerate(sorted(fields)):

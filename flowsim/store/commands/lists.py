@@ -10,7 +10,8 @@ from flowsim.store.keyspace import Keyspace, integer, span
 class RedisList:
     """A list that finds and removes a value without the scan that Redis makes.
 
-    A value is its own key in `items`. The rare list with a repeated or replaced value is scanned.
+    Each value is its own key in `items`. A list with a repeated or replaced value, which is rare,
+    has other keys too and is scanned.
     """
 
     def __init__(self) -> None:
@@ -112,7 +113,7 @@ def RPOPLPUSH(db: Keyspace, source: str, target: str) -> str | None:
 
 
 def BRPOPLPUSH(db: Keyspace, source: str, target: str, _timeout: str) -> str | None:
-    """One attempt. The server does the waiting."""
+    """Tries once without blocking. The server does the waiting."""
     return RPOPLPUSH(db, source, target)
 
 

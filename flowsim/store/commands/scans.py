@@ -26,7 +26,7 @@ def is_compact(fields: dict[str, str]) -> bool:
 
 
 def shuffled(seed: int, names: Iterable[str]) -> list[str]:
-    """In an order that depends on the seed, as a server's depends on its own."""
+    """Orders names by the run's seed, as a server orders them by its random hash seed."""
     return sorted(names, key=lambda name: blake2b(f"{seed}\n{name}".encode()).digest())
 
 
@@ -75,7 +75,7 @@ def _options(words: tuple[str, ...]) -> dict[str, str]:
 def _page(
     db: Keyspace, present: Collection[str], cursor: str, options: dict[str, str]
 ) -> tuple[str, list[str]]:
-    """Keeps SCAN's promise: whatever is there throughout is returned, and the last cursor is 0."""
+    """The next cursor and a page of names. A name that is there for a whole scan is returned."""
     number, start = divmod(integer(cursor, "ERR invalid cursor"), _POSITIONS)
     if (count := integer(options.get("COUNT", "10"))) < 1:
         raise RedisError("ERR syntax error")

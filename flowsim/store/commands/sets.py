@@ -8,7 +8,7 @@ _NO_MEMBERS: Final[set[str]] = set()
 
 
 def members_at(db: Keyspace, key: str) -> set[str]:
-    """Only for reading, since all missing keys share one empty set."""
+    """The set at a key. Do not write to an empty one, which all missing keys share."""
     members = db.data.get(key, _NO_MEMBERS)
     if type(members) is not set:
         raise wrong_type(members)

@@ -17,7 +17,7 @@ class SortedSet:
     def __init__(self) -> None:
         self.scores: dict[str, float] = {}
         self._index: SortedList[Entry] | None = None
-        self._first: Entry | None = None  # if known; workers keep asking for the next delayed job
+        self._first: Entry | None = None  # cached, as workers keep asking for the next delayed job
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -113,7 +113,7 @@ def ZPOPMIN(db: Keyspace, key: str) -> list[str]:
 
 
 def BZPOPMIN(db: Keyspace, key: str, _timeout: str) -> list[str] | None:
-    """One attempt. The server does the waiting."""
+    """Tries once without blocking. The server does the waiting."""
     popped = ZPOPMIN(db, key)
     return [key, *popped] if popped else None
 
@@ -128,7 +128,7 @@ def ZREVRANGE(db: Keyspace, key: str, start: str, stop: str, option: str = "") -
 
 def ZRANGEBYSCORE(db: Keyspace, key: str, low: str, high: str, *options: str) -> list[str]:
     if key not in db.data and low.isdigit() and high.isdigit():
-        return []  # as for each job of a queue with none delayed
+        return []  # a shortcut for each fetch from a queue with no delayed jobs
     return _by_score(db, key, low, high, options, 1)
 
 
@@ -157,7 +157,7 @@ def _number(word: str, error: str = "ERR value is not a valid float") -> float:
 
 
 def _bound(word: str, inwards: float) -> float:
-    """One end of a closed interval. A bracket before the number makes that end open."""
+    """Parses a score bound. An exclusive one, `(5`, becomes the next float towards `inwards`."""
     number = _number(word.removeprefix("(") or "0", "ERR min or max is not a float")
     return nextafter(number, inwards) if word.startswith("(") else number
 

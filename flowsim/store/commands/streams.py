@@ -21,7 +21,7 @@ class Stream:
         self._last_number = 0
         self._time_prefix = "0-"
         self.entries: list[tuple[str, ...]] = []
-        self._full_first_node = 0  # its length, once that is known and cannot grow
+        self._full_first_node = 0  # the length of the oldest node once it is full, or else 0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -78,7 +78,7 @@ class Stream:
 
 
 def _stored_size(fields: tuple[str, ...], first: tuple[str, ...]) -> int:
-    """An entry with the same fields as the first of its node leaves out their names."""
+    """An entry's bytes in a node. Redis omits field names that match the node's first entry."""
     names = values = 0
     is_alike = len(fields) == len(first)
     for at in range(0, len(fields), 2):
@@ -133,7 +133,7 @@ def XRANGE(db: Keyspace, key: str, first: str, last: str) -> list[Any]:
 
 
 def XREAD(db: Keyspace, *words: str) -> list[Any] | None:
-    """Without BLOCK, which the server deals with."""
+    """Reads without blocking. The server takes BLOCK out of the command and does the waiting."""
     count = 0
     if len(words) > 2 and words[0].upper() == "COUNT":
         count, words = max(integer(words[1]), 0), words[2:]
