@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Outcome = Literal["completed", "failed", "stuck", "unfinished"]
+Outcome = Literal["completed", "failed", "stuck", "unfinished", "lost"]
 State = Literal[
     "waiting", "prioritized", "delayed", "waiting-children", "active", "completed", "failed"
 ]
@@ -32,6 +32,13 @@ ROUTINE = ("scale-up", "scale-down", "deploy-start", "deploy-stop")
 TransitionRow = tuple[int, int, str | None, str, str | None, int, str | None, str]
 # time, job, event
 EventRow = tuple[int, int, str]
+
+STALLED_CHECK = "moveStalledJobsToWait"
+
+
+def is_stall(transition: TransitionRow) -> bool:
+    """Whether a stalled check took the job from its worker. `reason` may be any error's text."""
+    return transition[7] == STALLED_CHECK and transition[2] == "active"
 
 
 class JobRow(NamedTuple):
@@ -163,6 +170,117 @@ class FaultRow(NamedTuple):
     until: int | None
 
 
+class LossRow(NamedTuple):
+    """An unfinished job that vanished from Redis, though no BullMQ script removed it.
+
+    Either its hash went, or its id was taken out of the list or set of its state.
+    """
+
+    time: int
+    job: int
+    state: str  # that it was in
+    command: str  # such as FLUSHALL or DEL, or "user_script", "eviction" or "expiry"
+
+
+class ImposedFailureRow(NamedTuple):
+    """A failure that BullMQ decided on, without calling the job's processor."""
+
+    position: int  # in `transitions`, of the job's move to failed
+    job: int
+    cause: Literal["stalled", "child", "started too often"]
+    child: int | None = None  # whose failure it was, under failParentOnFailure
+
+
+class UncalledRow(NamedTuple):
+    """A start of a job for which no Worker called its processor."""
+
+    job: int
+    attempt: int  # as in `transitions`
+
+
+class SettingRow(NamedTuple):
+    """A change of a queue's global concurrency or global rate limit."""
+
+    time: int
+    queue_key: str
+    name: str  # "concurrency", "max" or "duration"
+    value: int | None  # None when it is removed
+
+
+class SchedulerRow(NamedTuple):
+    """A job scheduler that exists when the run ends."""
+
+    queue_key: str
+    id: str
+    next_at: int  # in the run's time
+    fields: dict[str, str]  # its stored settings, such as `every`, `pattern` and `limit`
+    jobs: list[int]  # the jobs that it made which are still in Redis, in any state
+
+
+class UnsettledRow(NamedTuple):
+    """A call in a living host that had not returned when the run ended."""
+
+    time: int  # when it was made
+    host: str
+    call: str  # "processor", or a method such as "Worker.close" or "Job.waitUntilFinished"
+    queue_key: str | None
+    job: int | None
+    place: str | None  # FILE:LINE, where the user's code waits or made the call
+
+
+class ResourceWaitRow(NamedTuple):
+    """A processor's wait for a SimPy resource, container or store."""
+
+    job: int
+    start: int
+    end: int | None  # None if it still waits
+    resource: str  # its class and capacity, such as "Resource(capacity=2)"
+    place: str | None  # FILE:LINE in the user's code
+    holders: list[int]  # if it still waits, the jobs whose processors are known to hold it
+
+
+WorkerEvent = Literal["pause", "resume", "close", "paused", "resumed", "closed", "error"]
+
+
+class WorkerEventRow(NamedTuple):
+    """A call of a worker's `pause`, `resume` or `close`, or an event that the worker emitted."""
+
+    time: int
+    worker: str
+    queue_key: str
+    event: WorkerEvent
+    error: str | None = None  # the message of an `error` event
+
+
+class FetchRow(NamedTuple):
+    """What a real client's workers on one queue had last asked of Redis when the run ended."""
+
+    worker: str
+    queue_key: str
+    last_fetch: int | None  # its last moveToActive, or finish that asked for the next job
+    blocked_since: int | None  # when its blocking read for jobs began, if that is still open
+
+
+class ConnectionRow(NamedTuple):
+    """One connection of a real client to Redis."""
+
+    host: str
+    opened_at: int
+    closed_at: int | None
+    was_cut: bool  # by an outage, by the server or by a timeout
+    blocks_on: str | None  # the key of the queue whose jobs it has waited for
+
+
+class BusyRow(NamedTuple):
+    """A span in which a process's event loop was blocked by its own code."""
+
+    host: str
+    start: int
+    end: int
+    job: int | None  # whose processor it was, if known
+    place: str | None
+
+
 @dataclass(frozen=True, repr=False)
 class Record:
     seed: int
@@ -205,6 +323,17 @@ class Record:
     slowed_by: list[str] = field(default_factory=list)
     # The real work that overlapped, so that the order in which it ended could have changed the run.
     raced: list[str] = field(default_factory=list)
+    losses: list[LossRow] = field(default_factory=list)
+    imposed_failures: list[ImposedFailureRow] = field(default_factory=list)
+    uncalled: list[UncalledRow] = field(default_factory=list)
+    settings: list[SettingRow] = field(default_factory=list)
+    schedulers: list[SchedulerRow] = field(default_factory=list)
+    unsettled: list[UnsettledRow] = field(default_factory=list)
+    resource_waits: list[ResourceWaitRow] = field(default_factory=list)
+    worker_events: list[WorkerEventRow] = field(default_factory=list)
+    fetches: list[FetchRow] = field(default_factory=list)
+    connections: list[ConnectionRow] = field(default_factory=list)
+    busy: list[BusyRow] = field(default_factory=list)
 
     @property
     def failed_exits(self) -> list[str]:
