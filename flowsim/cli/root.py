@@ -21,7 +21,7 @@ def _hiding_passwords() -> Iterator[None]:
         raise
 
 
-class _Commands(TyperGroup):
+class _CommandGroup(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with _hiding_passwords():
             return super().parse_args(ctx, args)
@@ -32,7 +32,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(
-    cls=_Commands,
+    cls=_CommandGroup,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

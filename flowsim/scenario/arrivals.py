@@ -7,9 +7,9 @@ from functools import partial
 from itertools import accumulate, islice
 
 from flowsim.client.codec import Json
+from flowsim.scenario.arrival_times import Chance, arrival_times, expected_arrivals, scaled, spaced
 from flowsim.scenario.copies import Template, count_jobs, has_copies
 from flowsim.scenario.counts import drawn_count, mean_of
-from flowsim.scenario.streams import Chance, arrival_times, expected_arrivals, scaled, spaced
 from flowsim.timing.chance import draw
 
 # The keys of a root that say when and how often it is added.

@@ -16,7 +16,7 @@ from flowsim.support.times import PositiveTime, milliseconds
 from flowsim.support.validation import BadValue, check_arguments, suggest
 
 
-class Attempt:
+class AttemptFaults:
     """The faults that an action can put on a job's running attempt alone."""
 
     def __init__(self, simulation: Simulation, job: str, queue: str | None) -> None:
@@ -51,7 +51,7 @@ def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
 
 _CALLS: dict[type, dict[str, Callable[..., Any]]] = {
     Job: _public_methods(Job),
-    Attempt: _public_methods(Attempt),
+    AttemptFaults: _public_methods(AttemptFaults),
     Queue: _public_methods(Queue),
     Worker: _public_methods(Worker),
     Pool: {"scale": Pool.scale, "deploy": Pool.deploy},
@@ -66,7 +66,7 @@ def target_kind(action: Json) -> type:
             (), "an action has one target: a `job`, a `queue`, a `worker` or `workerOf`."
         )
     if targets == ["job"]:
-        return Attempt if action["call"] in _CALLS[Attempt] else Job
+        return AttemptFaults if action["call"] in _CALLS[AttemptFaults] else Job
     if targets:
         return Pool if targets == ["worker"] and action["call"] in _CALLS[Pool] else Worker
     if "queue" in action:
@@ -83,7 +83,7 @@ def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:
     """The validated arguments, or a BadValue whose place starts with `call` or `args`."""
     known = _CALLS[kind]
     if name not in known:
-        related = _CALLS[Pool] if kind is Worker else _CALLS[Attempt] if kind is Job else {}
+        related = _CALLS[Pool] if kind is Worker else _CALLS[AttemptFaults] if kind is Job else {}
         hint = suggest(name, [*known, *(other for other in related if other != name)])
         raise BadValue(
             ("call",), f"flowsim has no call {name!r} on a {kind.__name__.lower()}. {hint}"

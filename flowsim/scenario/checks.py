@@ -16,12 +16,12 @@ from flowsim.client.trees import MAX_JOBS, check_data, validate_trees
 from flowsim.record.selector import Selector
 from flowsim.results.saving import FORMAT
 from flowsim.scenario.arrivals import expected_jobs
-from flowsim.scenario.calls import Attempt, check_call, target_kind
+from flowsim.scenario.calls import AttemptFaults, check_call, target_kind
 from flowsim.scenario.copies import Declarations, Declared
 from flowsim.scenario.counts import mean_of
 from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
-from flowsim.scenario.model import MAX_WORKERS, Node, Root, Scenario
 from flowsim.scenario.pools import Pool, pool_name, worker_names
+from flowsim.scenario.schema import MAX_WORKERS, FlowTemplate, JobTemplate, Scenario
 from flowsim.support.errors import BullMQError
 from flowsim.support.globs import is_glob
 from flowsim.support.validation import BadValue, combined, suggest, validate
@@ -125,7 +125,7 @@ class _Checks:
             raise BadValue(("flows",), "there is no job to run. Add a flow.")
         with self._noting("flows"):
             scenario["flows"], _ = validate_trees(
-                scenario["flows"], Root, Node, self._node, mean_of
+                scenario["flows"], FlowTemplate, JobTemplate, self._node, mean_of
             )
         self._queues_options = {}
         for index, behavior in enumerate(scenario["behaviors"]):
@@ -284,7 +284,7 @@ class _Checks:
         if "addChildren" in behavior:
             with _under("addChildren"):
                 behavior["addChildren"], _ = validate_trees(
-                    behavior["addChildren"], Node, Node, self._added_child, mean_of
+                    behavior["addChildren"], JobTemplate, JobTemplate, self._added_child, mean_of
                 )
 
     def _added_child(self, node: Json, _is_top: bool) -> None:
@@ -300,7 +300,7 @@ class _Checks:
         if "prefix" in action and kind is not Queue:
             raise BadValue(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
         is_in_code = action.get("when", {}).get("becomes") in IN_CODE
-        if (is_in_code or kind is Attempt) and not self._has_code:
+        if (is_in_code or kind is AttemptFaults) and not self._has_code:
             raise BadValue(
                 ("when", "becomes") if is_in_code else ("call",),
                 "this acts on a processor's code, and none is attached. Add --processor, --app or"

@@ -9,8 +9,8 @@ from functools import cached_property
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.trees import MAX_JOBS
+from flowsim.scenario.arrival_times import Chance
 from flowsim.scenario.counts import drawn_count, mean_of
-from flowsim.scenario.streams import Chance
 
 _GENERATED_ID = re.compile(r"(.*)-[0-9a-f]{8}(-[0-9]+)?")
 

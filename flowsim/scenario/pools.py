@@ -8,7 +8,7 @@ from flowsim.client.codec import Json
 from flowsim.hosts.model.attempt import Work
 from flowsim.hosts.world import World
 from flowsim.scenario.clients import Client
-from flowsim.scenario.model import Deploy, WorkerCount
+from flowsim.scenario.schema import Deploy, WorkerCount
 from flowsim.simulation.handles import Worker
 from flowsim.support.validation import checked
 from flowsim.timing.clock import Clock, Tick

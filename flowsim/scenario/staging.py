@@ -12,7 +12,7 @@ from flowsim.hosts.world import World
 from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.autoscaling import Autoscaler
 from flowsim.scenario.behaviors import Behaviors
-from flowsim.scenario.calls import Attempt, target_kind
+from flowsim.scenario.calls import AttemptFaults, target_kind
 from flowsim.scenario.clients import Client, SimulatedClient
 from flowsim.scenario.pools import Pool, pool_name
 from flowsim.simulation.handles import Worker
@@ -38,7 +38,7 @@ def stage(
     pools = _stage_workers(world, client, scenario, processors)
     for action in scenario["actions"]:
         act = partial(_act, simulation, client, pools, action)
-        world.triggers.watches_waits |= target_kind(action) is Attempt
+        world.triggers.watches_waits |= target_kind(action) is AttemptFaults
         if "when" in action:
             world.triggers.add(lambda _job, act=act: act(), **action["when"])  # type: ignore[misc]
         else:
@@ -92,9 +92,9 @@ def _act(simulation: Simulation, client: Client, pools: Mapping[str, Pool], acti
     elif kind is Worker:
         for worker in _workers(simulation, pools, action):
             getattr(worker, name)(*args)
-    elif kind is Attempt:
+    elif kind is AttemptFaults:
         try:
-            getattr(Attempt(simulation, action["job"], action.get("queue")), name)(*args)
+            getattr(AttemptFaults(simulation, action["job"], action.get("queue")), name)(*args)
         except (BullMQError, InputError) as error:  # it is not running, which is a result
             simulation.world.notes.call(action["job"], name, error=str(error))
     elif kind is Job:

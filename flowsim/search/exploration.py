@@ -13,7 +13,7 @@ from flowsim.scenario.copies import templates_in
 from flowsim.scenario.running import finished
 from flowsim.scenario.writing import save_scenario
 from flowsim.search.faults import FaultKind
-from flowsim.search.replaying import Replay
+from flowsim.search.replaying import ReplayAdvice
 from flowsim.studies.setup import Setup
 from flowsim.support.markup import clipped, html_block, html_text, printable
 
@@ -44,7 +44,7 @@ class Find:
     result: Result | None
     run: int  # the number of the run that first showed it
     _setup: Setup = field(compare=False)
-    _replay: Replay
+    _replay: ReplayAdvice
     _saved_as: str | None = None
 
     @property
@@ -73,14 +73,14 @@ class Find:
             return finished(self._setup.stage(self.scenario), self.scenario)
 
 
-class Stage(NamedTuple):
+class StageCount(NamedTuple):
     runs: int
     total: int
 
 
 @dataclass
 class Coverage:
-    stages: dict[str, Stage] = field(default_factory=dict)
+    stages: dict[str, StageCount] = field(default_factory=dict)
     # The single faults of each kind.
     tried: Counter[FaultKind] = field(default_factory=Counter)
     possible: Counter[FaultKind] = field(default_factory=Counter)

@@ -14,12 +14,12 @@ from flowsim.search.candidates import Vary
 from flowsim.search.exploration import Exploration, Find
 from flowsim.search.faults import Variation
 from flowsim.search.grouping import written_out
-from flowsim.search.models import is_builder
-from flowsim.search.replaying import Replay, how_to_replay
+from flowsim.search.replaying import ReplayAdvice, how_to_replay
 from flowsim.search.search import MOST_FINDS, Bounds, Search
 from flowsim.search.shrinking import Shrinker
 from flowsim.search.trials import Trials, faulty_scenario
 from flowsim.simulation.simulation import App
+from flowsim.studies.builders import is_builder
 from flowsim.studies.parallel import INTERRUPTED
 from flowsim.studies.setup import Builder, Setup
 from flowsim.support.errors import InputError
@@ -80,7 +80,7 @@ def explore(
     )
 
 
-def _shrunk_finds(search: Search, attached: Attached, replay: Replay) -> list[Find]:
+def _shrunk_finds(search: Search, attached: Attached, replay: ReplayAdvice) -> list[Find]:
     finds: dict[object, Find] = {}
     for cause, (variation, run) in islice(search.causes.items(), MOST_FINDS):
         shrinker = Shrinker(search.trials, attached, variation, cause, search.affordable_runs)
@@ -94,7 +94,9 @@ def _shrunk_finds(search: Search, attached: Attached, replay: Replay) -> list[Fi
     return sorted(finds.values(), key=lambda find: (len(find.faults), find.size))
 
 
-def _find(trials: Trials, scenario: Json, variation: Variation, run: int, replay: Replay) -> Find:
+def _find(
+    trials: Trials, scenario: Json, variation: Variation, run: int, replay: ReplayAdvice
+) -> Find:
     """A last run gives the result, and the line of each wait, which shrinking may have changed."""
     at_waits = [fault for fault in variation.faults if fault.moment in (BEFORE_WAIT, AFTER_WAIT)]
     trial = trials.run(scenario, variation, lists_points=bool(at_waits))

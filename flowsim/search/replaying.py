@@ -10,7 +10,7 @@ from flowsim.scenario.running import Options
 _UNKNOWN = "FILE.py:FUNCTION"
 
 
-class Replay(NamedTuple):
+class ReplayAdvice(NamedTuple):
     options: list[str]  # of `flowsim run`
     python: str  # what to do if some function is in no file
 
@@ -23,7 +23,7 @@ class Replay(NamedTuple):
         return f"{self.command(file)}; or in Python, {self.python}"
 
 
-def how_to_replay(options: Options, builder: object, check: object) -> Replay:
+def how_to_replay(options: Options, builder: object, check: object) -> ReplayAdvice:
     words, arguments = [], []
     for queue, processor in (options.get("processors") or {}).items():
         words += ["--processor", f"{queue}={_reference(processor)}"]
@@ -41,7 +41,7 @@ def how_to_replay(options: Options, builder: object, check: object) -> Replay:
     for option, function in ("--app", builder), ("--check", check):
         words += [option, _reference(function)] if function else []
     run = "find.replay()" if builder else f"flowsim.run({', '.join(['find.scenario', *arguments])})"
-    return Replay(words, f"check({run})" if check else run)
+    return ReplayAdvice(words, f"check({run})" if check else run)
 
 
 def _reference(function: Any) -> str:

@@ -10,7 +10,7 @@ from flowsim.record.selector import Selector
 from flowsim.results.history import History
 from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.search.candidates import Candidates, Faults, Vary, priority
-from flowsim.search.exploration import PAIRS, RANDOM, SINGLES, Coverage, Stage
+from flowsim.search.exploration import PAIRS, RANDOM, SINGLES, Coverage, StageCount
 from flowsim.search.faults import InjectedFault, Target, Variation
 from flowsim.search.grouping import SIBLINGS_KEPT, JobGroup, group_jobs, with_few_siblings
 from flowsim.search.trials import Cause, Trial, Trials, Verdict
@@ -221,7 +221,7 @@ class Search:
                         self.causes.setdefault(verdict.cause, (some[number], run))
                 self._runs += len(batch.results) + len(batch.errors)
                 bar.update(len(some))
-        self.coverage.stages[name] = Stage(len(verdicts), total)
+        self.coverage.stages[name] = StageCount(len(verdicts), total)
         if len(verdicts) + len(self.errors) < total:
             self._note_shortfall()
         return verdicts

@@ -7,7 +7,7 @@ import yaml
 from helpers import EXAMPLES, LIVE_CASES, RECORDED, ROOT, job, run_json
 
 import flowsim
-from flowsim.scenario.model import json_schema
+from flowsim.scenario.schema import json_schema
 
 WORKERS = [{"queueName": "q"}]
 

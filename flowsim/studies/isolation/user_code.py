@@ -11,7 +11,7 @@ from typing import Any
 
 from flowsim.studies.isolation.modules import UserModules
 from flowsim.studies.isolation.pickling import by_value, dumps
-from flowsim.studies.isolation.snapshot import Snapshot, Variable
+from flowsim.studies.isolation.saved_state import SavedState, Variable
 from flowsim.support.errors import InputError
 
 # Modules belong to the whole process, so runs on a cluster's threads take turns.
@@ -26,15 +26,15 @@ class UserCode:
         self._received = received
         self._modules = UserModules(functions.values())
         with _ONE_RUN_AT_A_TIME, self._with_received():
-            self._snapshot = Snapshot(functions.values(), self._modules) if functions else None
+            self._saved = SavedState(functions.values(), self._modules) if functions else None
 
     @contextmanager
     def fresh(self) -> Iterator[None]:
         """Whatever the functions change in here is undone at the end."""
-        if self._snapshot is None:
+        if self._saved is None:
             yield
             return
-        with _ONE_RUN_AT_A_TIME, self._with_received(), self._snapshot.restored_after():
+        with _ONE_RUN_AT_A_TIME, self._with_received(), self._saved.restored_after():
             yield
 
     def _with_received(self) -> ExitStack:
@@ -64,7 +64,7 @@ class UserCode:
 
     def _imported_variables(self) -> Iterator[Variable]:
         """Those of helper modules, which may have been changed since they were imported."""
-        for holder, name, value in self._snapshot.variables() if self._snapshot else ():
+        for holder, name, value in self._saved.variables() if self._saved else ():
             home = holder.__name__ if isinstance(holder, ModuleType) else holder.__module__
             is_enum = isinstance(holder, type) and issubclass(holder, Enum)
             if (

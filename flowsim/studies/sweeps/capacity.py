@@ -10,13 +10,13 @@ from pydantic import Field
 
 from flowsim.results.percentiles import percentile
 from flowsim.results.why.critical_path import CriticalPaths
-from flowsim.scenario.model import MAX_WORKERS
 from flowsim.scenario.running import Options, Source, read_scenario
+from flowsim.scenario.schema import MAX_WORKERS
 from flowsim.studies.setup import Builder
 from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import total
 from flowsim.studies.sweeps.parameters import worker_entries
-from flowsim.studies.sweeps.runs import Runner
+from flowsim.studies.sweeps.runs import VariantRunner
 from flowsim.studies.sweeps.tables import Metric, Sweep, overload, shown
 from flowsim.support.errors import InputError
 from flowsim.support.flat import Json
@@ -85,20 +85,20 @@ def fewest_workers(
         raise InputError("every flow must have time to finish. Leave out `until`.")
     fixed = {} if load is None else {"load": load}
     if callable(scenario):
-        runner = Runner(scenario, {"workers": 1, **fixed}, seeds, warmup, processes, options)
+        runner = VariantRunner(scenario, {"workers": 1, **fixed}, seeds, warmup, processes, options)
         parameter, entries, most = "workers", [], MAX_WORKERS
         queues = [queue] if queue else []
     else:
         valid = read_scenario(scenario, options)
         valid.pop("until", None)  # a flow that it cut short would count as late
-        runner = Runner(valid, {}, seeds, warmup, processes, options)
+        runner = VariantRunner(valid, {}, seeds, warmup, processes, options)
         parameter = f"workers@{queue}" if queue else "workers"
         entries = worker_entries(valid, queue or "")
         queues = sorted({entry["queueName"] for entry in entries})
         most = (MAX_WORKERS - sum(each.get("count", 1) for each in valid["workers"])) // len(
             entries
         )
-    search = _Search(runner, lambda count: {parameter: count, **fixed}, queues, limit, share)
+    search = _WorkerSearch(runner, lambda count: {parameter: count, **fixed}, queues, limit, share)
     search.run(most)
     tried = Sweep(
         [search.tried[count] for count in sorted(search.tried)], search.stopped_by, queues
@@ -107,10 +107,10 @@ def fewest_workers(
     return Capacity(workers, tried, search.answer(entries), limit, share)
 
 
-class _Search:
+class _WorkerSearch:
     def __init__(
         self,
-        runner: Runner,
+        runner: VariantRunner,
         choice_for: Callable[[int], Json],
         queues: list[str],
         deadline: int,

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from flowsim.scenario.arrival_times import expected_arrivals
 from flowsim.scenario.copies import templates_in
 from flowsim.scenario.counts import drawn_count, mean_of
-from flowsim.scenario.streams import expected_arrivals
 from flowsim.support.flat import Json
 
 # The keys of a scenario that leave something to chance.

@@ -6,8 +6,8 @@ from copy import copy
 from typing import Any
 
 from flowsim.scenario.copies import templates_in
-from flowsim.scenario.model import Scenario
 from flowsim.scenario.pools import pool_name, worker_names
+from flowsim.scenario.schema import Scenario
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
 from flowsim.support.errors import InputError
 from flowsim.support.flat import Json, flatten, unflatten

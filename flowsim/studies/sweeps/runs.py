@@ -27,7 +27,7 @@ _JOBS_ASSUMED_IN_A_MODEL = 100
 _FEWEST_SEEDS, _MOST_SEEDS, _JOBS_FOR_A_VARIANT = 5, 100, 50_000
 
 
-class Runner:
+class VariantRunner:
     """`source` is a checked scenario, or a function of a variant's parameters.
 
     Without `seeds`, the larger the first variant is, the fewer are used.

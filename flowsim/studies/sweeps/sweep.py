@@ -10,7 +10,7 @@ import numpy as np
 from flowsim.client.options import PositiveCount
 from flowsim.scenario.running import Options, Source, read_scenario
 from flowsim.studies.setup import Builder
-from flowsim.studies.sweeps.runs import Runner
+from flowsim.studies.sweeps.runs import VariantRunner
 from flowsim.studies.sweeps.tables import METRICS, Sweep
 from flowsim.support.errors import InputError
 from flowsim.support.times import Time
@@ -42,7 +42,7 @@ def sweep(
         )
     choices = [dict(zip(ranges, values, strict=True)) for values in product(*ranges.values())]
     source = scenario if callable(scenario) else read_scenario(scenario, options)
-    return Sweep(*Runner(source, choices[0], seeds, warmup, processes, options).run(choices))
+    return Sweep(*VariantRunner(source, choices[0], seeds, warmup, processes, options).run(choices))
 
 
 def _values(name: str, values: Iterable[Any]) -> list[Any]:

@@ -17,8 +17,8 @@ from flowsim.client.options import (
     WorkerOptions,
 )
 from flowsim.results.expect_model import Expect
+from flowsim.scenario.arrival_times import Stream
 from flowsim.scenario.counts import Copies
-from flowsim.scenario.streams import Stream
 from flowsim.simulation.simulation import Patience, Seed
 from flowsim.support.times import PositiveTime, Time
 from flowsim.support.validation import adapter, closed, one_of
@@ -39,7 +39,7 @@ else:
 
 
 @lenient(keep_null=["data"])
-class Node(FlowJob, total=False):
+class JobTemplate(FlowJob, total=False):
     """A BullMQ FlowJob. `count` makes copies of it, and `chain` nests it in itself."""
 
     count: Copies
@@ -47,7 +47,7 @@ class Node(FlowJob, total=False):
 
 
 @lenient(keep_null=["data"])
-class Root(Node, total=False):
+class FlowTemplate(JobTemplate, total=False):
     """A flow. It is added `at` a time and its copies `every` so often, or else by `arrivals`."""
 
     at: Time
@@ -78,7 +78,7 @@ class Deploy(TypedDict, total=False):
 
 
 @lenient()
-class Workers(TypedDict, total=False):
+class WorkerEntry(TypedDict, total=False):
     """One worker, or `count` alike."""
 
     queueName: Required[QueueName]
@@ -166,7 +166,7 @@ class Scenario(_Header, total=False):
     load: _Factor
     arrivals: dict[str, Stream]
     flows: list[Any]
-    workers: list[Workers]
+    workers: list[WorkerEntry]
     behaviors: list[Behavior]
     actions: list[Action]
     expect: Expect
@@ -175,10 +175,10 @@ class Scenario(_Header, total=False):
 def json_schema() -> dict[str, Any]:
     schema = adapter(Scenario).json_schema()
     definitions = schema["$defs"]
-    for kind in (Node, Root):
+    for kind in (JobTemplate, FlowTemplate):
         node = definitions[kind.__name__] = adapter(kind).json_schema()
         definitions.update(node.pop("$defs"))
-        node["properties"]["children"]["items"] = {"$ref": "#/$defs/Node"}
-    definitions["Behavior"]["properties"]["addChildren"]["items"] = {"$ref": "#/$defs/Node"}
-    schema["properties"]["flows"]["items"] = {"$ref": "#/$defs/Root"}
+        node["properties"]["children"]["items"] = {"$ref": "#/$defs/JobTemplate"}
+    definitions["Behavior"]["properties"]["addChildren"]["items"] = {"$ref": "#/$defs/JobTemplate"}
+    schema["properties"]["flows"]["items"] = {"$ref": "#/$defs/FlowTemplate"}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

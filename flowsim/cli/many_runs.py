@@ -10,9 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import flowsim
-from flowsim.cli.processors import import_function
-from flowsim.cli.root import app
-from flowsim.cli.session import (
+from flowsim.cli.invocation import (
     BAD_INPUT,
     INTERRUPTED,
     UNMET,
@@ -20,15 +18,17 @@ from flowsim.cli.session import (
     Check,
     Engine,
     File,
+    Invocation,
     Overwrite,
     Progress,
     Runnable,
-    Session,
     complain,
     echo,
     time_option,
-    with_session,
+    with_invocation,
 )
+from flowsim.cli.root import app
+from flowsim.cli.user_functions import import_function
 from flowsim.support.errors import InputError
 from flowsim.support.markup import printable
 
@@ -48,9 +48,9 @@ Warmup = Annotated[str, typer.Option(metavar="TIME", help="Leave out this much o
 
 
 @app.command()
-@with_session
+@with_invocation
 def compare(
-    session: Session,
+    invocation: Invocation,
     file: Model,
     children: Annotated[
         list[str] | None,
@@ -63,19 +63,21 @@ def compare(
     overwrite: Overwrite = False,
 ) -> None:
     """Run a scenario under each failure policy. The random draws stay the same."""
-    with session.reporting(file):
+    with invocation.reporting(file):
         save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
-            comparison = flowsim.compare(_model(file), children or (), fail=fail, **session.options)
+            comparison = flowsim.compare(
+                _model(file), children or (), fail=fail, **invocation.options
+            )
         echo(comparison)
         save(comparison.plot)
-    session.exit()
+    invocation.exit()
 
 
 @app.command()
-@with_session
+@with_invocation
 def explore(
-    session: Session,
+    invocation: Invocation,
     file: Runnable = None,
     check: Check = None,
     save: Annotated[
@@ -106,11 +108,11 @@ def explore(
     """
     from flowsim.results.export import check_outputs, write_csv
 
-    file = session.file_or_command(file)
-    with session.reporting(file):
+    file = invocation.file_or_command(file)
+    with invocation.reporting(file):
         check_outputs(overwrite, save, table)
         kinds: Any = [word.strip() for word in vary.split(",")]
-        source, options = session.source(file)
+        source, options = invocation.source(file)
         with redirect_stdout(sys.stderr):
             found = flowsim.explore(
                 options.pop("app") or source if ".py:" in file else source,
@@ -127,18 +129,18 @@ def explore(
                 found.finds[0].save(save, overwrite=overwrite)
         finally:
             echo(found)
-        session.status = UNMET if found else _status(found.errors, found.stopped_by)
+        invocation.status = UNMET if found else _status(found.errors, found.stopped_by)
         if table:
             write_csv(found.failures, table)
         if save and found:
             echo(f"\nWrote the first to {printable(str(save))}")
-    session.exit()
+    invocation.exit()
 
 
 @app.command()
-@with_session
+@with_invocation
 def sweep(
-    session: Session,
+    invocation: Invocation,
     file: Model,
     vary: Annotated[
         list[str] | None,
@@ -168,7 +170,7 @@ def sweep(
     from flowsim.studies.sweeps.tables import Metric
     from flowsim.support.validation import validate
 
-    with session.reporting(file):
+    with invocation.reporting(file):
         chosen = validate(Metric, metric, "--metric")
         validate(Literal["queue", "flow"] | None, by, "--by")
         check_outputs(overwrite, csv, runs, figure)
@@ -180,21 +182,21 @@ def sweep(
                 seeds=seeds,
                 warmup=time_option(warmup),
                 processes=processes,
-                **session.options,
+                **invocation.options,
             )
         echo(found.text(by))
         table = found.table if by is None else found.queues if by == "queue" else found.flows
-        session.status = _status(found.runs["error"].dropna(), found.stopped_by)
+        invocation.status = _status(found.runs["error"].dropna(), found.stopped_by)
         tables = {csv: table, runs: found.runs}
         write_csvs({path: table for path, table in tables.items() if path})
         save(partial(found.plot, chosen))
-    session.exit()
+    invocation.exit()
 
 
 @app.command()
-@partial(with_session, without=["until"])  # every flow must have time to finish
+@partial(with_invocation, without=["until"])  # every flow must have time to finish
 def fewest_workers(
-    session: Session,
+    invocation: Invocation,
     file: Model,
     deadline: Annotated[str, typer.Option(metavar="TIME", help="Such as 30s, from a flow's add.")],
     share: Annotated[float, typer.Option(help="The share of flows that must meet it.")] = 0.95,
@@ -209,7 +211,7 @@ def fewest_workers(
     overwrite: Overwrite = False,
 ) -> None:
     """Find how few workers meet a deadline. Exits 1 if no number does."""
-    with session.reporting(file):
+    with invocation.reporting(file):
         save = _figure_writer(figure, overwrite)
         with redirect_stdout(sys.stderr):
             answer = flowsim.fewest_workers(
@@ -221,27 +223,27 @@ def fewest_workers(
                 seeds=seeds,
                 warmup=time_option(warmup),
                 processes=processes,
-                **session.options,
+                **invocation.options,
             )
         echo(f"{answer.tried}\n\n{answer}")
         stopped = _status(answer.tried.runs["error"].dropna(), answer.tried.stopped_by)
-        session.status = stopped or UNMET * (answer.workers is None)
+        invocation.status = stopped or UNMET * (answer.workers is None)
         save(answer.plot)
-    session.exit()
+    invocation.exit()
 
 
 @app.command()
-@partial(with_session, without=["app", "node"])
+@partial(with_invocation, without=["app", "node"])
 def cost(
-    session: Session,
+    invocation: Invocation,
     file: File,
 ) -> None:
     """Count what a scenario costs Redis. With a server for --engine, also measure it."""
-    with session.reporting(file):
+    with invocation.reporting(file):
         with redirect_stdout(sys.stderr):
-            found = flowsim.redis_cost(file, **session.options)
+            found = flowsim.redis_cost(file, **invocation.options)
         echo(found)
-    session.exit()
+    invocation.exit()
 
 
 @app.command()
@@ -263,8 +265,8 @@ def bench(
     from flowsim.results.export import check_outputs, write_csv
     from flowsim.studies.cost.bench import as_text
 
-    session = Session(engine=engine, bullmq=bullmq)
-    with session.reporting():
+    invocation = Invocation(engine=engine, bullmq=bullmq)
+    with invocation.reporting():
         check_outputs(overwrite, csv)
         table = flowsim.bench(
             _value(f"[{shapes}]", "--shapes"),
@@ -280,10 +282,10 @@ def bench(
         errors, stopped_by = table.attrs["errors"], table.attrs["stopped_by"]
         for problem in filter(None, [*errors, stopped_by]):
             complain(problem)
-        session.status = _status(errors, stopped_by)
+        invocation.status = _status(errors, stopped_by)
         if csv:
             write_csv(table, csv)
-    session.exit()
+    invocation.exit()
 
 
 def _model(file: str) -> Any:

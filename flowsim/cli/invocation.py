@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 import flowsim
-from flowsim.cli.processors import import_function, import_processors
+from flowsim.cli.user_functions import import_function, import_processors
 from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.markup import printable
 from flowsim.support.passwords import file_path, is_url, without_passwords
@@ -82,8 +82,8 @@ Progress = Annotated[bool, typer.Option(help="Show the progress of a long run.")
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
 
-class Session:
-    """Its parameters are the options of every command that runs something. See `with_session`."""
+class Invocation:
+    """Its parameters are the options of every command that runs something. See `with_invocation`."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class Session:
         passes_through = options["node"] and not is_for_a_program
         with redirect_stdout(sys.stdout if passes_through else sys.stderr):
             if app := options.get("app"):
-                from flowsim.search.models import is_builder, run_on_model
+                from flowsim.studies.builders import is_builder, run_on_model
 
                 if is_builder(app):
                     return run_on_model(source, options)
@@ -213,14 +213,16 @@ class Session:
         raise typer.Exit(self.status)
 
 
-def with_session(command: Callable[..., None], without: Container[str] = ()) -> Callable[..., None]:
-    """Give a command Session's options, and pass it the Session that they make."""
-    every = inspect.signature(Session).parameters
+def with_invocation(
+    command: Callable[..., None], without: Container[str] = ()
+) -> Callable[..., None]:
+    """Give a command Invocation's options, and pass it the Invocation that they make."""
+    every = inspect.signature(Invocation).parameters
     shared = {name: option for name, option in every.items() if name not in without}
-    _session, *own = inspect.signature(command).parameters.values()
+    _invocation, *own = inspect.signature(command).parameters.values()
 
     def call(**given: Any) -> None:
-        command(Session(**{name: given.pop(name) for name in shared}), **given)
+        command(Invocation(**{name: given.pop(name) for name in shared}), **given)
 
     call.__name__, call.__doc__ = command.__name__, command.__doc__
     parameters = [*own, *shared.values()]

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 import flowsim
-from flowsim.cli.root import app
-from flowsim.cli.session import (
+from flowsim.cli.invocation import (
     BAD_INPUT,
     NO_FILE,
     SAVED,
@@ -17,24 +16,25 @@ from flowsim.cli.session import (
     Allow,
     Check,
     File,
+    Invocation,
     Overwrite,
     Progress,
     Runnable,
-    Session,
     complain,
     echo,
     time_option,
-    with_session,
+    with_invocation,
 )
+from flowsim.cli.root import app
 from flowsim.support.errors import InputError
 from flowsim.support.markup import printable
 from flowsim.support.passwords import file_path
 
 
 @app.command()
-@with_session
+@with_invocation
 def run(
-    session: Session,
+    invocation: Invocation,
     files: Annotated[
         list[str] | None, typer.Argument(metavar="FILE...", help="Scenarios or applications.")
     ] = None,
@@ -55,32 +55,32 @@ def run(
     """
     from flowsim.results.export import json_line
 
-    files = files or [session.file_or_command(None)]
-    with session.reporting():
+    files = files or [invocation.file_or_command(None)]
+    with invocation.reporting():
         _check_outputs(files, csv, save, overwrite)
-    session.exit_if_failed()
+    invocation.exit_if_failed()
     for number, file in enumerate(files):
-        with session.reporting(file):
-            result = session.run(file, is_for_a_program=as_json)
+        with invocation.reporting(file):
+            result = invocation.run(file, is_for_a_program=as_json)
             if as_json:
                 typer.echo(json_line(result.record, {"file": printable(file)}))
             else:
                 title = f"{printable(file)}\n\n" * (file != NO_FILE)
                 echo("\n" * (number > 0) + f"{title}{result}")
-            session.judge(file, result, aloud=as_json)
+            invocation.judge(file, result, aloud=as_json)
             if check:
-                session.apply_check(file, result, check)
+                invocation.apply_check(file, result, check)
             if csv:
                 result.to_csv(csv, _stem(file), overwrite=overwrite)
             if save:
                 result.save(save / f"{_stem(file)}{SAVED}", overwrite=overwrite)
-    session.exit()
+    invocation.exit()
 
 
 @app.command()
-@with_session
+@with_invocation
 def explain(
-    session: Session,
+    invocation: Invocation,
     file: Annotated[
         str | None,
         typer.Argument(
@@ -105,37 +105,37 @@ def explain(
     For a scenario it exits as `run` does. A Redis is only read, and the status is 1 if something
     is stuck there and 2 if it cannot be read.
     """
-    file = session.file_or_command(file)
+    file = invocation.file_or_command(file)
     if "://" in file:
-        with session.reporting():
-            if session.run_options_given():
+        with invocation.reporting():
+            if invocation.run_options_given():
                 raise InputError("a URL takes only --json, --hung-after, --try and --no-progress.")
-            progress = session.options["progress"]
+            progress = invocation.options["progress"]
             triage = flowsim.explain(file, hung_after=time_option(hung_after), progress=progress)
-            session.status = UNMET if triage.stuck else 0
+            invocation.status = UNMET if triage.stuck else 0
             for number in trials or ():
-                with session.reporting():  # the report is still worth printing
+                with invocation.reporting():  # the report is still worth printing
                     triage.try_remedy(number)
             if as_json:
                 typer.echo(triage.to_json().encode())
             else:
                 echo(triage)
-        session.exit()
-    with session.reporting(file):
+        invocation.exit()
+    with invocation.reporting(file):
         if re.fullmatch(r"[\w.-]+:\d+", file) and not Path(file).exists():
             raise InputError(f"there is no such file. For a Redis, write redis://{file}.")
         if as_json or hung_after or trials:
             raise InputError("--json, --hung-after and --try are for a Redis URL.")
-        result = session.run(file)
+        result = invocation.run(file)
         echo(result.explain())
-        session.judge(file, result, aloud=True)
-    session.exit()
+        invocation.judge(file, result, aloud=True)
+    invocation.exit()
 
 
 @app.command()
-@with_session
+@with_invocation
 def report(
-    session: Session,
+    invocation: Invocation,
     file: Runnable = None,
     output: Annotated[
         Path,
@@ -146,19 +146,19 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a run as an HTML page, a figure or a trace. Exits as `run` does."""
-    file = session.file_or_command(file)
-    with session.reporting(file):
-        result = session.run(file)
+    file = invocation.file_or_command(file)
+    with invocation.reporting(file):
+        result = invocation.run(file)
         _write_report(result, Path(file).name, output, overwrite)
         echo(f"Wrote {printable(str(output))}")
-        session.judge(file, result, aloud=True)
-    session.exit()
+        invocation.judge(file, result, aloud=True)
+    invocation.exit()
 
 
 @app.command()
-@with_session
+@with_invocation
 def diff(
-    session: Session,
+    invocation: Invocation,
     left: File,
     right: Annotated[
         str | None, typer.Argument(metavar="[FILE]", help="Without it, the first runs twice.")
@@ -173,18 +173,18 @@ def diff(
     With one file, the first run uses --bullmq and the second uses --to. Either one that is left
     out stands for flowsim's own BullMQ 6.
     """
-    first = session.options["bullmq"]
+    first = invocation.options["bullmq"]
     if right is None and not (first or to):
         complain("give a second file, or versions of BullMQ to compare with --bullmq and --to.")
         raise typer.Exit(BAD_INPUT)
     results = []
     for file, bullmq in (left, first), (right or left, to or (first if right else None)):
-        session.options["bullmq"] = bullmq
-        with session.reporting(file):
-            results.append(session.run(file))
+        invocation.options["bullmq"] = bullmq
+        with invocation.reporting(file):
+            results.append(invocation.run(file))
         if right is None:
-            session.exit_if_failed()  # or a mistake in the file would be reported twice
-    session.exit_if_failed()
+            invocation.exit_if_failed()  # or a mistake in the file would be reported twice
+    invocation.exit_if_failed()
     echo(difference := results[0].diff(results[1]))
     raise typer.Exit(UNMET if difference else 0)
 
@@ -222,8 +222,8 @@ def capture(
     """
     from flowsim.results.export import check_free
 
-    session = Session()
-    with session.reporting():
+    invocation = Invocation()
+    with invocation.reporting():
         if output:
             check_free(output, overwrite)
         captured = flowsim.capture(
@@ -244,7 +244,7 @@ def capture(
             typer.echo(str(captured).encode(), nl=False)
         if captured.differing:
             complain(captured["description"].rpartition("\n")[2])
-    session.exit()
+    invocation.exit()
 
 
 @app.command()
@@ -258,16 +258,16 @@ def node_setup(
     """
     from flowsim.node.suites.setup_file import write_setup_file
 
-    session = Session()
-    with session.reporting():
+    invocation = Invocation()
+    with invocation.reporting():
         typer.echo(write_setup_file(seed, allow or []))
-    session.exit()
+    invocation.exit()
 
 
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of scenario files, for editors."""
-    from flowsim.scenario.model import json_schema
+    from flowsim.scenario.schema import json_schema
 
     typer.echo(json.dumps(json_schema(), indent=2))
 

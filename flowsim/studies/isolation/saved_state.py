@@ -46,7 +46,7 @@ Setter = Callable[[Any], object]
 Variable = tuple[Any, str, Any]
 
 
-class Snapshot:
+class SavedState:
     def __init__(self, functions: Iterable[Any], modules: UserModules) -> None:
         self._variables: dict[Any, dict[str, Any]] = {}
         self._modules = modules
