@@ -83,7 +83,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that
 
 
 class Invocation:
-    """Its parameters are the options of every command that runs something. See `with_invocation`."""
+    """One call of a command. Its parameters are the options of every command that runs."""
 
     def __init__(
         self,
