@@ -6,11 +6,7 @@ from typing import Final
 from flowsim.client.codec import Json, pack, shorten
 from flowsim.client.connection import Connection, QueueLink
 from flowsim.client.javascript import stringify, well_formed
-from flowsim.client.refusals import (
-    check_options,
-    check_size,
-    script_refusal,
-)
+from flowsim.client.refusals import check_options, check_size, script_refusal
 from flowsim.client.scripts import RELEASE_PARENT
 from flowsim.record.notes import PARENT_CANNOT_BE_REPLACED
 from flowsim.store.base import Reply
@@ -39,7 +35,7 @@ class AddCall:
 
     def __init__(self, link: QueueLink, opts: Json, has_children: bool) -> None:
         self.link = link
-        # None is JavaScript's `undefined`, which has cancelled any default by now.
+        # None stands for `undefined`. It has already overridden any default, and is now dropped.
         self.opts = opts = {"attempts": 0, **{k: v for k, v in opts.items() if v is not None}}
         parent, deduplication = opts.get("parent"), opts.get("deduplication")
         now = link.connection.epoch_ms
@@ -81,6 +77,7 @@ class AddCall:
 
 
 def parent_data(opts: Json) -> Json:
+    """The `parent` field of a child's hash: the parent's id and queue, and failure policies."""
     data = {"id": opts["parent"]["id"], "queueKey": opts["parent"]["queue"]}
     for policy, flag in POLICIES.items():
         if opts.get(policy):
@@ -109,7 +106,7 @@ class Entry:
 
 
 def send(entries: Iterable[Entry], hold_parents: bool = False) -> None:
-    """Run each entry's script. A refusal stays in its `reply` and stops nothing."""
+    """Runs each entry's script. A refusal is kept in its `reply`, and the rest are still sent."""
     for entry in entries:
         call, link = entry.call, entry.call.link
         connection, jobs = link.connection, link.trace.jobs
@@ -168,7 +165,8 @@ def _entries_for(
             node.get("opts", _NO_OPTIONS),
             bool(node.get("children")),
         )
-        # True equals 1, but not as a number of jobs to keep.
+        # Siblings of one kind share a call. Equal options are also compared packed, since in
+        # Python `removeOnComplete: True` equals `removeOnComplete: 1`.
         if kind != previous or (kind[2] is not previous[2] and pack(kind) != pack(previous)):
             queue, its_prefix, opts, has_children = previous = kind
             defaults = queues_options.get(queue, _NO_OPTIONS).get("defaultJobOptions", ())
@@ -181,7 +179,8 @@ def _entries_for(
 
 
 def _check_deduplication(node: Node, opts: Json) -> None:
-    """The flow producer's own checks. The first overlooks `queuesOptions`, as Node's does."""
+    """Raises what Node's FlowProducer raises for deduplication on a node of a flow."""
+    # Like Node, this first check reads the node's own options and not `queuesOptions`.
     if node.get("children") and node.get("opts", _NO_OPTIONS).get("deduplication"):
         check_options(opts, has_parent=False, has_children=True)
     if opts.get("parent") and opts["deduplication"].get("keepLastIfActive"):
@@ -203,13 +202,14 @@ def _release_parents(connection: Connection, entries: list[Entry]) -> None:
             link.run(RELEASE_PARENT, args, parent.id)
 
 
-# Node's scripts are ahead of the Python package's. The functions below give Node's results.
+# The Python package's scripts lack some of Node's fixes. The functions below make up for that.
 
 
 def _send_holding_parents(connection: Connection, entries: list[Entry]) -> None:
-    """Release no parent until the whole flow is in, and none that was refused a child.
+    """Adds a flow, and releases no parent before the end, or at all if a child of it was refused.
 
-    Only a child that has already completed can release its parent, so those go last.
+    Adding a child releases its parent only if that child already exists and has completed, so such
+    children are sent last. A placeholder dependency holds back the parents of refused children.
     """
     first: list[Entry] = []
     last: list[Entry] = []
@@ -221,7 +221,7 @@ def _send_holding_parents(connection: Connection, entries: list[Entry]) -> None:
     if not last:
         return
     refused = [e for e in first if e.reply == PARENT_CANNOT_BE_REPLACED]
-    refused += [e for e in last if _other_parent(e)]
+    refused += [e for e in last if _has_other_parent(e)]
     held = [f"{entry.call.parent_key}:dependencies" for entry in refused]
     connection.engine.commands(("SADD", key, "held") for key in held)
     send(last)
@@ -229,7 +229,7 @@ def _send_holding_parents(connection: Connection, entries: list[Entry]) -> None:
 
 
 def _reschedule(entry: Entry, reply: Reply) -> None:
-    """Give a delayed job the delay of the duplicate that was dropped in its favour."""
+    """Applies deduplication's `reschedule`: the existing job gets the dropped job's delay."""
     call, link = entry.call, entry.call.link
     if not _wants_reschedule(call.opts) or link.connection.scripts.can_reschedule:
         return
@@ -238,7 +238,7 @@ def _reschedule(entry: Entry, reply: Reply) -> None:
         link.run("changeDelay", args)
 
 
-def _other_parent(entry: Entry) -> bool:
+def _has_other_parent(entry: Entry) -> bool:
     link = entry.call.link
     key = link.command("HGET", entry.id, "parentKey")
     return key not in (None, entry.call.parent_key) and _exists(link, key)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class _Wrapper(Handle, Generic[H]):
+    """Wraps a handle so that each of its calls first waits for a round trip to Redis."""
+
     _handle: H
 
     def __init__(self, handle: H) -> None:
@@ -52,7 +54,7 @@ class _Wrapper(Handle, Generic[H]):
             try:
                 await connection.round_trip()
                 break
-            except BullMQError:  # a client with the default settings has given up
+            except BullMQError:  # an outage has outlasted ioredis's default retries
                 if not (worker and worker.waits_out_outages):
                     raise
         return connection.as_sent_at(sent_at, lambda: method(handle, *args, **kwargs))

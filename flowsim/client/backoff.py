@@ -17,7 +17,7 @@ GIVE_UP = -1
 
 Strategy = Callable[..., Any] | list[int]
 
-# Later than any run goes, yet exact in a double.
+# The longest delay, in milliseconds. It outlasts any run, yet is exact in a double.
 _LONGEST = 2**50
 
 
@@ -28,7 +28,7 @@ def is_async(function: object) -> bool:
 def backoff_delay(
     job: JobFields, error: BaseException, custom: Strategy | None, draw: Callable[[], float]
 ) -> float:
-    """Milliseconds, or GIVE_UP. `draw` gives a number in [0, 1) for jitter."""
+    """The milliseconds until a retry, or GIVE_UP. `draw` gives a number in [0, 1) for jitter."""
     backoff = job.opts.get("backoff")
     if not backoff:
         return 0

@@ -31,7 +31,7 @@ def to_json(value: object) -> str:
 
 
 def from_lua_json(text: str) -> Any:
-    """JSON from cjson, which writes keys in any order and large integers with an exponent."""
+    """Parses JSON from cjson, sorting its keys and undoing its exponents on large integers."""
     ordered = orjson.dumps(orjson.loads(text), option=orjson.OPT_SORT_KEYS)
     return orjson.loads(stringify(orjson.loads(ordered)) if "e+" in text else ordered)
 
@@ -54,10 +54,12 @@ def with_valid_text(value: Any) -> Any:
 
 
 def pairs(reply: list[str]) -> dict[str, str]:
+    """A reply of alternating names and values, as a dict."""
     return {reply[at]: reply[at + 1] for at in range(0, len(reply), 2)}
 
 
 def shorten(opts: Json) -> Json:
+    """Job options under the short names that BullMQ stores, such as `fpof`."""
     return {_SHORT_NAMES.get(name, name): value for name, value in opts.items()}
 
 

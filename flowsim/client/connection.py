@@ -22,6 +22,8 @@ _SCRIPTS_PER_PULSE = 1024
 
 
 class Connection:
+    """What all of a simulation's handles share: the engine, scripts, time and record."""
+
     def __init__(self, engine: Engine, scripts: Scripts, seed: int, epoch: int) -> None:
         self.seed = seed
         self.engine = engine
@@ -33,10 +35,10 @@ class Connection:
         self.scripts_run = 0
         self.pulse: Callable[[], None] | None = None  # called now and then, to show progress
         self.after_script: Callable[[str], None] | None = None
-        # While scripts run that Node sends as one MULTI, how many had run before it.
+        # `scripts_run` at the start of the current MULTI (one flow's adds), or None outside one.
         self.transaction_after: int | None = None
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
-        self.unmodelled_call: InputError | None = None  # made by the processor that is running
+        self.unmodelled_call: InputError | None = None  # raised in the running processor
         self.time = 0
         self.epoch_ms = 0
         self.timestamp = ""
@@ -55,12 +57,13 @@ class Connection:
     def count_script(self) -> None:
         self.scripts_run += 1
         if not self.scripts_run % _SCRIPTS_PER_PULSE:
-            with unpatched():  # which is not compiled, and so also lets Python see a Ctrl-C
+            # Entering uncompiled code here also gives Python the chance to notice Ctrl-C.
+            with unpatched():
                 if self.pulse is not None:
                     self.pulse()
 
     def as_sent_at(self, time: int, calls: Callable[[], T]) -> T:
-        """Make calls that were held up on the way, and so carry an earlier timestamp."""
+        """Makes calls with the timestamp of when they were sent, before latency delayed them."""
         if time == self.time:
             return calls()
         self._stamp(time)
@@ -109,7 +112,7 @@ class QueueLink:
         return self.call(script, state, [job, *[str(a) if type(a) is int else a for a in args]])
 
     def call(self, script: str, state: str, job_and_args: Sequence[Any]) -> Reply:
-        """`run` for the paths that every job takes, whose arguments are text already."""
+        """A faster `run`, for a job id and arguments that are already strings or bytes."""
         call = self._calls.get((script, state)) or self._prepare(script, state)
         connection = self.connection
         connection.count_script()
@@ -127,11 +130,11 @@ class QueueLink:
         return reply
 
     def command(self, name: str, key: str, *args: str | int) -> Reply:
-        """Send a command for the key with this name in the queue."""
+        """Sends a command. `key` is what follows `prefix:queue:`."""
         return self.connection.engine.command(name, self.base + key, *args)
 
     def change_limits(self, name: str, key: str, *args: str | int) -> Reply:
-        """Send a command that may let jobs start, which workers find out only by polling."""
+        """Sends a command that changes a limit. It sets no marker, so workers notice by polling."""
         self.trace.limits_changed(self.connection.time)
         reply = self.command(name, key, *args)
         self.connection.recorder.absorb(self.connection.time, name)

@@ -16,15 +16,16 @@ from flowsim.client.codec import Json, from_json, pairs
 from flowsim.client.connection import QueueLink
 from flowsim.client.options import Count, PositiveCount
 from flowsim.record.traces import IGNORED, PENDING, PROCESSED, Children
+from flowsim.store.commands.scans import COMPACT_BYTES, COMPACT_FIELDS
 from flowsim.support.validation import closed
 from flowsim.timing.chance import draw
 
-# With its default settings, Redis keeps a hash this small in order, and a scan returns it whole.
-_COMPACT_HASH_FIELDS = 512
-_COMPACT_BYTES = 64
+# Redis keeps a small set, like a small hash, in a compact form that has an order.
 _COMPACT_SET_MEMBERS = 128  # from Redis 7.2 on
 _UUID_LENGTH = 36
 
+# For each of a parent's keys, a pattern that finds the children that may be in it. It searches
+# `Children.hints`, which has one byte of flags for each child.
 _MAY_BE_IN = {
     suffix: re.compile(b"[%s]" % bytes(hint for hint in range(8) if hint & bit))
     for suffix, bit in {"dependencies": PENDING, "processed": PROCESSED, "failed": IGNORED}.items()
@@ -105,7 +106,7 @@ class Dependencies:
         return self._link.command(name, f"{self._id}:{suffix}", *args)
 
     def _whole_hash(self, suffix: str) -> dict[str, str]:
-        """In the order in which the children finished if the hash is small, else in no order."""
+        """Reads a hash, in the order in which children finished if it is small, else shuffled."""
         fields = pairs(self._command("HGETALL", suffix))
         if not self._is_compact(fields):
             return {key: fields[key] for key in self._shuffled(fields)}
@@ -114,27 +115,27 @@ class Dependencies:
         return {key: fields[key] for key in sorted(fields, key=ranks.__getitem__)}
 
     def _is_compact(self, fields: dict[str, str]) -> bool:
-        return len(fields) <= _COMPACT_HASH_FIELDS and all(
-            len(value.encode()) <= _COMPACT_BYTES and self._is_short(key)
+        return len(fields) <= COMPACT_FIELDS and all(
+            len(value.encode()) <= COMPACT_BYTES and self._is_short(key)
             for key, value in fields.items()
         )
 
     def _is_short(self, key: str) -> bool:
-        """Whether a job's key is compact in Node, where a generated id is a UUID."""
+        """Whether a job's key would fit a compact hash in Node, where a generated id is a UUID."""
         queue, _, job_id = key.rpartition(":")
         if self._link.connection.ids.has_generated(job_id):
-            return len(queue.encode()) + 1 + _UUID_LENGTH <= _COMPACT_BYTES
-        return len(key.encode()) <= _COMPACT_BYTES
+            return len(queue.encode()) + 1 + _UUID_LENGTH <= COMPACT_BYTES
+        return len(key.encode()) <= COMPACT_BYTES
 
     def _shuffled(self, keys: Iterable[str]) -> list[str]:
-        """The run's seed stands in for the hash seed of a server."""
+        """Orders keys by the run's seed, as a server orders them by its random hash seed."""
         seed = self._link.connection.seed
         return sorted(keys, key=lambda key: draw(seed, f"hash order\n{key}"))
 
     def _hash_page(self, suffix: str, cursor: int, count: int) -> tuple[dict[str, str], int]:
         size = self._command("HLEN", suffix)
         fits_one_page = size <= count and not cursor
-        if size <= _COMPACT_HASH_FIELDS or fits_one_page:
+        if size <= COMPACT_FIELDS or fits_one_page:
             whole = self._whole_hash(suffix)
             if fits_one_page or self._is_compact(whole):
                 return whole, 0
@@ -148,6 +149,7 @@ class Dependencies:
         return list(found), cursor
 
     def _scan(self, probe: str, suffix: str, cursor: int, count: int) -> tuple[Json, int]:
+        """A page of children and the next cursor. The `probe` command confirms each child."""
         children = self._link.trace.jobs[self._id].children or Children()
         container = f"{self._link.base}{self._id}:{suffix}"
         candidates = (hit.start() for hit in _MAY_BE_IN[suffix].finditer(children.hints, cursor))

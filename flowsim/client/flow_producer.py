@@ -13,7 +13,7 @@ from flowsim.client.javascript import stringify
 from flowsim.client.job_fields import J, read_job
 from flowsim.client.missing import CONNECTIONS, EVENTS, Handle, NotModelled
 from flowsim.client.options import FlowJob, FlowOptions, PositiveCount, Prefix, QueueName
-from flowsim.client.trees import validate_trees
+from flowsim.client.tree_validation import validate_trees
 from flowsim.support.validation import BadValue, checked, closed, validate
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class JobNode(Generic[T]):
 
 
 def job_as_added(job_class: type[J], entry: Entry) -> J:
-    """As in Node, the job that was asked for, whatever Redis made of it."""
+    """The Job that an add returns. As in Node, it is built from the request, not from Redis."""
     call = entry.call
     fields = {
         "name": entry.node["name"],

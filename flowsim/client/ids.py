@@ -1,4 +1,4 @@
-"""In place of Node's UUIDs, ids that follow from a job's place in its tree."""
+"""Repeatable ids for the jobs of flows, made from each job's place in its tree. Node uses UUIDs."""
 
 from hashlib import blake2b
 from uuid import NAMESPACE_OID, uuid5

@@ -9,11 +9,7 @@ from typing_extensions import TypedDict
 
 from flowsim.client.backoff import Strategy
 from flowsim.client.codec import Json
-from flowsim.client.dependencies import (
-    Dependencies,
-    DependenciesCountOptions,
-    DependenciesOptions,
-)
+from flowsim.client.dependencies import Dependencies, DependenciesCountOptions, DependenciesOptions
 from flowsim.client.flow_producer import FlowProducer
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import ATTRIBUTES, JobFields
@@ -212,7 +208,7 @@ class Job(JobFields):
         return self._processing or Processing(self._link, Job, "", {}, 0)
 
     def _unclaimed(self, calls: "Processing[Job]", fetched: "Fetched[Job] | None") -> list[Any]:
-        """Node's reply about the next job, which no worker knows that it has."""
+        """Node's reply about a job that a processor's own call fetched. No worker will run it."""
         job = fetched[0] if fetched else None
         if job is None:
             return []
@@ -263,10 +259,8 @@ class Job(JobFields):
         self, state: Literal["failed", "completed"] = "failed", opts: RetryOptions | None = None
     ) -> None:
         opts = opts or {}
-        made, started = (
-            opts.get("resetAttemptsMade", False),
-            opts.get("resetAttemptsStarted", False),
-        )
+        made = opts.get("resetAttemptsMade", False)
+        started = opts.get("resetAttemptsStarted", False)
         push = "RPUSH" if self.opts.get("lifo") else "LPUSH"
         field = "failedReason" if state == "failed" else "returnvalue"
         self._run("reprocessJob", self.id, push, field, state, int(made), int(started), state=state)

@@ -40,7 +40,10 @@ def _is_ignored(key: object, known: tuple[str, ...]) -> bool:
 
 
 def as_stored(key: str, value: Any) -> Any:
-    """BullMQ stores a job's unknown options, and a processor may read them."""
+    """The value to keep for an unknown job option, which BullMQ stores for processors to read.
+
+    A connection, which may hold a credential, and a value that is not JSON are replaced by True.
+    """
     if key in _CONNECTIONS:
         return True
     try:
@@ -51,7 +54,7 @@ def as_stored(key: str, value: Any) -> Any:
 
 
 def name_only(_key: str, _value: Any) -> bool:
-    """Nothing can read the value, and it may hold a credential."""
+    """Replaces an unknown option's value, which nothing reads and which may hold a credential."""
     return True
 
 
@@ -61,7 +64,7 @@ def lenient(
     then: Callable[[Json], Json] | None = None,
     misplaced: Collection[str] = (),
 ) -> Callable[[T], T]:
-    """Like `closed`, but a null counts as not set and `Unused` options are dropped.
+    """Decorates an option type like `closed`, but nulls and `Unused` options are dropped.
 
     With `ignored`, a key that BullMQ ignores is accepted, with the value that this function
     gives, unless it is in `misplaced`. The keys in `keep_null` stay in the result when they are
@@ -77,10 +80,7 @@ def lenient(
         def check(given: Any, validate: Callable[[Any], Any]) -> Any:
             if not isinstance(given, dict):
                 return validate(given)
-            for key, value in given.items():
-                if value is None or key not in used:
-                    break
-            else:
+            if given.keys() <= used and all(value is not None for value in given.values()):
                 return validate(given)
             checked: Json = {}
             unchecked: Json = {}

@@ -1,4 +1,4 @@
-"""Keeps flowsim's own gaps and faults from passing for the failure of a job."""
+"""Stops the run on flowsim's own gaps and bugs, which would otherwise look like job failures."""
 
 import traceback
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class NotModelled:
 
 
 def flowsims_own_error(error: BaseException) -> BaseException | None:
-    """The error of flowsim's that this one is, or was raised in place of, if there is one."""
+    """Finds an error of flowsim's own in a processor's error, its causes or its group."""
     pending, seen = [error], set()
     while pending:
         error = pending.pop()

@@ -36,7 +36,7 @@ def _backoff_strategy(strategy: object) -> Callable[..., Any] | list[int]:
 
 
 def _whole(number: object) -> object:
-    """To JavaScript, 3.0 is 3."""
+    """Turns 3.0 into 3, since JavaScript does not tell them apart."""
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
@@ -45,14 +45,14 @@ def _number_as_text(name: object) -> object:
 
 
 def _debounce_as_deduplication(opts: Json) -> Json:
-    """BullMQ 5 still takes the older name."""
+    """Renames `debounce`, the older name for `deduplication` that BullMQ 5 still takes."""
     if (debounce := opts.pop("debounce", None)) and not opts.get("deduplication"):
         opts["deduplication"] = debounce
     return opts
 
 
 def _retry_limit_only(connection: object) -> Json:
-    """Whether calls wait out any outage. The rest cannot matter, and may hold a credential."""
+    """Keeps only `maxRetriesPerRequest: null`. The rest has no effect and may hold a password."""
     waits = isinstance(connection, dict) and connection.get("maxRetriesPerRequest", 0) is None
     return {"maxRetriesPerRequest": None} if waits else {}
 
@@ -171,7 +171,7 @@ class _ClientOptions(TypedDict, total=False):
     telemetry: Unused
 
 
-# On a queue these would do nothing, so whoever wrote them there has made a mistake.
+# Job options and `limiter` do nothing on a queue, so they are refused there as mistakes.
 @lenient(name_only, misplaced=[*JobOptions.__annotations__, "limiter"])
 class QueueOptions(_ClientOptions, total=False):
     defaultJobOptions: DefaultJobOptions
@@ -226,7 +226,7 @@ class WorkerOptions(_ClientOptions, total=False):
     removeOnFail: KeepJobs
     settings: AdvancedOptions
     metrics: Unused
-    runRetryDelay: Unused  # follows only a closed connection, which an outage does not cause
+    runRetryDelay: Unused  # applies only after a closed connection, not in an outage
     useWorkerThreads: Unused
     workerForkOptions: Unused
     workerThreadsOptions: Unused

@@ -25,12 +25,12 @@ Fetched = tuple[J | None, int, int]
 
 
 def is_named(error: BaseException, name: str) -> bool:
-    """Node's workers know most errors by name, so the official Python client's work too."""
+    """Whether an error has this class name. Node goes by name too, and so any library's works."""
     return any(kind.__name__ == name for kind in type(error).__mro__)
 
 
 def is_rate_limit(error: BaseException) -> bool:
-    """Node knows this error by its message alone, since API clients use the class name too."""
+    """Whether this is BullMQ's RateLimitError. Node goes by the message, not the class name."""
     return str(error) == RateLimitError.default_message
 
 
@@ -62,6 +62,8 @@ def _finishing_options(opts: Json, state: str) -> tuple[int, Any]:
 
 
 class Processing(Generic[J]):
+    """One worker's script calls, made with that worker's options."""
+
     def __init__(
         self, link: QueueLink, job_class: type[J], worker: str, opts: Json, lock_duration: int
     ) -> None:
@@ -145,7 +147,7 @@ class Processing(Generic[J]):
         return fetched
 
     def extend_locks(self, ids: Sequence[str], tokens: Sequence[str], duration: int) -> list[str]:
-        """Returns the ids whose locks were lost."""
+        """Renews locks, and returns the ids of the jobs whose locks were lost."""
         args = self._link.base, pack(list(tokens)), pack(list(ids)), duration
         return list(self._link.run("extendLocks", args))
 
@@ -172,7 +174,7 @@ class Processing(Generic[J]):
         fetch_next: bool,
         fields: Argument,
     ) -> Fetched[J]:
-        if "opts" in job.__dict__:  # a processor has read them, and Node would see its changes
+        if "opts" in job.__dict__:  # a processor may have edited them, which counts in Node
             attempts, keep = _finishing_options(job.opts, state)
         else:
             attempts, keep = _stored_finishing_options(job._fields.get("opts", "{}"), state)

@@ -22,7 +22,7 @@ from flowsim.client.options import (
 )
 from flowsim.client.queue_getters import JobType, QueueGetters, key_name
 from flowsim.client.refusals import run_or_raise
-from flowsim.client.trees import check_data
+from flowsim.client.tree_validation import check_data
 from flowsim.support.errors import BullMQError
 from flowsim.support.times import PositiveTime, Time, milliseconds
 from flowsim.support.validation import checked, closed
@@ -155,7 +155,7 @@ class Queue(QueueGetters[J]):
     def removeDeduplicationKey(self, id: str) -> int:
         return int(self._link.command("DEL", f"de:{well_formed(id)}"))
 
-    # The names that these had in BullMQ 5.
+    # BullMQ 5's names for the two methods above.
     getDebounceJobId = getDeduplicationJobId
     removeDebounceKey = removeDeduplicationKey
 
@@ -177,7 +177,7 @@ class Queue(QueueGetters[J]):
 
     @checked
     def remove(self, jobId: str, opts: RemoveOptions | None = None) -> int:
-        """Returns 0, having removed nothing, if the job or a pending descendant is locked."""
+        """Removes a job. Returns 0 and removes nothing if it or a pending descendant is locked."""
         jobId, children = well_formed(jobId), (opts or {}).get("removeChildren", True)
         return int(self._link.run("removeJob", [jobId, int(children), self._link.base], jobId))
 

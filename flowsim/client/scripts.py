@@ -14,8 +14,8 @@ from flowsim.store.commands import COMMANDS
 from flowsim.support.errors import InputError
 
 _CLIENT = "dist/cjs/classes/worker.js"
-_OLDEST_PLAYED = 4, 0
-_FOLLOWED = (6, 0), (6, 9)  # by flowsim's own client
+_OLDEST_PLAYED = 4, 0  # the oldest version whose own Node client can run a scenario
+_FOLLOWED = (6, 0), (6, 9)  # the first and last versions that flowsim's own client follows
 
 RELEASE_PARENT = "releaseParentIfNoPendingDependencies"  # only in newer Node packages
 
@@ -89,11 +89,13 @@ QUEUE_KEY_NAMES = frozenset(
 
 @dataclass(frozen=True)
 class Scripts:
+    """The scripts of one copy of BullMQ."""
+
     origin: str
     by_name: dict[str, tuple[Script, str]]  # with its keys
     # The Python package's scripts trail Node's, and the client makes up the difference.
     stand_in_for_node: bool
-    # The package's folder, if flowsim's own client does not follow its version.
+    # The npm package's folder, if its version is one that only its own Node client can run.
     played_by: Path | None = None
 
     @property
@@ -102,6 +104,8 @@ class Scripts:
 
 
 class _NoScripts(dict[str, tuple[Script, str]]):
+    """Refuses every script, for a version that flowsim's own client does not follow."""
+
     def __init__(self, origin: str) -> None:
         self._origin = origin
 

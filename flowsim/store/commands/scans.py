@@ -13,15 +13,15 @@ from flowsim.store.commands.sets import members_at
 from flowsim.store.keyspace import Keyspace, integer
 
 # With its default settings, Redis keeps a hash this small in order, and returns it whole.
-_COMPACT_HASH_FIELDS: Final = 512
-_COMPACT_HASH_BYTES: Final = 64
+COMPACT_FIELDS: Final = 512
+COMPACT_BYTES: Final = 64
 _POSITIONS: Final = 10**8  # a cursor is the number of its scan times this, plus a position
 _MOST_SCANS_KEPT: Final = 100
 
 
 def is_compact(fields: dict[str, str]) -> bool:
-    return len(fields) <= _COMPACT_HASH_FIELDS and all(
-        max(len(name), len(value)) <= _COMPACT_HASH_BYTES for name, value in fields.items()
+    return len(fields) <= COMPACT_FIELDS and all(
+        max(len(name), len(value)) <= COMPACT_BYTES for name, value in fields.items()
     )
 
 
