@@ -45,10 +45,15 @@ def _changes(record: Record) -> list[Change]:
 
 
 def _first_divergence(left: Record, right: Record) -> Divergence | None:
-    """Different clients order the changes of one instant differently, which says nothing."""
+    """Finds the first row in which the timelines differ.
+
+    Different versions of BullMQ order the changes of one instant differently, so between those
+    the order within an instant is ignored.
+    """
     sides = [list(enumerate(_changes(record))) for record in (left, right)]
-    for side in sides if left.scripts != right.scripts else ():
-        side.sort(key=lambda row: row[1][:3])
+    if left.scripts != right.scripts:
+        for side in sides:
+            side.sort(key=lambda row: (row[1].time, row[1].queue_name, row[1].job_id))
     for ours, theirs in zip_longest(*sides):
         one, other = ours and ours[1], theirs and theirs[1]
         if one != other:
@@ -74,22 +79,22 @@ def _ends(record: Record) -> dict[tuple[str, str], dict[str, Any]]:
 
 
 def _facts(record: Record) -> dict[str, str]:
-    """What a run shows apart from its jobs, as text, in which true is not 1."""
+    """The outcome and the results of calls. They are JSON text, so that true differs from 1."""
     facts: dict[str, str] = {"outcome": record.outcome}
     counts = Counter[str]()
     for _, target, call, result, error in record.calls:
         what = "the application" if target == APP else f"{target}.{call}()"
         counts[what] += 1
         value = orjson.dumps(result, repr, orjson.OPT_NON_STR_KEYS | orjson.OPT_SORT_KEYS).decode()
-        nth = f", call {counts[what]:,}" * (counts[what] > 1)
+        nth = f", call {counts[what]:,}" if counts[what] > 1 else ""
         facts[what + nth] = f"returned {value}" if error is None else f"failed with {error}"
     return facts
 
 
 class Difference:
-    """False if two runs agree in their timelines, their jobs' ends and the results of calls.
+    """How two runs differ in their timelines, their jobs' ends and the results of calls.
 
-    What an application's `main` returned counts as the result of a call.
+    It is false if they do not. What an application's `main` returned counts as a call's result.
     """
 
     def __init__(self, left: Record, right: Record) -> None:
@@ -105,7 +110,7 @@ class Difference:
                     self._rows.append(
                         ((one or other)[job], field, one.get(field), other.get(field))
                     )
-        self._rows.sort(key=lambda row: row[1] == "last_change")  # since few are printed
+        self._rows.sort(key=lambda row: row[1] == "last_change")  # only the first few are printed
         before, after = _facts(left), _facts(right)
         self._other = [
             (what, before.get(what), after.get(what))
@@ -127,14 +132,16 @@ class Difference:
         )
 
     def __repr__(self) -> str:
-        versions = dict.fromkeys(record.scripts for record in self._records)
-        is_upgrade = len(versions) > 1
+        left_run, right_run = self._records
+        is_upgrade = left_run.scripts != right_run.scripts
+        if not self and is_upgrade:
+            return f"The two runs are the same, on {left_run.scripts} and {right_run.scripts}."
         if not self:
-            return "The two runs are the same" + f", on {' and '.join(versions)}" * is_upgrade + "."
-        lines = [
-            f"{side} {headline(r)}" + f", on {r.scripts}" * is_upgrade
-            for side, r in zip(("Left: ", "Right:"), self._records, strict=True)
-        ]
+            return "The two runs are the same."
+        lines = []
+        for side, record in (("Left: ", left_run), ("Right:", right_run)):
+            version = f", on {record.scripts}" if is_upgrade else ""
+            lines.append(f"{side} {headline(record)}{version}")
         if self.first_divergence is not None:
             row, left, right = self.first_divergence
             lines += ["", f"They first differ in row {row} of the timeline:"]

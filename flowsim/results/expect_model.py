@@ -32,7 +32,7 @@ class JobExpectation(TypedDict, total=False):
 
 @closed
 class CallExpectation(TypedDict, total=False):
-    """The last recorded call that fits, or the `nth`."""
+    """What a call gave. It is about the last call that matches, or the `nth`."""
 
     call: Required[str]
     target: str

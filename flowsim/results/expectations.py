@@ -14,7 +14,7 @@ from flowsim.record.selector import Selector
 from flowsim.results.flows import Flow
 from flowsim.results.history import History
 from flowsim.results.percentiles import percentile
-from flowsim.results.why.surprises import repeated_jobs
+from flowsim.results.why.wasted_work import repeated_jobs
 from flowsim.support.flat import Json
 from flowsim.support.globs import glob
 from flowsim.support.markup import clipped
@@ -27,24 +27,32 @@ _PERCENTILES = {f"p{n}": n / 100 for n in (50, 75, 90, 95, 99)} | {"p999": 0.999
 
 
 class Unmet(NamedTuple):
+    """An expectation that the run did not meet, and a few of the jobs that show it."""
+
     clause: tuple[str, ...]  # its key in `expect`, and for `jobs` the key under that
     message: str
     jobs: Sequence[int] = ()
 
 
 def unmet_expectations(expect: Json, history: History, as_test: bool = False) -> list[Unmet]:
-    """A test also fails if its run would never end or, with nothing expected, goes wrong."""
+    """Checks a run against `expect`.
+
+    With `as_test`, an endless run fails too. So does a stuck run or a failed application, if
+    nothing is expected.
+    """
     record, unmet = history.record, list(_Judge(expect, history).unmet())
     if as_test and record.endless:
         unmet.insert(0, Unmet(("outcome",), f"the run should end. {record.stop_reason}"))
-    if as_test and not expect and record.outcome == "stuck":
-        unmet.append(Unmet(("outcome",), "no flow should end stuck, but the outcome is stuck"))
-    for failure in record.failed_exits if as_test and not expect else ():
-        unmet.append(Unmet(("calls",), f"no application should fail, but {failure}"))
+    if as_test and not expect:
+        if record.outcome == "stuck":
+            unmet.append(Unmet(("outcome",), "no flow should end stuck, but the outcome is stuck"))
+        for failure in record.failed_exits:
+            unmet.append(Unmet(("calls",), f"no application should fail, but {failure}"))
     return unmet
 
 
 def only_clause(expect: Json, clause: tuple[str, ...]) -> Json:
+    """The part of `expect` that an `Unmet.clause` names."""
     if clause[0] == "jobs":
         return {"jobs": {clause[1]: expect["jobs"][clause[1]]}}
     return {key: value for key, value in expect.items() if key == clause[0]}
@@ -75,7 +83,7 @@ def _field(job: JobRow, name: str) -> Any:
 
 
 class _Judge:
-    """Has a `_check_KEY` method for each key of `expect`."""
+    """Checks expectations, with a `_check_KEY` method for each key of `expect`."""
 
     def __init__(self, expect: Json, history: History) -> None:
         self._expect = expect
@@ -126,7 +134,10 @@ class _Judge:
                     yield Unmet(("latency", key), message, [flow.job for flow in slowest])
 
     def _too_slow(self, flows: Sequence[Flow], share: float, bound: int) -> str | None:
-        """A flow that did not complete is late, unless the run ended while it still had time."""
+        """Says how a percentile of these flows' latencies misses its bound, if it does.
+
+        A flow that did not complete is late, unless the run ended while it still had time.
+        """
         end = self._record.end_time
         judged = [flow for flow in flows if flow.state != "open" or end - flow.added_at >= bound]
         if not judged:
@@ -145,7 +156,7 @@ class _Judge:
                     wanted = without_passwords(wanted)  # as the record has it
                 if wrong := [i for i in found if not _same(wanted, _field(self._jobs[i], name))]:
                     job = self._jobs[wrong[0]]
-                    others = f" (and {len(wrong) - 1:,} more differ)" * (len(wrong) > 1)
+                    others = f" (and {len(wrong) - 1:,} more differ)" if len(wrong) > 1 else ""
                     message = (
                         f"{name} of job {job.id!r} should be {_shown(wanted)},"
                         f" but is {_shown(_field(job, name))}{others}"

@@ -1,4 +1,4 @@
-"""A run as JSON and as CSV, and how any output file is written."""
+"""Writes a run as JSON and as CSV, and replaces any output file only once it is complete."""
 
 import os
 import shutil
@@ -64,7 +64,7 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
 
 
 def check_outputs(overwrite: bool, *paths: Path | None) -> None:
-    """Before the work, for the files that one command will write."""
+    """Refuses a command's output paths if they cannot be used. Call it before the work begins."""
     given = [file_path(path) for path in paths if path is not None]
     if len({os.path.realpath(path) for path in given}) < len(given):
         raise InputError("two outputs have the same path. Give each its own.")
@@ -73,7 +73,7 @@ def check_outputs(overwrite: bool, *paths: Path | None) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """A named pipe, a terminal or /dev/null is written to. It holds nothing to replace."""
+    """Whether it is a named pipe, a terminal or /dev/null, which is written to, not replaced."""
     return path.is_fifo() or path.is_char_device()
 
 
@@ -99,14 +99,14 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 @contextmanager
 def replacing(path: Path, overwrite: bool) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
+    """Yields a temporary file to write, which then takes the place of `path`."""
     with _replacing_all([path], overwrite) as (unfinished,), _writing(path):
         yield unfinished
 
 
 @contextmanager
 def _replacing_all(paths: Sequence[Path], overwrite: bool) -> Iterator[list[Path]]:
-    """Files to write. An error or a signal leaves either all of the old ones or all of the new."""
+    """Yields temporary files to write. An error or a signal leaves all old files or all new."""
     for path in paths:
         check_free(path, overwrite)
     # A symbolic link stays, and the file that it points to is replaced.
@@ -151,10 +151,11 @@ def csv_paths(folder: Path, name: str, tables: Iterable[str], overwrite: bool) -
 
 
 def _as_text(cell: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     if not isinstance(cell, str):
         return cell
-    return "'" * cell.startswith(_FORMULA_STARTS) + without_passwords(cell)
+    text = without_passwords(cell)
+    return f"'{text}" if cell.startswith(_FORMULA_STARTS) else text
 
 
 def _as_json(cell: Any) -> str | None:
@@ -166,7 +167,7 @@ def write_csv(frame: "DataFrame", path: Path) -> None:
 
 
 def write_csvs(frames: Mapping[Path, "DataFrame"]) -> None:
-    """The tables of one run, which replace those of an earlier run together."""
+    """Writes the tables of one run, replacing those of an earlier run all at once."""
     with _replacing_all(list(frames), overwrite=True) as drafts:
         for draft, (path, frame) in zip(drafts, frames.items(), strict=True):
             safe = frame.copy()

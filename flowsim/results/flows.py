@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from flowsim.record.format import ENDED, FINISHED, Record, ReuseRow
-from flowsim.results.tree import Forest
+from flowsim.results.forest import Forest
 from flowsim.support.flat import Json
 
 FlowState = Literal["completed", "failed", "removed", "stuck", "open"]
@@ -17,10 +17,12 @@ _REVIVING_CALLS = ("run", "resume", "restart", "scale", "deploy")
 
 @dataclass(slots=True)
 class Flow:
+    """A root job and its descendants, for one use of the root's id."""
+
     job: int  # its root
     name: str
     added_at: int
-    position: int  # in the timeline, of its finish or else of its root's last change
+    position: int  # in `Record.transitions`, of the root's finish or else of its last change
     state: FlowState = "open"
     finished_at: int | None = None
     size: int = 0
@@ -36,7 +38,7 @@ def find_flows(record: Record, forest: Forest, scenario: Json | None) -> list[Fl
     for reuse in record.reuses:
         earlier_uses[reuse.job].append(reuse)
     flows: list[Flow] = []
-    flow_of: list[Flow | None] = [None] * len(record.jobs)  # of each job's latest use
+    flow_of: list[Flow | None] = [None] * len(record.jobs)  # for the latest use of each job's id
     adopted = []  # jobs that were added before their parents
     for position, row in enumerate(record.transitions):
         time, job, before, state = row[:4]
@@ -94,7 +96,7 @@ def _served_queues(record: Record, scenario: Json | None) -> set[str]:
     """The queues whose jobs workers take, or may take once the run goes on."""
     entries = scenario["workers"] if scenario else []
     actions = scenario["actions"] if scenario else []
-    # Without a scenario's workers, the user's code decides what happens next.
+    # If the scenario lists no workers, the user's code makes them, and may start one at any time.
     may_revive = not entries or any(
         action["call"] in _REVIVING_CALLS
         and ("when" in action or action.get("at", 0) > record.end_time)

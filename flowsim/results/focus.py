@@ -29,6 +29,8 @@ class Narrowing(TypedDict, total=False):
 
 
 class Focus:
+    """The jobs, flows and span of time that are left after a Narrowing."""
+
     def __init__(self, history: History, narrowing: Mapping[str, object]) -> None:
         asked = validate(Narrowing, dict(narrowing))
         self.history, self.record = history, history.record
@@ -65,7 +67,7 @@ class Focus:
 
     @cached_property
     def jobs(self) -> list[int]:
-        """Those of the queue and the flow that were unfinished at some time in the span."""
+        """The jobs of the chosen queue and flow that were unfinished at some time in the span."""
         rows = self.history.jobs
         jobs = list(range(len(rows))) if self.flow is None else self._members(self.flow)
         if self.queue is not None:
@@ -82,7 +84,7 @@ class Focus:
 
     @cached_property
     def flows(self) -> list[Flow]:
-        """The one flow, or else all that have a job in the queue."""
+        """The chosen flow, or else all flows that have a job in the chosen queue."""
         if self.flow is not None:
             return [self.flow]
         return self._flows_in_queue()
@@ -94,10 +96,8 @@ class Focus:
         return CriticalPaths(self.history).back_from(max(finished)) if finished else []
 
     def _keys_of(self, queue: str) -> set[str]:
-        known = {row.queue_key for row in self.record.workers}
-        known |= {
-            f"{prefix}:{name}" for prefix, name in {(j.prefix, j.queue) for j in self.record.jobs}
-        }
+        known = {worker.queue_key for worker in self.record.workers}
+        known |= {job.queue_key for job in self.record.jobs}
         if keys := {key for key in known if queue in (key, key.rpartition(":")[2])}:
             return keys
         names = sorted({key.rpartition(":")[2] for key in known})
@@ -111,7 +111,7 @@ class Focus:
         return [flow for flow in self.history.flows if flow.job in roots]
 
     def _find_flow(self, reference: str) -> Flow:
-        """Of the flows that the reference fits and that overlap the span, the slowest."""
+        """The slowest flow that matches the reference and overlaps the span."""
         flows = [
             flow
             for flow in self._flows_in_queue()
@@ -126,17 +126,14 @@ class Focus:
             flows = [flow for flow in flows if flow.job in roots]
         if not flows:
             raise InputError(f"flow: no flow {reference!r} is in that queue and span. Widen them.")
-        # One that never finished is the slowest only if none did.
+        # An unfinished flow is chosen only if no flow finished.
         return max(flows, key=lambda flow: -1 if flow.latency is None else flow.latency)
 
     def _members(self, flow: Flow) -> list[int]:
-        jobs = [flow.job]
-        for job in jobs:  # grows as it goes
-            jobs += self.history.forest.children.get(job, ())
-        return sorted(jobs)
+        return sorted(self.history.forest.with_descendants(flow.job))
 
     def _span_of(self, flow: Flow) -> tuple[int, int]:
-        """Until the last of its jobs finished, which can be after the root did."""
+        """From the flow's add until its last job finished, which can be after its root did."""
         if flow.finished_at is None:
             return flow.added_at, self.record.end_time
         later_uses = (

@@ -13,7 +13,7 @@ from os.path import commonprefix
 from string import digits
 
 from flowsim.record.format import Record
-from flowsim.results.history import History, label
+from flowsim.results.history import History, label, setback_of
 from flowsim.support.markup import shortened
 
 _MOST_KINDS_OF_SIBLING = 8
@@ -39,9 +39,9 @@ class Group:
 def fold(
     history: History, most_rows: int, jobs: Collection[int] | None = None, apart: Iterable[int] = ()
 ) -> list[Group]:
-    """The rows from top to bottom. They hold each of `jobs` (by default, every job) once.
+    """Folds `jobs` (by default, every job) into rows, listed from top to bottom.
 
-    Those in `apart` get rows of their own as far as there is room.
+    The jobs in `apart` get rows of their own as far as there is room.
     """
     top = _Folder(history, most_rows, jobs, set(apart)).tree()
     rows, stack = [], top[::-1]
@@ -64,13 +64,11 @@ def stem(name: str) -> str:
 
 
 def setbacks(record: Record) -> list[int]:
-    """For each job, the bits of SETBACKS for all that ever happened to it."""
+    """For each job, a bit mask of the SETBACKS that it ever had."""
     found = [0] * len(record.jobs)
-    for _, job, before, state, _, _, reason, _ in record.transitions:
-        if state == "failed":
-            found[job] |= SETBACKS["failed"]
-        elif reason is not None:
-            found[job] |= SETBACKS["stalled" if reason == "stalled" else "retried"]
+    for _, job, before, state, _, _, reason, script in record.transitions:
+        if state == "failed" or reason is not None:
+            found[job] |= SETBACKS[setback_of(state, script)]
         elif before == "failed" and state != "removed":
             found[job] |= SETBACKS["retried"]
     return found
@@ -112,15 +110,16 @@ class _Folder:
 
     def tree(self) -> list[Group]:
         top = Group([], "")
-        # Each group waiting here has one row reserved, for a summary of all that is below it.
+        # Each pending group has one row reserved, so that its descendants can at least be counted.
         pending = deque([(top, self._roots)])
         self._rows_left -= 1
         while pending:
             parent, jobs = pending.popleft()
             self._rows_left += 1
             chain, by_kind = ([], self._by_kind(jobs)) if parent is top else self._skip_chain(jobs)
-            shown, others = self._choose(by_kind, self._rows_left - bool(chain))
-            needed = bool(chain) + self._rows_for(shown, others)
+            chain_rows = 1 if chain else 0
+            shown, others = self._choose(by_kind, self._rows_left - chain_rows)
+            needed = chain_rows + self._rows_for(shown, others)
             if not self._fits and (not shown or needed > self._rows_left):
                 parent.below.append(self._with_subtrees(jobs))
                 self._rows_left -= 1
@@ -133,8 +132,10 @@ class _Folder:
             for kind in shown:
                 parent.below.append(group := self._group(kind))
                 if under := self._under(kind):
-                    urgent = self._history.troubled[kind[0]]
-                    (pending.appendleft if urgent else pending.append)((group, under))
+                    if self._history.troubled[kind[0]]:  # these get their rows first
+                        pending.appendleft((group, under))
+                    else:
+                        pending.append((group, under))
             if others:
                 parent.below.append(self._with_subtrees(others))
         return top.below
@@ -145,9 +146,10 @@ class _Folder:
     def _by_kind(self, jobs: list[int]) -> list[list[int]]:
         if self._fits or len(jobs) == 1:
             return [[job] for job in jobs]
-        groups: dict[int, list[int]] = {}
+        groups: dict[Hashable, list[int]] = {}
         for job in jobs:
-            groups.setdefault(~job if job in self._apart else self._kind[job], []).append(job)
+            key = ("apart", job) if job in self._apart else self._kind[job]
+            groups.setdefault(key, []).append(job)
         split: list[list[int]] = []
         for group in groups.values():
             few_failed = len(group) <= _MOST_FAILURES_APART and self._has_failed(group[0])
@@ -181,12 +183,15 @@ class _Folder:
         return shown, [job for group in ranked[count:] for job in group]
 
     def _dullness(self, group: list[int]) -> tuple[bool, bool, bool, int]:
+        """A sort key that puts failures first, then other trouble, then the largest groups."""
         job = group[0]
         notable = job in self._apart or self._setbacks[job]
         return not self._has_failed(job), not self._history.troubled[job], not notable, -len(group)
 
     def _rows_for(self, groups: list[list[int]], others: Collection[object]) -> int:
-        return bool(others) + sum(1 + any(map(self._children.get, group)) for group in groups)
+        """A row for each group, one for the children of each, and one for all the others."""
+        with_children = [group for group in groups if any(map(self._children.get, group))]
+        return len(groups) + len(with_children) + (1 if others else 0)
 
     def _group(self, jobs: list[int], extra: str = "") -> Group:
         rows = [self._jobs[job] for job in jobs]

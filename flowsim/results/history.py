@@ -1,4 +1,4 @@
-"""A record, indexed by job."""
+"""Indexes a Record by job, by attempt and by flow, for everything that reads a result."""
 
 import re
 from collections import defaultdict
@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from flowsim.record.format import ENDED, FINISHED, JobRow, Record, TransitionRow
+from flowsim.record.format import ENDED, FINISHED, JobRow, Record
 from flowsim.record.selector import Selector
 from flowsim.results.flows import Flow, find_flows
-from flowsim.results.tree import Forest
+from flowsim.results.forest import Forest
 from flowsim.support.flat import Json
 from flowsim.support.markup import shortened
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+READY = ("waiting", "prioritized")  # the states that a worker takes jobs from
+STALLED_CHECK = "moveStalledJobsToWait"  # the script that finds stalled jobs
 
 
 def label(job: JobRow) -> str:
-    """The job's name, and its id unless that was generated from the name."""
+    """A short name for a job in text and figures. An id made from the name is left out."""
     stem = job.name[:40].replace(":", "-")
     if not job.id.startswith(stem):
         if _UUID.fullmatch(job.id):
@@ -28,6 +30,26 @@ def label(job: JobRow) -> str:
     return shortened(job.id, 60)
 
 
+class Transition(NamedTuple):
+    """A row of `Record.transitions` with named fields. The record keeps plain tuples, for speed."""
+
+    time: int
+    job: int
+    before: str | None  # None when the job is added
+    state: str
+    worker: str | None
+    attempt: int
+    reason: str | None
+    script: str
+
+
+def setback_of(state: str, script: str) -> str:
+    """Names what went wrong in a transition that has a reason: `failed`, `stalled` or `retried`."""
+    if state == "failed":
+        return "failed"
+    return "stalled" if script == STALLED_CHECK else "retried"
+
+
 class Stint(NamedTuple):
     """One start of a job, until it left `active` or the run ended."""
 
@@ -36,11 +58,14 @@ class Stint(NamedTuple):
     start: int
     end: int
     result: str  # the state that it went to, or `active`
-    reason: str | None
-    position: int  # in the timeline, of its end
+    reason: str | None  # the error that it ended with, or `stalled`
+    position: int  # of its end, in `Record.transitions`
+    stalled: bool  # a stalled check took the job from its worker
 
 
 class History:
+    """A Record with indexes, each of which is built when it is first used."""
+
     def __init__(self, record: Record, scenario: Json | None = None) -> None:
         self.record = record
         self._scenario = scenario
@@ -60,31 +85,41 @@ class History:
 
     @cached_property
     def positions(self) -> list[list[int]]:
-        """For each job, where its changes are in the timeline."""
+        """For each job, the positions of its rows in `Record.transitions`."""
         positions: list[list[int]] = [[] for _ in self.jobs]
         for position, row in enumerate(self.record.transitions):
             positions[row[1]].append(position)
         return positions
 
-    def changes(self, job: int) -> Iterator[TransitionRow]:
-        return map(self.record.transitions.__getitem__, self.positions[job])
+    def transition(self, position: int) -> Transition:
+        return Transition(*self.record.transitions[position])
+
+    def changes(self, job: int) -> Iterator[Transition]:
+        return map(self.transition, self.positions[job])
+
+    def last_change(self, job: int) -> Transition:
+        return self.transition(self.positions[job][-1])
 
     @cached_property
     def stints(self) -> list[Stint]:
-        record, stints = self.record, []
+        """Every start of a job, in the order in which they ended."""
+        rows, stints = self.record.transitions, []
         running: dict[int, tuple[str, int]] = {}
-        for position, (time, job, before, state, worker, _, why, _) in enumerate(
-            record.transitions
-        ):
+        for position, (time, job, before, state, worker, _, reason, script) in enumerate(rows):
             if before == "active":
-                stints.append(Stint(job, *running.pop(job), time, state, why, position))
+                stalled = script == STALLED_CHECK
+                stints.append(Stint(job, *running.pop(job), time, state, reason, position, stalled))
             if state == "active":
                 running[job] = worker or "", time
-        last = len(record.transitions)
         return stints + [
-            Stint(job, *began, record.end_time, "active", None, last)
+            Stint(job, *began, self.record.end_time, "active", None, len(rows), False)
             for job, began in running.items()
         ]
+
+    @cached_property
+    def has_stalls(self) -> bool:
+        """Whether any job stalled. It is much quicker than looking through `stints`."""
+        return any(row[-1] == STALLED_CHECK for row in self.record.transitions)
 
     @cached_property
     def troubled(self) -> list[bool]:
@@ -96,13 +131,12 @@ class History:
         return troubled
 
     def last_finish(self, job: int) -> int | None:
-        """Its position in the timeline."""
-        finishes = (
-            p for p in reversed(self.positions[job]) if self.record.transitions[p][3] in FINISHED
-        )
-        return next(finishes, None)
+        """The position of the transition in which the job last completed or failed."""
+        latest_first = reversed(self.positions[job])
+        return next((p for p in latest_first if self.transition(p).state in FINISHED), None)
 
     def name(self, job: int) -> str:
+        """The job's label in quotes, for a sentence."""
         return f"'{label(self.jobs[job])}'"
 
     @cached_property
@@ -115,7 +149,7 @@ class History:
 
     def busy_until(self, stint: Stint) -> int:
         """The stint's end, or the crash of its worker if that came first."""
-        if stint.result != "active" and stint.reason != "stalled":
+        if stint.result != "active" and not stint.stalled:
             return stint.end
         lives = self._crashed_lives[stint.worker]
         return min([stint.end, *(last for first, last in lives if first <= stint.start <= last)])

@@ -32,9 +32,9 @@ def worker_lanes(record: Record) -> list[Lane]:
     lanes: list[Lane] = []
     for queue_key, workers in by_queue.items():
         own: list[Lane] = []
-        # Heaps of lanes: when each comes free, or when a deploy retires its worker, and its number.
-        taken: list[tuple[float, int]] = []
-        retiring: list[tuple[float, int]] = []
+        # These are heaps of lane numbers.
+        taken: list[tuple[float, int]] = []  # by when the lane's worker stops
+        retiring: list[tuple[float, int]] = []  # by when a deploy retires the lane's worker
         free: list[int] = []
         for name, lives in sorted(workers.items(), key=_start_order):
             start, stop = lives[0].started_at or 0, lives[-1].stopped_at
@@ -62,7 +62,7 @@ def _start_order(worker: tuple[str, list[WorkerRow]]) -> tuple[int, int, str]:
 
 
 def slot_numbers(spans: Sequence[tuple[float, float, Hashable]]) -> list[int]:
-    """For each start, end and owner, the owner's lowest slot that is free then, from 1."""
+    """Gives each (start, end, owner) the lowest slot of its owner that is free, counting from 1."""
     numbers = [0] * len(spans)
     busy: dict[Hashable, list[tuple[float, int]]] = defaultdict(list)
     free: dict[Hashable, list[int]] = defaultdict(list)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from flowsim.record.format import APP, Outcome, Record
 from flowsim.results import export, saving, text
+from flowsim.results.assertion_text import failure_text, timeline_text
 from flowsim.results.difference import Difference
 from flowsim.results.expect_model import Expect
 from flowsim.results.expectations import Unmet, unmet_expectations
-from flowsim.results.failure import failure_text, timeline_text
 from flowsim.results.focus import Focus, Narrowing
 from flowsim.results.history import History
 from flowsim.results.why.explanation import Explanation
@@ -40,11 +40,13 @@ TABLES = (
 
 
 def _table(name: str, doc: str) -> "cached_property[DataFrame]":
+    """A property that builds the DataFrame of this name when it is first read."""
+
     def build(result: "Result") -> "DataFrame":
-        from flowsim.results import frames  # pandas takes longer to import than most runs
+        from flowsim.results import dataframes  # pandas takes longer to import than most runs
 
         with collecting_rarely():
-            frame: DataFrame = getattr(frames, name)(result.history)
+            frame: DataFrame = getattr(dataframes, name)(result.history)
         return frame
 
     build.__doc__ = doc
@@ -52,7 +54,7 @@ def _table(name: str, doc: str) -> "cached_property[DataFrame]":
 
 
 class Result:
-    """What happened. Times are virtual milliseconds from the start."""
+    """What happened in a run. Times are virtual milliseconds from its start."""
 
     timeline = _table("timeline", "Every state change, in order.")
     jobs = _table("jobs", "One row for each job that was ever added.")
@@ -116,21 +118,23 @@ class Result:
         return self._explanation
 
     def expect(self, **expected: Unpack[Expect]) -> None:
-        """Raise AssertionError unless the run is so. The keywords are as in a file's `expect`.
+        """Raise AssertionError unless the run meets these expectations.
 
-        With none, check the scenario's own `expect`, or else that no flow ended stuck.
+        The keywords are as in a file's `expect`. With none, it checks the scenario's own
+        `expect`, or else that no flow ended stuck.
         """
         __tracebackhide__ = True
         own = (self.scenario or {}).get("expect", {})
         if failure := failure_of(self, validate(Expect, expected, "expect") or own):
-            replay = f"\n\nReplay: {self._replay}" * bool(self._replay)
-            raise attach_result(AssertionError(failure + replay), self)
+            if self._replay:
+                failure += f"\n\nReplay: {self._replay}"
+            raise attach_result(AssertionError(failure), self)
 
     def queues_over_time(self, interval: Time) -> "DataFrame":
         """The `queues` table for each interval of this length. `time` is the interval's start."""
-        from flowsim.results import frames
+        from flowsim.results import dataframes
 
-        return frames.queues_over_time(self.history, validate(Time, interval, "interval"))
+        return dataframes.queues_over_time(self.history, validate(Time, interval, "interval"))
 
     def timeline_text(self) -> str:
         """The timeline with a line for each change, for snapshot tests."""
@@ -142,6 +146,7 @@ class Result:
             unfinished.write_bytes(saving.encode_file(self.record, self.scenario))
 
     def diff(self, other: "Result") -> Difference:
+        """How this run differs from another. The value is false if they are the same."""
         return Difference(self.record, other.record)
 
     def plot(self, *, figure: "Figure | None" = None, **only: Unpack[Narrowing]) -> "Figure":
@@ -158,6 +163,7 @@ class Result:
     def plot_gantt(
         self, by: Rows = "job", *, ax: "Axes | None" = None, **only: Unpack[Narrowing]
     ) -> "Axes":
+        """A Gantt chart, with a row for each job or for each slot of a worker."""
         from flowsim.results.plots import gantt
 
         draw = gantt.by_job if validate(Rows, by, "by") == "job" else gantt.by_worker
@@ -174,11 +180,13 @@ class Result:
         return tree.tree(focus, time, ax)
 
     def plot_states(self, *, ax: "Axes | None" = None, **only: Unpack[Narrowing]) -> "Axes":
+        """How many jobs were in each state, over time."""
         from flowsim.results.plots import load
 
         return load.states(Focus(self.history, only), ax)
 
     def plot_utilisation(self, *, ax: "Axes | None" = None, **only: Unpack[Narrowing]) -> "Axes":
+        """The share of each queue's slots that was in use, over time."""
         from flowsim.results.plots import load
 
         return load.utilisation(Focus(self.history, only), ax)
@@ -207,7 +215,7 @@ class Result:
 
 
 def failure_of(result: Result, expect: Json) -> str:
-    """What a test with these expectations fails with, or nothing if it passes."""
+    """The message that a test with these expectations fails with. It is empty if it passes."""
     unmet = unmet_expectations(expect, result.history, as_test=True)
     return story_of(result, unmet) if unmet else ""
 
@@ -219,7 +227,7 @@ def story_of(result: Result, unmet: Sequence[Unmet] = ()) -> str:
 
 
 def attach_result(error: AssertionError, result: Result) -> AssertionError:
-    """Lets the pytest plugin explain and report a run that it did not make."""
+    """Puts the result on the error, where the pytest plugin looks for a run to report."""
     vars(error)["flowsim_result"] = result
     return error
 

@@ -1,4 +1,4 @@
-"""A result as a file. It is plain JSON, so loading one runs no code."""
+"""Saves and loads a result. The file is plain JSON, so loading one runs no code."""
 
 import json
 from hashlib import sha256
@@ -11,16 +11,16 @@ from flowsim.record.rows import Rows
 from flowsim.results.expect_model import Expect
 from flowsim.support.errors import InputError
 from flowsim.support.flat import Json, flatten, unflatten
-from flowsim.support.option_names import STORED_NAMES
+from flowsim.support.option_names import POLICIES
 from flowsim.support.passwords import without_passwords
 from flowsim.support.validation import adapter
 
 FORMAT = "flowsim result"
 VERSION = 2  # version 1 lacks the checksum, and the fields of Record that have defaults
-_POLICIES = [name for name in STORED_NAMES.values() if name.endswith("OnFailure")]
 
 
 def _plain(value: object) -> Any:
+    """Converts the values that orjson does not know."""
     if isinstance(value, tuple | Rows):
         return list(value)
     if callable(value):  # a backoff strategy; code is not stored
@@ -46,20 +46,20 @@ def _dumps(value: object) -> bytes:
 
 
 def _storable(document: Json) -> Any:
-    """With U+FFFD for text that is not valid Unicode, and doubles for integers over 64 bits."""
+    """Replaces what orjson refuses: lone surrogates by U+FFFD, and huge integers by floats."""
     text = json.dumps(document, default=lambda v: orjson.loads(_dumps(v)), ensure_ascii=False)
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return json.loads(text, parse_int=lambda n: int(n) if abs(int(n)) < 2**63 else float(n))
 
 
 def encode_file(record: Record, scenario: Json | None) -> bytes:
-    """With a checksum, since no check of its parts could tell every edit."""
+    """Encodes a result with its passwords masked, and a checksum that shows any later edit."""
     text = without_passwords(encode(record, scenario).decode())
     return f'{text[:-1]},"checksum":"{_checksum(orjson.loads(text))}"}}'.encode()
 
 
 def _checksum(document: Json) -> str:
-    """Of the values, so that a file may be indented or have its line endings changed."""
+    """Hashes the values and not the text, so that a file may be reformatted."""
     values = [document["scenario"], document["record"]]
     return sha256(orjson.dumps(values, option=orjson.OPT_SORT_KEYS)).hexdigest()
 
@@ -98,7 +98,7 @@ def decode_file(data: bytes) -> tuple[Record, Json | None]:
 
 
 def _check_version_1(record: Record, scenario: Json | None) -> None:
-    """It has no checksum, so test what the tables and findings rely on."""
+    """Checks what the tables and findings rely on, since version 1 has no checksum."""
     adapter(Expect).validate_python((scenario or {}).get("expect", {}))
     named = {row[1] for rows in (record.events, record.errors, record.blocks) for row in rows}
     named |= {row[1] for rows in (record.delays, record.removals) for row in rows}
@@ -113,7 +113,7 @@ def _check_version_1(record: Record, scenario: Json | None) -> None:
     _check_timeline(record)
     for index, job in enumerate(record.jobs):
         orjson.loads(job.return_json or "null")
-        if job.last_finish not in (None, *FINISHED) or job.policy not in (None, *_POLICIES):
+        if job.last_finish not in (None, *FINISHED) or job.policy not in (None, *POLICIES):
             raise LookupError(f"job {index} has an unknown finish or policy")
         if job.state == "waiting-children" and index not in record.pending:
             raise LookupError(f"it does not say what job {index} waits for")

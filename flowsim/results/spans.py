@@ -16,6 +16,8 @@ Array = NDArray[Any]
 
 @dataclass
 class Spans:
+    """Parallel arrays, with an entry for each time that an owner spent in a state."""
+
     owner: Array  # a job, or a row of a picture
     state: Array  # an index into STATES
     start: Array
@@ -42,10 +44,11 @@ class Spans:
         return self.where(self.state == CODES[state])
 
     def by_row(self, rows: Sequence[Sequence[int]]) -> list[Self]:
-        """Split by which of these lists the owner is in. Together they hold every owner."""
-        row_of = np.zeros(sum(map(len, rows)), dtype=np.intp)
-        for number, owners in enumerate(rows):
-            row_of[list(owners)] = number
+        """The spans of each of these lists of owners. Other owners' spans are dropped."""
+        owners = max([self.owner.max(initial=0), *(max(row, default=0) for row in rows)]) + 1
+        row_of = np.full(owners, -1, dtype=np.intp)
+        for number, members in enumerate(rows):
+            row_of[list(members)] = number
         row = row_of[self.owner]
         order = np.argsort(row, kind="stable")
         bounds = np.searchsorted(row[order], np.arange(len(rows) + 1))
@@ -56,16 +59,13 @@ class Spans:
         begun, ended = (np.searchsorted(np.sort(a), times, "right") for a in (self.start, self.end))
         return begun - ended
 
-    def mean_between(self, edges: Array, weights: Array | None = None) -> Array:
-        """The mean number, or weight, of open spans in each interval."""
-        weight = np.ones(len(self.start)) if weights is None else weights
+    def mean_between(self, edges: Array) -> Array:
+        """The mean number of open spans in each interval."""
 
         def area_since(points: Array) -> Array:
-            order = np.argsort(points)
-            points, weighted = np.minimum(points[order], edges[-1]), weight[order]
+            """For each edge, the sum of the times since each of the points before it."""
+            points = np.minimum(np.sort(points), edges[-1])
             passed = np.searchsorted(points, edges)
-            totals = np.concatenate([[0], np.cumsum(weighted)])
-            moments = np.concatenate([[0], np.cumsum(weighted * points)])
-            return np.asarray(edges * totals[passed] - moments[passed])
+            return np.asarray(edges * passed - np.concatenate([[0], np.cumsum(points)])[passed])
 
         return np.diff(area_since(self.start) - area_since(self.end)) / np.diff(edges)

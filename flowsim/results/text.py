@@ -1,4 +1,4 @@
-"""A run in words, in a bounded number of lines."""
+"""The summary that `flowsim run` prints. Its length is bounded, however large the run."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from flowsim.results.history import History, Stint
+from flowsim.results.history import READY, History, Stint
 from flowsim.results.lanes import slot_numbers
 from flowsim.support.passwords import without_passwords
 
@@ -18,8 +18,7 @@ _Event = dict[str, Any]
 
 _NANOSECONDS = 1_000_000  # in a millisecond
 _GAP = 10  # nanoseconds between changes of the same millisecond
-_INSET = 3  # of a link's end into its slice, more than a viewer's rounding can undo
-_WAITING = ("waiting", "prioritized")
+_INSET = 3  # nanoseconds that an arrow ends inside its slice, so that rounding cannot detach it
 _FAULTS_PROCESS = 1
 
 
@@ -63,9 +62,10 @@ class _Trace:
         self._tids = {thread: tid for tid, thread in enumerate(distinct, first_tid)}
 
     def _find_slices(self) -> Iterator[_Slice]:
-        """Changes in one millisecond are spread out, so that no viewer can reorder them.
+        """A slice for each attempt.
 
-        That also gives a job that takes no time a slice, with room inside for its links.
+        Changes in one millisecond are spread out, so that no viewer can reorder them. That also
+        gives a job that takes no time a slice, with room inside for its arrows.
         """
         history, rows = self._history, self._record.transitions
         instants, earliest = [], 0
@@ -79,7 +79,7 @@ class _Trace:
             start, end = instants[began], instants[stint.position]
             if (crash := history.busy_until(stint)) < stint.end:
                 end = max(crash * _NANOSECONDS, start + _GAP)
-            yield _Slice(start, end, stint, rows[began][5])
+            yield _Slice(start, end, stint, history.transition(began).attempt)
 
     def events(self) -> Iterator[_Event]:
         for key, pid in self._pids.items():
@@ -114,7 +114,7 @@ class _Trace:
             }
 
     def _links(self) -> Iterator[_Event]:
-        """From each attempt that finished a child to the next attempt of its parent."""
+        """An arrow from each attempt that finished a child to the next attempt of its parent."""
         slices, attempts_of = self._slices, defaultdict(list)
         for index, each in enumerate(slices):
             attempts_of[each.stint.job].append(index)
@@ -134,8 +134,10 @@ class _Trace:
     def _backlogs(self) -> Iterator[_Event]:
         changes: Counter[tuple[int, str]] = Counter()
         for time, job, before, state, *_ in self._record.transitions:
-            if change := (state in _WAITING) - (before in _WAITING):
-                changes[time, self._keys[job]] += change
+            if state in READY:
+                changes[time, self._keys[job]] += 1
+            if before in READY:
+                changes[time, self._keys[job]] -= 1
         levels: Counter[str] = Counter()
         for (time, key), change in changes.items():
             if change:

@@ -17,7 +17,7 @@ from flowsim.record.format import APP, EXIT, Record
 from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
 from flowsim.results.result import Result
-from flowsim.results.why.failures import STALLED
+from flowsim.results.why.failed_jobs import STALLED
 from flowsim.scenario.running import finished
 from flowsim.search.candidates import Candidates, Faults
 from flowsim.search.faults import Variation, with_faults

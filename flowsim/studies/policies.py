@@ -44,7 +44,7 @@ class Comparison:
         return frame.astype({"root_finished_at": "Int64"})
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
-        from flowsim.results.plots.policies import policies
+        from flowsim.results.plots.policy_chart import policies
 
         return policies(self._rows, ax)
 

@@ -44,7 +44,10 @@ class _Row:
 
 class _Chart:
     def __init__(self, focus: Focus, ax: Axes | None, rows: list[_Row], to_peak: bool) -> None:
-        """A row of many is stacked, so that its peak or else its `size` fills the height."""
+        """Draws the bars. A row that stands for several jobs or slots is a stacked area.
+
+        With `to_peak` the area's peak fills the row's height. Otherwise the row's `size` does.
+        """
         self._focus = focus
         self._start, self._end = focus.start, focus.end
         self._to_peak = to_peak
@@ -94,10 +97,11 @@ class _Chart:
             zorder = 5 if kind == "failed" else 4
             self._legend[kind] = self.ax.plot(times[kept], ys[kept], zorder=zorder, **look)[0]
 
-    def mark_setbacks(self, setbacks: Sequence[tuple[int, int, str]]) -> None:
-        """Each is a time, a row, and the reason why an attempt ended."""
-        for kind in ("retry", "stall"):
-            chosen = [each[:2] for each in setbacks if (each[2] == "stalled") == (kind == "stall")]
+    def mark_setbacks(self, ends: Sequence[tuple[int, int, Stint]]) -> None:
+        """Marks the retries and stalls among these stints, each of which has a time and a row."""
+        setbacks = [end for end in ends if end[2].reason is not None and end[2].result != "failed"]
+        for kind, stalled in (("retry", False), ("stall", True)):
+            chosen = [(time, y) for time, y, stint in setbacks if stint.stalled == stalled]
             self.mark(kind, *np.array(chosen, dtype=float).reshape(-1, 2).T)
 
     def underline(self, steps: Sequence[tuple[int, int, int]]) -> None:
@@ -121,7 +125,9 @@ class _Chart:
         if style.name_faults(self.ax, faults):
             self.ax.set_ylim(top=-1.3)
         height = "the jobs in each state" if self._to_peak else "the share in use"
-        note = style.notes(self._focus.note, note, f"height is {height}" * self._has_stacks)
+        note = style.notes(
+            self._focus.note, note, f"height is {height}" if self._has_stacks else ""
+        )
         return style.finish(self.ax, title, note, style.swatches(self._states) | self._legend)
 
 
@@ -132,21 +138,16 @@ def folded(focus: Focus) -> list[Group]:
     return fold(focus.history, _MOST_ROWS, focus.jobs, apart)
 
 
-def by_rows(spans: Spans, rows: Sequence[Sequence[int]], owners: int) -> list[Spans]:
-    """Split the spans by which row their owner is in. Some owners may be in no row."""
-    others = np.setdiff1d(np.arange(owners), np.concatenate([[], *rows]), assume_unique=True)
-    return spans.by_row([*rows, others.tolist()])[:-1]
-
-
 def _label(group: Group) -> str:
-    """A setback that all of a row's jobs had tells it from the row of those that had none."""
+    """The row's label, with a setback that all of its jobs had, such as `retried`."""
     shared = [word for word in SETBACKS if group.setbacks[word] == len(group.jobs)]
     return " ".join([group.label, *shared[:1]])
 
 
 def by_job(focus: Focus, ax: Axes | None) -> Axes:
-    groups, record = folded(focus), focus.record
-    spans = by_rows(job_spans(focus), [group.jobs for group in groups], len(record.jobs))
+    """A row for each job, or for each group of similar jobs, coloured by state."""
+    groups = folded(focus)
+    spans = job_spans(focus).by_row([group.jobs for group in groups])
     unfinished = [each.where(each.state < CODES["completed"]) for each in spans]
     rows = [_Row(_label(g), each, len(g.jobs)) for g, each in zip(groups, unfinished, strict=True)]
     chart = _Chart(focus, ax, rows, to_peak=True)
@@ -158,11 +159,7 @@ def by_job(focus: Focus, ax: Axes | None) -> Axes:
         chart.mark(state, np.concatenate([[], *times]), ys)
     row_of = {job: y for y, group in enumerate(groups) for job in group.jobs}
     chart.mark_setbacks(
-        [
-            (time, row_of[job], reason)
-            for time, job, _, state, _, _, reason, _ in record.transitions
-            if reason is not None and state != "failed" and job in row_of
-        ]
+        [(s.end, row_of[s.job], s) for s in focus.history.stints if s.job in row_of]
     )
     if len(focus.flows) <= _MOST_ROWS:
         chart.underline([(row_of[s.job], s.start, s.end) for s in focus.path if s.job in row_of])
@@ -170,7 +167,7 @@ def by_job(focus: Focus, ax: Axes | None) -> Axes:
 
 
 def by_worker(focus: Focus, ax: Axes | None) -> Axes:
-    """A bar has the colour of the state that its job went to."""
+    """A row for each slot of a worker. A bar has the colour of the state that its job went to."""
     history, jobs = focus.history, set(focus.jobs)
     stints = [
         s for s in history.stints if s.job in jobs and s.start <= focus.end and s.end >= focus.start
@@ -185,14 +182,14 @@ def by_worker(focus: Focus, ax: Axes | None) -> Axes:
     for state in ENDED:
         marked = (spans if state == "failed" else instant).in_state(state)
         chart.mark(state, marked.end, marked.owner)
-    rows = zip(ends, ys, stints, strict=True)
-    chart.mark_setbacks([(t, y, s.reason) for t, y, s in rows if s.reason and s.result != "failed"])
+    chart.mark_setbacks(list(zip(ends, ys, stints, strict=True)))
     if len(focus.flows) <= _MOST_ROWS:
         row_at = {(stint.job, stint.end): y for stint, y in zip(stints, ys, strict=True)}
         steps = [step for step in focus.path if (step.job, step.end) in row_at]
         running = [step for step in steps if step.phase in ("running", "lost to a stall")]
         chart.underline([(row_at[step.job, step.end], step.start, step.end) for step in running])
-    note = f"{sum(sizes):,} slots folded into {len(names):,} rows" * (len(names) < sum(sizes))
+    slots = sum(sizes)
+    note = f"{slots:,} slots folded into {len(names):,} rows" if len(names) < slots else ""
     return chart.finish("Worker slots, by where each job went", note)
 
 
@@ -214,7 +211,10 @@ def _worker_rows(
     workers = _lane_labels(lanes)
     # From the finest rows to the coarsest, until they fit. Each gives a row's key and its label.
     ways: list[Callable[[int, int], tuple[object, str]]] = [
-        lambda lane, slot: ((lane, slot), workers[lane] + f" · {slot}" * (lane in several)),
+        lambda lane, slot: (
+            (lane, slot),
+            f"{workers[lane]} · {slot}" if lane in several else workers[lane],
+        ),
         lambda lane, _: (lane, workers[lane]),
         lambda lane, _: (key := lanes[lane].queue_key, shortened(key.removeprefix("bull:"), 40)),
         lambda *_: (None, "all workers"),
@@ -233,9 +233,12 @@ def _lane_labels(lanes: list[Lane]) -> list[str]:
     """The first worker's name, its queue if it serves several, and how many replaced it."""
     firsts = [next(iter(lane.names), "no worker") for lane in lanes]
     shared = {name for name, count in Counter(firsts).items() if count > 1}
-    return [
-        shortened(name, 32)
-        + f" ({shortened(lane.queue_key.removeprefix('bull:'), 20)})" * (name in shared)
-        + f" +{len(lane.names) - 1:,}" * (len(lane.names) > 1)
-        for name, lane in zip(firsts, lanes, strict=True)
-    ]
+    labels = []
+    for name, lane in zip(firsts, lanes, strict=True):
+        label = shortened(name, 32)
+        if name in shared:
+            label += f" ({shortened(lane.queue_key.removeprefix('bull:'), 20)})"
+        if len(lane.names) > 1:
+            label += f" +{len(lane.names) - 1:,}"
+        labels.append(label)
+    return labels

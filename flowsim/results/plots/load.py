@@ -11,7 +11,7 @@ from matplotlib.ticker import PercentFormatter
 from flowsim.record.format import ENDED, STATES
 from flowsim.results.focus import Focus
 from flowsim.results.plots import style
-from flowsim.results.queues import QueueFigures, queue_figures
+from flowsim.results.queue_figures import QueueFigures, queue_figures
 from flowsim.results.spans import Array, Spans
 
 _MOST_STATE_STEPS = 500
@@ -32,7 +32,7 @@ def even_edges(focus: Focus, bins: int) -> Array:
 
 
 def _edges(focus: Focus, times: Iterable[float] | Array, most: int) -> tuple[Array, bool]:
-    """The times within the span or, if they are too many, even bins. True for bins."""
+    """The edges of a step chart, and whether they are even bins because `times` were too many."""
     within = np.fromiter(times, np.int64).clip(focus.start, focus.end)
     edges = np.unique(np.append(within, [focus.start, focus.end]))
     return (even_edges(focus, most), True) if len(edges) > most else (edges, False)
@@ -52,7 +52,7 @@ def states(focus: Focus, ax: Axes | None) -> Axes:
         sum(counts[state][-1] for state in ended_well) > _MOST_ENDED_PER_UNFINISHED * unfinished
     )
     left_out = ended_well if dwarfed and is_binned else []
-    # The last counts go on to the edge, or they would not be seen.
+    # The final counts last no time, so they are drawn a little past the end to be visible.
     edges = np.append(edges, focus.end + 0.025 * (focus.end - focus.start))
     floor = np.zeros(len(edges) - 1)
     for state in (shown := [state for state in counts if state not in left_out]):
@@ -63,8 +63,8 @@ def states(focus: Focus, ax: Axes | None) -> Axes:
     style.count_axis(ax, floor.max())
     style.time_axis(ax, focus.end, start=focus.start)
     legend = style.swatches(shown) | style.mark_faults(ax, focus.record.faults)
-    without = f"without {' and '.join(left_out)} jobs" * bool(left_out)
-    note = style.notes(focus.note, _BINNED * is_binned, without)
+    without = f"without {' and '.join(left_out)} jobs" if left_out else ""
+    note = style.notes(focus.note, _BINNED if is_binned else "", without)
     return style.finish(ax, "Jobs in each state", note, legend)
 
 
@@ -86,7 +86,7 @@ def queue_labels(keys: Iterable[str]) -> list[str]:
 
 def queues_note(count: int) -> str:
     most = len(style.LINES)
-    return f"the {most} busiest of {count:,} queues" * (count > most)
+    return f"the {most} busiest of {count:,} queues" if count > most else ""
 
 
 def draw_utilisation(
@@ -97,10 +97,8 @@ def draw_utilisation(
     labels = queue_labels(list(queues)[: len(style.LINES)])
     for name, rows, look in zip(labels, queues.values(), style.LINES, strict=False):
         if slot_time := sum(row.slot_time for row in rows):
-            mean, shares = (
-                sum(row.busy_time for row in rows) / slot_time,
-                [r.utilisation for r in rows],
-            )
+            mean = sum(row.busy_time for row in rows) / slot_time
+            shares = [row.utilisation for row in rows]
             legend[f"{name} ({mean:.0%})"] = ax.stairs(shares, edges, baseline=None, lw=1.5, **look)
     ax.set_ylim(-0.03, 1.05)
     ax.set_ylabel("slots in use")
@@ -117,5 +115,5 @@ def utilisation(focus: Focus, ax: Axes | None) -> Axes:
     legend = draw_utilisation(ax, edges, queues)
     style.time_axis(ax, focus.end, start=focus.start)
     legend |= style.mark_faults(ax, record.faults)
-    note = style.notes(focus.note, _BINNED * is_binned, queues_note(len(queues)))
+    note = style.notes(focus.note, _BINNED if is_binned else "", queues_note(len(queues)))
     return style.finish(ax, "Worker utilisation", note, legend)

@@ -14,6 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from flowsim.results.focus import Focus
+from flowsim.results.history import setback_of
 from flowsim.results.lanes import worker_lanes
 from flowsim.results.percentiles import percentile
 from flowsim.results.plots import load, style
@@ -24,18 +25,16 @@ from flowsim.support.times import UNITS, readable
 _SIZE = style.WIDTH_INCHES, 9
 _FEWEST_BINS, _MOST_BINS, _JOBS_PER_BIN = 20, 120, 20
 _FEWEST_FLOWS_TO_COUNT = 50  # with fewer, jobs are counted
-_TALLEST_BATCH = 5  # times the peak of completions
+_TALLEST_BATCH = 5  # arrivals are cut off if they peak at over this many times the completions
 _RATE_UNITS = {"s": "second", "m": "minute", "h": "hour", "d": "day"}
-_LOG_TICKS = [count * UNITS[unit] for unit in ("ms", "s", "m", "h", "d") for count in (1, 10)] + [
-    100
-]
+_LOG_TICKS = [100, *(count * size for size in UNITS.values() for count in (1, 10))]
 _PALE = "#C4C9CF"
 
 _Legend = dict[str, Any]
 
 
 class _ShownOnce(Figure):
-    """A notebook would otherwise show it twice: as the cell's value, and as an open figure."""
+    """A figure that a notebook shows once, and not both as a value and as an open figure."""
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
@@ -46,7 +45,7 @@ class _ShownOnce(Figure):
 
 
 def blank_figure() -> Figure:
-    """One that pyplot does not know of, for saving."""
+    """Makes a figure outside pyplot, so that saving it opens no window."""
     return Figure(_SIZE)
 
 
@@ -67,8 +66,9 @@ def overview(focus: Focus, figure: Figure | None) -> Figure:
 
         figure = pyplot.figure(figsize=_SIZE, FigureClass=_ShownOnce)
     panels = _Panels(focus)
-    draws = [panels.traffic, *[panels.latency] * (len(focus.flows) > 1), panels.backlog]
-    draws += [panels.utilisation, panels.workers, panels.failures]
+    draws = [panels.traffic, panels.backlog, panels.utilisation, panels.workers, panels.failures]
+    if len(focus.flows) > 1:
+        draws.insert(1, panels.latency)
     all_axes = figure.subplots(len(draws), sharex=True)
     style.time_axis(all_axes[-1], focus.end, start=focus.start)
     for draw, ax in zip(draws, all_axes, strict=True):
@@ -84,7 +84,7 @@ def overview(focus: Focus, figure: Figure | None) -> Figure:
     outcome = headline(focus.record)
     title = style.heading(top, outcome[0].upper() + outcome[1:], note)
     style.as_typed([figure.suptitle(title, x=0.01, y=0.995, ha="left", size=10)])
-    if figure.get_layout_engine() is None:  # once here, which is quicker than at each drawing
+    if figure.get_layout_engine() is None:  # lay it out once, and not each time it is drawn
         figure.tight_layout(pad=0.6)
         figure.set_layout_engine(None)
     return figure
@@ -188,7 +188,8 @@ class _Panels:
                     colours.append(self._looks[lane.queue_key]["color"])
                     if life.status == "crashed" and stop == stopped_at:
                         crashes.append((stop, rows + 0.5))
-            rows += len(boxes) > count
+            if len(boxes) > count:
+                rows += 1
         seam = 0.5 if rows <= 25 else 0  # shows where one worker replaced another
         bars = PolyCollection(boxes, facecolors=colours, edgecolors="white", lw=seam, alpha=0.7)
         ax.add_collection(bars, autolim=False)
@@ -201,11 +202,9 @@ class _Panels:
 
     def failures(self, ax: Axes) -> _Legend:
         times: dict[str, list[int]] = {"failed": [], "stalled": [], "retried": []}
-        for time, _, _, state, _, _, reason, _ in self._changes:
-            if state == "failed":
-                times["failed"].append(time)
-            elif reason is not None:
-                times["stalled" if reason == "stalled" else "retried"].append(time)
+        for time, _, _, state, _, _, reason, script in self._changes:
+            if state == "failed" or reason is not None:
+                times[setback_of(state, script)].append(time)
         colours = style.COLOURS["failed"], style.INK, _PALE
         floor, legend = np.zeros(len(self._edges) - 1), {}
         for (word, own), colour in zip(times.items(), colours, strict=True):

@@ -103,7 +103,7 @@ def _exactly(time: int) -> str:
 
 
 def time_ticks(axis: Axis, length: float, origin: int = 0, most: int = 8) -> str:
-    """Data stay in milliseconds. Ticks are in the largest unit that fits a few times, returned."""
+    """Labels an axis of milliseconds in the largest unit that fits, and returns its name."""
     length = max(length, 1)
     unit = next((unit for unit in _UNIT_NAMES if length >= 3 * UNITS[unit]), "ms")
     size = UNITS[unit]
@@ -121,7 +121,7 @@ def count_axis(ax: Axes, most: float, ticks: int | str = "auto") -> None:
 
 
 def fitted(labels: Sequence[str], width: int) -> list[str]:
-    """Shortened labels, or longer ones if two that differ would look the same."""
+    """Shortens labels to `width`, or less far if two that differ would then look the same."""
     while len(set(short := [shortened(label, width) for label in labels])) < len(set(labels)):
         if width > max(map(len, labels)):
             break
@@ -183,7 +183,7 @@ def name_faults(ax: Axes, faults: Sequence[FaultRow]) -> bool:
 
 
 def add_legend(ax: Axes, entries: dict[str, Any]) -> int:
-    """Put it beside the axes or, in a narrow figure, above. Returns the lines it takes there."""
+    """Adds a legend beside the axes, or above narrow ones. Returns its lines above the axes."""
     if not entries:
         return 0
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
@@ -209,6 +209,7 @@ def heading(ax: Axes, title: str, note: str) -> str:
 
 
 def finish(ax: Axes, title: str, note: str, legend: dict[str, Any]) -> Axes:
+    """Adds the title, the note under it and the legend."""
     lines = add_legend(ax, legend)
     # Row labels can push narrow axes far to the right, so the title then ends where they do.
     side: Any = "right" if inches(ax) < _NARROW_INCHES else "left"

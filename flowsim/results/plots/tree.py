@@ -9,7 +9,7 @@ from flowsim.record.format import STATES
 from flowsim.results.focus import Focus
 from flowsim.results.folding import folding_note
 from flowsim.results.plots import style
-from flowsim.results.plots.gantt import by_rows, folded
+from flowsim.results.plots.gantt import folded
 from flowsim.results.plots.load import job_spans
 from flowsim.results.text import tally
 from flowsim.support.markup import shortened
@@ -22,10 +22,6 @@ _BOX = 0.03
 _GAP = 0.008
 
 
-def short_policy(policy: str | None) -> str:
-    return (policy or "").removesuffix("OnFailure")
-
-
 def tree(focus: Focus, time: int, ax: Axes | None) -> Axes:
     groups = folded(focus)
     ax = style.axes(ax, len(groups))
@@ -36,9 +32,9 @@ def tree(focus: Focus, time: int, ax: Axes | None) -> Axes:
     indent = min(_WIDEST_INDENT if has_policies else 2 * _BOX, _ALL_INDENTS / deepest)
     last_at_depth: dict[int, int] = {}
     texts, seen = [], list[str]()
-    parts = by_rows(current, [group.jobs for group in groups], len(focus.record.jobs))
+    parts = current.by_row([group.jobs for group in groups])
     for y, (group, part) in enumerate(zip(groups, parts, strict=True)):
-        x, policy = group.depth * indent, short_policy(group.policy)
+        x, policy = group.depth * indent, (group.policy or "").removesuffix("OnFailure")
         last_at_depth[group.depth] = y
         words = [group.label]
         if group.depth:
@@ -58,7 +54,9 @@ def tree(focus: Focus, time: int, ax: Axes | None) -> Axes:
         seen += counts
         states = next(iter(counts), "not added yet")
         if len(counts) > 1:
-            states = tally(Counter(dict(counts.most_common(2)))) + ", …" * (len(counts) > 2)
+            states = tally(Counter(dict(counts.most_common(2))))
+        if len(counts) > 2:
+            states += ", …"
         if setbacks := group.setbacks - counts:  # without the failures that are counted already
             states += f" ({tally(setbacks)})"
         room = max(style.characters(ax, 0.85 * (1 - x)) - len(states) - 2, 12)

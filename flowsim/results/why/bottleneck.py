@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flowsim.results.history import History
 from flowsim.results.why.critical_path import CriticalPaths
+from flowsim.results.why.wording import sentences
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
@@ -28,7 +29,7 @@ class Bottleneck(NamedTuple):
 
 
 def find_bottleneck(history: History) -> Bottleneck | None:
-    """None if no flow has finished, or if those that did took no time."""
+    """Adds up the critical paths of the slowest flows. None if no finished flow took any time."""
     finished = [flow for flow in history.flows if flow.latency is not None]
     count = ceil(len(finished) * _SLOWEST_PERCENT / 100)
     paths, costs = CriticalPaths(history), Counter[tuple[str, str, str]]()
@@ -49,15 +50,13 @@ def describe_bottleneck(history: History, bottleneck: Bottleneck) -> str:
     still_open = sum(flow.state in ("open", "stuck") for flow in history.flows)
     if count > 1:
         who = f"The slowest {count:,} of {finished:,} finished flows each spent on average"
+    elif finished > 1:
+        who = f"The slowest of {finished:,} finished flows spent"
     else:
-        who = (
-            f"The slowest of {finished:,} finished flows spent"
-            if finished > 1
-            else "The flow spent"
-        )
-    doing = _PHRASES.get(phase, phase)
-    text = (
-        f"Bottleneck: queue '{clipped(queue)}', {doing}. {who} {readable(duration)} that way,"
-        f" {share:.0%} of {'their' if count > 1 else 'its'} time."
+        who = "The flow spent"
+    return sentences(
+        f"Bottleneck: queue '{clipped(queue)}', {_PHRASES.get(phase, phase)}.",
+        f"{who} {readable(duration)} that way,",
+        f"{share:.0%} of {'their' if count > 1 else 'its'} time.",
+        f"Flows that have not finished ({still_open:,}) are left out." if still_open else "",
     )
-    return text + f" Flows that have not finished ({still_open:,}) are left out." * bool(still_open)

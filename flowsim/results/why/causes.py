@@ -5,10 +5,14 @@ from functools import cached_property, partial
 
 from flowsim.record.format import ENDED, DropRow
 from flowsim.results.history import History
-from flowsim.results.why.failures import note_failure
+from flowsim.results.why.failed_jobs import note_failure
 from flowsim.results.why.findings import Advice, Finding, Findings
-from flowsim.results.why.idle import IdleJobs
+from flowsim.results.why.idle_jobs import IdleJobs
 from flowsim.results.why.wording import quoted
+
+
+def find_causes(findings: Findings) -> None:
+    Causes(findings.run.history, findings).find()
 
 
 class Causes:
@@ -30,7 +34,7 @@ class Causes:
                     self._findings.blame(finding, culprit, index)
 
     def _below(self, top: int) -> Iterator[tuple[Finding, int]]:
-        """Each cause of how this job ended, with the job that has it."""
+        """Each reason why this job is stuck or failed, with the descendant that is to blame."""
         reached, mistakes = [top], self._findings.first_mistakes
         for index in reached:  # grows as it goes
             if index in self._seen:
@@ -55,7 +59,7 @@ class Causes:
                 yield note_failure(self._findings, index, top, None), index
 
     def _never_ending_waits(self, parent: int, pending: list[int]) -> Iterator[tuple[Finding, int]]:
-        """The causes among pending children that have ended, and so will not release the parent."""
+        """Finds the pending children that have ended, and so will never release the parent."""
         add, states = self._findings.add, [self._jobs[child].state for child in pending]
         drop = self._refused.get(parent)
         if not pending and drop is not None and drop.cause == "other-parent":
@@ -72,7 +76,10 @@ class Causes:
 
     @cached_property
     def _orphans_added_again(self) -> dict[int, DropRow]:
-        """By time, adds of a job whose parent has been removed. Those name no new parent."""
+        """The duplicate adds of jobs whose old parent has been removed, by time.
+
+        BullMQ does not write the new parent in that case, so only the time links the two.
+        """
         drops = {}
         for drop in self._record.drops:
             owner = None if drop.existing is None else self._jobs[drop.existing].parent
@@ -85,7 +92,7 @@ class Causes:
         return drops
 
     def _orphan_added_with(self, parent: int) -> DropRow | None:
-        added = [row[0] for row in self._history.changes(parent) if row[2] is None]
+        added = [row.time for row in self._history.changes(parent) if row.before is None]
         return self._orphans_added_again.get(added[-1]) if added else None
 
     def _failed_child(self, child: int, parent: int) -> tuple[Finding, int]:

@@ -1,4 +1,4 @@
-"""What happened, why, and what to change."""
+"""What `Result.explain` returns: the findings, and where the time went."""
 
 import re
 from collections import Counter
@@ -8,18 +8,10 @@ from typing import TYPE_CHECKING
 
 from flowsim.results.history import History
 from flowsim.results.text import headline, outside_note
-from flowsim.results.why.adds import find_add_mistakes
 from flowsim.results.why.bottleneck import Bottleneck, describe_bottleneck, find_bottleneck
-from flowsim.results.why.causes import Causes
 from flowsim.results.why.critical_path import Step, critical_path
-from flowsim.results.why.failures import find_earlier_failures
-from flowsim.results.why.findings import Findings
-from flowsim.results.why.limits import find_limits
-from flowsim.results.why.options import find_option_mistakes
-from flowsim.results.why.processors import find_processor_mistakes
-from flowsim.results.why.removals import find_removals
-from flowsim.results.why.stalls import find_stalls
-from flowsim.results.why.surprises import find_work_after_failure
+from flowsim.results.why.finders import find_all
+from flowsim.results.why.wording import sentences
 from flowsim.support.markup import html_block, html_text
 from flowsim.support.times import readable
 
@@ -32,19 +24,11 @@ _MOST_JOBS_ON_PATH = 6
 
 
 class Explanation:
+    """Why a run ended as it did, and what to change. Print it, or read its tables."""
+
     def __init__(self, history: History) -> None:
         self._history = history
-        findings = Findings(history)
-        # Mistakes come first, so that a stuck or failed flow is put down to them.
-        find_add_mistakes(findings)
-        find_stalls(findings, find_processor_mistakes(findings))
-        find_option_mistakes(findings)
-        Causes(history, findings).find()
-        find_earlier_failures(findings)
-        find_work_after_failure(findings)
-        find_removals(findings)
-        find_limits(findings)
-        self.found = findings.causes_first()
+        self.found = find_all(history)
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -81,8 +65,8 @@ class Explanation:
 
     def __repr__(self) -> str:
         paragraphs = [
-            "\n".join(_wrapped(line, "  " * bool(n)) for n, line in enumerate(lines))
-            for lines in self._paragraphs()
+            "\n".join([_wrapped(first, ""), *(_wrapped(line, "  ") for line in rest)])
+            for first, *rest in self._paragraphs()
         ]
         return "\n\n".join(paragraphs)
 
@@ -97,10 +81,14 @@ class Explanation:
 
     def _paragraphs(self) -> list[list[str]]:
         record = self._history.record
-        opening = f"Outcome: {headline(record)}. {record.stop_reason or ''}"
-        paragraphs = [[opening.strip() + " No warnings." * (not self.found), *outside_note(record)]]
+        opening = sentences(
+            f"Outcome: {headline(record)}.",
+            record.stop_reason or "",
+            "" if self.found else "No warnings.",
+        )
+        paragraphs = [[opening, *outside_note(record)]]
         for finding in self.found[:_MOST_FINDINGS]:
-            chain = [f"Chain: {finding.chain}"] * ("→" in finding.chain)
+            chain = [f"Chain: {finding.chain}"] if finding.chain_length > 1 else []
             kind = "Cause" if finding.roots else "Warning"
             paragraphs.append([f"{kind}: {finding.sentence}", *chain, f"Remedy: {finding.remedy}"])
         if len(self.found) > _MOST_FINDINGS:
@@ -128,7 +116,7 @@ class Explanation:
 
 
 def _wrapped(text: str, indent: str) -> str:
-    """Keep each quoted error on one line, so that it can be searched for and copied."""
+    """Wraps text, but keeps each quoted error on one line so that it can be searched for."""
     glued = re.sub(r'"[^"]*"', lambda error: error[0].replace(" ", "\0"), text)
     lines = fill(
         glued,

@@ -4,14 +4,15 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from flowsim.record.format import SignalRow
 from flowsim.results.history import History
-from flowsim.results.why.run import Run
+from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.wording import listed, quoted, sentences
 
 _LONGEST_CHAIN = 7
 _MOST_ERRORS = 4
 
-# tests/test_remedies.py applies the remedy of each, and docs/explaining.md describes each.
+# `finders.py` says how to add one.
 Kind = Literal[
     # Why a flow is stuck or failed
     "failed-child",
@@ -67,14 +68,19 @@ Advice = tuple[str, str]
 
 @dataclass
 class Finding:
+    """One thing that went wrong, for all the jobs that it happened to."""
+
     kind: str
     message: str  # about the first job
     remedy: str
     jobs: dict[Hashable, None] = field(default_factory=dict)
-    roots: dict[int, None] = field(default_factory=dict)  # whose end it explains
-    chain: str = ""
+    roots: dict[int, None] = field(
+        default_factory=dict
+    )  # of the flows that it left stuck or failed
+    chain: str = ""  # the jobs from the first of those roots down to the job that is to blame
+    chain_length: int = 0
     involved: list[int] = field(default_factory=list)  # the jobs that it names
-    errors: dict[str, None] = field(default_factory=dict)  # the first few that differ
+    errors: dict[str, None] = field(default_factory=dict)  # the first few different ones
 
     def note_error(self, error: str | None) -> None:
         if error and len(self.errors) < _MOST_ERRORS:
@@ -89,15 +95,19 @@ class Finding:
         return sentences(
             self.message,
             f"({len(self.jobs):,} jobs like this{flows}.)",
-            others and f"Their errors include {listed(others)}.",
+            f"Their errors include {listed(others)}." if others else "",
         )
 
 
 class Findings:
+    """The findings so far, and the evidence that finders look for more in."""
+
     def __init__(self, history: History) -> None:
-        self.run = Run(history)
-        # For a job that failed or is stuck, the mistake of which that is only the symptom.
+        self.run = Evidence(history)
+        # For a job that failed or is stuck, the earlier mistake that made it so.
         self.first_mistakes: dict[int, Finding] = {}
+        # The errors such as DelayedError that processors threw without having moved their job.
+        self.unmoved: list[SignalRow] = []
         self._found: dict[tuple[str, Hashable], Finding] = {}
 
     def add(
@@ -118,7 +128,7 @@ class Findings:
         return {job for found in self._found.values() if found.kind in kinds for job in found.jobs}
 
     def blame(self, finding: Finding, job: int, top: int) -> None:
-        """Make this a cause of how `top`, an ancestor of the job, ended."""
+        """Marks the finding as a reason why `top`, the job or its ancestor, is stuck or failed."""
         finding.roots[top] = None
         if not finding.chain:
             history, path = self.run.history, [job]
@@ -131,7 +141,7 @@ class Findings:
             links = [f"{history.name(i)} ({history.jobs[i].state})" for i in shown]
             if skipped >= 2:
                 links.insert(3, f"{skipped:,} more")
-            finding.chain = " → ".join(links)
+            finding.chain, finding.chain_length = " → ".join(links), len(path)
 
     def causes_first(self) -> list[Finding]:
         return sorted(self._found.values(), key=lambda finding: not finding.roots)

@@ -45,7 +45,7 @@ def _slow_removals(findings: Findings) -> None:
 
 
 def note_socket_timeout(findings: Findings, job: int | None) -> Finding:
-    """`job` is one that never ran because of the time-outs, if there is one."""
+    """Notes that a blocking read timed out. `job` is one that was never started, if any."""
     run = findings.run
 
     def describe() -> Advice:
@@ -78,7 +78,9 @@ def _deep_flows(findings: Findings) -> None:
         return
     # A job that starts out waiting for children came in one add with them.
     rows = history.record.transitions
-    added_as_parents = {row[1] for row in rows if row[2] is None and row[3] == "waiting-children"}
+    added_as_parents = {
+        job for _, job, before, state, *_ in rows if (before, state) == (None, "waiting-children")
+    }
     levels, deepest = [1] * len(history.jobs), dict[int, int]()
     for job in forest.top_down:
         if (parent := history.jobs[job].parent) in added_as_parents and parent is not None:

@@ -4,9 +4,8 @@ from collections import defaultdict
 from functools import partial
 
 from flowsim.record.format import FINISHED
+from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Findings
-from flowsim.results.why.run import Run
-from flowsim.results.why.wording import sentences
 from flowsim.support.times import readable
 
 _CLEARING_CALLS = {"cleanJobsInSet": "clean", "drain": "drain", "obliterate": "obliterate"}
@@ -19,6 +18,7 @@ def find_removals(findings: Findings) -> None:
 
 
 def _releases(findings: Findings) -> None:
+    """Finds the parents that were released, or deleted, because their children were removed."""
     run = findings.run
     jobs, name = run.jobs, run.name
 
@@ -59,29 +59,29 @@ def _releases(findings: Findings) -> None:
             findings.add("removed-on-fail", jobs[child].queue_key, child, describe)
 
 
-def _retention(run: Run, job: int) -> object:
+def _retention(run: Evidence, job: int) -> object:
     """The rule by which a finished job is kept: its own, or else its worker's."""
     option, options = _RETENTION[run.jobs[job].state], run.options(job)
     if option in options:
         return options[option]
-    time, _, _, _, worker, *_ = run.record.transitions[run.history.positions[job][-1]]
-    return run.worker_options(worker, time).get(option)
+    finish = run.history.last_change(job)
+    return run.worker_options(finish.worker, finish.time).get(option)
 
 
 def _leftovers(findings: Findings) -> None:
     run, keys = findings.run, findings.run.record.orphans_keys
 
     def remover(root: int) -> str:
-        return run.record.transitions[run.history.positions[root][-1]][7]
+        return run.history.last_change(root).script
 
     def remedy(job: int, root: int) -> str:
         state = run.jobs[job].state
         whole = "call remove() on the root, which removes its descendants too."
         if remover(root) != "moveToFinished":
             return f"To remove a whole flow, {whole}"
-        otherwise = f"Or keep the root when it finishes, and later {whole}"
         if state not in FINISHED:
-            return otherwise.replace("Or keep", "Keep")
+            return f"Keep the root when it finishes, and later {whole}"
+        otherwise = f"Or keep the root when it finishes, and later {whole}"
         if _retention(run, job):
             return (
                 f"The children's {_RETENTION[state]} keeps them until later jobs finish in their"
@@ -108,11 +108,11 @@ def _kept_past_age(findings: Findings) -> None:
     def describe(job: int, finished: int, age: int) -> Advice:
         state = run.jobs[job].state
         return (
-            sentences(
+            (
                 f"{run.name(job)} {state} at {readable(finished)} and is still in Redis at"
                 f" {readable(run.record.end_time)}, although {_RETENTION[state]} has an age of"
                 f" {readable(age)}. The age is not a time to live: BullMQ removes old jobs only"
-                f" when another job in the same queue has {state}.",
+                f" when another job in the same queue has {state}."
             ),
             f"If old jobs must go on time, call clean({age}, 0, '{state}') on the queue at"
             " regular intervals.",
@@ -121,12 +121,13 @@ def _kept_past_age(findings: Findings) -> None:
     written = {job.options for job in run.jobs} | {worker.options for worker in run.record.workers}
     if not any('"age"' in options for options in written):
         return
-    finishes = {row[1]: row for row in run.record.transitions if row[3] in FINISHED}
+    rows = run.record.transitions
+    finishes = {job: (time, state) for time, job, _, state, *_ in rows if state in FINISHED}
     latest: dict[tuple[str, str], int] = defaultdict(int)
-    for job, (time, _, _, state, *_) in finishes.items():
+    for job, (time, state) in finishes.items():
         place = run.jobs[job].queue_key, state
         latest[place] = max(latest[place], time)
-    for job, (time, _, _, state, *_) in finishes.items():
+    for job, (time, state) in finishes.items():
         rule = _retention(run, job) if run.jobs[job].state == state else None
         if isinstance(rule, dict) and isinstance(rule.get("age"), int | float):
             age, place = round(rule["age"] * 1000), (run.jobs[job].queue_key, state)

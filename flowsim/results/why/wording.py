@@ -8,7 +8,7 @@ from flowsim.support.markup import shortened
 
 _LONGEST_ERROR = 240
 _WORD = re.compile(r"[\w-]+")
-# Numbers that say which error this is, and not which job had it: HTTP 429, exit code 137, E11000.
+# Numbers that are part of an error's meaning, unlike ids: HTTP 429, exit code 137, E11000.
 _ERROR_CODE = re.compile(
     r"(?i:\b(?:http(?:/[\d.]+)?|status|(?:status_?)?code|error|errno|exit(?:ed)?|signal|returned"
     r"|respon(?:se|ded)|got)(?: with| of)?\W{1,4}\d{1,5}\b)"
@@ -17,7 +17,7 @@ _ERROR_CODE = re.compile(
 
 
 def quoted(error: str | None) -> str:
-    """A long error loses its middle, since its end often has the reason."""
+    """An error in quotes. A long one loses its middle, since its end often has the reason."""
     return f'"{shortened(error or "", _LONGEST_ERROR)}"'
 
 
@@ -36,6 +36,6 @@ def listed(words: Sequence[str], conjunction: str = "and") -> str:
     return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def sentences(*parts: object) -> str:
-    """Join the parts that apply. One that does not is written as `condition and text`."""
-    return " ".join(part for part in parts if part and isinstance(part, str))
+def sentences(*parts: str) -> str:
+    """Joins the parts that are not empty."""
+    return " ".join(filter(None, parts))

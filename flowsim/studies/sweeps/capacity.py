@@ -47,7 +47,7 @@ class Capacity:
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """The latency with each number of workers that was tried, and the deadline."""
-        from flowsim.results.plots.sweep import mark_deadline
+        from flowsim.results.plots.sweep_chart import mark_deadline
 
         metric: Metric = "latency_p99" if self._share > 0.95 else "latency_p95"
         metric = "latency_p50" if self._share <= 0.5 else metric

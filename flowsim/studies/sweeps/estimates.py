@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from flowsim.client.codec import to_json
-from flowsim.results.queues import QueueFigures
+from flowsim.results.queue_figures import QueueFigures
 from flowsim.studies.sweeps import intervals
 from flowsim.studies.sweeps.chances import Chances
 from flowsim.studies.sweeps.intervals import Estimate

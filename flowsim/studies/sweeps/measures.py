@@ -8,7 +8,7 @@ from math import nan
 from typing import NamedTuple
 
 from flowsim.results.history import History
-from flowsim.results.queues import QueueFigures, queue_figures
+from flowsim.results.queue_figures import QueueFigures, queue_figures
 
 
 @dataclass(slots=True)

@@ -110,7 +110,7 @@ class Sweep:
 
     def plot(self, metric: Metric = "end_time", *, ax: "Axes | None" = None) -> "Axes":
         """A metric against the first parameter, with a line for each value of the others."""
-        from flowsim.results.plots.sweep import against_parameter
+        from flowsim.results.plots.sweep_chart import against_parameter
 
         metric = validate(Metric, metric, "metric")
         # A percentile is too low if the flows that are still open could all be above it.

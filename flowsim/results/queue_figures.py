@@ -9,11 +9,9 @@ from math import inf, nan
 from operator import itemgetter
 
 from flowsim.record.format import Record, SlotsRow, WorkerRow
-from flowsim.results.history import History
+from flowsim.results.history import READY, History
 
-_WAITING = ("waiting", "prioritized")
-
-# What a queue has a number of at each instant. A change is a time, one of these and an amount.
+# The four levels that are tracked for each queue. A change is (time, level, amount to add).
 _BUSY, _SLOTS, _WORKERS, _BACKLOG = range(4)
 _Change = tuple[int, int, int]
 
@@ -69,9 +67,9 @@ def queue_figures(history: History, edges: Sequence[int] | None = None) -> list[
     interval, first_edge, next_edge, last_edge = 0, edges[0], edges[1], edges[-1]
     for time, job, before, state, _, _, _, _ in record.transitions:
         key, waited = keys[job], 0
-        if state in _WAITING:
+        if state in READY:
             waiting_since.setdefault(job, time)
-        elif before in _WAITING and (waited := time - waiting_since.pop(job)):
+        elif before in READY and (waited := time - waiting_since.pop(job)):
             changes[key] += (time - waited, _BACKLOG, 1), (time, _BACKLOG, -1)
         if time >= next_edge:
             interval = bisect_right(edges, time, 0, last) - 1
@@ -88,9 +86,9 @@ def queue_figures(history: History, edges: Sequence[int] | None = None) -> list[
                 row.failed += 1
     for job, since in waiting_since.items():
         changes[keys[job]].append((since, _BACKLOG, 1))
-    # Leaving these out would make an overloaded queue look good.
-    for job, since in waiting_since.items() if edges[-1] >= record.end_time else ():
-        rows[keys[job]][-1].waits.append(record.end_time - since)
+        # Leaving out the jobs that still wait would make an overloaded queue look good.
+        if last_edge >= record.end_time:
+            rows[keys[job]][-1].waits.append(record.end_time - since)
     for stint in history.stints:
         changes[keys[stint.job]] += (stint.start, _BUSY, 1), (history.busy_until(stint), _BUSY, -1)
     for key, change in _worker_changes(record):
@@ -101,7 +99,7 @@ def queue_figures(history: History, edges: Sequence[int] | None = None) -> list[
 
 
 def _integrate(changes: list[_Change], rows: list[QueueFigures]) -> None:
-    """Add up each level over time. A level counts once all that happens at an instant is over."""
+    """Integrates each level over each row's interval. An instant's changes apply together."""
     levels, upcoming = [0, 0, 0, 0], iter(changes)
     no_more = (rows[-1].end + 1, _BUSY, 0)
     time, level, amount = next(upcoming, no_more)
@@ -129,6 +127,7 @@ def _integrate(changes: list[_Change], rows: list[QueueFigures]) -> None:
 
 
 def _worker_changes(record: Record) -> Iterator[tuple[str, _Change]]:
+    """Each change in a queue's number of workers or of slots, with the queue's key."""
     resizes: dict[str, deque[SlotsRow]] = defaultdict(deque)
     for resize in record.slots:
         resizes[resize.worker].append(resize)
@@ -154,7 +153,11 @@ def _worker_changes(record: Record) -> Iterator[tuple[str, _Change]]:
 def _take_resizes(
     resizes: deque[SlotsRow], life: WorkerRow, successor: WorkerRow | None
 ) -> Iterator[SlotsRow]:
-    """At the instant of a restart, a change is the old process's until that has its last value."""
+    """Pops the changes of concurrency that belong to this life of a worker.
+
+    A change at the instant of a restart could be either life's. It is the old one's if that has
+    not yet reached the concurrency that it ended with.
+    """
     restart = inf if successor is None or successor.started_at is None else successor.started_at
     value = resizes[0].before if resizes and resizes[0].time <= restart else life.concurrency
     while resizes and (resizes[0].time < restart or value != life.concurrency):

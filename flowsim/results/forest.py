@@ -1,4 +1,4 @@
-"""The shape of the flows in a record."""
+"""The trees that the jobs of a record form through their parents."""
 
 from collections.abc import Collection
 
@@ -6,6 +6,8 @@ from flowsim.record.format import Record
 
 
 class Forest:
+    """Each job's children, depth and root. `top_down` lists every parent before its children."""
+
     def __init__(self, record: Record) -> None:
         count = len(record.jobs)
         self.roots: list[int] = []
@@ -20,7 +22,8 @@ class Forest:
         self.top_down: list[int] = []
         for root in self.roots:
             self._descend(root)
-        # BullMQ lets a job be added again under its own descendant, which makes a ring.
+        # BullMQ lets a job be added again under its own descendant, which makes a cycle.
+        # Its first job is taken as a root.
         for index in range(count):
             if self.depth[index] < 0:
                 self.roots.append(index)
@@ -35,6 +38,12 @@ class Forest:
             if (below := [child for child in self.children[job] if child in chosen])
         }
         return sorted(chosen.difference(*children.values())), children
+
+    def with_descendants(self, job: int) -> list[int]:
+        jobs = [job]
+        for each in jobs:  # grows as it goes
+            jobs += self.children.get(each, ())
+        return jobs
 
     def _descend(self, root: int) -> None:
         self.depth[root], self.root[root] = 0, root

@@ -3,8 +3,8 @@
 from functools import partial
 
 from flowsim.results.flows import Flow
+from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
-from flowsim.results.why.run import Run
 from flowsim.results.why.wording import error_pattern, listed, quoted, sentences
 from flowsim.support.times import readable
 
@@ -35,8 +35,8 @@ def note_failure(findings: Findings, origin: int, last: int, waiting: int | None
 
 
 def find_earlier_failures(findings: Findings) -> None:
-    """Flows that failed, and whose root's id was then used for another flow."""
-    run, rows = findings.run, findings.run.record.transitions
+    """Finds the flows that failed, and whose root's id was then used for another flow."""
+    run = findings.run
 
     def describe(flow: Flow, error: str | None) -> Advice:
         return (
@@ -50,14 +50,14 @@ def find_earlier_failures(findings: Findings) -> None:
     latest = {flow.job: flow for flow in flows}
     for flow in flows:
         if flow.state == "failed" and flow is not latest[flow.job]:
-            error, job = rows[flow.position][6], run.jobs[flow.job]
+            error, job = run.history.transition(flow.position).reason, run.jobs[flow.job]
             group = "earlier", job.queue_key, error_pattern(job._replace(failed_reason=error))
             finding = findings.add("failure", group, flow.job, partial(describe, flow, error))
             if run.record.outcome != "completed":
                 finding.roots[flow.job] = None
 
 
-def _describe(run: Run, origin: int, last: int, waiting: int | None) -> Advice:
+def _describe(run: Evidence, origin: int, last: int, waiting: int | None) -> Advice:
     name = run.name
     climbed = [origin]
     while climbed[-1] != last:
@@ -69,18 +69,11 @@ def _describe(run: Run, origin: int, last: int, waiting: int | None) -> Advice:
             _how_to_resume(run, climbed[1:]) or "Add the flow again.",
         )
     note, fix = _about_retries(run, origin)
-    unused = next((job for job in climbed[1:] if run.attempts(job) > 1), None)
-    misplaced = [] if waiting is None else [p for p in POLICIES if run.options(waiting).get(p)]
     message = sentences(
         _what_happened(run, origin, last, waiting),
         note,
-        unused is not None
-        and f"{name(unused)} has {run.attempts(unused):,} attempts, but they go unused: BullMQ"
-        " does not retry a parent that a child has failed.",
-        waiting is not None
-        and misplaced
-        and f"{name(waiting)} has {misplaced[0]}, but that covers only its own failure: a policy"
-        " belongs on the child.",
+        _unused_attempts(run, climbed[1:]),
+        "" if waiting is None else _misplaced_policy(run, waiting),
     )
     if waiting is not None:
         policies = listed([policy for policy in POLICIES if run.version.has(policy)], "or")
@@ -95,34 +88,56 @@ def _describe(run: Run, origin: int, last: int, waiting: int | None) -> Advice:
     optional = f"If the flow can do without it, give it {lenient} in place of failParentOnFailure."
     is_users_error = run.jobs[origin].failed_reason not in (STALLED, _STARTED_TOO_OFTEN)
     return message, sentences(
-        is_users_error and "Fix the error.",
+        "Fix the error." if is_users_error else "",
         fix,
-        origin != last and lenient and optional,
+        optional if origin != last and lenient else "",
         _how_to_resume(run, climbed),
     )
 
 
-def _what_happened(run: Run, origin: int, last: int, waiting: int | None) -> str:
+def _unused_attempts(run: Evidence, ancestors: list[int]) -> str:
+    for job in ancestors:
+        if run.attempts(job) > 1:
+            return (
+                f"{run.name(job)} has {run.attempts(job):,} attempts, but they go unused: BullMQ"
+                " does not retry a parent that a child has failed."
+            )
+    return ""
+
+
+def _misplaced_policy(run: Evidence, parent: int) -> str:
+    for policy in POLICIES:
+        if run.options(parent).get(policy):
+            return (
+                f"{run.name(parent)} has {policy}, but that covers only its own failure: a policy"
+                " belongs on the child."
+            )
+    return ""
+
+
+def _what_happened(run: Evidence, origin: int, last: int, waiting: int | None) -> str:
     name, job = run.name, run.jobs[origin]
     tries = f" after {job.attempts_made:,} attempts" if job.attempts_made > 1 else ""
     failed = f"failed{tries if waiting is None else ''} with {quoted(job.failed_reason)}"
     if job.failed_reason == STALLED:
         failed = "stalled more often than maxStalledCount allows"
     if waiting is None:
-        climbed = f", and failParentOnFailure took that up to {name(last)}" * (origin != last)
-        return f"{name(origin)} {failed}{climbed}."
+        if origin == last:
+            return f"{name(origin)} {failed}."
+        return f"{name(origin)} {failed}, and failParentOnFailure took that up to {name(last)}."
     result = f"has no failure policy, so {name(waiting)} waits for ever."
     if origin == last:
         return f"{name(origin)} {failed} and {result}"
     return f"{name(last)} failed because {name(origin)} {failed}. {name(last)} {result}"
 
 
-def _about_retries(run: Run, index: int) -> tuple[str, str]:
-    """Why retries did not save the job, if that may surprise, and what would."""
+def _about_retries(run: Evidence, index: int) -> tuple[str, str]:
+    """A note on why retries did not save the job, and a remedy. Either may be empty."""
     job, options, attempts = run.jobs[index], run.options(index), run.attempts(index)
     if job.failed_reason == STALLED:
+        note = "Its attempts do not cover stalls, which BullMQ counts separately."
         return (
-            "Its attempts do not cover stalls, which BullMQ counts separately." * (attempts > 1),
+            note if attempts > 1 else "",
             "Find what stops the worker while it runs this job, or raise the workers'"
             " maxStalledCount.",
         )
@@ -132,7 +147,8 @@ def _about_retries(run: Run, index: int) -> tuple[str, str]:
             "Raise the workers' maxStartedAttempts.",
         )
     if index in run.unrecoverable:
-        return "That was an UnrecoverableError, so it was not retried." * (attempts > 1), ""
+        note = "That was an UnrecoverableError, so it was not retried."
+        return note if attempts > 1 else "", ""
     if job.attempts_made < attempts or (not options and job.attempts_made > 1):
         return "", ""  # its attempts did not run out, or the record does not say
     if attempts == 1 and options.get("backoff"):
@@ -147,8 +163,8 @@ def _about_retries(run: Run, index: int) -> tuple[str, str]:
     return "", "If the error is temporary, add a backoff, so that retries do not come at once."
 
 
-def _how_to_resume(run: Run, failed: list[int]) -> str:
-    """`failed` leads upwards. A job that has been removed cannot be retried."""
+def _how_to_resume(run: Evidence, failed: list[int]) -> str:
+    """Says how to retry these jobs, each the parent of the one before, if all still exist."""
     if not failed or any(run.jobs[job].state != "failed" for job in failed):
         return ""
     first = f"To resume this flow, retry {run.name(failed[0])}"

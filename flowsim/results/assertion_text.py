@@ -1,4 +1,4 @@
-"""The text that a failed test shows."""
+"""The message of the AssertionError that a failed test shows."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -27,7 +27,7 @@ def timeline_text(record: Record, rows: Iterable[TransitionRow]) -> str:
 def failure_text(
     record: Record, explanation: Explanation, unmet: Sequence[str], jobs: Collection[int]
 ) -> str:
-    """`jobs` are those that the unmet expectations are about."""
+    """The unmet expectations, the findings, and the timeline of `jobs` and of those they name."""
     relevant = {*jobs, *(job for finding in explanation.found[:5] for job in finding.involved)}
     rows = [row for row in record.transitions if not relevant or row[1] in relevant]
     scope = "of the jobs involved" if relevant else "of all jobs"

@@ -6,8 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from flowsim.record.format import ENDED, BlockRow, RefusalRow, SignalRow
+from flowsim.results.history import STALLED_CHECK
+from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Findings
-from flowsim.results.why.run import Run
 from flowsim.results.why.wording import quoted, sentences
 from flowsim.support.times import readable
 
@@ -31,10 +32,9 @@ _NO_LONGER_HELD = (-1, -2, -3)  # the job is gone, has no lock, or is not active
 _CHANGED, _SIGNALLED, _REFUSED = range(3)
 
 
-def find_processor_mistakes(findings: Findings) -> list[SignalRow]:
-    """Returns the errors that were thrown without a move. Those leave their job to stall."""
-    run, unmoved = findings.run, []
-    for job, steps in _steps_by_job(run).items():
+def find_processor_mistakes(findings: Findings) -> None:
+    """Pairs each move by a processor with the error that must follow it."""
+    for job, steps in _steps_by_job(findings.run).items():
         moves: list[tuple[int, _Move]] = []  # those that no error has followed yet
         explained = False
         for time, _, what in sorted(steps, key=lambda step: step[:2]):
@@ -47,7 +47,7 @@ def find_processor_mistakes(findings: Findings) -> list[SignalRow]:
                 if moves:
                     moves.pop()
                 else:
-                    unmoved.append(what)
+                    findings.unmoved.append(what)
             elif isinstance(what, RefusalRow):
                 if moves and what.script in _FINISHING_SCRIPTS:
                     _note_missing_error(findings, job, *moves.pop())
@@ -56,10 +56,9 @@ def find_processor_mistakes(findings: Findings) -> list[SignalRow]:
                     explained = _note_refusal(findings, what)
     _delays_in_the_past(findings)
     _early_returns(findings)
-    return unmoved
 
 
-def _steps_by_job(run: Run) -> dict[int, list[tuple[int, int, object]]]:
+def _steps_by_job(run: Evidence) -> dict[int, list[tuple[int, int, object]]]:
     """The moves, errors, refused calls and stalls of each job that has an error or a refusal."""
     steps: dict[int, list[tuple[int, int, object]]] = defaultdict(list)
     for signal in run.record.signals:
@@ -73,13 +72,13 @@ def _steps_by_job(run: Run) -> dict[int, list[tuple[int, int, object]]]:
     return steps
 
 
-def _ways_out_of_active(run: Run, job: int) -> Iterator[tuple[int, int, object]]:
+def _ways_out_of_active(run: Evidence, job: int) -> Iterator[tuple[int, int, object]]:
     """Each move by the processor, and None for each time that the job was taken from it."""
     for time, _, before, state, _, _, reason, script in run.history.changes(job):
         if before != "active":
             continue
         by_action = script == "moveToDelayed" and time in run.delays_by_actions
-        if script == "moveStalledJobsToWait" or state == "removed" or by_action:
+        if script == STALLED_CHECK or state == "removed" or by_action:
             yield time, _CHANGED, None
         elif script in _MOVES and reason is None and state not in ENDED:
             # The worker itself puts a job back after a RateLimitError, with the same script.
@@ -110,7 +109,7 @@ def _note_missing_error(findings: Findings, job: int, time: int, move: _Move) ->
     findings.add("moved-without-error", (run.jobs[job].queue_key, move), job, describe)
 
 
-def describe_unmoved(run: Run, signal: SignalRow, consequence: str) -> Advice:
+def describe_unmoved(run: Evidence, signal: SignalRow, consequence: str) -> Advice:
     method = _METHODS[signal.signal]
     remedy = f"Await {method} with the processor's token before you throw {signal.signal}."
     if method == "moveToWaitingChildren":
@@ -126,7 +125,7 @@ def describe_unmoved(run: Run, signal: SignalRow, consequence: str) -> Advice:
 
 
 def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
-    """Note a refusal that follows no stall and no move, if it shows a mistake."""
+    """Notes the mistake, if any, behind a refusal that follows no stall and no move."""
     run, job = findings.run, refusal.job
     row, change = run.jobs[job], run.change_at(job, refusal.time)
     if refusal.code == _LOCK_MISMATCH and refusal.script in _MOVES:
@@ -140,7 +139,7 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
         if row.last_finish == "failed" and "Lock mismatch" in (row.failed_reason or ""):
             findings.first_mistakes.setdefault(job, finding)
         return True
-    if change is None or change[3] not in ENDED or change[7] != "moveToFinished":
+    if change is None or change.state not in ENDED or change.script != "moveToFinished":
         return False
     if refusal.script in _MOVES and row.last_finish == "completed":
         method, error = _MOVES[refusal.script]
@@ -149,7 +148,7 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
             " processor had returned and the job had completed, so BullMQ refused.",
             sentences(
                 f"Await {method} inside the processor.",
-                run.version.has(error) and f"If it moves the job, throw {error}.",
+                f"If it moves the job, throw {error}." if run.version.has(error) else "",
             ),
         )
         findings.add("move-not-awaited", (row.queue_key, method), job, lambda: advice)
@@ -178,7 +177,9 @@ def _delays_in_the_past(findings: Findings) -> None:
         )
 
     undelayed = {(time, job) for time, job, due in run.record.delays if due <= time}
-    for time, job, before, _, _, _, reason, script in run.record.transitions if undelayed else ():
+    if not undelayed:
+        return
+    for time, job, before, _, _, _, reason, script in run.record.transitions:
         by_processor = script == "moveToDelayed" and before == "active" and reason is None
         if by_processor and (time, job) in undelayed and time not in run.delays_by_actions:
             queue = run.jobs[job].queue_key
@@ -201,22 +202,22 @@ def _early_returns(findings: Findings) -> None:
             findings.first_mistakes[block.job] = finding
 
 
-def failed_for_pending_children(run: Run, job: int) -> bool:
+def failed_for_pending_children(run: Evidence, job: int) -> bool:
     row = run.jobs[job]
     return row.state in ENDED and "has pending dependencies" in (row.failed_reason or "")
 
 
-def _why_started_early(run: Run, block: BlockRow) -> str:
+def _why_started_early(run: Evidence, block: BlockRow) -> str:
     children = (run.jobs[child] for child in run.history.forest.children.get(block.job, ()))
     if any(c.policy == "continueParentOnFailure" and c.last_finish == "failed" for c in children):
         return "continued"
     changes = run.history.changes(block.job)
-    if any(row[7] in _RETRYING_SCRIPTS and row[0] <= block.time for row in changes):
+    if any(row.script in _RETRYING_SCRIPTS and row.time <= block.time for row in changes):
         return "retried"
     return "added"
 
 
-def _describe_early_return(run: Run, block: BlockRow, why: str) -> Advice:
+def _describe_early_return(run: Evidence, block: BlockRow, why: str) -> Advice:
     first = sorted(block.pending, key=lambda child: child[1] != "active")[:3]
     children = [f"{run.name(child)} was still {state}" for child, state in first]
     if more := len(block.pending) + block.unlisted - len(first):
@@ -239,5 +240,7 @@ def _describe_early_return(run: Run, block: BlockRow, why: str) -> Advice:
     spared = run.version.has("removeUnprocessedChildren") and any(s == "active" for _, s in first)
     return (
         f"{message} continueParentOnFailure had started it as soon as one child failed.",
-        sentences(f"{wait}.", spared and "removeUnprocessedChildren spares active children."),
+        sentences(
+            f"{wait}.", "removeUnprocessedChildren spares active children." if spared else ""
+        ),
     )

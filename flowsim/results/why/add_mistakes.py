@@ -8,8 +8,7 @@ from itertools import pairwise
 
 from flowsim.record.format import FINISHED, DropRow
 from flowsim.results.why.findings import Advice, Findings
-from flowsim.results.why.processors import failed_for_pending_children
-from flowsim.results.why.wording import sentences
+from flowsim.results.why.processor_mistakes import failed_for_pending_children
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
@@ -26,7 +25,6 @@ def find_add_mistakes(findings: Findings) -> None:
 def _children_added_by_each_attempt(findings: Findings) -> None:
     """Processors that added children, failed or stalled, and then added the same ones again."""
     run, history = findings.run, findings.run.history
-    rows = run.record.transitions
 
     def describe(parent: int, child: int) -> Advice:
         return (
@@ -37,22 +35,24 @@ def _children_added_by_each_attempt(findings: Findings) -> None:
             " start. Or give every child a jobId that is the same each time.",
         )
 
-    interrupted = {row[1] for row in rows if row[2] == "active" and row[6] is not None}
+    interrupted = {
+        job for _, job, _, _, _, _, reason, _ in run.record.transitions if reason is not None
+    }
     for parent in sorted(interrupted & history.forest.children.keys()):
         own = history.positions[parent]
-        # The children that each attempt added, by the number of the parent's change that ended it.
+        # The children that each attempt added, by the index in `own` of the attempt's end.
         batches: dict[int, list[int]] = defaultdict(list)
         for child in history.forest.children[parent]:
             end = bisect_right(own, history.positions[child][0])
             if (
                 end
-                and rows[own[end - 1]][3] == "active"
+                and history.transition(own[end - 1]).state == "active"
                 and _GENERATED_ID.search(run.jobs[child].id)
             ):
                 batches[end].append(child)
         for (end, first), (_, second) in pairwise(sorted(batches.items())):
             names = [[run.jobs[child].name for child in batch] for batch in (first, second)]
-            if rows[own[end]][6] is not None and names[0] == names[1]:
+            if history.transition(own[end]).reason is not None and names[0] == names[1]:
                 group = "retried", run.jobs[parent].queue_key
                 findings.add("added-twice", group, parent, partial(describe, parent, second[0]))
 
@@ -70,7 +70,7 @@ class _Adds:
             if drop.cause == "duplicate" and (drop.time, drop.existing) in explained:
                 continue
             if self._left_its_parent_stuck(drop):
-                continue  # it is told as the cause of that
+                continue  # `causes.py` reports it
             meant = self._by_unprefixed_key.get(drop.parent_key or "")
             if drop.cause == "missing-parent" and drop.parent is None and meant is not None:
                 self._note_missing_prefix(drop, meant)
@@ -81,7 +81,7 @@ class _Adds:
                 self._findings.add("dropped-add", group, ("drop", number), describe)
 
     def _was_added_later(self, drop: DropRow) -> bool:
-        """keepLastIfActive keeps an add that comes while the job with its id is active."""
+        """Whether a deduplicated add made its job later on, as `keepLastIfActive` does."""
         if drop.cause != "deduplicated" or drop.existing is None:
             return False
         holder = self._run.jobs[drop.existing]
@@ -98,7 +98,7 @@ class _Adds:
 
     @cached_property
     def _by_unprefixed_key(self) -> dict[str, int]:
-        """Jobs by the keys that name them with no prefix, or wrongly with the default one."""
+        """Each job, by the keys that a user might give by mistake: with no prefix, or `bull`."""
         jobs = self._run.jobs
         keys = {
             f"bull:{job.queue}:{job.id}": i for i, job in enumerate(jobs) if job.prefix != "bull"
@@ -108,13 +108,17 @@ class _Adds:
     @cached_property
     def _last_run(self) -> dict[int, int]:
         """When each job last completed."""
-        return {row[1]: row[0] for row in self._run.record.transitions if row[3] == "completed"}
+        rows = self._run.record.transitions
+        return {job: time for time, job, _, state, *_ in rows if state == "completed"}
 
     def _ran_after(self, parent: int | None, time: int) -> bool:
         return parent is not None and self._last_run.get(parent, -1) >= time
 
     def _children_added_twice(self) -> set[tuple[int, int | None]]:
-        """Note the new children of jobs that existed. Returns the time and job of each such add."""
+        """Notes the children that were added anew when their parent's add was a duplicate.
+
+        Returns the time and the parent of each such add.
+        """
         run, findings = self._run, self._findings
         duplicated: dict[int | None, int] = {}
         explained: set[tuple[int, int | None]] = set()
@@ -138,33 +142,29 @@ class _Adds:
         change = run.change_at(parent, time - 1)
         why = "had been removed, which freed its id" if was_removed else "had an id that was new"
         check = "Look for the job with queue.getJob before you add its flow again"
-        return (
-            sentences(
-                f"{name(parent)} was added again at {readable(time)}. BullMQ kept the existing job"
-                f" but still added the children: {name(child)} {why}, so its work is done again.",
-                change is not None
-                and change[3] in FINISHED
-                and f"{name(parent)} had already {change[3]}, and does not run again.",
-            ),
-            f"{check}, or keep the children for as long as their parent."
-            if was_removed
-            else f"{check}, or give every child a jobId that is the same each time.",
+        message = (
+            f"{name(parent)} was added again at {readable(time)}. BullMQ kept the existing job but"
+            f" still added the children: {name(child)} {why}, so its work is done again."
         )
+        if change is not None and change.state in FINISHED:
+            message += f" {name(parent)} had already {change.state}, and does not run again."
+        if was_removed:
+            return message, f"{check}, or keep the children for as long as their parent."
+        return message, f"{check}, or give every child a jobId that is the same each time."
 
     def _note_missing_prefix(self, drop: DropRow, meant: int) -> None:
         run, parent = self._run, self._run.jobs[meant]
 
         def describe() -> Advice:
             given = (drop.parent_key or "").removesuffix(f":{parent.id}")
-            return (
-                sentences(
-                    f"Adding '{clipped(drop.id)}' at {readable(drop.time)} made no job, because its"
-                    f" parent's queue was given as '{clipped(given)}'. BullMQ needs the name with"
-                    f" the queue's prefix, '{clipped(parent.queue_key)}'.",
-                    self._ran_after(meant, drop.time) and f"{run.name(meant)} ran without it.",
-                ),
-                "Set parent.queue to the parent job's queueQualifiedName.",
+            message = (
+                f"Adding '{clipped(drop.id)}' at {readable(drop.time)} made no job, because its"
+                f" parent's queue was given as '{clipped(given)}'. BullMQ needs the name with the"
+                f" queue's prefix, '{clipped(parent.queue_key)}'."
             )
+            if self._ran_after(meant, drop.time):
+                message += f" {run.name(meant)} ran without it."
+            return message, "Set parent.queue to the parent job's queueQualifiedName."
 
         finding = self._findings.add("parent-without-prefix", parent.queue_key, meant, describe)
         if (
@@ -187,13 +187,10 @@ class _Adds:
             else f"its parent{key} did not exist",
         }[drop.cause]
         outcome = "used the existing job" if drop.cause == "duplicate" else "ran without it"
-        return (
-            sentences(
-                f"Adding '{clipped(drop.id)}' at {readable(drop.time)} made no job: {why}.",
-                self._ran_after(drop.parent, drop.time) and f"Its parent {parent} {outcome}.",
-            ),
-            _remedy(drop),
-        )
+        message = f"Adding '{clipped(drop.id)}' at {readable(drop.time)} made no job: {why}."
+        if self._ran_after(drop.parent, drop.time):
+            message += f" Its parent {parent} {outcome}."
+        return message, _remedy(drop)
 
 
 def _remedy(drop: DropRow) -> str:

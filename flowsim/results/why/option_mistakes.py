@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from flowsim.record.format import HoldRow
-from flowsim.results.why.failures import POLICIES
+from flowsim.results.why.evidence import Evidence, Options
+from flowsim.results.why.failed_jobs import POLICIES
 from flowsim.results.why.findings import Advice, Findings
-from flowsim.results.why.run import Options, Run
 from flowsim.results.why.versions import FIRST_RELEASE
-from flowsim.results.why.wording import error_pattern, listed, quoted, sentences
+from flowsim.results.why.wording import error_pattern, listed, quoted
 from flowsim.support.markup import clipped
 from flowsim.support.option_names import (
     JOB_OPTIONS,
@@ -40,7 +40,7 @@ def _ignored_options(findings: Findings) -> None:
         return _describe_ignored(run, run.name(job), option)
 
     by_options = {o: ignored(o, ignored_job_options) for o in {job.options for job in run.jobs}}
-    for index, job in enumerate(run.jobs if any(by_options.values()) else ()):
+    for index, job in enumerate(run.jobs):
         for option in by_options[job.options]:
             describe = partial(describe_job, index, option)
             finding = findings.add("ignored-option", option, index, describe)
@@ -53,7 +53,7 @@ def _ignored_options(findings: Findings) -> None:
             findings.add("ignored-option", ("worker", option), None, describe)
 
 
-def _describe_ignored(run: Run, owner: str, option: str, is_worker: bool = False) -> Advice:
+def _describe_ignored(run: Evidence, owner: str, option: str, is_worker: bool = False) -> Advice:
     has = f"{owner} has the option `{clipped(option)}`"
     if not run.version.has(option):
         release = "{}.{}".format(*FIRST_RELEASE[option])
@@ -77,19 +77,24 @@ def _unused_defaults(findings: Findings) -> None:
     def describe(index: int, names: list[str], is_fatal: bool) -> Advice:
         job = run.jobs[index]
         is_awaited = job.parent is not None and index in run.record.pending.get(job.parent, ())
+        message = (
+            f"{run.name(index)} did not get {listed(names)} from the defaultJobOptions of"
+            f" {run.queue(index)}, because those apply only to jobs that are added through that"
+            " Queue object, and a FlowProducer does not read them."
+        )
+        if is_fatal:
+            message += f" It failed with {quoted(job.failed_reason)}."
+        if is_fatal and is_awaited:
+            message += f" {run.name(job.parent or 0)} waits for it for ever."
         return (
-            sentences(
-                f"{run.name(index)} did not get {listed(names)} from the defaultJobOptions of"
-                f" {run.queue(index)}, because those apply only to jobs that are added through that"
-                " Queue object, and a FlowProducer does not read them.",
-                is_fatal and f"It failed with {quoted(job.failed_reason)}.",
-                is_fatal and is_awaited and f"{run.name(job.parent or 0)} waits for it for ever.",
-            ),
+            message,
             "Pass the defaults to FlowProducer.add as queuesOptions, under the queue's name, or"
             " put them in the job's own opts.",
         )
 
-    for index, job in enumerate(run.jobs if run.record.queue_defaults else ()):
+    if not run.record.queue_defaults:
+        return
+    for index, job in enumerate(run.jobs):
         defaults, options = run.record.queue_defaults.get(job.queue_key), run.options(index)
         if not defaults or not options:
             continue
@@ -101,14 +106,14 @@ def _unused_defaults(findings: Findings) -> None:
         ]
         if names := [n for n in unset if defaults[n] and _would_have_mattered(run, index, n)]:
             is_fatal = "attempts" in names or any(name in POLICIES for name in names)
-            group = job.queue_key, tuple(names), is_fatal and error_pattern(job)
+            group = job.queue_key, tuple(names), error_pattern(job) if is_fatal else None
             describe_job = partial(describe, index, names, is_fatal)
             finding = findings.add("unused-defaults", group, index, describe_job)
             if is_fatal:
                 findings.first_mistakes.setdefault(index, finding)
 
 
-def _would_have_mattered(run: Run, index: int, option: str) -> bool:
+def _would_have_mattered(run: Evidence, index: int, option: str) -> bool:
     job = run.jobs[index]
     if option in _ABOUT_RETRIES:
         was_not_retried = (job.failed_reason or "").startswith(("child ", "job stalled"))
@@ -151,14 +156,15 @@ def _missing_limiters(findings: Findings) -> None:
             if not begun:
                 continue
             hold = holds[queue][begun - 1]
-            # The record ends a hold as soon as some worker is not held back by it.
+            # The recorder ends a hold when any worker fetches a job despite it, so a hold that
+            # ends exactly now was cut short by this worker.
             cut_short = time == hold.end and set_by.get((queue, hold.start), worker) != worker
             if cut_short or hold.start < time < (hold.end or 0):
                 findings.add("no-limiter", queue, job, partial(describe, job, worker, time, hold))
 
 
 def _overtaking(findings: Findings) -> None:
-    """Jobs with priority 1, which looks like the highest, that waited behind later jobs."""
+    """Finds jobs with priority 1, which looks like the highest, that later jobs overtook."""
     run = findings.run
 
     def describe(job: int, other: int, time: int) -> Advice:
@@ -173,7 +179,7 @@ def _overtaking(findings: Findings) -> None:
         run.parsed(options).get("priority") == 1 for options in {j.options for j in run.jobs}
     ):
         return
-    # By queue, since when each urgent job has waited.
+    # For each queue, its waiting jobs with priority 1, and when each began to wait.
     urgent: dict[str, OrderedDict[int, int]] = defaultdict(OrderedDict)
     added: dict[int, int] = {}
     for time, job, before, state, *_ in run.record.transitions:

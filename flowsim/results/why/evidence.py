@@ -1,4 +1,4 @@
-"""What several kinds of finding ask about a run."""
+"""Look-ups in a record that several finders need."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -7,15 +7,17 @@ from typing import Any
 
 import orjson
 
-from flowsim.record.format import TransitionRow, WorkerRow
-from flowsim.results.history import History
+from flowsim.record.format import WorkerRow
+from flowsim.results.history import History, Transition
 from flowsim.results.why.versions import Version
 from flowsim.support.markup import clipped
 
 Options = dict[str, Any]
 
 
-class Run:
+class Evidence:
+    """A run as the finders see it. Jobs are given by their index in `jobs`."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self.record = history.record
@@ -43,7 +45,7 @@ class Run:
         return max(int(attempts), 1) if isinstance(attempts, int | float) else 1
 
     def worker_at(self, name: str | None, time: int) -> WorkerRow | None:
-        """The process that had this name at this time."""
+        """The worker that had this name at this time. A worker keeps its name when it restarts."""
         lives = self._lives.get(name or "", [])
         started = bisect_right(lives, time, key=_start)
         return lives[started - 1] if started else None
@@ -52,13 +54,14 @@ class Run:
         worker = self.worker_at(name, time)
         return {} if worker is None else self.parsed(worker.options)
 
-    def change_at(self, job: int, time: int) -> TransitionRow | None:
+    def change_at(self, job: int, time: int) -> Transition | None:
         """The job's last change up to and including this time."""
         rows, positions = self.record.transitions, self.history.positions[job]
         count = bisect_right(positions, time, key=lambda position: rows[position][0])
-        return rows[positions[count - 1]] if count else None
+        return self.history.transition(positions[count - 1]) if count else None
 
     def queue(self, job: int) -> str:
+        """The job's queue, in words."""
         row = self.jobs[job]
         return f"queue '{clipped(row.queue if row.prefix == 'bull' else row.queue_key)}'"
 

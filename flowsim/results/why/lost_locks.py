@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from flowsim.record.format import ErrorRow, FaultRow, RefusalRow, SignalRow
 from flowsim.results.history import Stint
-from flowsim.results.why.failures import STALLED
+from flowsim.results.why.evidence import Options
+from flowsim.results.why.failed_jobs import STALLED
 from flowsim.results.why.findings import Advice, Finding, Findings
-from flowsim.results.why.processors import describe_unmoved
-from flowsim.results.why.run import Options
-from flowsim.results.why.surprises import repeated_jobs
+from flowsim.results.why.processor_mistakes import describe_unmoved
+from flowsim.results.why.wasted_work import repeated_jobs
 from flowsim.results.why.wording import quoted, sentences
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
@@ -24,20 +24,18 @@ _JobRow = TypeVar("_JobRow", SignalRow, ErrorRow, RefusalRow)
 _Row = TypeVar("_Row", SignalRow, ErrorRow, RefusalRow, FaultRow)
 
 
-def find_stalls(findings: Findings, unmoved: Sequence[SignalRow]) -> None:
-    """`unmoved` are the errors that told a worker to let go of a job that was still active."""
+def find_lost_locks(findings: Findings) -> None:
     run = findings.run
-    has_stalls = any(event == "stalled" for _, _, event in run.record.events)
-    if has_stalls or any(job.state == "active" or job.failed_reason == STALLED for job in run.jobs):
-        _Stalls(findings, unmoved).find()
+    if run.history.has_stalls or any(job.state == "active" for job in run.jobs):
+        _LostLocks(findings).find()
 
 
-class _Stalls:
-    def __init__(self, findings: Findings, unmoved: Sequence[SignalRow]) -> None:
+class _LostLocks:
+    def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._run = run = findings.run
         errors = run.record.errors
-        self._unmoved = _by_job(unmoved)
+        self._unmoved = _by_job(findings.unmoved)
         self._backoff_errors = _by_job(e for e in errors if "Unknown backoff strategy" in e.error)
         self._refusals = _by_job(run.record.refusals)
         self._repeated = repeated_jobs(run.history)
@@ -48,11 +46,11 @@ class _Stalls:
                 self._faults[fault.target].append(fault)
 
     def find(self) -> None:
-        run, rows = self._run, self._run.record.transitions
+        run = self._run
         unexplained: dict[int, Stint] = {}
         for stint in run.history.stints:
             is_active = stint.result == "active"
-            if not is_active and rows[stint.position][7] != "moveStalledJobsToWait":
+            if not is_active and not stint.stalled:
                 continue
             if finding := self._mistake(stint):
                 is_stuck = is_active and run.record.outcome != "unfinished"
@@ -108,9 +106,11 @@ class _Stalls:
         if run.jobs[stint.job].failed_reason == STALLED:
             return sentences(
                 f"{stalled}, and failed when it had stalled more than maxStalledCount allows.",
-                run.attempts(stint.job) > 1 and "Its attempts do not cover stalls.",
+                "Its attempts do not cover stalls." if run.attempts(stint.job) > 1 else "",
             )
-        return f"{stalled}{', and ran again from the start' * (stint.job in self._repeated)}."
+        if stint.job in self._repeated:
+            return f"{stalled}, and ran again from the start."
+        return f"{stalled}."
 
     def _no_strategy(self, stint: Stint, error: ErrorRow) -> Advice:
         return (
@@ -163,7 +163,7 @@ class _Stalls:
         return (
             f"{message} Its worker '{clipped(stint.worker)}' {how} at {when}.",
             sentences(
-                fault.fault == "crash" and "Find why the worker died.",
+                "Find why the worker died." if fault.fault == "crash" else "",
                 "When you stop a worker on purpose, await its close() without force, so that"
                 " active jobs finish.",
                 _IDEMPOTENT,
@@ -179,7 +179,10 @@ def _by_job(rows: Iterable[_JobRow]) -> dict[int, list[_JobRow]]:
 
 
 def _during(rows: Sequence[_Row], stint: Stint) -> Sequence[_Row]:
-    """`rows` are in order of time. One at the instant of a stall belongs to the next start."""
+    """The rows that fall within a stint, from rows that are in order of time.
+
+    A row at the instant of a stall belongs to the job's next start.
+    """
     last = stint.end if stint.result == "active" else stint.end - 1
     first = bisect_left(rows, stint.start, key=lambda row: row.time)
     return rows[first : bisect_right(rows, last, key=lambda row: row.time)]

@@ -23,7 +23,10 @@ def against_parameter(
     too_low: "pd.Series[bool]",
     ax: Axes | None,
 ) -> Axes:
-    """`too_low` marks the rows whose latency leaves out too many open flows."""
+    """Plots a metric against the first parameter, with a line for each value of the others.
+
+    `too_low` marks the rows whose latency leaves out too many open flows.
+    """
     ax = style.axes(ax, 10)
     along = table[parameters[0]] if parameters else pd.Series([""], name="")
     places = _x_axis(ax, along)
@@ -38,7 +41,7 @@ def against_parameter(
         rows = rows.loc[places[rows.index].sort_values().index]
         x, y = places[rows.index], rows[metric]
         x += 0 if is_numeric else 0.06 * (number - (count - 1) / 2)
-        (line,) = ax.plot(x, y, marker + "-" * is_numeric, color=colour, ms=4.5)
+        (line,) = ax.plot(x, y, marker=marker, ls="-" if is_numeric else "", color=colour, ms=4.5)
         if (doubtful := too_low[rows.index]).any():
             ax.plot(x[doubtful], y[doubtful], "^", color=colour, mfc="white", ms=9)
         low, high = rows[f"{metric}_low"], rows[f"{metric}_high"]
@@ -50,9 +53,12 @@ def against_parameter(
             legend[clipped(", ".join(map("{} {}".format, others, values)), 60)] = line
     _y_axis(ax, metric, top)
     notes = [f"{table['runs'].max():,} seeds, 95% intervals"]
-    notes += ["dotted: no upper bound"] * unbounded
-    notes += ["triangle: omits open flows"] * bool(too_low.any())
-    notes += [f"the first {_MOST_LINES} of {len(lines):,} lines"] * (len(lines) > _MOST_LINES)
+    if unbounded:
+        notes.append("dotted: no upper bound")
+    if too_low.any():
+        notes.append("triangle: omits open flows")
+    if len(lines) > _MOST_LINES:
+        notes.append(f"the first {_MOST_LINES} of {len(lines):,} lines")
     return style.finish(ax, metric.replace("_", " ").capitalize(), "; ".join(notes), legend)
 
 

@@ -14,7 +14,7 @@ from flowsim.record.rows import Rows
 from flowsim.results.flows import FlowState
 from flowsim.results.history import History
 from flowsim.results.percentiles import percentile
-from flowsim.results.queues import QueueFigures, queue_figures
+from flowsim.results.queue_figures import QueueFigures, queue_figures
 from flowsim.results.why.critical_path import CriticalPaths
 from flowsim.support.errors import InputError
 from flowsim.support.times import readable
@@ -109,12 +109,12 @@ def errors(history: History) -> pd.DataFrame:
     )
 
 
-def _plain(rows: Sequence[Sequence[Any]], **kinds: Any) -> pd.DataFrame:
+def _frame(rows: Sequence[Sequence[Any]], **kinds: Any) -> pd.DataFrame:
     return pd.DataFrame({name: _column(rows, i, kinds[name]) for i, name in enumerate(kinds)})
 
 
 def calls(history: History) -> pd.DataFrame:
-    return _plain(
+    return _frame(
         history.record.calls,
         time="int64",
         target="string",
@@ -125,7 +125,7 @@ def calls(history: History) -> pd.DataFrame:
 
 
 def faults(history: History) -> pd.DataFrame:
-    return _plain(
+    return _frame(
         history.record.faults, time="int64", target="string", fault="string", until="Int64"
     )
 
@@ -154,7 +154,7 @@ def jobs(history: History) -> pd.DataFrame:
 
 
 def _times(record: Record) -> "dict[str, pd.Series[Any]]":
-    """Like a job's other columns, these are of the last use of its id."""
+    """The time columns of the `jobs` table. For a reused id they describe its last use."""
     count = len(record.jobs)
     added: list[int | None] = [None] * count
     started: list[int | None] = [None] * count
@@ -195,7 +195,7 @@ def flows(history: History) -> pd.DataFrame:
         about = root.id, flow.name, root.queue, flow.state, flow.size
         times = flow.added_at, flow.finished_at, flow.latency
         rows.append((*about, *times, *(spent.values() if has_finished else [None] * len(spent))))
-    return _plain(
+    return _frame(
         rows,
         **{"job_id": "string", "name": "string", "queue_name": "category", "state": FLOW_STATE},
         **{"jobs": "int64", "added_at": "int64"},
@@ -232,7 +232,7 @@ def _queues(figures: Sequence[QueueFigures]) -> pd.DataFrame:
                 *(row.peak_backlog, row.backlog, row.busy_time, row.slot_time, row.worker_time),
             )
         )
-    return _plain(
+    return _frame(
         rows,
         **{"time": "int64", "queue_name": "category", "prefix": "category"},
         **dict.fromkeys(["added", "completed", "failed"], "int64"),

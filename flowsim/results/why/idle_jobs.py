@@ -66,7 +66,8 @@ class IdleJobs:
     def _note_active(self, index: int) -> Finding:
         run, add = self._run, self._findings.add
         queue = run.jobs[index].queue_key
-        *_, (time, _, _, _, holder, *_) = run.history.changes(index)
+        start = run.history.last_change(index)
+        time, holder = start.time, start.worker
         worker = run.worker_at(holder, time)
         has_died = worker is None or worker.status == "crashed"
         if has_died or self._last_refusals.get(index, -1) > time:
@@ -117,7 +118,9 @@ class IdleJobs:
         return (
             sentences(
                 f"{run.name(index)} is in {run.queue(index)}, which is paused.",
-                refused and "obliterate pauses a queue, and leaves it paused when it is refused.",
+                "obliterate pauses a queue, and leaves it paused when it is refused."
+                if refused
+                else "",
             ),
             "Call resume() on the queue.",
         )
