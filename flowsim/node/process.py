@@ -15,7 +15,6 @@ import psutil
 
 from flowsim.hosts.world import World
 from flowsim.node.program import Channel
-from flowsim.record.format import EPOCH
 from flowsim.timing.clock import Timer
 
 Handlers = dict[str, Callable[..., Any]]
@@ -71,7 +70,7 @@ class NodeProcess:
 
     def begin(self, **welcome: Any) -> None:
         """Answer its hello, which lets it run its main script."""
-        self._channel.send({"now": EPOCH + self._clock.now, **welcome})
+        self._channel.send({"now": self._clock.epoch + self._clock.now, **welcome})
         self._finish_turn()
 
     def post(self, *event: Any) -> None:
@@ -117,7 +116,7 @@ class NodeProcess:
             self.put_timers_first()
         elif self._events:
             events, self._events = self._events, []
-            self._channel.send([EPOCH + self._clock.now, events])
+            self._channel.send([self._clock.epoch + self._clock.now, events])
             self._finish_turn()
 
     def _finish_turn(self) -> None:
@@ -156,7 +155,7 @@ class NodeProcess:
 
     def _stay_busy(self, until: int) -> None:
         self.host.world.wires.idling.resume_all()  # it renews no locks meanwhile
-        self.pause_until(until - EPOCH)
+        self.pause_until(until - self._clock.epoch)
 
     def _exited(self) -> None:
         self._end(is_killed=False)

@@ -13,7 +13,7 @@ from typing import Any
 from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import World
 from flowsim.node.process import NodeProcess
-from flowsim.patching.outside import SUBPROCESS, same_address
+from flowsim.patching.allowed import SUBPROCESS, same_address
 from flowsim.store.base import Reply
 from flowsim.store.resp import encode_reply, parse_commands
 from flowsim.support.errors import InputError
@@ -94,20 +94,18 @@ class Sockets:
         place = host if port is None else port if address.startswith("localhost:") else None
         if place in shared.servers and not socket.is_redis:
             socket.place = place
-        elif address in self.world.outside.allow and not socket.is_redis:
-            self.world.notes.outside[address] = None
+        elif not socket.is_redis and self.world.outside.entry_used_for(address):
             return {"to": "real", "id": socket.number}
         self.open[socket.number] = socket
         return {"to": "redis" if socket.place is None else "server", "id": socket.number}
 
     def _may_reach(self, host: str, port: int | None) -> bool:
         """For a datagram, or with no port, for looking up a name."""
-        allowed = self.world.outside.allow
-        if port is not None and (address := same_address(host, port)) in allowed:
-            self.world.notes.outside[address] = None
+        outside = self.world.outside
+        if port is not None and outside.entry_used_for(same_address(host, port)):
             return True
         name = same_address(str(host), "")
-        if port is None and (_needs_no_lookup(name) or any(a.startswith(name) for a in allowed)):
+        if port is None and (_needs_no_lookup(name) or outside.allowed.has_host(host)):
             return True
         self._refuse_network(_written(host, port or "PORT"))
         return False

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from flowsim.hosts.idling import Chore, Kind
 from flowsim.hosts.wire import Watchdog, Wire
 from flowsim.node.process import NodeProcess
-from flowsim.record.format import EPOCH
 from flowsim.record.traces import QueueTrace
 from flowsim.timing.clock import Timer
 
@@ -43,18 +42,18 @@ class Timers:
 
     def _set(self, number: int, due: int, kind: Kind | None = None, worker: int = 0) -> None:
         world = self._world
-        delay, fire = due - EPOCH - world.clock.now, partial(self._fire, number)
+        delay, fire = due - world.clock.epoch - world.clock.now, partial(self._fire, number)
         if kind is not None:
             queue, name = self._queue_of_worker(worker), self._process.host.name
             self._chores[number] = world.wires.idling.timer(queue, name, kind, max(delay, 0), fire)
         elif (wire := self._wire_watched(delay)) is not None:
             self._chores[number] = wire.watchdog(delay, fire)
         else:
-            self.own[number] = world.clock.at(due - EPOCH, fire)
+            self.own[number] = world.clock.at(due - world.clock.epoch, fire)
 
     def _set_interval(self, number: int, due: int) -> None:
         self.own[number] = self._world.clock.at(
-            due - EPOCH, partial(self._fire, number, "interval")
+            due - self._world.clock.epoch, partial(self._fire, number, "interval")
         )
 
     def _clear(self, number: int) -> None:

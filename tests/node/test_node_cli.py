@@ -53,7 +53,7 @@ def test_an_application_that_fails_gives_status_1(project):
         (["--node", "a=app.js", "--node", "a=app.js"], "named 'a'"),
         (["--node", "node app.js & node app.js"], "a --node of its own"),
         (["app.js", "--engine", "redis"], "Leave out `engine`"),
-        (["app.js", "--allow", "example.com"], "write HOST:PORT"),
+        (["app.js", "--allow", "https://example.com"], "HOST:PORT"),
     ],
 )
 def test_bad_input(project, args, message):

@@ -8,10 +8,11 @@ from flowsim.node.commands import NodeCommand
 from flowsim.node.host import NodeHost
 from flowsim.node.process import NodeProcess
 from flowsim.node.program import Channel, Program, check_version
-from flowsim.record.format import ENDED, EPOCH
+from flowsim.record.format import ENDED
 from flowsim.results.result import Result
 from flowsim.simulation.simulation import Simulation
 from flowsim.support.errors import InputError
+from flowsim.timing.start import default_start
 
 _NAME = "test"
 # A test that polls in vain should be told why before the runner's own timeout ends it.
@@ -61,8 +62,8 @@ class _TestFile(NodeHost):
         Jobs that only lack a worker are left out, since a test closes its workers as it fails.
         """
         result = self._result()
-        jobs = result.record.jobs
-        recent = {flow.job for flow in result.history.flows if EPOCH + flow.added_at >= epoch_ms}
+        jobs, since = result.record.jobs, epoch_ms - self.clock.epoch
+        recent = {flow.job for flow in result.history.flows if flow.added_at >= since}
         return "".join(
             f"\n\nflowsim: {finding.sentence}\nRemedy: {finding.remedy}"
             for finding in result.explain().found
@@ -103,7 +104,11 @@ def serve_test_file(connection: socket.socket) -> None:
     try:
         check_version(settings["node"])
         simulation = Simulation(
-            seed=settings["seed"], allow=settings["allow"], patience=_PATIENCE, progress=False
+            seed=settings["seed"],
+            allow=settings["allow"],
+            start=settings["start"] or default_start(True, settings["allow"]),
+            patience=_PATIENCE,
+            progress=False,
         )
     except InputError as error:
         channel.send({"error": str(error)})
