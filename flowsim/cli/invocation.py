@@ -7,15 +7,16 @@ import traceback
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import flowsim
+from flowsim.cli import root
 from flowsim.cli.user_functions import import_function, import_processors
 from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.markup import printable
-from flowsim.support.passwords import file_path, is_url, without_passwords
+from flowsim.support.passwords import file_path, without_passwords
 from flowsim.support.signals import interrupt_on_stop_signals
 
 if TYPE_CHECKING:
@@ -26,49 +27,18 @@ UNMET = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 SAVED = ".result.json"
-NO_FILE = "--node"  # what a run of --node alone is called
+NO_FILE = "--node"  # stands for the file in a run of --node alone
+
+Command = Callable[..., None]
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="A YAML or JSON scenario.")]
 Runnable = Annotated[
-    str | None,
+    str,
     typer.Argument(
-        metavar="FILE", help="A scenario, or an application as FILE.js or FILE.py:FUNCTION."
+        metavar="FILE",
+        help="A scenario, or an application as FILE.js or FILE.py:FUNCTION.",
+        show_default=False,
     ),
-]
-Seed = Annotated[int | None, typer.Option(help="Use this seed, not the file's.")]
-Engine = Annotated[
-    str, typer.Option(help="Where the scripts run: memory, fakeredis, redis, or a Redis URL.")
-]
-Bullmq = Annotated[
-    Path | None, typer.Option(metavar="PATH", help="Use the scripts in node_modules/bullmq.")
-]
-Processors = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--processor",
-        metavar="QUEUE=FILE.py:FUNCTION",
-        help="Process a queue with a function from a file or a module. May be repeated.",
-    ),
-]
-App = Annotated[
-    str | None,
-    typer.Option(
-        "--app",
-        metavar="FILE.py:FUNCTION",
-        help="Run the scenario with this application, or on the Simulation that it builds.",
-    ),
-]
-Node = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--node",
-        metavar="[NAME=]COMMAND",
-        help="Run a Node application, with or without a scenario. May be repeated.",
-    ),
-]
-Allow = Annotated[
-    list[str] | None,
-    typer.Option(metavar="HOST:PORT", help="Let your code use this real server. May be repeated."),
 ]
 Check = Annotated[
     str | None,
@@ -77,46 +47,78 @@ Check = Annotated[
         help="A function of the result, which fails by returning false or by an assertion.",
     ),
 ]
-Until = Annotated[str | None, typer.Option(metavar="TIME", help="Stop then, such as at 2h.")]
-Progress = Annotated[bool, typer.Option(help="Show the progress of a long run.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
 
 class Invocation:
-    """One call of a command. Its parameters are the options of every command that runs."""
+    """One call of a command. Its parameters are the options that commands share."""
 
     def __init__(
         self,
-        seed: Seed = None,
-        engine: Engine = "memory",
-        bullmq: Bullmq = None,
-        processors: Processors = None,
-        app: App = None,
-        node: Node = None,
-        allow: Allow = None,
-        until: Until = None,
-        progress: Progress = True,
+        seed: Annotated[int | None, typer.Option(help="Use this seed, not the file's.")] = None,
+        engine: Annotated[
+            str,
+            typer.Option(help="Where the scripts run: memory, fakeredis, redis, or a Redis URL."),
+        ] = "memory",
+        bullmq: Annotated[
+            Path | None,
+            typer.Option(metavar="PATH", help="Use the scripts in node_modules/bullmq."),
+        ] = None,
+        processors: Annotated[
+            list[str] | None,
+            typer.Option(
+                "--processor",
+                metavar="QUEUE=FILE.py:FUNCTION",
+                help="Process a queue with a function from a file or a module. May be repeated.",
+            ),
+        ] = None,
+        app: Annotated[
+            str | None,
+            typer.Option(
+                metavar="FILE.py:FUNCTION",
+                help="Run the scenario with this application, or on the Simulation that it builds.",
+            ),
+        ] = None,
+        node: Annotated[
+            list[str] | None,
+            typer.Option(
+                metavar="[NAME=]COMMAND",
+                help="Run a Node application, with or without a scenario. May be repeated.",
+            ),
+        ] = None,
+        allow: Annotated[
+            list[str] | None,
+            typer.Option(
+                metavar="HOST[:PORT]",
+                help="Let your code use this real server. HOST alone, or HOST:*, means any port."
+                " May be repeated.",
+            ),
+        ] = None,
+        until: Annotated[
+            str | None, typer.Option(metavar="TIME", help="Stop then, such as at 2h.")
+        ] = None,
+        progress: Annotated[bool, typer.Option(help="Show the progress of a long run.")] = True,
     ) -> None:
         self.status = 0
-        self.options: Options = {"seed": seed, "engine": engine, "bullmq": bullmq}
-        self.options |= {"progress": progress, "node": [*(node or ())], "allow": allow or []}
-        self.options["until"] = time_option(until)
-        interrupt_on_stop_signals()  # so that a server is cleared of this run's keys
-        with self.reporting(), redirect_stdout(sys.stderr):
+        self._stdout = sys.stdout
+        self.options: Options = {
+            "seed": seed,
+            "engine": engine,
+            "bullmq": bullmq,
+            "progress": progress,
+            "node": [*(node or ())],
+            "allow": allow or [],
+            "until": time_option(until),
+        }
+        with self.reporting():
             if bullmq:
                 file_path(bullmq)
             self.options["processors"] = import_processors(processors or [])
             self.options["app"] = import_function(app, f"--app {app}") if app else None
         self.exit_if_failed()
 
-    def file_or_command(self, file: str | None) -> str:
-        """What to call the run. Without a file, --node says what to run."""
-        if file is None and not self.options["node"]:
-            complain("give a scenario, an application or --node. See --help.")
-            raise typer.Exit(BAD_INPUT)
-        return NO_FILE if file is None else file
-
-    def run(self, file: str, *, is_for_a_program: bool = False) -> "Result":
+    def run(self, file: str, *, shows_node_output: bool = True) -> "Result":
+        """Runs a scenario or an application, or reads a saved result."""
         if file.endswith(SAVED):
             if given := self.run_options_given():
                 raise InputError(
@@ -124,9 +126,8 @@ class Invocation:
                 )
             return flowsim.load_result(file)
         source, options = self.source(file)
-        # What a processor prints is not the command's output, but a Node application's is.
-        passes_through = options["node"] and not is_for_a_program
-        with redirect_stdout(sys.stdout if passes_through else sys.stderr):
+        # What a processor prints is not the command's output, but what a Node application does is.
+        with redirect_stdout(self._stdout if options["node"] and shows_node_output else sys.stderr):
             if app := options.get("app"):
                 from flowsim.studies.builders import is_builder, run_on_model
 
@@ -134,16 +135,8 @@ class Invocation:
                     return run_on_model(source, options)
             return flowsim.run(source, **options)
 
-    def apply_check(self, file: str, result: "Result", check: str) -> None:
-        from flowsim.search.trials import failed_check
-
-        with redirect_stdout(sys.stderr):
-            breach = failed_check(import_function(check, f"--check {check}"), result)
-        if breach is not None:
-            complain(f"{file}: {breach[1]}.")
-            self.status = max(self.status, UNMET)
-
     def run_options_given(self) -> list[str]:
+        """The options that were given and that make sense only if something is run."""
         options = self.options
         given = {
             "--seed": options["seed"] is not None,
@@ -158,10 +151,13 @@ class Invocation:
         return [option for option, is_given in given.items() if is_given]
 
     def source(self, file: str) -> tuple["Source", "Options"]:
-        """FILE.js and FILE.py:FUNCTION are applications with no scenario."""
+        """The scenario and options for a file. An application gets an empty scenario."""
         from flowsim.scenario.running import with_script_attached
 
         if file == NO_FILE:
+            if not self.options["node"]:
+                complain("give a scenario, an application or --node. See --help.")
+                raise typer.Exit(BAD_INPUT)
             return {}, self.options
         if file.endswith(".py"):
             raise InputError(f"name the application's function too, as in {file}:main.")
@@ -169,76 +165,102 @@ class Invocation:
             return with_script_attached(file, self.options)
         if self.options["app"]:
             raise InputError("this is an application already. Leave out --app, or give a scenario.")
-        with redirect_stdout(sys.stderr):
-            return {}, {**self.options, "app": import_function(file, file)}
+        return {}, {**self.options, "app": import_function(file, file)}
 
-    def judge(self, file: str, result: "Result", *, aloud: bool) -> None:
-        problems = [*result.unmet_expectations, *[result.stop_reason] * result.record.endless]
+    def judge(self, file: str, result: "Result", *, aloud: bool = True) -> None:
+        """Sets the exit status for a result, and says what went wrong."""
+        problems = list(result.unmet_expectations)
+        if result.record.endless:
+            problems.append(str(result.stop_reason))
         for problem in problems:
-            self.status = max(self.status, UNMET)
+            self.fail()
             if aloud:
                 complain(f"{file}: {problem}")
         for failure in result.record.failed_exits:
             for line in f"{file}: {failure}".splitlines():
                 complain(line)
-            if not (result.scenario or {}).get("expect"):  # which would say what matters
-                self.status = max(self.status, UNMET)
+            # With `expect`, the scenario says what counts, and a process may be meant to die.
+            if not (result.scenario or {}).get("expect"):
+                self.fail()
+
+    def fail(self) -> None:
+        self.status = max(self.status, UNMET)
+
+    def echo(self, text: object) -> None:
+        """Prints for a person: without passwords, and in the terminal's encoding."""
+        encoding = self._stdout.encoding or "utf-8"
+        encoded = without_passwords(str(text)).encode(encoding, "backslashreplace")
+        self.write(encoded.decode(encoding) + "\n")
+
+    def write(self, output: str | bytes) -> None:
+        """Prints for a program, with nothing changed."""
+        with redirect_stdout(self._stdout):
+            typer.echo(output, nl=False)
 
     @contextmanager
     def reporting(self, file: str = "") -> Iterator[None]:
-        """Turn bad input and failed assertions into a message and a status, and go on."""
+        """Turns bad input and failed assertions into a message and a status, and goes on.
+
+        What users' code prints meanwhile goes to standard error, apart from the command's output.
+        """
         try:
-            yield
+            with redirect_stdout(sys.stderr):
+                yield
         except InputError as error:
-            named = not file or is_url(file) or str(error).startswith(str(Path(file)))
+            is_named = not file or "://" in file or str(error).startswith(str(Path(file)))
             notes = getattr(error, "__notes__", [])
             for line in " ".join([str(error), *notes]).split("\n"):  # one for each mistake
-                complain(line if named else f"{file}: {line}")
+                complain(line if is_named else f"{file}: {line}")
             self.status = BAD_INPUT
-        except (AssertionError, ExceptionGroup) as error:
-            complain(f"{file}: an assertion in your code failed.")
-            sys.stderr.write(_users_traceback(error))
-            self.status = max(self.status, UNMET)
         except Exception as error:
-            if APP_RAISED not in getattr(error, "__notes__", ()):
+            if isinstance(error, AssertionError | ExceptionGroup):
+                complain(f"{file}: an assertion in your code failed.")
+            elif APP_RAISED not in getattr(error, "__notes__", ()):
                 raise
             sys.stderr.write(_users_traceback(error))
-            self.status = max(self.status, UNMET)
+            self.fail()
 
     def exit_if_failed(self) -> None:
         if self.status:
-            self.exit()
-
-    def exit(self) -> NoReturn:
-        raise typer.Exit(self.status)
+            raise typer.Exit(self.status)
 
 
-def with_invocation(
-    command: Callable[..., None], without: Container[str] = ()
-) -> Callable[..., None]:
-    """Give a command Invocation's options, and pass it the Invocation that they make."""
-    every = inspect.signature(Invocation).parameters
-    shared = {name: option for name, option in every.items() if name not in without}
-    _invocation, *own = inspect.signature(command).parameters.values()
+def command(
+    *, only: Container[str] | None = None, without: Container[str] = ()
+) -> Callable[[Command], Command]:
+    """Registers a command, with the shared options or some of them.
 
-    def call(**given: Any) -> None:
-        command(Invocation(**{name: given.pop(name) for name in shared}), **given)
+    The function's first argument is the Invocation. It is called inside `reporting`, and the
+    process then exits with the Invocation's status.
+    """
+    shared = {
+        name: option
+        for name, option in inspect.signature(Invocation).parameters.items()
+        if (only is None or name in only) and name not in without
+    }
 
-    call.__name__, call.__doc__ = command.__name__, command.__doc__
-    parameters = [*own, *shared.values()]
-    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    vars(call)["__signature__"] = inspect.Signature(parameters)
-    return call
+    def register(function: Command) -> Command:
+        def call(**given: Any) -> None:
+            interrupt_on_stop_signals()  # so that a server is cleared of this run's keys
+            invocation = Invocation(**{name: given.pop(name) for name in shared})
+            with invocation.reporting(given.get("file", "")):
+                function(invocation, **given)
+            invocation.exit_if_failed()
+
+        # Typer reads a command's options from its signature.
+        _invocation, *own = inspect.signature(function).parameters.values()
+        parameters = [*own, *shared.values()]
+        call.__name__, call.__doc__ = function.__name__, function.__doc__
+        call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        vars(call)["__signature__"] = inspect.Signature(parameters)
+        return root.app.command()(call)
+
+    return register
 
 
 def time_option(text: str | None) -> Any:
-    """A bare number is milliseconds, as it is in a file."""
+    """The value of an option that is a time. A bare number is milliseconds, as in a file."""
     return float(text) if text and re.fullmatch(r"\d+(\.\d+)?", text) else text
-
-
-def echo(text: object) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    typer.echo(without_passwords(str(text)).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def complain(message: str) -> None:
@@ -246,6 +268,7 @@ def complain(message: str) -> None:
 
 
 def _users_traceback(error: BaseException) -> str:
+    """The error's traceback without the frames of flowsim and SimPy."""
     own = str(Path(flowsim.__file__).parent)
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [

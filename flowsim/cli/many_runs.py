@@ -1,8 +1,6 @@
 """The commands that make many runs."""
 
-import sys
 from collections.abc import Callable, Sized
-from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,21 +11,17 @@ import flowsim
 from flowsim.cli.invocation import (
     BAD_INPUT,
     INTERRUPTED,
+    NO_FILE,
     UNMET,
-    Bullmq,
     Check,
-    Engine,
     File,
     Invocation,
     Overwrite,
-    Progress,
     Runnable,
+    command,
     complain,
-    echo,
     time_option,
-    with_invocation,
 )
-from flowsim.cli.root import app
 from flowsim.cli.user_functions import import_function
 from flowsim.support.errors import InputError
 from flowsim.support.markup import printable
@@ -47,8 +41,7 @@ Table = Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write the 
 Warmup = Annotated[str, typer.Option(metavar="TIME", help="Leave out this much of each run.")]
 
 
-@app.command()
-@with_invocation
+@command()
 def compare(
     invocation: Invocation,
     file: Model,
@@ -63,22 +56,16 @@ def compare(
     overwrite: Overwrite = False,
 ) -> None:
     """Run a scenario under each failure policy. The random draws stay the same."""
-    with invocation.reporting(file):
-        save = _figure_writer(figure, overwrite)
-        with redirect_stdout(sys.stderr):
-            comparison = flowsim.compare(
-                _model(file), children or (), fail=fail, **invocation.options
-            )
-        echo(comparison)
-        save(comparison.plot)
-    invocation.exit()
+    save = _figure_writer(figure, overwrite)
+    comparison = flowsim.compare(_model(file), children or (), fail=fail, **invocation.options)
+    invocation.echo(comparison)
+    save(comparison.plot)
 
 
-@app.command()
-@with_invocation
+@command()
 def explore(
     invocation: Invocation,
-    file: Runnable = None,
+    file: Runnable = NO_FILE,
     check: Check = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FOUND.yaml", help="Write the simplest find there.")
@@ -108,37 +95,32 @@ def explore(
     """
     from flowsim.results.export import check_outputs, write_csv
 
-    file = invocation.file_or_command(file)
-    with invocation.reporting(file):
-        check_outputs(overwrite, save, table)
-        kinds: Any = [word.strip() for word in vary.split(",")]
-        source, options = invocation.source(file)
-        with redirect_stdout(sys.stderr):
-            found = flowsim.explore(
-                options.pop("app") or source if ".py:" in file else source,
-                import_function(check, f"--check {check}") if check else None,
-                may_fail=may_fail or (),
-                vary=kinds,
-                max_faults=max_faults,
-                max_runs=max_runs,
-                processes=processes,
-                **options,
-            )
-        try:
-            if save and found:  # first, so that the command that replays it names the file
-                found.finds[0].save(save, overwrite=overwrite)
-        finally:
-            echo(found)
-        invocation.status = UNMET if found else _status(found.errors, found.stopped_by)
-        if table:
-            write_csv(found.failures, table)
-        if save and found:
-            echo(f"\nWrote the first to {printable(str(save))}")
-    invocation.exit()
+    check_outputs(overwrite, save, table)
+    kinds: Any = [word.strip() for word in vary.split(",")]
+    source, options = invocation.source(file)
+    found = flowsim.explore(
+        options.pop("app") or source if ".py:" in file else source,
+        import_function(check, f"--check {check}") if check else None,
+        may_fail=may_fail or (),
+        vary=kinds,
+        max_faults=max_faults,
+        max_runs=max_runs,
+        processes=processes,
+        **options,
+    )
+    try:
+        if save and found:  # before printing, so that the replay command names the file
+            found.finds[0].save(save, overwrite=overwrite)
+    finally:
+        invocation.echo(found)
+    invocation.status = UNMET if found else _status(found.errors, found.stopped_by)
+    if table:
+        write_csv(found.failures, table)
+    if save and found:
+        invocation.echo(f"\nWrote the first to {printable(str(save))}")
 
 
-@app.command()
-@with_invocation
+@command()
 def sweep(
     invocation: Invocation,
     file: Model,
@@ -170,31 +152,27 @@ def sweep(
     from flowsim.studies.sweeps.tables import Metric
     from flowsim.support.validation import validate
 
-    with invocation.reporting(file):
-        chosen = validate(Metric, metric, "--metric")
-        validate(Literal["queue", "flow"] | None, by, "--by")
-        check_outputs(overwrite, csv, runs, figure)
-        save = _figure_writer(figure, overwrite)
-        with redirect_stdout(sys.stderr):
-            found = flowsim.sweep(
-                _model(file),
-                _ranges(vary or []),
-                seeds=seeds,
-                warmup=time_option(warmup),
-                processes=processes,
-                **invocation.options,
-            )
-        echo(found.text(by))
-        table = found.table if by is None else found.queues if by == "queue" else found.flows
-        invocation.status = _status(found.runs["error"].dropna(), found.stopped_by)
-        tables = {csv: table, runs: found.runs}
-        write_csvs({path: table for path, table in tables.items() if path})
-        save(partial(found.plot, chosen))
-    invocation.exit()
+    chosen = validate(Metric, metric, "--metric")
+    validate(Literal["queue", "flow"] | None, by, "--by")
+    check_outputs(overwrite, csv, runs, figure)
+    save = _figure_writer(figure, overwrite)
+    found = flowsim.sweep(
+        _model(file),
+        _ranges(vary or []),
+        seeds=seeds,
+        warmup=time_option(warmup),
+        processes=processes,
+        **invocation.options,
+    )
+    invocation.echo(found.text(by))
+    table = found.table if by is None else found.queues if by == "queue" else found.flows
+    invocation.status = _status(found.runs["error"].dropna(), found.stopped_by)
+    tables = {csv: table, runs: found.runs}
+    write_csvs({path: table for path, table in tables.items() if path})
+    save(partial(found.plot, chosen))
 
 
-@app.command()
-@partial(with_invocation, without=["until"])  # every flow must have time to finish
+@command(without=["until"])  # every flow must have time to finish
 def fewest_workers(
     invocation: Invocation,
     file: Model,
@@ -211,43 +189,34 @@ def fewest_workers(
     overwrite: Overwrite = False,
 ) -> None:
     """Find how few workers meet a deadline. Exits 1 if no number does."""
-    with invocation.reporting(file):
-        save = _figure_writer(figure, overwrite)
-        with redirect_stdout(sys.stderr):
-            answer = flowsim.fewest_workers(
-                _model(file),
-                time_option(deadline),
-                share,
-                queue=queue,
-                load=load,
-                seeds=seeds,
-                warmup=time_option(warmup),
-                processes=processes,
-                **invocation.options,
-            )
-        echo(f"{answer.tried}\n\n{answer}")
-        stopped = _status(answer.tried.runs["error"].dropna(), answer.tried.stopped_by)
-        invocation.status = stopped or UNMET * (answer.workers is None)
-        save(answer.plot)
-    invocation.exit()
+    save = _figure_writer(figure, overwrite)
+    answer = flowsim.fewest_workers(
+        _model(file),
+        time_option(deadline),
+        share,
+        queue=queue,
+        load=load,
+        seeds=seeds,
+        warmup=time_option(warmup),
+        processes=processes,
+        **invocation.options,
+    )
+    invocation.echo(f"{answer.tried}\n\n{answer}")
+    invocation.status = _status(answer.tried.runs["error"].dropna(), answer.tried.stopped_by)
+    if answer.workers is None:
+        invocation.fail()
+    save(answer.plot)
 
 
-@app.command()
-@partial(with_invocation, without=["app", "node"])
-def cost(
-    invocation: Invocation,
-    file: File,
-) -> None:
+@command(without=["app", "node"])
+def cost(invocation: Invocation, file: File) -> None:
     """Count what a scenario costs Redis. With a server for --engine, also measure it."""
-    with invocation.reporting(file):
-        with redirect_stdout(sys.stderr):
-            found = flowsim.redis_cost(file, **invocation.options)
-        echo(found)
-    invocation.exit()
+    invocation.echo(flowsim.redis_cost(file, **invocation.options))
 
 
-@app.command()
+@command(only=["engine", "bullmq", "progress"])
 def bench(
+    invocation: Invocation,
     shapes: Annotated[
         str, typer.Option(help="With commas between.")
     ] = "wide,balanced,random,chain",
@@ -257,45 +226,40 @@ def bench(
     duration: Annotated[str, typer.Option(metavar="TIME", help="Of each job.")] = "100ms",
     csv: Table = None,
     overwrite: Overwrite = False,
-    engine: Engine = "memory",
-    bullmq: Bullmq = None,
-    progress: Progress = True,
 ) -> None:
     """Measure standard trees by size. It gives their time, and their cost to flowsim and Redis."""
     from flowsim.results.export import check_outputs, write_csv
     from flowsim.studies.cost.bench import as_text
 
-    invocation = Invocation(engine=engine, bullmq=bullmq)
-    with invocation.reporting():
-        check_outputs(overwrite, csv)
-        table = flowsim.bench(
-            _value(f"[{shapes}]", "--shapes"),
-            _value(f"[{sizes}]", "--sizes"),
-            workers=workers,
-            concurrency=concurrency,
-            duration=time_option(duration),
-            engine=engine,
-            bullmq=bullmq,
-            progress=progress,
-        )
-        echo(as_text(table))
-        errors, stopped_by = table.attrs["errors"], table.attrs["stopped_by"]
-        for problem in filter(None, [*errors, stopped_by]):
-            complain(problem)
-        invocation.status = _status(errors, stopped_by)
-        if csv:
-            write_csv(table, csv)
-    invocation.exit()
+    check_outputs(overwrite, csv)
+    table = flowsim.bench(
+        _from_yaml(f"[{shapes}]", "--shapes"),
+        _from_yaml(f"[{sizes}]", "--sizes"),
+        workers=workers,
+        concurrency=concurrency,
+        duration=time_option(duration),
+        engine=invocation.options["engine"],
+        bullmq=invocation.options["bullmq"],
+        progress=invocation.options["progress"],
+    )
+    invocation.echo(as_text(table))
+    errors, stopped_by = table.attrs["errors"], table.attrs["stopped_by"]
+    for problem in filter(None, [*errors, stopped_by]):
+        complain(problem)
+    invocation.status = _status(errors, stopped_by)
+    if csv:
+        write_csv(table, csv)
 
 
 def _model(file: str) -> Any:
+    """What a study is to run: a scenario's path, or the function that FILE.py:FUNCTION names."""
     if file.endswith(".py"):
         raise InputError(f"name the function too, as in {file}:build.")
     return import_function(file, file) if ".py:" in file else file
 
 
 def _figure_writer(path: Path | None, overwrite: bool) -> Callable[[Callable[..., Any]], None]:
-    """Checks the path now, and saves a plot later."""
+    """Checks the path before the study runs, and returns a function that saves a plot there."""
     if path is None:
         return lambda plot: None
     from flowsim.results.plots.style import check_figure_path, save
@@ -305,11 +269,13 @@ def _figure_writer(path: Path | None, overwrite: bool) -> Callable[[Callable[...
 
 
 def _status(errors: Sized, stopped_by: str | None) -> int:
-    return BAD_INPUT if len(errors) else INTERRUPTED * bool(stopped_by)
+    if len(errors):
+        return BAD_INPUT
+    return INTERRUPTED if stopped_by else 0
 
 
-def _value(text: str, option: str) -> Any:
-    """Options are written as in a YAML file."""
+def _from_yaml(text: str, option: str) -> Any:
+    """Reads an option's value as it would be read in a scenario file."""
     from flowsim.scenario.yaml_reader import read_yaml
 
     try:
@@ -324,6 +290,6 @@ def _ranges(options: list[str]) -> dict[str, list[Any]]:
         name, _, values = map(str.strip, option.partition("="))
         if not values or name in ranges:
             raise InputError(f"--vary {option}: write NAME=A,B,C, once for each name.")
-        listed = _value(f"[{values}]", f"--vary {name}")
+        listed = _from_yaml(f"[{values}]", f"--vary {name}")
         ranges[name] = [None if value == "none" else value for value in listed]
     return ranges

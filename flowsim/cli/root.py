@@ -12,7 +12,7 @@ from flowsim.support.passwords import without_passwords
 
 @contextmanager
 def _hiding_passwords() -> Iterator[None]:
-    """A usage error quotes the word that it did not expect, which may be a URL."""
+    """Masks passwords in a usage error, which quotes the unexpected word. That may be a URL."""
     try:
         yield
     except Exception as error:

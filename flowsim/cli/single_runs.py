@@ -9,30 +9,24 @@ import typer
 
 import flowsim
 from flowsim.cli.invocation import (
-    BAD_INPUT,
     NO_FILE,
     SAVED,
-    UNMET,
-    Allow,
     Check,
     File,
     Invocation,
     Overwrite,
-    Progress,
     Runnable,
+    command,
     complain,
-    echo,
     time_option,
-    with_invocation,
 )
-from flowsim.cli.root import app
+from flowsim.cli.user_functions import import_function
 from flowsim.support.errors import InputError
 from flowsim.support.markup import printable
 from flowsim.support.passwords import file_path
 
 
-@app.command()
-@with_invocation
+@command()
 def run(
     invocation: Invocation,
     files: Annotated[
@@ -55,39 +49,41 @@ def run(
     """
     from flowsim.results.export import json_line
 
-    files = files or [invocation.file_or_command(None)]
-    with invocation.reporting():
-        _check_outputs(files, csv, save, overwrite)
-    invocation.exit_if_failed()
+    files = files or [NO_FILE]
+    _check_outputs(files, csv, save, overwrite)
     for number, file in enumerate(files):
         with invocation.reporting(file):
-            result = invocation.run(file, is_for_a_program=as_json)
+            result = invocation.run(file, shows_node_output=not as_json)
             if as_json:
-                typer.echo(json_line(result.record, {"file": printable(file)}))
+                invocation.write(json_line(result.record, {"file": printable(file)}) + b"\n")
             else:
-                title = f"{printable(file)}\n\n" * (file != NO_FILE)
-                echo("\n" * (number > 0) + f"{title}{result}")
+                gap = "\n" if number else ""
+                title = "" if file == NO_FILE else f"{printable(file)}\n\n"
+                invocation.echo(f"{gap}{title}{result}")
             invocation.judge(file, result, aloud=as_json)
             if check:
-                invocation.apply_check(file, result, check)
+                from flowsim.search.trials import failed_check
+
+                if breach := failed_check(import_function(check, f"--check {check}"), result):
+                    complain(f"{file}: {breach.message}.")
+                    invocation.fail()
             if csv:
                 result.to_csv(csv, _stem(file), overwrite=overwrite)
             if save:
                 result.save(save / f"{_stem(file)}{SAVED}", overwrite=overwrite)
-    invocation.exit()
 
 
-@app.command()
-@with_invocation
+@command()
 def explain(
     invocation: Invocation,
     file: Annotated[
-        str | None,
+        str,
         typer.Argument(
             metavar="FILE|URL",
+            show_default=False,
             help="A scenario, an application, or a live Redis as redis://USER:PASSWORD@HOST:PORT.",
         ),
-    ] = None,
+    ] = NO_FILE,
     as_json: Annotated[bool, typer.Option("--json", help="For a URL: print JSON.")] = False,
     hung_after: Annotated[
         str | None,
@@ -105,38 +101,34 @@ def explain(
     For a scenario it exits as `run` does. A Redis is only read, and the status is 1 if something
     is stuck there and 2 if it cannot be read.
     """
-    file = invocation.file_or_command(file)
-    if "://" in file:
-        with invocation.reporting():
-            if invocation.run_options_given():
-                raise InputError("a URL takes only --json, --hung-after, --try and --no-progress.")
-            progress = invocation.options["progress"]
-            triage = flowsim.explain(file, hung_after=time_option(hung_after), progress=progress)
-            invocation.status = UNMET if triage.stuck else 0
-            for number in trials or ():
-                with invocation.reporting():  # the report is still worth printing
-                    triage.try_remedy(number)
-            if as_json:
-                typer.echo(triage.to_json().encode())
-            else:
-                echo(triage)
-        invocation.exit()
-    with invocation.reporting(file):
+    if "://" not in file:
         if re.fullmatch(r"[\w.-]+:\d+", file) and not Path(file).exists():
             raise InputError(f"there is no such file. For a Redis, write redis://{file}.")
         if as_json or hung_after or trials:
             raise InputError("--json, --hung-after and --try are for a Redis URL.")
         result = invocation.run(file)
-        echo(result.explain())
-        invocation.judge(file, result, aloud=True)
-    invocation.exit()
+        invocation.echo(result.explain())
+        invocation.judge(file, result)
+        return
+    if invocation.run_options_given():
+        raise InputError("a URL takes only --json, --hung-after, --try and --no-progress.")
+    progress = invocation.options["progress"]
+    triage = flowsim.explain(file, hung_after=time_option(hung_after), progress=progress)
+    if triage.stuck:
+        invocation.fail()
+    for number in trials or ():
+        with invocation.reporting():  # the report is still worth printing if this fails
+            triage.try_remedy(number)
+    if as_json:
+        invocation.write(triage.to_json().encode() + b"\n")
+    else:
+        invocation.echo(triage)
 
 
-@app.command()
-@with_invocation
+@command()
 def report(
     invocation: Invocation,
-    file: Runnable = None,
+    file: Runnable = NO_FILE,
     output: Annotated[
         Path,
         typer.Option(
@@ -146,17 +138,20 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a run as an HTML page, a figure or a trace. Exits as `run` does."""
-    file = invocation.file_or_command(file)
-    with invocation.reporting(file):
-        result = invocation.run(file)
-        _write_report(result, Path(file).name, output, overwrite)
-        echo(f"Wrote {printable(str(output))}")
-        invocation.judge(file, result, aloud=True)
-    invocation.exit()
+    result = invocation.run(file)
+    if output.suffix.lower() == ".json":
+        result.to_trace(output, overwrite=overwrite)
+    elif output.suffix.lower() in (".png", ".svg", ".pdf"):
+        from flowsim.results.plots import overview, style
+
+        style.save_figure(result.plot(figure=overview.blank_figure()), output, overwrite)
+    else:
+        result.report(Path(file).name).save(output, overwrite=overwrite)
+    invocation.echo(f"Wrote {printable(str(output))}")
+    invocation.judge(file, result)
 
 
-@app.command()
-@with_invocation
+@command()
 def diff(
     invocation: Invocation,
     left: File,
@@ -175,8 +170,9 @@ def diff(
     """
     first = invocation.options["bullmq"]
     if right is None and not (first or to):
-        complain("give a second file, or versions of BullMQ to compare with --bullmq and --to.")
-        raise typer.Exit(BAD_INPUT)
+        raise InputError(
+            "give a second file, or versions of BullMQ to compare with --bullmq and --to."
+        )
     results = []
     for file, bullmq in (left, first), (right or left, to or (first if right else None)):
         invocation.options["bullmq"] = bullmq
@@ -185,12 +181,14 @@ def diff(
         if right is None:
             invocation.exit_if_failed()  # or a mistake in the file would be reported twice
     invocation.exit_if_failed()
-    echo(difference := results[0].diff(results[1]))
-    raise typer.Exit(UNMET if difference else 0)
+    invocation.echo(difference := results[0].diff(results[1]))
+    if difference:
+        invocation.fail()
 
 
-@app.command()
+@command(only=["progress"])
 def capture(
+    invocation: Invocation,
     url: Annotated[str, typer.Argument(help="Such as redis://USER:PASSWORD@HOST:PORT/DB.")],
     queue: Annotated[str | None, typer.Option(help="For one flow: the queue of the job.")] = None,
     job: Annotated[
@@ -213,7 +211,6 @@ def capture(
         Path | None, typer.Option("--output", "-o", help="Write a file, in place of printing.")
     ] = None,
     overwrite: Overwrite = False,
-    progress: Progress = True,
 ) -> None:
     """Turn a live Redis into a scenario.
 
@@ -222,35 +219,32 @@ def capture(
     """
     from flowsim.results.export import check_free
 
-    invocation = Invocation()
-    with invocation.reporting():
-        if output:
-            check_free(output, overwrite)
-        captured = flowsim.capture(
-            url,
-            queue,
-            job,
-            prefix=prefix,
-            data=data,
-            since=time_option(since),
-            watch=time_option(watch),
-            progress=progress,
-        )
-        if output:
-            captured.save(output, overwrite=overwrite)
-            if captured.check is not None:
-                echo(captured["description"])
-        else:
-            typer.echo(str(captured).encode(), nl=False)
-        if captured.differing:
-            complain(captured["description"].rpartition("\n")[2])
-    invocation.exit()
+    if output:
+        check_free(output, overwrite)
+    captured = flowsim.capture(
+        url,
+        queue,
+        job,
+        prefix=prefix,
+        data=data,
+        since=time_option(since),
+        watch=time_option(watch),
+        progress=invocation.options["progress"],
+    )
+    if output:
+        captured.save(output, overwrite=overwrite)
+        if captured.check is not None:
+            invocation.echo(captured["description"])
+    else:
+        invocation.write(str(captured).encode())
+    if captured.differing:
+        complain(captured["description"].rpartition("\n")[2])
 
 
-@app.command()
+@command(only=["allow"])
 def node_setup(
+    invocation: Invocation,
     seed: Annotated[int, typer.Option(help="The seed of every test file's run.")] = 0,
-    allow: Allow = None,
 ) -> None:
     """Print the path of a set-up file for vitest or jest.
 
@@ -258,36 +252,24 @@ def node_setup(
     """
     from flowsim.node.suites.setup_file import write_setup_file
 
-    invocation = Invocation()
-    with invocation.reporting():
-        typer.echo(write_setup_file(seed, allow or []))
-    invocation.exit()
+    invocation.write(f"{write_setup_file(seed, list(invocation.options['allow']))}\n")
 
 
-@app.command()
-def schema() -> None:
+@command(only=[])
+def schema(invocation: Invocation) -> None:
     """Print the JSON Schema of scenario files, for editors."""
     from flowsim.scenario.schema import json_schema
 
-    typer.echo(json.dumps(json_schema(), indent=2))
-
-
-def _write_report(result: "flowsim.Result", title: str, path: Path, overwrite: bool) -> None:
-    if path.suffix.lower() == ".json":
-        result.to_trace(path, overwrite=overwrite)
-    elif path.suffix.lower() in (".png", ".svg", ".pdf"):
-        from flowsim.results.plots import overview, style
-
-        style.save_figure(result.plot(figure=overview.blank_figure()), path, overwrite)
-    else:
-        result.report(title).save(path, overwrite=overwrite)
+    invocation.write(json.dumps(json_schema(), indent=2) + "\n")
 
 
 def _stem(file: str) -> str:
+    """The name that a run's output files begin with."""
     return "node" if file == NO_FILE else Path(file).stem.removesuffix(".flow")
 
 
 def _check_outputs(files: list[str], csv: Path | None, save: Path | None, overwrite: bool) -> None:
+    """Refuses, before anything runs, output files that exist or that two runs would share."""
     from flowsim.results.export import check_free, csv_paths
     from flowsim.results.result import TABLES
 

@@ -1,4 +1,4 @@
-"""Imports the functions that `--processor` and `--app` name."""
+"""Imports the user's functions that a command line names."""
 
 import sys
 from importlib import import_module
@@ -19,6 +19,7 @@ def import_processors(specs: list[str]) -> dict[str, Any]:
 
 
 def import_function(target: str, option: str) -> Any:
+    """Imports FILE.py:FUNCTION or MODULE:FUNCTION. `option` is quoted in errors."""
     from flowsim.support.validation import suggest
 
     source, _, name = target.rpartition(":")

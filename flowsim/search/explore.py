@@ -17,7 +17,7 @@ from flowsim.search.grouping import written_out
 from flowsim.search.replaying import ReplayAdvice, how_to_replay
 from flowsim.search.search import MOST_FINDS, Bounds, Search
 from flowsim.search.shrinking import Shrinker
-from flowsim.search.trials import Trials, faulty_scenario
+from flowsim.search.trials import FAILED_EXIT, Trials, faulty_scenario
 from flowsim.simulation.simulation import App
 from flowsim.studies.builders import is_builder
 from flowsim.studies.parallel import INTERRUPTED
@@ -108,7 +108,7 @@ def _find(
     words = variation._replace(faults=tuple(faults)).describe()
     found = faulty_scenario(scenario, variation)
     found["description"] = f"Found by a search: {'; '.join(words) or 'no fault needed'}."
-    is_exit = trial.verdict.cause is not None and trial.verdict.cause.broke == ("exit",)
+    is_exit = trial.verdict.cause is not None and trial.verdict.cause.broke == FAILED_EXIT
     if "expect" not in found and trials.setup.check is None and not is_exit:
         found["expect"] = {"outcome": NOT_STUCK}
     return Find(trial.verdict.problem or "", words, found, trial.result, run, trials.setup, replay)

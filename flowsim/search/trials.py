@@ -26,13 +26,19 @@ from flowsim.studies.setup import Setup
 from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.flat import flatten, unflatten
 
+FAILED_EXIT = ("exit",)  # the rule that a Node command breaks by failing
+
 _DEADLINES = ("within", "latency")
 _RUNNABLE = ("waiting", "prioritized", "delayed", "active")
 # How Redis clients, in Python and in Node, say that they have lost the server.
 _LOST_REDIS = ("ConnectionError", "ECONNREFUSED", "Connection is closed", "max retries per request")
 
-# What was broken (a part of `expect`, an assertion or the check), and a sentence about it.
-Breach = tuple[tuple[str, ...], str]
+
+class Breach(NamedTuple):
+    """A rule that a run broke: a part of `expect`, an assertion, or the user's check."""
+
+    rule: tuple[str, ...]
+    message: str
 
 
 class Cause(NamedTuple):
@@ -127,13 +133,13 @@ class Trials:
             failure, reasons = record.failed_exits[0], [job.failed_reason for job in record.jobs]
             if _is_excused(failure, variation, reasons):
                 return Verdict(*ending, is_inconclusive=True), result
-            breach = ("exit",), _exit_in_short(failure)
+            breach = Breach(FAILED_EXIT, _exit_in_short(failure))
         elif breach is not None and variation.faults and _was_cut_short(record):
             return Verdict(*ending, is_inconclusive=True), result
         if breach is None:
             return Verdict(*ending), result
-        cause = Cause(breach[0], result.outcome, _finding(result))
-        return Verdict(*ending, cause, breach[1]), result
+        cause = Cause(breach.rule, result.outcome, _finding(result))
+        return Verdict(*ending, cause, breach.message), result
 
     def _unmet(self, result: Result, scenario: Json, variation: Variation) -> Breach | None:
         # A check takes the place of the default, but not of the scenario's own `expect`.
@@ -145,7 +151,7 @@ class Trials:
         if is_at_limit and record.outcome != "stuck":
             expect = {}
         for unmet in unmet_expectations(expect, result.history, True):
-            return unmet.clause, unmet.message
+            return Breach(unmet.clause, unmet.message)
         return None
 
 
@@ -167,11 +173,11 @@ def failed_check(check: Callable[[Result], object], result: Result) -> Breach | 
         passed = check(result)
     except AssertionError as error:
         place, message = _place_and_message(error)
-        return ("check", place), f"the check failed: {message}"
+        return Breach(("check", place), f"the check failed: {message}")
     if inspect.iscoroutine(passed):
         passed.close()
         raise InputError("`check` returned a coroutine. Make it a plain function.")
-    return None if passed is None or passed else (("check",), "the check returned false")
+    return None if passed is None or passed else Breach(("check",), "the check returned false")
 
 
 def _place_and_message(error: BaseException) -> tuple[str, str]:
