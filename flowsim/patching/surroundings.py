@@ -18,7 +18,6 @@ from typing import Any
 
 from flowsim.patching.allowed import SUBPROCESS
 from flowsim.patching.outside import Outside
-from flowsim.record.format import EPOCH
 from flowsim.support.frames import is_importing_a_library
 from flowsim.support.patches import Patches, assigned, unpatched, wall_clock
 from flowsim.timing.clock import Clock
@@ -64,7 +63,7 @@ class Surroundings:
         return clock.now + clock.blocked_for
 
     def epoch_ms(self) -> float:
-        return EPOCH + self.now()
+        return self._clock.epoch + self.now()
 
     def sleep(self, seconds: float) -> None:
         """The code cannot be suspended, so whoever called it lets the time pass afterwards."""

@@ -96,7 +96,10 @@ class Application(Host):
         try:
             if not inspect.isawaitable(started := self._main()):
                 problem = f"an application must give a coroutine, and it gave {brief(started)}."
-                raise InputError(f"{problem} Declare it `async def`.")
+                raise InputError(
+                    f"{problem} Declare it `async def`. If it builds a Simulation, annotate it"
+                    " `-> Simulation`."
+                )
             value = await started
         except BaseException as error:
             if world.is_closed or isinstance(error, GeneratorExit):
