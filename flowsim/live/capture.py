@@ -1,4 +1,4 @@
-"""The call, and the scenario that it returns."""
+"""`flowsim.capture`, which turns a live Redis into a scenario."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,11 +7,11 @@ from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.options import Prefix, QueueName
 from flowsim.live.health import Health, confirm_all
-from flowsim.live.jobs import Assumptions
-from flowsim.live.queues import Queues
+from flowsim.live.live_queues import LiveQueues
+from flowsim.live.live_server import LiveServer, reading
 from flowsim.live.reader import FlowReader, LiveJob, by_queue
-from flowsim.live.replay import Replay
-from flowsim.live.server import Server, reading
+from flowsim.live.replay import FlowReplay
+from flowsim.live.translation import Assumptions
 from flowsim.scenario.writing import save_scenario, scenario_text
 from flowsim.support.errors import InputError
 from flowsim.support.markup import clipped, html_block, html_text
@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 
 
 class Capture(dict[str, Any]):
-    """A scenario. `assumptions` are what Redis no longer knew, and are in its description too.
+    """A scenario that was read from a live Redis.
 
-    For one flow, `differing` has the ids of any jobs that the replay leaves in another state than
-    was seen. For a model, `check` has the observed and simulated latencies of each kind of flow.
+    `assumptions` lists what had to be assumed because Redis no longer knew it. For one flow,
+    `differing` has the ids of any jobs that the replay leaves in another state than was seen. For a
+    model, `check` has the observed and simulated latencies of each kind of flow.
     """
 
     assumptions: list[str]
@@ -43,7 +44,7 @@ class Capture(dict[str, Any]):
         return html_block(html_text("pre", self["description"]))
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """In YAML, or JSON if the name says so."""
+        """Write the scenario as YAML, or as JSON if the path ends in `.json`."""
         save_scenario(self, Path(path), overwrite)
 
 
@@ -100,12 +101,12 @@ def _capture_model(
     # Imported here, since they load NumPy and pandas, which a replay or a triage does not need.
     import pandas as pd
 
-    from flowsim.live.fitting.check import Check
-    from flowsim.live.fitting.model import read_model
+    from flowsim.live.fitting.self_check import SelfCheck
+    from flowsim.live.fitting.workload import read_model
 
     with reading(url, progress) as server:
         model = read_model(server, prefix, since, watch)
-    check = Check(model)
+    check = SelfCheck(model)
     captured = _described(model.scenario, model.title(), model.assumed)
     captured["description"] += f"\n{check}"
     captured.check = pd.DataFrame(check.rows)
@@ -121,15 +122,18 @@ def _described(scenario: Json, title: str, assumed: Assumptions) -> Capture:
 
 
 def read_replay(
-    server: Server, prefix: str, queue: str, job: str, *, data: bool = False, ages: bool = True
-) -> tuple[list[LiveJob], Replay]:
-    """The jobs of the flow that this job is in, from the root down, and their replay."""
-    reader = FlowReader(server, Queues(server), data)
+    server: LiveServer, prefix: str, queue: str, job: str, *, data: bool = False, ages: bool = True
+) -> tuple[list[LiveJob], FlowReplay]:
+    """Reads the flow that a job is in. Returns its jobs from the root down, and their replay.
+
+    With `ages`, each active job runs in the replay for as long as it really has.
+    """
+    reader = FlowReader(server, LiveQueues(server), data)
     jobs = reader.flow_of(prefix, queue, job)
     now = server.now()
     health = {each: Health(each) for each in by_queue(jobs)}
     confirm_all(health.values())
-    replay = Replay(jobs, health, now if ages else None)
+    replay = FlowReplay(jobs, health, now if ages else None)
     for sentence in reader.left_out:
         replay.assumed.note(sentence)
     return jobs, replay

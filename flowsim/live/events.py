@@ -1,10 +1,10 @@
-"""A queue's event stream, which has the times of every attempt but no parent, worker or options."""
+"""Reads a queue's event stream. It has the times of every attempt, but no parents or options."""
 
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from flowsim.live.server import Server
+from flowsim.live.live_server import LiveServer
 
 FAILED_BY_A_CHILD = re.compile(r"child (.+:.+) failed", re.DOTALL)
 _PAGE = 200  # small, since each `completed` event holds a return value
@@ -21,7 +21,7 @@ class Event(NamedTuple):
     blames_child: bool  # a `failed` event of a parent that failed because its child did
 
 
-class Run(NamedTuple):
+class ActiveSpan(NamedTuple):
     """One start of a job, and the event that took it out of `active`."""
 
     job: str
@@ -29,8 +29,8 @@ class Run(NamedTuple):
     end: Event
 
 
-def newest_first(server: Server, base: str, after: str | None = None) -> Iterator[Event]:
-    """A queue's events, read only as far back as the caller goes."""
+def newest_first(server: LiveServer, base: str, after: str | None = None) -> Iterator[Event]:
+    """Yields a queue's events, reading each page only when the caller reaches it."""
     newest, oldest = "+", f"({after}" if after else "-"
     while page := server.ask("XREVRANGE", base + "events", newest, oldest, "COUNT", _PAGE):
         yield from (read_event(*entry) for entry in page)
@@ -48,17 +48,18 @@ def read_event(entry_id: str, fields: dict[str, str]) -> Event:
     )
 
 
-def runs(oldest_first: Iterable[Event]) -> Iterator[Run]:
+def runs(oldest_first: Iterable[Event]) -> Iterator[ActiveSpan]:
+    """Pairs each `active` event with the event that took that job out of `active`."""
     started: dict[str, int] = {}
     for event in oldest_first:
         if event.kind == "active":
             started[event.job] = event.time
         elif event.kind in _ENDS_OF_A_RUN and event.job in started:
-            yield Run(event.job, started.pop(event.job), event)
+            yield ActiveSpan(event.job, started.pop(event.job), event)
 
 
 def most_at_once(spans: Iterable[tuple[int, int]]) -> int:
-    """A span that starts in the millisecond in which another ends has taken its slot."""
+    """The most spans that overlap. One that starts just as another ends does not overlap it."""
     changes = sorted(change for start, end in spans for change in ((start, 1), (end, -1)))
     most = count = 0
     for _, step in changes:

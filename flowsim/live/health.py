@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Literal
 
 from flowsim.live.events import most_at_once, newest_first, runs
-from flowsim.live.queues import LiveQueue, Look
+from flowsim.live.live_queues import LiveQueue, Look
 from flowsim.support.times import UNITS
 
 Trouble = Literal["paused", "no worker", "dead worker", "idle worker", "no free slot"]
@@ -29,7 +29,11 @@ _RUNS_TO_TRUST = 20
 
 
 class Health:
-    """What the first look at a queue suggests. `confirm` withdraws what a second does not show."""
+    """Whether one queue is in trouble, and which of its jobs are hung.
+
+    It is judged from the first look at the queue. `confirm` takes a second look, and withdraws
+    whatever has changed.
+    """
 
     def __init__(self, queue: LiveQueue, hung_after: int | None = None) -> None:
         self.queue, self.look = queue, queue.seen
@@ -54,7 +58,11 @@ class Health:
 
     @property
     def is_rate_limited(self) -> bool:
-        """A worker's own `limiter` is not in Redis, so it shows as slots that stand free."""
+        """Whether a rate limit holds the queue's jobs back now.
+
+        A worker's own `limiter` is not stored in Redis. It is taken to be spent if its window is
+        open and jobs wait while slots are free.
+        """
         look = self.look
         if not look.limiter_count:
             return False
@@ -64,7 +72,10 @@ class Health:
 
     @property
     def limiter_window(self) -> int:
-        """The length of the rate limiter's window, which began with the first start it counts."""
+        """The length of the rate limiter's window, in milliseconds.
+
+        If it is not stored, it is measured from the first start that the window has counted.
+        """
         look = self.look
         starts = [e.time for e in self.queue.recent_events if e.kind == "active"]
         starts = [start for start in starts if start <= look.time]
@@ -78,6 +89,7 @@ class Health:
         return max(most_at_once(spans), len(running))
 
     def second_look_at(self) -> int:
+        """When a healthy worker would have taken a job, if the queue had one."""
         soon = self.look.time + _BETWEEN_LOOKS
         # Not every client names its connections on a cluster.
         has_client_list = self.queue.connected is not None and not self.queue.server.is_cluster
@@ -128,7 +140,7 @@ class Health:
         return self.look.ready > self.look.overdue or bool(self.look.active)
 
     def _hung_jobs(self, hung_after: int | None) -> set[str]:
-        """Those that have run far longer than others of their name, and reported no progress."""
+        """The active jobs that have run far longer than others of their name, with no progress."""
         now, least = self.look.time, LONG_RUN if hung_after is None else hung_after
         old = {
             job_id: job

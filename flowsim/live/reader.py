@@ -8,8 +8,8 @@ from typing import Any
 
 from flowsim.client.codec import Json, from_json
 from flowsim.client.trees import MAX_JOBS
-from flowsim.live.queues import SCORES_PER_MILLISECOND, LiveQueue, Queues
-from flowsim.live.server import PAGE, Server, pages
+from flowsim.live.live_queues import SCORES_PER_MILLISECOND, LiveQueue, LiveQueues
+from flowsim.live.live_server import PAGE, LiveServer, pages
 from flowsim.record.format import ENDED, FINISHED
 from flowsim.support.errors import InputError
 from flowsim.support.option_names import POLICIES
@@ -32,7 +32,7 @@ _ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNOREC
 
 
 def read_json(text: str) -> Any:
-    """JavaScript can write half of an emoji, which becomes the replacement character."""
+    """Parses JSON that JavaScript wrote. Half of a surrogate pair becomes U+FFFD."""
     return from_json(_ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], text))
 
 
@@ -45,7 +45,7 @@ class LiveJob:
     is_locked: bool = False
     due: int | None = None  # when a delayed job may start
     children: list["LiveJob"] = field(default_factory=list)
-    listed_in: str | None = None  # which of its parent's collections
+    listed_in: str | None = None  # which of its parent's collections of children holds it
     listed_with: str | None = None  # the value or the reason that is stored there
 
     @property
@@ -54,7 +54,7 @@ class LiveJob:
 
     @property
     def attempts_made(self) -> int:
-        """BullMQ 4 counts an attempt when it starts, and later versions when it ends."""
+        """How many attempts have ended. BullMQ 4 stores the number that have started."""
         if "atm" in self.fields or "ats" in self.fields:
             return self.number("atm")
         return max(self.number("attemptsMade") - (self.state == "active"), 0)
@@ -85,10 +85,12 @@ def by_queue(jobs: Iterable[LiveJob]) -> dict[LiveQueue, list[LiveJob]]:
     return dict(groups)
 
 
-class Reader:
-    """Keeps one LiveJob for each key that it is asked about."""
+class JobReader:
+    """Reads jobs' states and hashes, and keeps one LiveJob for each key."""
 
-    def __init__(self, server: Server, queues: Queues, fields: Sequence[str] = FIELDS) -> None:
+    def __init__(
+        self, server: LiveServer, queues: LiveQueues, fields: Sequence[str] = FIELDS
+    ) -> None:
         self.server, self.queues, self.fields = server, queues, fields
         self.jobs: dict[str, LiveJob] = {}
 
@@ -131,9 +133,11 @@ class Reader:
                         job.due = int(float(found[at])) // SCORES_PER_MILLISECOND
 
 
-class FlowReader(Reader):
-    def __init__(self, server: Server, queues: Queues, with_data: bool) -> None:
-        super().__init__(server, queues, (*FIELDS, *("data", "returnvalue") * with_data))
+class FlowReader(JobReader):
+    """Reads the whole flow that a job is in."""
+
+    def __init__(self, server: LiveServer, queues: LiveQueues, with_data: bool) -> None:
+        super().__init__(server, queues, (*FIELDS, "data", "returnvalue") if with_data else FIELDS)
         self.left_out: list[str] = []
 
     def flow_of(self, prefix: str, queue: str, job_id: str) -> list[LiveJob]:
@@ -164,12 +168,13 @@ class FlowReader(Reader):
 
     def _parent_of(self, job: LiveJob) -> LiveJob | None:
         key = job.fields.get("parentKey")
-        if key is None or key in self.jobs:  # BullMQ allows a ring
+        if key is None or key in self.jobs:  # BullMQ allows a cycle of parents
             return None
         self.read([parent := self.job(key)])
         return None if parent.state == "removed" else parent
 
     def _descend(self, tops: list[LiveJob]) -> list[LiveJob]:
+        """Reads all descendants of these jobs, and returns them after `tops`, level by level."""
         found, level = list(tops), tops
         placed = {child for job in self.jobs.values() for child in job.children} | set(tops)
         while level:
@@ -187,7 +192,10 @@ class FlowReader(Reader):
         return found
 
     def _listed_children(self, jobs: Sequence[LiveJob]) -> Iterator[tuple[LiveJob, str, str, Any]]:
-        """Parent, collection, child's key and value. Sorted, since a scan has no fixed order."""
+        """Yields the parent, the collection, the key and the stored value of each listed child.
+
+        They are sorted, since a scan has no fixed order.
+        """
         present = [job for job in jobs if job.state != "removed"]
         asked = (("EXISTS", *(f"{job.key}:{name}" for name in _COLLECTIONS)) for job in present)
         parents = [job for job, n in zip(present, self.server.ask_all(asked), strict=True) if n]
@@ -200,7 +208,7 @@ class FlowReader(Reader):
                     yield parent, name, key, value if has_values else None
 
     def _failures_since(self, since: int) -> dict[str, str]:
-        """The parent's key of each job that has failed since then, in any queue."""
+        """Maps the key of each job that has failed since a time, in any queue, to its parent's."""
         parents: dict[str, str] = {}
         for queue in self.queues.found:
             failed = queue.base + "failed"
@@ -219,7 +227,10 @@ class FlowReader(Reader):
         return parents
 
     def _detached(self, failures: dict[str, str]) -> list[LiveJob]:
-        """A parent keeps no trace of a child that failed with removeDependencyOnFailure."""
+        """Finds the flow's children that failed with removeDependencyOnFailure.
+
+        Their parents no longer list them, so they are found among all failures by `parentKey`.
+        """
         found = []
         for key, parent_key in failures.items():
             parent = self.jobs.get(parent_key)
@@ -244,7 +255,7 @@ class FlowReader(Reader):
 
 
 def _read_too_early(parent: LiveJob) -> list[LiveJob]:
-    """A running flow moves on while it is read, so a family's states may not fit together."""
+    """The members of a family whose states do not fit together, since it moved as it was read."""
     pending = [child for child in parent.children if child.state not in ENDED]
     if parent.state != "waiting-children":
         return pending

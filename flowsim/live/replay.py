@@ -1,8 +1,8 @@
-"""Makes a scenario that comes to the states that were seen.
+"""Makes a scenario that brings one live flow to the states that were seen.
 
-Redis does not know the workers, or what else kept them busy. So each queue gets one worker, with
-as many slots as were seen in use, and jobs that had not started are held back by a delay until
-all else has happened. That instant stands for the moment of capture.
+Redis does not know the workers, or what else kept them busy. So each queue gets one worker, with as
+many slots as were seen in use. Jobs that had not started are held back by a delay until all else
+has happened. That time in the replay, called the moment, stands for the time of capture.
 """
 
 from collections import Counter
@@ -12,9 +12,9 @@ from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.live.events import most_at_once
 from flowsim.live.health import Health
-from flowsim.live.jobs import Assumptions, Translator, has_run, run_time
-from flowsim.live.queues import LiveQueue
-from flowsim.live.reader import LiveJob, is_lost
+from flowsim.live.live_queues import LiveQueue
+from flowsim.live.reader import LiveJob, by_queue, is_lost
+from flowsim.live.translation import Assumptions, Translator, has_run, run_time
 from flowsim.record.format import Record
 from flowsim.scenario.running import run
 from flowsim.support.globs import literally
@@ -22,12 +22,12 @@ from flowsim.support.times import YEAR, readable
 
 _READY = ("waiting", "prioritized")
 _MOST_JOBS_TO_NAME = 200
-_ADDED_LATER = 1000  # milliseconds after its parent; one flow's jobs are stamped closer
+_ADDED_LATER = 1000  # a child stamped this many ms after its parent was not added with it
 _NEVER = 50 * YEAR
 _NO_LIMIT = 1_000_000
 
 
-class Replay:
+class FlowReplay:
     def __init__(
         self, jobs: Sequence[LiveJob], health: Mapping[LiveQueue, Health], now: int | None
     ) -> None:
@@ -35,9 +35,9 @@ class Replay:
         self.assumed = Assumptions()
         self.moment = 0
         self._health, self._now = health, now
-        self._jobs = [jobs[0]]  # level by level, as queues fill
-        self._by_queue: dict[LiveQueue, list[LiveJob]] = {}
+        self._jobs = [jobs[0]]
         self._order()
+        self._by_queue = by_queue(self._jobs)
         self._translator = Translator(self._jobs, self.assumed)
         self.ids = self._translator.ids
         self._behaviors = {job: self._translator.behavior(job) for job in self._jobs}
@@ -47,7 +47,7 @@ class Replay:
         self.scenario["expect"] = self._expect()
 
     def _order(self) -> None:
-        """Children go in the order in which they started."""
+        """Lists the jobs level by level, with siblings in the order in which they started."""
         for job in self._jobs:  # grows as it goes
             job.children.sort(
                 key=lambda child: (
@@ -59,7 +59,6 @@ class Replay:
                 )
             )
             self._jobs += job.children
-            self._by_queue.setdefault(job.queue, []).append(job)
             added = job.number("timestamp")
             if late := sum(c.number("timestamp") > added + _ADDED_LATER for c in job.children):
                 self.assumed["A child that was added later is added with its parent"] += late
@@ -67,8 +66,12 @@ class Replay:
             self.assumed.note("The root had a parent, which is gone and is left out")
 
     def _fit(self) -> tuple[Json, list[LiveJob]]:
-        """The scenario, and the jobs that it leaves in another state than was seen."""
-        # BullMQ should refuse these by itself, so that the cause shows.
+        """Returns the scenario, and the jobs that it leaves in another state than was seen.
+
+        It first runs a draft to learn how long the finished work takes, which gives the moment.
+        """
+        # BullMQ failed these jobs for completing while children were pending. Their behaviors
+        # fail only if the draft shows that BullMQ does not do the same in the replay.
         refused = {
             job: {key: self._behaviors[job].pop(key) for key in ("fail", "failAttempts")}
             for job in self._jobs
@@ -86,24 +89,25 @@ class Replay:
         self.moment = max([draft.moment, *self._moments_at_real_ages(draft)])
         scenario = self._scenario(self.moment)
         is_over = all(job.state in ("completed", "failed", "removed") for job in self._jobs)
-        final = draft if is_over else _Run(scenario)
+        final = draft if is_over else _Rehearsal(scenario)
         return scenario, [job for job in self._jobs if self._is_wrong(job, final)]
 
-    def _moments_at_real_ages(self, draft: "_Run") -> list[int]:
+    def _moments_at_real_ages(self, draft: "_Rehearsal") -> list[int]:
+        """When, in the replay, each active job has run for as long as it really has."""
         if self._now is None:
             return []
         active = [j for j in self._jobs if j.state == "active" and "processedOn" in j.fields]
         starts = {job: draft.last_starts.get(job.queue.base + self.ids[job], 0) for job in active}
         return [start + self._now - job.number("processedOn") for job, start in starts.items()]
 
-    def _draft(self) -> "_Run":
-        return _Run(self._scenario(None))
+    def _draft(self) -> "_Rehearsal":
+        return _Rehearsal(self._scenario(None))
 
-    def _is_wrong(self, job: LiveJob, played: "_Run") -> bool:
+    def _is_wrong(self, job: LiveJob, played: "_Rehearsal") -> bool:
         return played.states[job.queue.base + self.ids[job]] != job.state
 
     def _scenario(self, moment: int | None) -> Json:
-        """Without a moment, a draft in which what was still open stays so for ever."""
+        """Builds the scenario. With no `moment` it is a draft, in which open jobs never move on."""
         later = _NEVER if moment is None else moment + 2
         nodes: dict[LiveJob, Json] = {}
         behaviors = []
@@ -184,7 +188,8 @@ class Replay:
         return [{"call": "setGlobalRateLimit", "args": [most, window]}, hold]
 
     def _promotions(self, jobs: Sequence[LiveJob], target: Json) -> list[Json]:
-        if all(job.state not in ("delayed", "prioritized") for job in jobs):  # it ignores priority
+        # promoteJobs takes every delayed job, and ignores priorities.
+        if all(job.state not in ("delayed", "prioritized") for job in jobs):
             return [{**target, "call": "promoteJobs"}]
         ready = (self.ids[job] for job in jobs if job.state in _READY)
         return [{"job": job_id, "queue": target["queue"], "call": "promote"} for job_id in ready]
@@ -201,7 +206,9 @@ class Replay:
         return {"counts": dict(counts), "jobs": named}
 
 
-class _Run:
+class _Rehearsal:
+    """What a run of a scenario came to: each job's state and last start, and the end."""
+
     def __init__(self, scenario: Json) -> None:
         record: Record = run(scenario, progress=False).record
         keys = [f"{job.queue_key}:{job.id}" for job in record.jobs]

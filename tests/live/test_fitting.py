@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import flowsim
 from flowsim.cli import app
 from flowsim.live.fitting import sources
-from flowsim.live.fitting.arrivals import fit_arrivals
+from flowsim.live.fitting.arrival_fit import fit_arrivals
 from flowsim.live.fitting.distributions import fit_counts, fit_times
 from flowsim.store.private_server import private_server
 from flowsim.support.times import milliseconds

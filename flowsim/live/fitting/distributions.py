@@ -16,7 +16,7 @@ _CLOSE_ENOUGH = 0.04  # a share of the mean
 
 
 def fit_times(values: Sequence[float], weights: Sequence[float] | None = None) -> int | Json:
-    """A time, a named distribution or samples. Each has the mean of the values."""
+    """Fits a fixed time, a named distribution or samples to the values, keeping their mean."""
     times, masses = _sorted(values, weights)
     mean = float(times @ masses)
     stddev = sqrt(float((times - mean) ** 2 @ masses))
@@ -27,18 +27,18 @@ def fit_times(values: Sequence[float], weights: Sequence[float] | None = None) -
     named += [{"distribution": "lognormal", **moments}]
     if half <= mean:
         named += [{"distribution": "uniform", "min": round(mean - half), "max": round(mean + half)}]
-        named += [{"distribution": "normal", **moments}] * (3 * stddev < mean)
+    if 3 * stddev < mean:
+        named += [{"distribution": "normal", **moments}]
     observed = np.interp(_SHARES, np.cumsum(masses) - masses / 2, times)
 
     def distance(distribution: Json) -> float:
         return float(np.abs(observed - [quantile(distribution, s) for s in _SHARES]).mean())
 
-    # Few values stray from their own distribution, by about this much.
-    if distance(best := min(named, key=distance)) <= max(
-        _CLOSE_ENOUGH * mean, 1.3 * stddev / sqrt(len(times))
-    ):
-        return best
-    return _samples(times, masses)
+    # A small sample differs from the distribution that it came from by about this much.
+    sampling_error = 1.3 * stddev / sqrt(len(times))
+    best = min(named, key=distance)
+    is_close = distance(best) <= max(_CLOSE_ENOUGH * mean, sampling_error)
+    return best if is_close else _samples(times, masses)
 
 
 def fit_counts(values: Sequence[int]) -> int | Json:
@@ -54,7 +54,7 @@ def _sorted(
 
 
 def _samples(values: np.ndarray, masses: np.ndarray) -> int | Json:
-    """The mean of each fortieth of the values, so that a rare large one keeps its weight."""
+    """Summarises the values as the mean of each fortieth, so a rare large one keeps its weight."""
     slices = min(_SAMPLES, len(values))
     shares, totals = np.cumsum([0, *masses]), np.cumsum([0, *(values * masses)])
     # Rounding the running total keeps the errors from adding up.

@@ -1,7 +1,8 @@
 """Finds each job's parent.
 
-A hash names its parent, and a kept parent lists its children. Events have neither, but a flow is
-added in one transaction, parents first, and no parent is released before its children finish.
+A job's hash names its parent, and a kept parent lists its children. Events do neither, so there the
+parent is inferred: a flow is added in one transaction, parents first, and no parent is released
+before its children finish.
 """
 
 from bisect import bisect_left, bisect_right
@@ -12,13 +13,13 @@ from itertools import takewhile
 from math import ceil
 from operator import is_not
 
-from flowsim.live.fitting.history import Kind, PastJob
-from flowsim.live.jobs import Assumptions
-from flowsim.live.reader import Reader
-from flowsim.live.server import pages
+from flowsim.live.fitting.past_jobs import Kind, PastJob
+from flowsim.live.live_server import pages
+from flowsim.live.reader import JobReader
+from flowsim.live.translation import Assumptions
 
-_SAME_TRANSACTION = 3  # milliseconds between two adds
-_SLOW_ADD = 50  # the same on a busy server, allowed once a kind is known to be a child
+_SAME_TRANSACTION = 3  # adds that are this many milliseconds apart are taken to be one transaction
+_SLOW_ADD = 50  # a wider gap, for a busy server, used once a kind is known to have parents
 _MOST_CANDIDATES = 100
 _NEARLY_ALL = 0.9
 _MOST_PARENTS_TO_LIST = 1000  # of each kind
@@ -26,8 +27,10 @@ _MOST_CHILDREN_TO_LIST = 100_000  # of each kind of parent
 _INFERRED = "Children whose hashes are gone are shared evenly among the parents added with them"
 
 
-class Links:
-    def __init__(self, reader: Reader, jobs: Sequence[PastJob], assumed: Assumptions) -> None:
+class Parentage:
+    """Sets `parent` and `children` on past jobs."""
+
+    def __init__(self, reader: JobReader, jobs: Sequence[PastJob], assumed: Assumptions) -> None:
         self._reader, self._assumed = reader, assumed
         self._jobs = sorted(jobs, key=lambda job: job.added)
         self._by_key = {job.kind.queue.base + job.id: job for job in self._jobs}
@@ -42,7 +45,7 @@ class Links:
         self._stand_in_for_the_gone()
 
     def roots(self) -> list[PastJob]:
-        """Without the children whose parents came before the period, or are gone."""
+        """The jobs that head a flow. A child whose parent is gone, or is too old, is not one."""
         tops = [job for job in self._jobs if job.parent is None and job.parent_key is None]
         as_top = Counter(job.kind for job in tops)
         as_child = Counter(job.kind for job in self._jobs if job.parent or job.parent_key)
@@ -53,7 +56,7 @@ class Links:
         ]
 
     def _read_lists(self) -> None:
-        """A parent keeps the key of each child, even one that was removed as it completed."""
+        """Reads completed parents' lists of children, which include the removed ones."""
         server = self._reader.server
         finished: dict[Kind, list[PastJob]] = defaultdict(list)
         for job in reversed(self._jobs):
@@ -83,7 +86,7 @@ class Links:
                 _adopt(parent, child)
 
     def _stand_in_for_the_gone(self) -> None:
-        """A child that is gone counts if its queue leaves no doubt about what kind it was."""
+        """Adds a stand-in for each listed child that is gone, if its kind is beyond doubt."""
         kinds = defaultdict(set)
         parent_kinds = {job.kind for job in self._jobs if job.is_parent}
         for job in self._jobs:
@@ -98,11 +101,12 @@ class Links:
                     self.listed.discard(parent)
 
     def _infer(self) -> None:
+        """Gives a parent to each job that is known only from events, if its kind has parents."""
         in_stream = [job for job in self._jobs if job.position is not None]
         unknown = [job for job in in_stream if job.live is None and job.parent is None]
         candidates = _Candidates(in_stream, self.listed)
         parent_kinds = self._parent_kinds(unknown, candidates)
-        # The children of one kind that follow one run of parents, by the last of those parents.
+        # Children, grouped by their kind and by the last parent that was added before them.
         runs: dict[tuple[Kind, PastJob], list[PastJob]] = defaultdict(list)
         for job in unknown:
             kinds = parent_kinds.get(job.kind, ())
@@ -123,7 +127,11 @@ class Links:
     def _share(
         self, children: Sequence[PastJob], parents: Sequence[PastJob], others: Sequence[PastJob]
     ) -> None:
-        """Node adds a flow level by level, so only the order shows whose child is whose."""
+        """Shares children evenly, and in order, among the parents that were added with them.
+
+        Node adds a flow level by level, so only the order shows whose child is whose. A child that
+        none of `parents` could have waited for goes to one of `others`.
+        """
         kind = children[0].kind
         counts = {parent: sum(c.kind == kind for c in parent.children) for parent in parents}
         share = ceil((len(children) + sum(counts.values())) / len(parents))
@@ -138,7 +146,11 @@ class Links:
     def _parent_kinds(
         self, unknown: Sequence[PastJob], candidates: "_Candidates"
     ) -> dict[Kind, set[Kind]]:
-        """What hashes show, or else the innermost kind that could be the parent nearly always."""
+        """For each kind of job, the kinds that its parent may have.
+
+        Hashes show that. Without them it is the kind that could nearly always be the parent, and of
+        several such, the one that is released soonest after the child ends.
+        """
         kinds: dict[Kind, set[Kind]] = defaultdict(set)
         for job in self._jobs:
             if job.parent:
@@ -175,19 +187,19 @@ class Links:
 
 
 class _Candidates:
-    """The parents in the streams that a job could have."""
+    """Finds the jobs in the event streams that could be a given job's parent."""
 
     def __init__(self, jobs: Sequence[PastJob], listed: set[PastJob]) -> None:
         self._parents = [job for job in jobs if job.is_parent and job not in listed]
         self._times = [job.added for job in self._parents]
         self._adding = [job for job in self._parents if job.adds_children]
         self._adding.sort(key=_parked_at)
-        self._transaction: dict[PastJob, int] = {}  # when each job's began
+        self._transaction: dict[PastJob, int] = {}  # when each job's transaction began
         began = previous = 0
         for job in jobs:
             began = began if job.added - previous <= _SAME_TRANSACTION else job.added
             self._transaction[job], previous = began, job.added
-        # From here on, every queue's stream has its parents.
+        # `start` is the time from which no parent has been trimmed from any stream.
         firsts = {job.kind.queue: job.added for job in reversed(jobs)}
         self.start = max((firsts[job.kind.queue] for job in self._parents), default=0)
         self.end = max((job.finished or job.added for job in jobs), default=0)
@@ -196,7 +208,7 @@ class _Candidates:
         return self._transaction[one] == self._transaction[other]
 
     def before(self, job: PastJob, margin: int = 0) -> Iterator[PastJob]:
-        """Those that were added with it, the latest first, or that were running when it was."""
+        """Yields the parents that were added with a job, latest first, or were running then."""
         last = bisect_right(self._times, job.added)
         first = max(
             bisect_left(self._times, self._transaction[job] - margin), last - _MOST_CANDIDATES
@@ -211,11 +223,13 @@ class _Candidates:
 
 
 def _could_wait(parent: PastJob, child: PastJob) -> bool:
+    """Whether the parent's times allow that it waited for this child."""
     if child.finished is None or parent.released is None or parent.is_failed_by_child:
         return True
     if parent.finished is not None and parent.finished < child.finished:
         return False
-    return child.finished <= parent.released + _SAME_TRANSACTION  # the script releases it first
+    # The script that finishes the last child writes the parent's event before the child's.
+    return child.finished <= parent.released + _SAME_TRANSACTION
 
 
 def _parked_at(job: PastJob) -> int:

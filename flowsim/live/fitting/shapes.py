@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from flowsim.client.codec import Json
 from flowsim.live.fitting.distributions import fit_counts
-from flowsim.live.fitting.history import Kind, PastJob
-from flowsim.live.jobs import Assumptions
+from flowsim.live.fitting.past_jobs import Kind, PastJob
 from flowsim.live.replay import prefix_option
+from flowsim.live.translation import Assumptions
 
 _MOST_SHAPES = 4
 _RAREST_SHAPE = 0.05
@@ -16,7 +16,7 @@ _MOST_NODES = 200
 
 
 def descendants(root: PastJob) -> list[PastJob]:
-    """With the root. A job has one parent and a root has none, so no ring is reached."""
+    """A root and all of its descendants."""
     jobs = [root]
     for job in jobs:  # grows as it goes
         jobs += job.children
@@ -24,14 +24,14 @@ def descendants(root: PastJob) -> list[PastJob]:
 
 
 def split_by_shape(roots: Sequence[PastJob]) -> list[list[PastJob]]:
-    """Flows that have the same kinds of job go together. So do all those with rare shapes."""
+    """Groups flows that have the same kinds of job. All rare shapes make one last group."""
     groups: dict[frozenset[Kind], list[PastJob]] = defaultdict(list)
     for root in roots:
         groups[frozenset(job.kind for job in descendants(root))].append(root)
     ranked = sorted(groups.values(), key=len, reverse=True)
     common = [group for group in ranked[:_MOST_SHAPES] if len(group) >= _RAREST_SHAPE * len(roots)]
     rest = [root for group in ranked[len(common) :] for root in group]
-    return common + [rest] * bool(rest)
+    return [*common, rest] if rest else common
 
 
 class Shapes:
@@ -41,7 +41,7 @@ class Shapes:
         self.kinds: dict[Kind, None] = {}
 
     def tree(self, roots: Sequence[PastJob]) -> Json:
-        """One node stands for all the children of one kind, with a `count` to draw."""
+        """Fits one tree to these flows. Children of one kind are one node, with a `count`."""
         top = self._node(roots[0].kind)
         pending = [(top, roots, 1)]
         for node, jobs, depth in pending:  # grows as it goes
@@ -75,7 +75,7 @@ class Shapes:
 
 
 def _children_by_kind(parents: Sequence[PastJob]) -> dict[Kind, list[PastJob]]:
-    """In the order in which they mostly started, which in a queue is the order of their adding."""
+    """Groups these parents' children by kind, in the order in which the kinds tend to start."""
     groups: dict[Kind, list[PastJob]] = defaultdict(list)
     ranks: dict[Kind, list[int]] = defaultdict(list)
     for parent in parents:

@@ -8,15 +8,11 @@ from dataclasses import dataclass, field
 from itertools import islice, pairwise, takewhile
 
 from flowsim.live.events import Event, newest_first, read_event
-from flowsim.live.queues import LiveQueue
-from flowsim.live.reader import LiveJob, Reader
-from flowsim.live.server import PAGE, Server, pages
+from flowsim.live.live_queues import LiveQueue
+from flowsim.live.live_server import PAGE, LiveServer, pages
+from flowsim.live.reader import JobReader, LiveJob
 from flowsim.record.format import FINISHED
 
-FIELDS = (
-    *("name", "opts", "timestamp", "processedOn", "finishedOn", "atm", "attemptsMade", "ats"),
-    *("failedReason", "parent", "parentKey", "pb", "priority"),
-)
 _MOST_EVENTS = 200_000
 _MOST_JOBS_IN_A_STATE = 20_000
 _SLICES_OF_OLDER_JOBS = 288
@@ -25,6 +21,8 @@ _SECONDS_BETWEEN_POLLS = 0.25
 
 @dataclass(eq=False)
 class Source:
+    """What was read of one queue's history."""
+
     queue: LiveQueue
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=_MOST_EVENTS))  # oldest first
     jobs: dict[str, LiveJob] = field(default_factory=dict)
@@ -38,9 +36,9 @@ class Source:
 
 
 def read_sources(
-    reader: Reader, queues: Sequence[LiveQueue], since: int, watch: int
+    reader: JobReader, queues: Sequence[LiveQueue], since: int, watch: int
 ) -> list[Source]:
-    """`since` is a time, and `watch` the span for which to go on reading what happens."""
+    """Reads each queue's history from the time `since`, after watching for `watch` ms."""
     server, sources = reader.server, [Source(queue) for queue in queues]
     if watch:
         _watch(reader, sources, since, watch)
@@ -58,8 +56,11 @@ def read_sources(
     return sources
 
 
-def _events_from(server: Server, source: Source, since: int) -> int | None:
-    """A stream that was never trimmed also shows that nothing happened before its first event."""
+def _events_from(server: LiveServer, source: Source, since: int) -> int | None:
+    """The time from which `source.events` has every event, or None if there are none.
+
+    A stream that was never trimmed also shows that nothing happened before its first event.
+    """
     key, events = source.queue.base + "events", source.events
     if not (oldest := server.ask("XRANGE", key, "-", "+", "COUNT", 1)):
         return None
@@ -72,8 +73,8 @@ def _events_from(server: Server, source: Source, since: int) -> int | None:
     return events[0].time if events else None
 
 
-def _watch(reader: Reader, sources: Sequence[Source], since: int, span: int) -> None:
-    """Reads each new job's hash before it is removed. Ctrl-C ends the watch, and not the fit."""
+def _watch(reader: JobReader, sources: Sequence[Source], since: int, span: int) -> None:
+    """Polls the queues, to read new jobs before they are removed. Ctrl-C ends only the watch."""
     server, began = reader.server, time.monotonic()
     with suppress(KeyboardInterrupt), server.showing(span // 1000, "seconds watched") as advance:
         shown = 0
@@ -86,7 +87,7 @@ def _watch(reader: Reader, sources: Sequence[Source], since: int, span: int) -> 
             time.sleep(_SECONDS_BETWEEN_POLLS)
 
 
-def _read_events(server: Server, source: Source, since: int) -> list[Event]:
+def _read_events(server: LiveServer, source: Source, since: int) -> list[Event]:
     """Adds the events that are new, and returns them."""
     base, last = source.queue.base, source.events[-1].id if source.events else None
     recent = takewhile(lambda event: event.time >= since, newest_first(server, base, last))
@@ -100,8 +101,8 @@ def _read_events(server: Server, source: Source, since: int) -> list[Event]:
     return new
 
 
-def _kept_ids(server: Server, source: Source, since: int) -> dict[str, str]:
-    """The states of the open jobs, and of those that finished last."""
+def _kept_ids(server: LiveServer, source: Source, since: int) -> dict[str, str]:
+    """Maps the ids of the unfinished jobs, and of those that finished last, to their states."""
     queue = source.queue
     parents = server.ask("ZRANGE", queue.base + "waiting-children", -PAGE, -1)
     states = dict.fromkeys([*queue.next_ids(PAGE), *queue.active_ids(), *parents], "waiting")
@@ -128,7 +129,8 @@ def _kept_ids(server: Server, source: Source, since: int) -> dict[str, str]:
     return states
 
 
-def _count_older(server: Server, key: str, since: int, end: int) -> list[tuple[int, int]]:
+def _count_older(server: LiveServer, key: str, since: int, end: int) -> list[tuple[int, int]]:
+    """Counts the completed jobs before `end` in slices of time, without reading them."""
     first = server.ask("ZRANGEBYSCORE", key, since, "+inf", "WITHSCORES", "LIMIT", 0, 1)
     start = int(float(first[1])) if first else end
     edges = [
@@ -139,7 +141,7 @@ def _count_older(server: Server, key: str, since: int, end: int) -> list[tuple[i
     return [((low + high) // 2, n) for (low, high), n in zip(slices, counts, strict=True) if n]
 
 
-def _read_jobs(reader: Reader, source: Source, states: dict[str, str]) -> None:
+def _read_jobs(reader: JobReader, source: Source, states: dict[str, str]) -> None:
     jobs = [LiveJob(source.queue, job_id, state) for job_id, state in states.items()]
     reader.read_fields(jobs)
     source.jobs.update((job.id, job) for job in jobs if job.state != "removed")

@@ -1,8 +1,8 @@
 """Finds the jobs that keep flows from finishing.
 
-It walks down from the parents in `waiting-children`, and asks about their pending children 500 at
-a time. Only a child that seems to block is read, and one stands for all of its siblings that block
-for the same reason. So a million healthy children cost a few microseconds each.
+It walks down from the parents in `waiting-children`, and asks about their pending children 500 at a
+time. Only a child that seems to block is read, and it stands for all siblings that block for the
+same reason. So a million healthy children cost a few microseconds each.
 """
 
 from collections import Counter, defaultdict
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from flowsim.live.health import Health, confirm_all
-from flowsim.live.queues import LiveQueue
-from flowsim.live.reader import LiveJob, Reader
-from flowsim.live.server import PAGE, pages
+from flowsim.live.live_queues import LiveQueue
+from flowsim.live.live_server import PAGE, pages
+from flowsim.live.reader import JobReader, LiveJob
 from flowsim.record.format import ENDED
 
 # `queue` means that the job is in a queue that starts nothing, and `unlisted` that it has its hash
@@ -34,7 +34,7 @@ class Blocker:
 
 
 class Blockers:
-    def __init__(self, reader: Reader, health: Mapping[LiveQueue, Health]) -> None:
+    def __init__(self, reader: JobReader, health: Mapping[LiveQueue, Health]) -> None:
         self._reader, self._server, self._health = reader, reader.server, health
         self.parents: dict[str, None] = {}  # the keys of the jobs in waiting-children
         self._found: list[Blocker] = []
@@ -78,14 +78,15 @@ class Blockers:
                     if reason:
                         siblings[parent, reason].append(job_id)
             for (parent, reason), ids in siblings.items():
-                self._children_held[queue] += len(ids) * (reason == "queue")
+                if reason == "queue":
+                    self._children_held[queue] += len(ids)
                 most = {"failed": _MOST_FAILED_SIBLINGS, "hung": len(ids)}.get(reason, 1)
                 self._add(queue, sorted(ids)[:most], reason, parent, len(ids))
 
     def _add(
         self, queue: LiveQueue, ids: Sequence[str], reason: Reason, parent: str | None, count: int
     ) -> None:
-        """These jobs share the count between them."""
+        """Notes these jobs as suspects. Together they stand for `count` jobs."""
         for at, job_id in enumerate(ids):
             share = count // len(ids) + (at < count % len(ids))
             self._found.append(
@@ -93,6 +94,7 @@ class Blockers:
             )
 
     def _reasons(self, queue: LiveQueue, ids: Sequence[str]) -> list[Reason | None]:
+        """Why each of these pending children blocks its parent, or None if it does not."""
         health = self._health.get(queue)
         if health is None:  # all of the queue's own keys are gone, or it is new
             return ["removed" if gone else None for gone in self._are_gone(queue, ids)]
@@ -120,7 +122,7 @@ class Blockers:
         return [not found for found in self._server.ask_all(("EXISTS", key) for key in keys)]
 
     def _add_jobs_without_parent(self) -> None:
-        """Roots whose children are done, and jobs that are in no flow."""
+        """Notes the hung jobs, and the jobs of troubled queues, that no parent waits for."""
         held = {blocker.job.key for blocker in self._found}
         for queue, health in self._health.items():
             hung = sorted(job_id for job_id in health.hung if queue.base + job_id not in held)
@@ -136,8 +138,11 @@ class Blockers:
                 self._add(queue, ids[: min(count, _MOST_JOBS_WITHOUT_PARENT)], "queue", None, count)
 
     def _still_blocking(self, suspects: Sequence[Blocker]) -> Iterator[Blocker]:
-        """A job is read before its parent's list. A script changes both at once, so a child that
-        has ended and is then still listed does not just seem so because it was moving."""
+        """Reads the suspects again, and yields those that still block.
+
+        Each job is read before its parent's list of pending children. BullMQ changes both in one
+        script, so a child that has ended and is listed after that is really stuck there.
+        """
         self._reader.read(suspect.job for suspect in suspects)
         suspects = [suspect for suspect in suspects if self._is_as_suspected(suspect)]
         questions = (
@@ -167,7 +172,10 @@ class Blockers:
         return bool(health.trouble) and job.state not in (*ENDED, "waiting-children")
 
     def _still_waits(self, parent: LiveJob) -> bool:
-        """One that adds children in steps may have left and come back, with new ones."""
+        """Whether a parent is still in waiting-children with no pending child.
+
+        One that adds children in steps may have left that state and come back with new ones.
+        """
         waiting, pending = self._server.ask_all(
             [
                 ("ZSCORE", parent.queue.base + "waiting-children", parent.id),

@@ -1,4 +1,4 @@
-"""One line of a triage: a cause that many jobs share."""
+"""One finding of a triage, which may concern many jobs."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 MOST_ROOTS = 5
 
 
-class Root(NamedTuple):
+class RootJob(NamedTuple):
     prefix: str
     queue: str
     id: str
@@ -24,5 +24,5 @@ class Problem:
     flows: int | None = None  # counted only for what is stuck
     oldest_age: int | None = None  # milliseconds since the oldest of its flows was added
     until: int | None = None  # when the wait should end, in milliseconds since 1970
-    roots: list[Root] = field(default_factory=list)  # of a few of its flows, oldest first
+    roots: list[RootJob] = field(default_factory=list)  # of a few of its flows, oldest first
     chain: str | None = None

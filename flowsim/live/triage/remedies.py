@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from flowsim.client.codec import Json
 from flowsim.live.capture import read_replay
-from flowsim.live.jobs import is_failed_by_a_child
+from flowsim.live.live_server import reading
 from flowsim.live.reader import LiveJob, is_lost
-from flowsim.live.replay import Replay, prefix_option
-from flowsim.live.server import reading
+from flowsim.live.replay import FlowReplay, prefix_option
+from flowsim.live.translation import is_failed_by_a_child
 from flowsim.live.triage.problem import Problem
 from flowsim.results.result import Result
 from flowsim.scenario.running import run
@@ -20,7 +20,7 @@ _KINDS = ("failed-child", "failed-again", "lost-child", "paused-queue", *_NEW_WO
 
 
 def try_remedy(url: str, problem: Problem) -> tuple[str, Result]:
-    """What was done to a copy of the problem's oldest flow, and the run of that copy."""
+    """Simulates a remedy on a copy of the oldest flow. Returns what was done, and the result."""
     if problem.kind not in _KINDS or not problem.roots:
         raise InputError(f"there is no remedy to try for {problem.kind}. {problem.remedy}")
     with reading(url) as server:
@@ -30,7 +30,8 @@ def try_remedy(url: str, problem: Problem) -> tuple[str, Result]:
     return done, run(scenario, progress=False)
 
 
-def _apply(problem: Problem, jobs: Sequence[LiveJob], replay: Replay, scenario: Json) -> str:
+def _apply(problem: Problem, jobs: Sequence[LiveJob], replay: FlowReplay, scenario: Json) -> str:
+    """Adds the remedy to the scenario, and returns it in words."""
     at, actions = replay.moment + 1, scenario["actions"]
     if problem.kind in ("failed-child", "failed-again"):
         actions += _retries(jobs, replay, at)
@@ -60,8 +61,8 @@ def _apply(problem: Problem, jobs: Sequence[LiveJob], replay: Replay, scenario: 
     return f"restarting the workers of queue '{title}', whose jobs then succeed"
 
 
-def _retries(jobs: Sequence[LiveJob], replay: Replay, at: int) -> list[Json]:
-    """A job that failed because its child did is retried once that child has completed."""
+def _retries(jobs: Sequence[LiveJob], replay: FlowReplay, at: int) -> list[Json]:
+    """The actions that retry the failed children, each after any child that made it fail."""
     calls: list[Json] = []
     blocked = [job for job in jobs if job.state == "waiting-children"]
     failed = [c for job in blocked for c in job.children if c.listed_in == "dependencies"]

@@ -1,17 +1,20 @@
-"""Puts the blocked parts of live flows into a Record, and lets a run's own findings explain it."""
+"""Turns the jobs that block flows into findings.
 
-from collections import Counter, defaultdict
+They are put into a Record, so that the code that explains a simulated run explains them too.
+"""
+
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from heapq import nsmallest
 
 from flowsim.client.codec import lengthen, to_json
 from flowsim.live.events import FAILED_BY_A_CHILD
 from flowsim.live.health import Health
-from flowsim.live.queues import LiveQueue
-from flowsim.live.reader import LiveJob, Reader
-from flowsim.live.server import pages
+from flowsim.live.live_queues import LiveQueue
+from flowsim.live.live_server import pages
+from flowsim.live.reader import JobReader, LiveJob, by_queue
 from flowsim.live.triage.blockers import Blocker
-from flowsim.live.triage.problem import MOST_ROOTS, Problem, Root
+from flowsim.live.triage.problem import MOST_ROOTS, Problem, RootJob
 from flowsim.record.format import FINISHED, HoldRow, JobRow, Record, WorkerRow
 from flowsim.results.history import History
 from flowsim.results.why.causes import Causes
@@ -23,13 +26,13 @@ from flowsim.support.times import readable
 class Ancestry:
     """Links jobs to the parents that wait for them, reading each parent once."""
 
-    def __init__(self, reader: Reader, waiting_parents: Collection[str]) -> None:
+    def __init__(self, reader: JobReader, waiting_parents: Collection[str]) -> None:
         self._reader, self._waiting = reader, waiting_parents
         self.parent_of: dict[LiveJob, LiveJob] = {}
         self._roots: dict[LiveJob, LiveJob] = {}
 
     def climb(self, listed_by: Mapping[LiveJob, str | None]) -> None:
-        """From each job, through the parent that is given or else its own, up to its root."""
+        """Reads the ancestors of these jobs. Each maps to its parent's key, if that is known."""
         level = listed_by
         while level:
             unread: dict[LiveJob, None] = {}
@@ -37,7 +40,7 @@ class Ancestry:
                 key = key or job.fields.get("parentKey")
                 if key is not None and key in self._waiting:
                     parent = self.parent_of[job] = self._reader.job(key)
-                    if parent.state == "removed":  # as every job is until it has been read
+                    if parent.state == "removed":  # the state of a job that has not been read
                         unread[parent] = None
             with self._reader.server.showing(len(unread), "parents read") as advance:
                 for page in pages(unread):
@@ -57,7 +60,7 @@ class Ancestry:
 
 def with_roots(problem: Problem, roots: Iterable[LiveJob], now: int) -> Problem:
     oldest = nsmallest(MOST_ROOTS, set(roots), key=lambda job: (_added_at(job, now), job.key))
-    problem.roots = [Root(job.queue.prefix, job.queue.name, job.id) for job in oldest]
+    problem.roots = [RootJob(job.queue.prefix, job.queue.name, job.id) for job in oldest]
     problem.oldest_age = max(now - _added_at(oldest[0], now), 0) if oldest else None
     return problem
 
@@ -67,9 +70,11 @@ def _added_at(job: LiveJob, now: int) -> int:
 
 
 class Stuck:
+    """The findings about flows that cannot finish, and the number of those flows."""
+
     def __init__(
         self,
-        reader: Reader,
+        reader: JobReader,
         ancestry: Ancestry,
         health: Mapping[LiveQueue, Health],
         blockers: Sequence[Blocker],
@@ -118,7 +123,7 @@ class Stuck:
         return problems
 
     def _detail(self, kind: str, job: LiveJob) -> str:
-        """What only a live server knows."""
+        """A sentence to add to a finding, with a fact that a Record does not hold."""
         if kind == "hung-processor":
             return f" It has run for {readable(self._now - job.number('processedOn'))}."
         if kind == "lost-child" and (policy := self._reader.server.eviction_policy()):
@@ -128,7 +133,7 @@ class Stuck:
         return ""
 
     def _origins(self, blocking: Sequence[LiveJob]) -> dict[LiveJob, LiveJob]:
-        """The parent of each job whose failure climbed up to one of these."""
+        """Follows "child failed" errors down from these jobs. Maps each child to its parent."""
         parent_of: dict[LiveJob, LiveJob] = {}
         level = [job for job in blocking if job.state == "failed"]
         while level:
@@ -142,9 +147,6 @@ class Stuck:
         return parent_of
 
     def _unlisted(self, jobs: Sequence[LiveJob]) -> list[Problem]:
-        groups = defaultdict(list)
-        for job in jobs:
-            groups[job.queue].append(job)
         return [
             self._problem(
                 "unlisted-job",
@@ -154,7 +156,7 @@ class Stuck:
                 "Remove the flow and add it again. Set maxmemory-policy to noeviction, and find"
                 " what deletes BullMQ's keys.",
             )
-            for queue, group in groups.items()
+            for queue, group in by_queue(jobs).items()
         ]
 
     def _record(self, jobs: Sequence[LiveJob], parent_of: Mapping[LiveJob, LiveJob]) -> Record:
@@ -207,7 +209,7 @@ class Stuck:
         )
 
     def _version(self) -> str:
-        """A remedy depends on the version of BullMQ, which Node's Queue writes into `meta`."""
+        """The version of BullMQ that most queues have in their `meta`, as a Record writes it."""
         written = Counter(health.look.meta.get("version", "") for health in self._health.values())
         versions = [text for text, _ in written.most_common() if text.startswith("bullmq:")]
         return f"{versions[0].replace(':', ' ')} (npm)" if versions else "unknown"

@@ -1,4 +1,4 @@
-"""The call that triages a server, and the report that it returns."""
+"""`flowsim.explain`, which triages a live Redis, and the `Triage` that it returns."""
 
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 from flowsim.client.codec import Json, to_json
 from flowsim.live.health import Health
-from flowsim.live.queues import Queues
-from flowsim.live.reader import Reader
-from flowsim.live.server import reading
+from flowsim.live.live_queues import LiveQueues
+from flowsim.live.live_server import reading
+from flowsim.live.reader import JobReader
+from flowsim.live.translation import counted
 from flowsim.live.triage.blockers import Blockers
+from flowsim.live.triage.holdups import Holdups
 from flowsim.live.triage.problem import Problem
 from flowsim.live.triage.remedies import try_remedy
 from flowsim.live.triage.stuck import Ancestry, Stuck
-from flowsim.live.triage.waits import Waits
 from flowsim.results.result import Result
 from flowsim.support.errors import InputError
 from flowsim.support.markup import clipped, html_block, html_table, html_text, text_table
@@ -32,7 +33,7 @@ _FIELDS = (
 _STATES = ("waiting-children", "delayed", "waiting", "prioritized", "active", "completed", "failed")
 _MOST_PROBLEMS = 20
 _MOST_QUEUES = 30
-_UNBROKEN: Json = {"break_on_hyphens": False, "break_long_words": False}  # ids get copied
+_UNBROKEN: Json = {"break_on_hyphens": False, "break_long_words": False}  # so that ids stay whole
 
 
 def explain(url: str, *, hung_after: Time | None = None, progress: bool = True) -> "Triage":
@@ -45,18 +46,18 @@ def explain(url: str, *, hung_after: Time | None = None, progress: bool = True) 
         raise InputError("explain takes a Redis URL. For a scenario, use run(scenario).explain().")
     limit = None if hung_after is None else validate(Time, hung_after, "hung_after")
     with reading(url, progress) as server:
-        queues, health = Queues(server), {}
+        queues, health = LiveQueues(server), {}
         with server.showing(len(queues.found), "queues read") as advance:
             for queue in queues.found:
                 health[queue] = Health(queue, limit)
                 advance(1)
-        reader = Reader(server, queues, _FIELDS)
+        reader = JobReader(server, queues, _FIELDS)
         blockers = Blockers(reader, health)
         found = blockers.find()
         ancestry = Ancestry(reader, blockers.parents)
         stuck = Stuck(reader, ancestry, health, found)
         healthy = (each for each in health.values() if not each.trouble)
-        waits = [problem for each in healthy for problem in Waits(reader, ancestry, each).find()]
+        waits = [problem for each in healthy for problem in Holdups(reader, ancestry, each).find()]
         waits.sort(key=lambda problem: (problem.status != "warning", -problem.jobs))
         rows = list(map(_queue_row, health.values()))
         problems = [*stuck.problems, *waits]
@@ -142,7 +143,9 @@ class Triage:
             "\n".join([wrapped(first, ""), *(wrapped(line, "   ") for line in rest)])
             for first, *rest in self._paragraphs()
         ]
-        return "\n\n".join(parts + [text_table(*self._table())] * bool(self._queues))
+        if self._queues:
+            parts.append(text_table(*self._table()))
+        return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
         parts = [
@@ -153,9 +156,9 @@ class Triage:
 
     def _paragraphs(self) -> list[list[str]]:
         verdict = (
-            f"{_counted(self.stuck, 'flow')} cannot finish" if self.stuck else "nothing is stuck"
+            f"{counted(self.stuck, 'flow')} cannot finish" if self.stuck else "nothing is stuck"
         )
-        opening = f"In {_counted(len(self._queues), 'queue')} on {self.server}, {verdict}."
+        opening = f"In {counted(len(self._queues), 'queue')} on {self.server}, {verdict}."
         if not self._queues:
             opening = f"No BullMQ queue was found on {self.server}. Check the URL's database."
         paragraphs = [[opening]]
@@ -171,8 +174,8 @@ class Triage:
         status = problem.status.capitalize()
         if problem.until is not None:
             status += f" until {datetime.fromtimestamp(problem.until / 1000, UTC):%F %T} UTC"
-        size = _counted(problem.jobs, "job")
-        size += f" in {_counted(problem.flows, 'flow')}" if problem.flows else ""
+        size = counted(problem.jobs, "job")
+        size += f" in {counted(problem.flows, 'flow')}" if problem.flows else ""
         if problem.oldest_age is not None:
             size += f", the oldest added {readable(problem.oldest_age)} ago"
         lines = [f"{number}. {status} ({problem.kind}): {size}.", problem.message]
@@ -188,12 +191,12 @@ class Triage:
         return lines
 
     def _table(self) -> tuple[list[str], list[list[str]]]:
-        """The queues with the most unfinished jobs."""
+        """The heading and rows of the table of queues, those with most unfinished jobs first."""
         queues = sorted(self._queues, key=lambda row: -sum(row[state] for state in _STATES[:-2]))
         rows = [
             [
                 clipped(row["prefix"], 30),
-                clipped(row["queue"], 40) + " (paused)" * row["paused"],
+                clipped(row["queue"], 40) + (" (paused)" if row["paused"] else ""),
                 f"{row['connected']:,}" if row["connected"] else row["workers"],
                 *(f"{row[state]:,}" for state in _STATES),
             ]
@@ -202,7 +205,3 @@ class Triage:
         if len(queues) > _MOST_QUEUES:
             rows.append(["", f"{len(queues) - _MOST_QUEUES:,} more", *[""] * (len(_STATES) + 1)])
         return ["prefix", "queue", "workers", *_STATES], rows
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

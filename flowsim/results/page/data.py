@@ -1,4 +1,4 @@
-"""The record as the report's viewer reads it. viewer/run.js has the matching types.
+"""Encodes a record for the report's viewer. viewer/run.js has the matching types.
 
 Job data, return values, the results of calls and the passwords in Redis URLs are left out.
 """
@@ -44,7 +44,7 @@ class _Texts:
 
 
 def encode(history: History, explanation: Explanation, unmet: Sequence[Unmet]) -> tuple[str, str]:
-    """The ids and texts as JSON, which `grep` can search, and the tables as compressed JSON."""
+    """Returns the ids and texts as JSON, which `grep` can search, and the tables, compressed."""
     record, texts, bottleneck = history.record, _Texts(), explanation.bottleneck
     tables = {
         "outcome": record.outcome,
@@ -89,7 +89,7 @@ def _json(value: object) -> str:
 
 
 def _without_values(unmet: Unmet) -> str:
-    """These two kinds of message quote what a job or a call returned."""
+    """The message of an unmet expectation, without any value that a job or a call returned."""
     if unmet.clause[0] == "jobs" and unmet.clause[2:] == ("returnValue",):
         return f"{unmet.clause[1]!r} returned another value"
     if unmet.clause == ("calls",):
@@ -98,13 +98,13 @@ def _without_values(unmet: Unmet) -> str:
 
 
 def _differences(numbers: Iterable[int]) -> list[int]:
-    """Differences are small, so they compress better than the numbers do."""
+    """Each number less the one before it. Small numbers compress better."""
     return [after - before for before, after in pairwise([0, *numbers])]
 
 
 def _jobs(history: History, texts: _Texts) -> dict[str, list[int]]:
     jobs, depths, job_setbacks = history.jobs, history.forest.depth, setbacks(history.record)
-    # A job in a ring of parents is shown as a root, so its depth says whether it has a parent.
+    # A job in a cycle of parents is shown as a root, so its depth says whether it has a parent.
     parents = (job.parent or 0 if depth else -1 for job, depth in zip(jobs, depths, strict=True))
     return {
         "name": texts.column(job.name for job in jobs),
@@ -119,7 +119,7 @@ def _jobs(history: History, texts: _Texts) -> dict[str, list[int]]:
 
 def _changes(history: History, texts: _Texts) -> dict[str, list[int]]:
     rows, jobs = history.record.transitions, history.jobs
-    # A parent that its child fails without a worker has its reason only in the job's row.
+    # When a child fails its parent directly, the error is only in the parent's row of `jobs`.
     reasons = (
         row[6] or (jobs[row[1]].failed_reason if row[3] == "failed" else None) for row in rows
     )
@@ -164,7 +164,7 @@ def _notes(history: History, texts: _Texts) -> Iterator[dict[str, Any]]:
 
 
 def _calls_by_job(history: History) -> dict[int, list[int]]:
-    """A call's target is a queue's name or a reference to a job."""
+    """The positions in `record.calls` of the calls on each job. Calls on queues are left out."""
     jobs, found = history.jobs, defaultdict(list)
     queues, selector = {job.queue for job in jobs}, Selector(jobs)
     for position, call in enumerate(history.record.calls):

@@ -21,7 +21,7 @@ _IMPORT = re.compile(r"^import [^;]* from '\./(\w+\.js)';\n", re.MULTILINE)
 
 
 class Report:
-    """Shows itself in a notebook. `html` is the whole page."""
+    """The HTML report of a run. It shows itself in a notebook, and `html` is the whole page."""
 
     def __init__(
         self, history: History, explanation: Explanation, unmet: Sequence[Unmet], title: str
@@ -51,7 +51,7 @@ class Report:
         )
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """An earlier report is replaced. Any other file is, only with `overwrite`."""
+        """Write the page. It replaces an earlier report, and other files only with `overwrite`."""
         path = Path(path)
         is_report = path.is_file() and path.read_bytes().endswith(_MARK.encode())
         with replacing(path, overwrite or is_report) as unfinished:
@@ -63,7 +63,7 @@ def _read(name: str) -> str:
 
 
 def _bundle(module: str, included: set[str]) -> str:
-    """A module after those that it imports, as one script. Their top-level names must differ."""
+    """Joins a module and its imports into one script. Their top-level names must all differ."""
     if module in included:
         return ""
     included.add(module)

@@ -6,7 +6,7 @@ import { storyOf } from './story.js';
 
 /**
  * @import { Part } from './dom.js'
- * @import { Run } from './run.js'
+ * @import { RunIndex } from './run.js'
  * @import { Lister } from './summary.js'
  * @import { View } from './view.js'
  */
@@ -48,7 +48,7 @@ export function detailsOf(view, list) {
   ];
 }
 
-/** @param {Run} run @param {number} job @param {Lister} list @returns {Record<string, Part[]>} */
+/** @param {RunIndex} run @param {number} job @param {Lister} list @returns {Record<string, Part[]>} */
 function factsOf(run, job, list) {
   const { states, colours } = run.tables;
   const [parent, policy, ending] = [run.jobs.parent[job], run.jobs.policy[job], run.ending[job]];

@@ -52,7 +52,7 @@ export function swatch(colour) {
 }
 
 /**
- * The first few items and perhaps the last few, with a button that opens those between.
+ * Shows the first few items, and perhaps the last few, with a button that reveals the rest.
  * @template Item
  * @param {Item[]} items
  * @param {(item: Item) => Part} show
@@ -90,7 +90,7 @@ export function capitalised(text) {
   return text[0].toUpperCase() + text.slice(1);
 }
 
-/** Milliseconds in full, such as `1h 5m 2.25s`. @param {number} time */
+/** Writes a time in milliseconds without rounding, such as `1h 5m 2.25s`. @param {number} time */
 export function clock(time) {
   if (time < 1000) return `${time}ms`;
   const amounts = {
@@ -104,7 +104,7 @@ export function clock(time) {
 }
 
 /**
- * The first index below `length` that passes, where all that pass follow all that do not.
+ * A binary search for the first index below `length` that passes. Returns `length` if none does.
  * @param {number} length
  * @param {(index: number) => boolean} passes
  */
@@ -121,21 +121,4 @@ export function bisect(length, passes) {
 /** @param {number} value @param {number} low @param {number} high */
 export function clamp(value, low, high) {
   return Math.max(low, Math.min(high, value));
-}
-
-/**
- * @template Item, Key
- * @param {Iterable<Item>} items
- * @param {(item: Item) => Key} keyOf
- */
-export function grouped(items, keyOf) {
-  /** @type {Map<Key, Item[]>} */
-  const groups = new Map();
-  for (const item of items) {
-    const key = keyOf(item);
-    const group = groups.get(key);
-    if (group) group.push(item);
-    else groups.set(key, [item]);
-  }
-  return groups;
 }

@@ -4,7 +4,7 @@ import { FAILED, NONE } from './run.js';
 
 /**
  * @import { Row } from './rows.js'
- * @import { Call, Fault, Run } from './run.js'
+ * @import { Call, Fault, RunIndex } from './run.js'
  */
 
 const TAIL = 10; // how many characters at the end of a name are never cut
@@ -19,7 +19,7 @@ function headAndTail(text, length = TAIL) {
   return [text.slice(0, text.length - tail.length), tail];
 }
 
-/** The end of the id, unless the name says it all. @param {Run} run @param {number} job */
+/** A job's id as it is shown after its name: its end, or nothing if the two are equal. @param {RunIndex} run @param {number} job */
 function shortId(run, job) {
   const [id, name] = [run.ids[job], run.name(job)];
   if (id === name) return '';
@@ -28,12 +28,12 @@ function shortId(run, job) {
   return ` #${head && '…'}${tail}`;
 }
 
-/** @param {Run} run @param {number} job */
+/** @param {RunIndex} run @param {number} job */
 export function jobAddress(run, job) {
   return `#job=${encodeURIComponent(run.reference(job).toWellFormed()).replaceAll('%3A', ':')}`;
 }
 
-/** A link that opens a job. main.js handles clicks on it. @param {Run} run @param {number} job */
+/** A link that opens a job. main.js handles clicks on it. @param {RunIndex} run @param {number} job */
 export function jobLink(run, job) {
   let name = run.name(job);
   if (name.length > LONGEST_LINK) {
@@ -53,7 +53,7 @@ export function actText(act) {
   return `${capitalised(act.fault)} of ${act.target}${until}`;
 }
 
-/** @param {Run} run @param {{state: number, jobs: number}[]} tally */
+/** @param {RunIndex} run @param {{state: number, jobs: number}[]} tally */
 export function tallyText(run, tally) {
   return tally.map((each) => `${thousands(each.jobs)} ${run.tables.states[each.state]}`).join(', ');
 }
@@ -61,7 +61,7 @@ export function tallyText(run, tally) {
 /** @type {WeakMap<number[], {name: string, setbacks: [string, number][]}>} */
 const groupSummaries = new WeakMap();
 
-/** @param {Run} run @param {number[]} group */
+/** @param {RunIndex} run @param {number[]} group */
 function groupSummary(run, group) {
   let summary = groupSummaries.get(group);
   if (!summary) {
@@ -80,7 +80,7 @@ function groupSummary(run, group) {
   return summary;
 }
 
-/** @param {Run} run @param {number[]} jobs @returns {[string, number][]} */
+/** @param {RunIndex} run @param {number[]} jobs @returns {[string, number][]} */
 function setbacksWithin(run, jobs) {
   return [...run.setbacksWithin].map(([word, counts]) => [
     word,
@@ -89,8 +89,8 @@ function setbacksWithin(run, jobs) {
 }
 
 /**
- * A closed row counts the setbacks of all that it hides. Any other row names its own.
- * @param {Run} run @param {Row} row @param {number} failed how many its state shows as failed
+ * The badges for a row's failures, stalls and retries. A closed row counts those that it hides.
+ * @param {RunIndex} run @param {Row} row @param {number} failed failures that the row already shows
  */
 function badges(run, { job, group, open }, failed) {
   const badge = (/** @type {string} */ word, /** @type {string} */ text) =>
@@ -111,7 +111,7 @@ function badges(run, { job, group, open }, failed) {
 
 /**
  * The two lines of a row: its name, and its state after `changeCount` changes.
- * @param {Run} run @param {Row} row @param {number} changeCount @param {string} remark
+ * @param {RunIndex} run @param {Row} row @param {number} changeCount @param {string} remark
  */
 export function rowLines(run, row, changeCount, remark) {
   const { job, group } = row;

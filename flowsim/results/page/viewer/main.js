@@ -3,7 +3,7 @@ import { detailsOf } from './details.js';
 import { clock, counted, find, make, thousands, update } from './dom.js';
 import { actText, jobAddress, jobLink } from './labels.js';
 import { Overview } from './overview.js';
-import { Search, Tree } from './rows.js';
+import { FoldedTree, JobSearch } from './rows.js';
 import { loadRun, NONE } from './run.js';
 import { actsOf, summaryOf } from './summary.js';
 import { Timeline } from './timeline.js';
@@ -11,7 +11,7 @@ import { View } from './view.js';
 
 /**
  * @import { Filter } from './rows.js'
- * @import { Run } from './run.js'
+ * @import { RunIndex } from './run.js'
  */
 
 const ZOOM_STEP = 2;
@@ -19,13 +19,13 @@ const PAN_STEP = 0.25;
 // In a notebook the page has no address of its own, and the history is the notebook's.
 const HAS_ADDRESS = location.protocol !== 'about:';
 
-class Page {
-  /** @param {Run} run */
+class Viewer {
+  /** @param {RunIndex} run */
   constructor(run) {
     this.run = run;
     this.view = new View(run, () => this.#draw());
-    this.tree = new Tree(run);
-    this.search = new Search(run);
+    this.tree = new FoldedTree(run);
+    this.search = new JobSearch(run);
     this.overview = new Overview(this.view);
     this.timeline = new Timeline(this.view, {
       choose: (job) => this.#choose(job),
@@ -231,4 +231,4 @@ class Page {
   }
 }
 
-new Page(await loadRun()).start();
+new Viewer(await loadRun()).start();

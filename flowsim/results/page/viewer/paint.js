@@ -2,7 +2,7 @@
 import { clamp, clock } from './dom.js';
 import { COMPLETED, FAILED, NONE } from './run.js';
 
-/** @import { Run } from './run.js' */
+/** @import { RunIndex } from './run.js' */
 
 export const AXIS_HEIGHT = 22;
 export const MARGIN = 8;
@@ -42,7 +42,7 @@ export class Scale {
 
 /** A canvas that has been cleared and sized, in CSS pixels. */
 export class Painter {
-  /** @param {HTMLCanvasElement} canvas @param {number} height @param {Scale} scale @param {Run} run */
+  /** @param {HTMLCanvasElement} canvas @param {number} height @param {Scale} scale @param {RunIndex} run */
   constructor(canvas, height, scale, run) {
     canvas.style.height = `${height}px`;
     canvas.width = canvas.clientWidth * devicePixelRatio;
@@ -113,7 +113,7 @@ export class Painter {
     }
   }
 
-  /** Faults are dashed lines, shaded while they last. Routine ones are short ticks at the top. */
+  /** Draws faults as dashed lines, shaded while they last, and routine ones as short ticks. */
   faults(/** @type {number} */ top, /** @type {number} */ height) {
     const { pen, scale } = this;
     const drawn = new Set();
@@ -162,7 +162,7 @@ const OUTLINES = {
 
 /**
  * For each unfinished state, the mean number of the jobs that are in it at each pixel.
- * @param {Run} run @param {number[]} jobs @param {Scale} scale @returns {Density}
+ * @param {RunIndex} run @param {number[]} jobs @param {Scale} scale @returns {Density}
  */
 export function densityOf(run, jobs, scale) {
   const { from, width } = scale;

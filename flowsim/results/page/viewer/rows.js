@@ -1,8 +1,7 @@
 // Decides which rows the timeline lists: the folded tree, or the jobs that match a filter.
-import { grouped } from './dom.js';
 import { COMPLETED, NONE, REMOVED } from './run.js';
 
-/** @import { Run } from './run.js' */
+/** @import { RunIndex } from './run.js' */
 
 /**
  * @typedef {object} Row One job, or a group of similar siblings.
@@ -22,8 +21,8 @@ import { COMPLETED, NONE, REMOVED } from './run.js';
 const MOST_UNFOLDED_SIBLINGS = 20;
 const SMALLEST_GROUP = 6;
 
-export class Tree {
-  /** @param {Run} run */
+export class FoldedTree {
+  /** @param {RunIndex} run */
   constructor(run) {
     this.run = run;
     /** @type {Map<number, Row[]>} The rows directly under each job. */
@@ -44,7 +43,7 @@ export class Tree {
     return rows;
   }
 
-  /** Opens all that hides a job. @param {number} job */
+  /** Opens the ancestors and groups that hide a job's row. @param {number} job */
   reveal(job) {
     let level = this.#level(NONE, 0);
     for (const each of this.run.lineage(job)) {
@@ -79,7 +78,7 @@ export class Tree {
     const { jobs, ending } = this.run;
     const isFine = (/** @type {number} */ job) => [COMPLETED, REMOVED].includes(ending[job]);
     const dullness = (/** @type {number} */ job) => 2 * +isFine(job) + +!jobs.setbacks[job];
-    return [...grouped(siblings, (job) => jobs.kind[job]).values()]
+    return [...Map.groupBy(siblings, (job) => jobs.kind[job]).values()]
       .sort((a, b) => dullness(a[0]) - dullness(b[0]))
       .flatMap((group) =>
         group.length < SMALLEST_GROUP
@@ -94,8 +93,8 @@ export class Tree {
   }
 }
 
-export class Search {
-  /** @param {Run} run */
+export class JobSearch {
+  /** @param {RunIndex} run */
   constructor(run) {
     this.run = run;
     this.ids = run.ids.map((id) => id.toLowerCase());
@@ -109,7 +108,10 @@ export class Search {
     run.changes.reason.forEach((reason, change) => {
       if (reason) this.errors.push([run.changes.job[change], reason]);
     });
-    const queues = grouped(run.all, (job) => run.jobs.prefix[job] * 2 ** 26 + run.jobs.queue[job]);
+    const queues = Map.groupBy(
+      run.all,
+      (job) => run.jobs.prefix[job] * 2 ** 26 + run.jobs.queue[job],
+    );
     this.queues = new Map([...queues.values()].map((jobs) => [run.queueLabel(jobs[0]), jobs]));
   }
 

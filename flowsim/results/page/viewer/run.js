@@ -1,6 +1,6 @@
-// The record of a run, as data.py wrote it, with indexes. A job is its index in the record, and a
-// change (of a job's state) is its index in the timeline.
-import { bisect, find, grouped } from './dom.js';
+// Loads the run that data.py encoded, and indexes it. Throughout the viewer a `job` is an index into
+// the table of jobs, and a `change` is an index into the table of changes of state.
+import { bisect, find } from './dom.js';
 
 /**
  * @typedef {{time: number, target: string, fault: string, until: number?, quiet: boolean}} Fault
@@ -20,7 +20,7 @@ import { bisect, find, grouped } from './dom.js';
  * @property {boolean} isCause
  * @property {number[]} jobs
  * @property {number[]} involved
- * @typedef {object} Tables Texts in `jobs`, `changes` and `notes` are indexes into Run.texts.
+ * @typedef {object} Tables Texts in `jobs`, `changes` and `notes` are indexes into RunIndex.texts.
  * @property {string} outcome
  * @property {string?} stopReason
  * @property {number} endTime
@@ -41,7 +41,7 @@ import { bisect, find, grouped } from './dom.js';
  * @property {Step[]} path
  */
 
-// The order is that of STATES in record.py. States from COMPLETED on are ends.
+// The order is that of STATES in record/format.py. A job in COMPLETED or a later state has ended.
 export const [WAITING_CHILDREN, DELAYED, PRIORITIZED, WAITING, ACTIVE, COMPLETED, FAILED, REMOVED] =
   Array(8).keys();
 export const NONE = -1;
@@ -52,10 +52,10 @@ export async function loadRun() {
   for (let index = 0; index < bytes.length; index++) bytes[index] = binary.charCodeAt(index);
   const body = /** @type {ReadableStream} */ (new Response(bytes).body);
   const tables = await new Response(body.pipeThrough(new DecompressionStream('deflate'))).json();
-  return new Run(JSON.parse(find('#words').textContent ?? ''), tables);
+  return new RunIndex(JSON.parse(find('#words').textContent ?? ''), tables);
 }
 
-export class Run {
+export class RunIndex {
   /** @param {{ids: string[], texts: string[]}} words @param {Tables} tables */
   constructor({ ids, texts }, tables) {
     this.ids = ids;
@@ -67,9 +67,9 @@ export class Run {
     for (const column of [this.jobs.parent, this.changes.time, this.changes.job]) {
       for (let index = 1; index < column.length; index++) column[index] += column[index - 1];
     }
-    this.family = grouped(this.all, (job) => this.jobs.parent[job]);
-    this.notes = grouped(tables.notes, (note) => note.job);
-    this.path = grouped(tables.path, (step) => step.job);
+    this.family = Map.groupBy(this.all, (job) => this.jobs.parent[job]);
+    this.notes = Map.groupBy(tables.notes, (note) => note.job);
+    this.path = Map.groupBy(tables.path, (step) => step.job);
 
     // Each job's changes form a linked list, from `first` through `next` to `last`.
     this.first = new Int32Array(ids.length).fill(NONE);
@@ -87,7 +87,7 @@ export class Run {
     this.took = new Float64Array(ids.length);
     /** When each job was last unfinished. */
     this.endedAt = Float64Array.from(this.all, (job) => this.addedAt(job));
-    // The last state of each job, where one that was removed counts as it had finished.
+    // Each job's last state. One that finished and was then removed counts as completed or failed.
     this.ending = new Int8Array(ids.length).fill(NONE);
     this.mostUnfinished = 0;
     let unfinished = 0;
@@ -199,7 +199,7 @@ export class Run {
     return counts.filter((each) => each.jobs).sort((a, b) => b.jobs - a.jobs);
   }
 
-  /** The setback that a change shows, if any. @param {number} change */
+  /** Whether a change is a failure, a stall or a retry, which together are called setbacks. @param {number} change */
   setback(change) {
     if (this.changes.state[change] === FAILED) return 'failed';
     if (!this.changes.reason[change]) return undefined;
@@ -216,7 +216,7 @@ export class Run {
     return `${this.queueLabel(job)}:${this.ids[job]}`;
   }
 
-  /** The jobs that QUEUE:ID, or else a bare ID, means. @param {string} reference */
+  /** Finds the jobs that a reference names, as QUEUE:ID or else as a bare ID. @param {string} reference */
   referred(reference) {
     const candidates = this.all.filter((job) => reference.endsWith(this.ids[job]));
     const qualified = candidates.filter((job) =>

@@ -5,7 +5,7 @@ import { ACTIVE, COMPLETED, DELAYED, FAILED, NONE, REMOVED, WAITING_CHILDREN } f
 
 /**
  * @import { Part } from './dom.js'
- * @import { Note, Run } from './run.js'
+ * @import { Note, RunIndex } from './run.js'
  */
 
 /**
@@ -16,7 +16,7 @@ import { ACTIVE, COMPLETED, DELAYED, FAILED, NONE, REMOVED, WAITING_CHILDREN } f
  * @property {boolean} [isTrouble]
  */
 
-/** @type {Record<string, string>} The calls that run each script that a worker does not run. */
+/** @type {Record<string, string>} For each script that an operator can run, the call that runs it. */
 const CALLS = {
   changeDelay: 'changeDelay()',
   changePriority: 'changePriority()',
@@ -31,13 +31,13 @@ const CALLS = {
   reprocessJob: 'retry()',
 };
 
-/** @param {Run} run @param {number} job */
+/** @param {RunIndex} run @param {number} job */
 export function storyOf(run, job) {
   return new Story(run, job).moments.sort((a, b) => a.time - b.time || a.order - b.order);
 }
 
 class Story {
-  /** @param {Run} run @param {number} job */
+  /** @param {RunIndex} run @param {number} job */
   constructor(run, job) {
     this.run = run;
     this.job = job;
@@ -48,7 +48,7 @@ class Story {
     this.holds = run.tables.holds.filter((hold) => hold.queue_key === run.queueKey(job));
     /** Faults and holds that have been told, since one can span several states. */
     this.told = new Set();
-    /** @type {Map<number, number>} At each time, the first change that a note could explain. */
+    /** @type {Map<number, number>} By time, the change before which that time's notes are told. */
     this.turns = new Map();
     let previous = NONE;
     for (const change of run.changesOf(job)) {
@@ -67,7 +67,7 @@ class Story {
     }
   }
 
-  /** How the job came into a state. @param {number} previous @param {number} change */
+  /** Tells how the job came into a state. @param {number} previous @param {number} change */
   #tellMove(previous, change) {
     const { texts, changes, tables } = this.run;
     const [time, state] = [changes.time[change], changes.state[change]];
@@ -125,7 +125,7 @@ class Story {
     }
   }
 
-  /** What the job did while it was in a state, and what hit it. @param {number} change */
+  /** Tells what happened to the job while it was in a state. @param {number} change */
   #tellStay(change) {
     const { run, job } = this;
     const [start, end] = [run.changes.time[change], run.until(change)];
@@ -168,7 +168,7 @@ class Story {
     }
   }
 
-  /** An outage hits a job in any state, and a worker's fault hits the jobs that it is running. */
+  /** Tells of any outage during a state, and of faults of the worker that was running the job. */
   #tellFaults(
     /** @type {number} */ change,
     /** @type {number} */ start,
@@ -190,7 +190,7 @@ class Story {
     }
   }
 
-  /** The child whose end came last before a release. @param {number} release */
+  /** The child whose end moved this job out of waiting-children. @param {number} release */
   #releaser(release) {
     const { changes, jobs } = this.run;
     for (let change = release; changes.time[change] === changes.time[release]; change--) {
@@ -201,7 +201,7 @@ class Story {
   }
 
   /**
-   * Takes out a note that a change tells already.
+   * Removes and returns a note that would only repeat what a change says.
    * @param {number} time @param {(note: Note) => boolean} fits
    */
   #takeNote(time, fits) {

@@ -1,27 +1,17 @@
 // What the page opens on: the verdict, the findings and the critical path.
-import {
-  capitalised,
-  clock,
-  counted,
-  grouped,
-  linkButton,
-  make,
-  someOf,
-  swatch,
-  thousands,
-} from './dom.js';
+import { capitalised, clock, counted, linkButton, make, someOf, swatch, thousands } from './dom.js';
 import { actText, jobLink } from './labels.js';
 import { NONE } from './run.js';
 
 /**
  * @import { Part } from './dom.js'
- * @import { Finding, Run } from './run.js'
+ * @import { Finding, RunIndex } from './run.js'
  * @import { View } from './view.js'
  */
 
 /** @typedef {(jobs: number[], what: string) => void} Lister Lists these jobs in the timeline. */
 
-/** @param {Run} run @param {Lister} list @param {(state: string) => void} filter */
+/** @param {RunIndex} run @param {Lister} list @param {(state: string) => void} filter */
 export function summaryOf(run, list, filter) {
   const { outcome, endTime, stopReason, states, colours, unmet, findings, bottleneck } = run.tables;
   const verdict = `${capitalised(outcome)} at ${clock(endTime)}`;
@@ -78,7 +68,7 @@ export function actsOf(view) {
   return [make('details', {}, make('summary', {}, heading.join(', ')), ...lines)];
 }
 
-/** Each line is a heading and its text. @param {string} kind @param {Part[][]} lines */
+/** A card of the summary. Each line is a heading and then its text. @param {string} kind @param {Part[][]} lines */
 function card(kind, ...lines) {
   const paragraphs = lines
     .filter((line) => line.length > 1)
@@ -86,7 +76,7 @@ function card(kind, ...lines) {
   return make('div', { className: `finding ${kind}` }, ...paragraphs);
 }
 
-/** @param {Run} run @param {number[]} jobs @param {Lister} list */
+/** @param {RunIndex} run @param {number[]} jobs @param {Lister} list */
 function jobsLine(run, jobs, list) {
   const all = linkButton('list them in the timeline', () => list(jobs, 'jobs of a finding'));
   return [
@@ -96,13 +86,13 @@ function jobsLine(run, jobs, list) {
   ];
 }
 
-/** @param {Run} run @param {number[]} jobs @param {(job: number) => string} [remark] */
+/** @param {RunIndex} run @param {number[]} jobs @param {(job: number) => string} [remark] */
 function arrows(run, jobs, remark = () => '') {
   const show = (/** @type {number} */ job) => make('span', {}, jobLink(run, job), remark(job));
   return someOf(jobs, show, { first: 3, last: 2, separator: ' → ' });
 }
 
-/** @param {Run} run @param {Finding} finding @param {Lister} list */
+/** @param {RunIndex} run @param {Finding} finding @param {Lister} list */
 function findingCard(run, { sentence, remedy, isCause, jobs, involved }, list) {
   const chain = isCause && jobs.length ? run.lineage(jobs[0]) : [];
   const stateOf = (/** @type {number} */ job) => ` (${run.tables.states[run.stateAfter(job)]})`;
@@ -115,12 +105,12 @@ function findingCard(run, { sentence, remedy, isCause, jobs, involved }, list) {
   );
 }
 
-/** @param {Run} run @param {Lister} list */
+/** @param {RunIndex} run @param {Lister} list */
 function pathCard(run, list) {
   const { path } = run.tables;
   const total = (/** @type {typeof path} */ steps) =>
     steps.reduce((sum, step) => sum + step.end - step.start, 0);
-  const phases = [...grouped(path, (step) => step.phase)]
+  const phases = [...Map.groupBy(path, (step) => step.phase)]
     .sort(([, a], [, b]) => total(b) - total(a))
     .map(([phase, steps]) => `${clock(total(steps))} ${phase}`);
   const jobs = [...run.path.keys()];

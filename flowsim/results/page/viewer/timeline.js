@@ -36,7 +36,7 @@ export class Timeline {
     this.rowHeight = 0;
     this.height = 0; // of the part that shows rows
     this.offset = 0; // how far down the list that part starts
-    this.scrolledTo = 0; // the scrollTop that `offset` was last matched with
+    this.scrolledTo = 0; // the element's scrollTop when `offset` was last set
     this.scale = new Scale(0, 1, 0, 0);
     /** @type {WeakMap<number[], GroupPicture>} */
     this.groupPictures = new WeakMap();
@@ -151,7 +151,7 @@ export class Timeline {
   }
 
   /**
-   * A group is drawn with all that is below its jobs.
+   * Draws a group's jobs and their descendants as one stacked chart.
    * @param {Painter} painter @param {number[]} group
    * @param {number} middle @param {number} height
    */
@@ -221,7 +221,7 @@ export class Timeline {
     this.on.refold();
   }
 
-  /** Moves to a row. One that is out of view is brought `inset` pixels in. @param {number} index */
+  /** Focuses a row. If it is out of view, scrolls it `inset` pixels past the edge. @param {number} index */
   #focus(index, inset = 0) {
     this.focused = clamp(index, 0, this.rows.length - 1);
     const top = this.focused * this.rowHeight;

@@ -2,12 +2,12 @@
 import { bisect, clamp } from './dom.js';
 import { NONE } from './run.js';
 
-/** @import { Call, Fault, Run } from './run.js' */
+/** @import { Call, Fault, RunIndex } from './run.js' */
 
 const SHORTEST_SPAN = 1;
 
 export class View {
-  /** @param {Run} run @param {() => void} redraw */
+  /** @param {RunIndex} run @param {() => void} redraw */
   constructor(run, redraw) {
     this.run = run;
     this.redraw = redraw;
@@ -18,8 +18,8 @@ export class View {
 
     /** @type {(Fault | Call)[]} */
     this.acts = [...run.tables.faults, ...run.tables.calls].sort((a, b) => a.time - b.time);
-    // Events are the changes and acts in one order. An act precedes the changes of its
-    // millisecond, since it may have caused them.
+    // An act is a fault or a call. The cursor steps through events, which are the acts and the
+    // changes of state in one order. An act precedes the changes of its millisecond.
     this.actPlaces = this.acts.map((act, index) => run.changesBefore(act.time) + index);
     this.eventCount = run.next.length + this.acts.length;
     /** How many events have happened at the cursor. */

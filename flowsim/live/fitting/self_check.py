@@ -7,9 +7,9 @@ from statistics import mean
 from typing import NamedTuple
 
 from flowsim.client.codec import Json
-from flowsim.live.fitting.arrivals import without_the_first
-from flowsim.live.fitting.model import Model
+from flowsim.live.fitting.arrival_fit import without_the_first
 from flowsim.live.fitting.shapes import descendants
+from flowsim.live.fitting.workload import WorkloadModel
 from flowsim.results.percentiles import percentile
 from flowsim.scenario.running import run
 from flowsim.support.markup import clipped, text_table
@@ -35,10 +35,10 @@ class CheckRow(NamedTuple):
     simulated_p95: float
 
 
-class Check:
-    """Of a long period, only the end is compared."""
+class SelfCheck:
+    """The comparison of a model with what was observed. Of a long period, it takes only the end."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: WorkloadModel) -> None:
         skipped, jobs = _part_to_compare(model)
         self._span = model.span - skipped
         streams = model.scenario["arrivals"].items()
@@ -58,15 +58,8 @@ class Check:
                 self._off.append(repr(clipped(kind.name, 40)))
 
     def __str__(self) -> str:
-        heading = [
-            "flow",
-            "queue",
-            "seen",
-            "p50 observed",
-            "simulated",
-            "p95 observed",
-            "simulated",
-        ]
+        heading = ["flow", "queue", "seen"]
+        heading += ["p50 observed", "simulated", "p95 observed", "simulated"]
         lines = [
             f"Check, from add to finish over the last {readable(self._span)}:",
             text_table(heading, list(map(_cells, self.rows))),
@@ -79,7 +72,7 @@ class Check:
         return "\n".join(lines)
 
 
-def _part_to_compare(model: Model) -> tuple[int, int]:
+def _part_to_compare(model: WorkloadModel) -> tuple[int, int]:
     """How much of the period to skip, and about how many jobs are in the rest."""
     sizes = {
         kind: mean(len(descendants(root)) for root in roots[-50:])
@@ -94,7 +87,7 @@ def _part_to_compare(model: Model) -> tuple[int, int]:
 
 
 def _latencies(scenario: Json, seed: int) -> dict[tuple[str, str], list[int]]:
-    """By the queue and name of the root."""
+    """Runs the scenario, and returns its flows' latencies by the root's queue and name."""
     history, latencies = run(scenario, seed=seed, progress=False).history, defaultdict(list)
     for flow in history.flows:
         if flow.latency is not None:
@@ -103,7 +96,7 @@ def _latencies(scenario: Json, seed: int) -> dict[tuple[str, str], list[int]]:
 
 
 def _fits(real: list[int], runs: list[list[int]], share: float) -> bool:
-    """The real period is one run, so it need only be near some simulated one."""
+    """Whether an observed percentile is near that of some simulated run. Reality is one run too."""
     observed = percentile(real, share)
     margin = max(_WORST_GOOD_ERROR * observed, _NEGLIGIBLE)
     simulated = [percentile(times, share) for times in runs if times]

@@ -1,4 +1,4 @@
-"""Puts the fitted parts together into a scenario, over the period that the history covers."""
+"""Fits a scenario to a server's whole workload, over the period that its history covers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -6,18 +6,18 @@ from datetime import UTC, datetime
 from math import ceil
 
 from flowsim.client.codec import Json
-from flowsim.live.fitting.arrivals import fit_arrivals, mean_arrivals
-from flowsim.live.fitting.history import Kind, PastJob, past_jobs
-from flowsim.live.fitting.kinds import fit_behavior, fit_options
-from flowsim.live.fitting.linking import Links
+from flowsim.live.fitting.arrival_fit import fit_arrivals, mean_arrivals
+from flowsim.live.fitting.behavior_fit import fit_behavior, fit_options
+from flowsim.live.fitting.linking import Parentage
+from flowsim.live.fitting.past_jobs import Kind, PastJob, past_jobs
 from flowsim.live.fitting.shapes import Shapes, descendants, split_by_shape
-from flowsim.live.fitting.sources import FIELDS, Source, read_sources
-from flowsim.live.fitting.workers import fit_workers
-from flowsim.live.jobs import Assumptions
-from flowsim.live.queues import Queues
-from flowsim.live.reader import Reader
+from flowsim.live.fitting.sources import Source, read_sources
+from flowsim.live.fitting.worker_fit import fit_workers
+from flowsim.live.live_queues import LiveQueues
+from flowsim.live.live_server import LiveServer
+from flowsim.live.reader import JobReader
 from flowsim.live.replay import global_limits
-from flowsim.live.server import Server
+from flowsim.live.translation import Assumptions
 from flowsim.support.errors import InputError
 from flowsim.support.times import readable
 
@@ -28,8 +28,10 @@ _WHAT_TO_KEEP = (
 )
 
 
-def read_model(server: Server, prefix: str | None, since: int | None, watch: int) -> "Model":
-    queues = Queues(server)
+def read_model(
+    server: LiveServer, prefix: str | None, since: int | None, watch: int
+) -> "WorkloadModel":
+    queues = LiveQueues(server)
     chosen = [queue for queue in queues.found if prefix in (None, queue.prefix)]
     if not chosen:
         prefixes = ", ".join(map(repr, sorted({queue.prefix for queue in queues.found})))
@@ -39,13 +41,15 @@ def read_model(server: Server, prefix: str | None, since: int | None, watch: int
             else ". Check the URL's database"
         )
         raise InputError(f"{server.label} has no queue{which}.")
-    reader = Reader(server, queues, FIELDS)
+    reader = JobReader(server, queues)
     start = 0 if since is None else max(server.now() - since, 0)
-    return Model(reader, read_sources(reader, chosen, start, watch))
+    return WorkloadModel(reader, read_sources(reader, chosen, start, watch))
 
 
-class Model:
-    def __init__(self, reader: Reader, sources: Sequence[Source]) -> None:
+class WorkloadModel:
+    """The fitted `scenario`, and the observed flows that it was fitted to."""
+
+    def __init__(self, reader: JobReader, sources: Sequence[Source]) -> None:
         self.assumed = Assumptions()
         self._sources = {source.queue: source for source in sources}
         self._now = reader.server.now()
@@ -55,7 +59,9 @@ class Model:
             for job in jobs:
                 self._by_kind[job.kind].append(job)
         self._covered = {kind: self._covered_from(kind) for kind in self._by_kind}
-        self._links = Links(reader, [j for js in self._by_queue.values() for j in js], self.assumed)
+        self._links = Parentage(
+            reader, [j for js in self._by_queue.values() for j in js], self.assumed
+        )
         # The roots of each kind, over the period in which none is missing.
         self.roots: dict[Kind, list[PastJob]] = defaultdict(list)
         for root in self._links.roots():
@@ -94,8 +100,11 @@ class Model:
         return self._older[kind][0][0] if self._older[kind] else self._covered[kind]
 
     def _start(self, end: int) -> int:
-        """A quiet queue may go back months and a busy one minutes. The period is the longest in
-        which fewer flows have to be guessed than were seen."""
+        """Chooses when the modelled period starts.
+
+        A quiet queue's history may go back months, and a busy one's minutes. The period is the
+        longest in which fewer flows have to be extrapolated than were seen.
+        """
         seen = {k: len(rs) + sum(n for _, n in self._older[k]) for k, rs in self.roots.items()}
 
         def guessed(start: int) -> float:
@@ -114,7 +123,7 @@ class Model:
         return start
 
     def _with_all_failures(self, jobs: list[PastJob]) -> list[PastJob]:
-        """Those of a period from which no failed job has been removed without a trace."""
+        """The jobs from the period in which `removeOnFail` has left a trace of every failure."""
         source = self._sources[jobs[0].kind.queue]
         if not any(job.live.json("opts").get("removeOnFail") for job in jobs[-20:] if job.live):
             return jobs
@@ -122,7 +131,7 @@ class Model:
         return [job for job in jobs if job.position is not None or job.added >= start] or jobs
 
     def _older_roots(self, kind: Kind) -> list[tuple[int, float]]:
-        """Jobs that were only counted are taken to have the same mix as those that were read."""
+        """Times and counts of this kind's roots among the jobs that were counted but not read."""
         source = self._sources[kind.queue]
         if not source.older or self._covered[kind] > source.kept_from["completed"]:
             return []
@@ -199,7 +208,7 @@ class Model:
         return fit_arrivals([time for time in times if time >= 0], older, covered, self.span)
 
     def _whole(self, kind: Kind) -> list[PastJob]:
-        """The roots none of whose descendants can be missing."""
+        """The roots of this kind whose whole tree is known, or else the best that there are."""
         trees = {root: descendants(root) for root in self.roots[kind]}
         kinds = {job.kind for jobs in trees.values() for job in jobs}
         start = max(self._covered[each] for each in kinds)

@@ -1,5 +1,8 @@
-"""Fits a queue's workers. Redis knows neither their concurrency nor their rate limiter, but both
-show in when jobs start once some have had to wait."""
+"""Fits a queue's workers.
+
+Redis knows neither their concurrency nor their rate limiter. Both show in the times at which jobs
+start after they have had to wait.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -8,18 +11,18 @@ from functools import partial
 
 from flowsim.client.codec import Json
 from flowsim.live.events import most_at_once
-from flowsim.live.fitting.history import Attempt, PastJob
+from flowsim.live.fitting.past_jobs import PastAttempt, PastJob
 from flowsim.live.fitting.sources import Source
-from flowsim.live.jobs import Assumptions
 from flowsim.live.replay import prefix_option
+from flowsim.live.translation import Assumptions
 from flowsim.results.percentiles import percentile
 from flowsim.support.times import UNITS
 
 _WAITED = 25  # milliseconds; a free worker takes a job sooner
 _HANDOVER = 5  # milliseconds from one job's end to the start of the job that takes its slot
 _ENOUGH = 5
-_MOST = 0.6
-_BREACHES = 0.1  # windows that seem overfull, as when clocks differ, for each full one
+_MOST = 0.6  # the share of observations that must agree
+_BREACHES = 0.1  # windows that may exceed a limit, as when clocks differ, for each one that met it
 _WINDOWS = sorted(
     {100, 200, 250, 500, *(UNITS[unit] * n for unit in "smh" for n in (1, 2, 3, 5, 10, 15, 20, 30))}
 )
@@ -32,12 +35,12 @@ def fit_workers(source: Source, jobs: Sequence[PastJob], assumed: Assumptions) -
     if not every and not queue.connected:
         note("A queue in which no job was seen to run has no worker")
         return None
-    # A hash lacks earlier attempts and has a worker's clock, so events are better if they suffice.
+    # Events are preferred: a hash lacks earlier attempts, and its times are by a worker's clock.
     exact = [attempt for job in jobs if job.position is not None for attempt in job.attempts]
     plain = [attempt for job in jobs if not job.is_parent for attempt in job.attempts]
-    timeline = _Timeline(exact, exact)
+    timeline = _Starts(exact, exact)
     if len(timeline.waited) < _ENOUGH:
-        timeline = _Timeline(every, [*exact, *plain])
+        timeline = _Starts(every, [*exact, *plain])
     most = max(most_at_once((a.start, a.end) for a in every), len(queue.seen.active), 1)
     slots = timeline.slots()
     is_lower_bound = slots in (None, queue.seen.setting("concurrency"))
@@ -75,15 +78,22 @@ def fit_workers(source: Source, jobs: Sequence[PastJob], assumed: Assumptions) -
     return {"queueName": queue.name, "count": count, "opts": opts}
 
 
-class _Timeline:
-    def __init__(self, attempts: Sequence[Attempt], with_ready_times: Sequence[Attempt]) -> None:
+class _Starts:
+    """When a queue's attempts started and ended, and which starts came after a wait."""
+
+    def __init__(
+        self, attempts: Sequence[PastAttempt], with_ready_times: Sequence[PastAttempt]
+    ) -> None:
         self._starts = sorted(attempt.start for attempt in attempts)
         self._ends = sorted(attempt.end for attempt in attempts)
         waits = (a for a in with_ready_times if a.ready is not None and a.start - a.ready > _WAITED)
         self.waited = {attempt.start for attempt in waits}
 
     def slots(self) -> int | None:
-        """A job that waited, and starts as another ends, fills the last slot."""
+        """The number of slots, or None if they were seldom full.
+
+        When a job that has waited starts just as another ends, every slot is in use.
+        """
         busy = sorted(
             bisect_right(self._starts, time) - bisect_right(self._ends, time)
             for time in self.waited
@@ -97,7 +107,7 @@ class _Timeline:
         return slots if slots > 0 and near >= _MOST * len(busy) else None
 
     def limiter(self) -> tuple[int, int] | None:
-        """Its `max` and `duration`, of the usual durations the one that explains most waits."""
+        """The `max` and `duration` of the limiter that explains the most waits, if any does."""
         fits = [(*self._full_windows(duration), duration) for duration in _WINDOWS]
         support, most, duration = max(fits, key=lambda fit: (fit[0], fit[2]))
         return (most, duration) if support >= _ENOUGH else None

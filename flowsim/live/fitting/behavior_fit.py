@@ -6,8 +6,8 @@ from statistics import median_low
 
 from flowsim.client.codec import Json, from_json, to_json
 from flowsim.live.fitting.distributions import fit_times
-from flowsim.live.fitting.history import PastJob
-from flowsim.live.jobs import Assumptions, stored_options
+from flowsim.live.fitting.past_jobs import PastJob
+from flowsim.live.translation import Assumptions, stored_options
 from flowsim.support.globs import literally
 from flowsim.support.option_names import POLICIES
 
@@ -19,7 +19,7 @@ _FAILURES = ("retried", "failed")
 
 
 def fit_options(jobs: Sequence[PastJob], assumed: Assumptions) -> Json:
-    """Those that bear on timing."""
+    """The options that most of these jobs had, among those that affect timing."""
     kept = [job.live for job in jobs if job.live][-_MOST_HASHES_TO_COMPARE:]
     if not kept:
         assumed["Where no job of a name was kept, its options are inferred from events"] += len(
@@ -47,6 +47,7 @@ def fit_options(jobs: Sequence[PastJob], assumed: Assumptions) -> Json:
 
 
 def _inferred_options(jobs: Sequence[PastJob]) -> Json:
+    """Infers the options from events alone, for jobs whose hashes are all gone."""
     opts: Json = {}
     if (most := max(sum(a.ending == "retried" for a in job.attempts) for job in jobs)) > 0:
         # If no job ran out of attempts, there were more than any of them needed.
@@ -111,7 +112,7 @@ def _failure_rate(jobs: Sequence[PastJob]) -> float:
 
 
 def _fit_lost_jobs(jobs: Sequence[PastJob], rate: float, allowed: int, behavior: Json) -> None:
-    """Account for jobs that failed for good more often than independent attempts would."""
+    """Sets `unrecoverable` or `poisonRate` if more jobs failed for good than chance explains."""
     done = [job for job in jobs if job.finished and job.attempts and not job.is_failed_by_child]
     lost = sum(job.has_failed for job in done)
     made = [

@@ -8,16 +8,16 @@ from typing import Literal, NamedTuple
 
 from flowsim.live.events import FAILED_BY_A_CHILD, Event
 from flowsim.live.fitting.sources import Source
-from flowsim.live.jobs import Assumptions
-from flowsim.live.queues import LiveQueue
+from flowsim.live.live_queues import LiveQueue
 from flowsim.live.reader import LiveJob
+from flowsim.live.translation import Assumptions
 from flowsim.record.format import FINISHED
 
 _MOST_NAMES = 20
 _VARYING_PART = re.compile(r"[\w.+-]+@[\w.-]+|[0-9a-f]{8}-[0-9a-f-]{27}|[^\W_]*\d[^\W_]*")
 _LEAST_JOBS_FOR_A_NAME = 3
 
-# A run is `parked` if it ends by waiting for children, and `cut` if it says nothing of how long
+# An attempt is `parked` if it ends by waiting for children, and `cut` if it does not show how long
 # the processor takes: it stalled, or was failed for a child without being run.
 Ending = Literal["completed", "retried", "failed", "parked", "cut"]
 _ENDINGS: dict[str, Ending] = {
@@ -30,11 +30,13 @@ _ENDINGS: dict[str, Ending] = {
 
 
 class Kind(NamedTuple):
+    """The jobs of one name in one queue."""
+
     queue: LiveQueue
     name: str
 
 
-class Attempt(NamedTuple):
+class PastAttempt(NamedTuple):
     ready: int | None  # since when it could have started, if that is known
     start: int
     end: int
@@ -48,14 +50,14 @@ class PastJob:
     id: str
     added: int
     live: LiveJob | None = None  # its hash, if that was kept
-    position: int | None = None  # of its `added` event, if the stream has all of its events
-    attempts: list[Attempt] = field(default_factory=list)  # from a hash, only the last
+    position: int | None = None  # of its `added` event in the stream; None if that was trimmed
+    attempts: list[PastAttempt] = field(default_factory=list)  # a hash shows only the last
     delay: int = 0
     finished: int | None = None
     has_failed: bool = False
     is_failed_by_child: bool = False
     is_parent: bool = False
-    released: int | None = None  # when its children let it go
+    released: int | None = None  # when it last left waiting-children
     parent: "PastJob | None" = None
     children: list["PastJob"] = field(default_factory=list)
 
@@ -73,7 +75,7 @@ class PastJob:
 
 
 def past_jobs(source: Source, assumed: Assumptions) -> list[PastJob]:
-    """In the order in which they were added."""
+    """The history of each of a queue's jobs, in the order in which they were added."""
     jobs, latest = _from_events(source.queue, source.events)
     for job in jobs:
         job.live = source.jobs.get(job.id) if latest[job.id] is job else None
@@ -89,7 +91,7 @@ def past_jobs(source: Source, assumed: Assumptions) -> list[PastJob]:
 def _from_events(
     queue: LiveQueue, events: Iterable[Event]
 ) -> tuple[list[PastJob], dict[str, PastJob]]:
-    """Also gives the last job with each id, since an id is free again once its job is removed."""
+    """Rebuilds jobs from events. Also returns the last job with each id, since ids are reused."""
     jobs: list[PastJob] = []
     latest: dict[str, PastJob] = {}
     ready: dict[PastJob, int] = {}
@@ -110,7 +112,7 @@ def _from_events(
                 backoff = max(event.due - event.time, 0) if event.due else 0
                 start = running.pop(job)
                 job.attempts.append(
-                    Attempt(ready.pop(job, None), start, event.time, ending, backoff)
+                    PastAttempt(ready.pop(job, None), start, event.time, ending, backoff)
                 )
             elif event.due and not job.attempts:
                 job.delay = max(event.due - event.time, 0)
@@ -135,17 +137,20 @@ def _from_hash(live: LiveJob) -> PastJob:
     job.live, job.delay = live, int(live.json("opts").get("delay") or 0)
     if live.state in FINISHED and "finishedOn" in live.fields:
         job.finished, job.has_failed = live.number("finishedOn"), live.state == "failed"
-        reason = live.fields.get("failedReason", "") * job.has_failed
-        job.is_failed_by_child = bool(FAILED_BY_A_CHILD.fullmatch(reason))
+        reason = live.fields.get("failedReason", "")
+        job.is_failed_by_child = job.has_failed and bool(FAILED_BY_A_CHILD.fullmatch(reason))
         if (start := live.number("processedOn")) and not job.is_failed_by_child:
             ready = job.added + job.delay if live.attempts_made <= 1 else None
             ending: Ending = "failed" if job.has_failed else "completed"
-            job.attempts.append(Attempt(ready, start, max(job.finished, start), ending))
+            job.attempts.append(PastAttempt(ready, start, max(job.finished, start), ending))
     return job
 
 
 def _pool_names(jobs: Sequence[PastJob], assumed: Assumptions) -> None:
-    """Some teams put an id or an address in each name, which would be data and too many kinds."""
+    """Merges names that differ only in an id or an address, and calls the rare ones `other`.
+
+    Such names would put users' data into the model, and make too many kinds of job.
+    """
     names = Counter(job.kind.name for job in jobs)
     general = {
         name: _VARYING_PART.sub("N", name)

@@ -1,14 +1,14 @@
-"""Jobs that wait for a reason that ends by itself, and backlogs that grow."""
+"""Finds jobs that wait for a reason that ends by itself, and backlogs that grow."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import ceil, sqrt
 
 from flowsim.live.health import LONG_RUN, Health
-from flowsim.live.jobs import is_backing_off
-from flowsim.live.queues import SCORES_PER_MILLISECOND
-from flowsim.live.reader import LiveJob, Reader
-from flowsim.live.server import PAGE
+from flowsim.live.live_queues import SCORES_PER_MILLISECOND
+from flowsim.live.live_server import PAGE
+from flowsim.live.reader import JobReader, LiveJob
+from flowsim.live.translation import is_backing_off
 from flowsim.live.triage.problem import MOST_ROOTS, Problem
 from flowsim.live.triage.stuck import Ancestry, with_roots
 from flowsim.support.markup import clipped
@@ -20,10 +20,10 @@ _SLICES = 4
 _LEAST_GROWTH = 20
 
 
-class Waits:
-    """Of one queue that is not in trouble."""
+class Holdups:
+    """Explains the waits in one queue that is not in trouble."""
 
-    def __init__(self, reader: Reader, ancestry: Ancestry, health: Health) -> None:
+    def __init__(self, reader: JobReader, ancestry: Ancestry, health: Health) -> None:
         self._reader, self._ancestry, self._health = reader, ancestry, health
         self._queue, self._look = health.queue, health.look
         self._title = f"queue '{clipped(health.queue.title)}'"
@@ -78,7 +78,7 @@ class Waits:
         yield problem
 
     def _time_to_drain(self) -> int:
-        """By the rate of the latest starts, or 0 if too few jobs have started to tell."""
+        """How long the backlog takes to start at the recent rate, or 0 if that is not known."""
         starts = [event.time for event in self._queue.recent_events if event.kind == "active"]
         # The jobs that filled the slots started together, which says nothing of the rate.
         starts = starts[max(len(self._look.active) - 1, 0) :][-max(self._look.ready, 20) :]
@@ -87,7 +87,7 @@ class Waits:
         return max(round(self._look.ready * (self._look.time - starts[0]) / (len(starts) - 1)), 1)
 
     def _growth(self) -> Iterator[Problem]:
-        """The backlog grew in each quarter of the recent events, and by more than chance."""
+        """Warns if the backlog grew in each quarter of the recent events, by more than chance."""
         events = [e for e in self._queue.recent_events if e.kind in ("waiting", "active")]
         if not events:
             return
@@ -141,11 +141,9 @@ class Waits:
                 continue
             job, count = group[-1], len(group)
             wait = readable(max((job.due or 0) - self._look.time, 0))
-            error = f' failed with "{clipped(job.fields.get("failedReason", ""))}", and'
-            message = (
-                f"Job '{clipped(job.id)}' in {self._title}{error * (kind == 'backoff')} is due in"
-                f" {wait}."
-            )
+            error = clipped(job.fields.get("failedReason", ""))
+            why = f' failed with "{error}", and' if kind == "backoff" else ""
+            message = f"Job '{clipped(job.id)}' in {self._title}{why} is due in {wait}."
             if total - first > len(ids):
                 count = round(count * (total - first) / len(ids))
                 message += f" The count is an estimate from the next {len(ids):,} that are due."

@@ -13,7 +13,7 @@ from redis.exceptions import NoPermissionError
 
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.live.events import Event, newest_first, read_event
-from flowsim.live.server import PAGE, Server, pages
+from flowsim.live.live_server import PAGE, LiveServer, pages
 
 _LISTS = ("wait", "paused", "active")
 _SORTED_SETS = ("prioritized", "delayed", "waiting-children", "completed", "failed")
@@ -38,7 +38,7 @@ class ActiveJob(NamedTuple):
 
 @dataclass
 class Connections:
-    """Those of one queue's workers."""
+    """How many connections are named after one queue's workers."""
 
     node: int = 0  # each worker names one
     python: int = 0  # each worker names two, or all that are in a pool that it was given
@@ -47,7 +47,7 @@ class Connections:
 
 @dataclass
 class Look:
-    """A queue at about one moment."""
+    """What was read of a queue at about one moment."""
 
     time: int
     meta: dict[str, str]
@@ -61,12 +61,12 @@ class Look:
 
     @property
     def ready(self) -> int:
-        """The jobs that a worker with a free slot would start now, limits aside."""
+        """How many jobs a worker with a free slot could start now, if no limit applied."""
         return self.counts["waiting"] + self.counts["prioritized"] + self.overdue
 
     @property
     def unfinished(self) -> int:
-        """Not counting parents that wait for children."""
+        """How many jobs have not finished, apart from parents that wait for children."""
         return self.ready - self.overdue + self.counts["delayed"] + len(self.active)
 
     @property
@@ -79,7 +79,7 @@ class Look:
 
 @dataclass(eq=False)
 class LiveQueue:
-    server: Server = field(repr=False)
+    server: LiveServer = field(repr=False)
     prefix: str
     name: str
     connections: Connections | None = None  # if CLIENT LIST could be read
@@ -98,15 +98,16 @@ class LiveQueue:
 
     @cached_property
     def seen(self) -> Look:
-        """The first look."""
+        """The first look at the queue, which is kept."""
         return self.look()
 
     @property
     def connected(self) -> int | None:
-        """How many workers are connected.
+        """How many workers are connected, or None if CLIENT LIST could not be read.
 
-        A Python worker that has a free slot waits for jobs, and one that has none holds locks.
-        Some do both, so those two counts only bound the number that its connections suggest.
+        A Node worker names one connection. A Python worker names two, or every connection of a pool
+        that it was given, so Python workers are estimated: each either blocks in a wait for jobs,
+        or holds locks, or does both.
         """
         if (known := self.connections) is None or not known.python:
             return None if known is None else known.node
@@ -118,7 +119,7 @@ class LiveQueue:
 
     @cached_property
     def recent_events(self) -> list[Event]:
-        """Oldest first."""
+        """The queue's latest events, oldest first."""
         return list(islice(newest_first(self.server, self.base), _RECENT_EVENTS))[::-1]
 
     def look(self) -> Look:
@@ -154,7 +155,7 @@ class LiveQueue:
                 return [job_id for job_id in ids if not is_marker(job_id)]
 
     def next_ids(self, count: int) -> list[str]:
-        """Some of the jobs that have not started, beginning with the next in line."""
+        """The ids of up to `count` jobs that have not started, from the next in line."""
         lists = [("LRANGE", self.base + name, -count, -1) for name in ("wait", "paused")]
         sets = [("ZRANGE", self.base + name, 0, count - 1) for name in ("prioritized", "delayed")]
         waiting, paused, prioritized, delayed = self.server.ask_all(lists + sets)
@@ -173,10 +174,10 @@ class LiveQueue:
         return jobs
 
 
-class Queues:
+class LiveQueues:
     """Every queue of a server that this user may read."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: LiveServer) -> None:
         self._server = server
         self._by_base: dict[str, LiveQueue] = {}
         clients = server.clients()
@@ -188,6 +189,7 @@ class Queues:
         self.found = [self.at(base) for base in self._confirmed(bases)]
 
     def at(self, base: str) -> LiveQueue:
+        """The queue whose keys start with `base`, whether or not it exists."""
         if base not in self._by_base:
             prefix, _, name = base[:-1].rpartition(":")
             connections = None if self._connections is None else self._connections[base]
@@ -195,7 +197,10 @@ class Queues:
         return self._by_base[base]
 
     def split(self, job_key: str) -> tuple[LiveQueue, str]:
-        """Prefixes and ids may hold colons, so the split is where there is a queue."""
+        """Splits a job's key into its queue and its id.
+
+        Prefixes and ids may hold colons, so it splits at the last colon that ends a known queue.
+        """
         at = last = job_key.rfind(":")
         while at > 0 and job_key[: at + 1] not in self._by_base:
             at = job_key.rfind(":", 0, at)
@@ -203,7 +208,7 @@ class Queues:
         return self.at(job_key[:at]), job_key[at:]
 
     def _confirmed(self, candidates: set[str]) -> list[str]:
-        """Other programs, and Bull before BullMQ, have keys with the same endings."""
+        """The candidates that are BullMQ's queues. Bull, and other programs, have similar keys."""
         bases = sorted(base for base in candidates if base.count(":") > 1)
         names = ("events", "meta", "stalled-check", "id")
         asked = (("TYPE", base + name) for base in bases for name in names)
@@ -227,7 +232,7 @@ class Queues:
 
 
 def _by_queue(clients: Iterable[Mapping[str, str]]) -> defaultdict[str, Connections]:
-    """A worker's connection is named PREFIX:QUEUE. Only Node puts QUEUE in base64."""
+    """Counts workers' connections by queue. They are named PREFIX:QUEUE, in Node with base64."""
     queues = defaultdict[str, Connections](Connections)
     for client in clients:
         full_name = client.get("name", "").partition(":w:")[0].removesuffix(":w")

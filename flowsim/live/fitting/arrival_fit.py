@@ -22,9 +22,9 @@ _LEAST_GAPS = 8
 def fit_arrivals(
     times: Sequence[int], older: Sequence[tuple[int, float]], covered_from: int, span: int
 ) -> Json:
-    """A stream for `span`, of which the times cover the part from `covered_from` on.
+    """Fits a stream that lasts for `span` to arrival times, which begin at `covered_from`.
 
-    `older` has counts, in place of times, for a stretch in which there were too many.
+    `older` has times and counts for an earlier stretch, whose jobs were too many to read.
     """
     starts, sizes = _batches(times, span - covered_from)
     if not older and _is_regular(np.diff(starts), is_batched=max(sizes) > 1):
@@ -37,14 +37,14 @@ def fit_arrivals(
 
 
 def mean_arrivals(times: Sequence[int], span: int) -> Json:
-    """A stream for `span` at one rate, from times that begin before it and so are negative."""
+    """Fits a stream of one rate that lasts for `span`. Times before its start are negative."""
     starts, sizes = _batches(times, span - times[0])
     stream: Json = {"rate": _rate(len(starts) / (span - times[0])), "for": written(span)}
     return stream | ({"batch": fit_counts(sizes)} if max(sizes) > 1 else {})
 
 
 def without_the_first(span: int, stream: Json) -> Json:
-    """The rest of a fitted stream, moved to start at 0."""
+    """Cuts `span` off the start of a fitted stream."""
     start = milliseconds(stream.get("at", 0)) - span
     rest = stream | {"at": max(start, 0), "for": milliseconds(stream["for"]) + min(start, 0)}
     if rest["for"] <= 0:  # it has ended by then
@@ -103,7 +103,11 @@ def _rates(counted: Sequence[tuple[int, float]], start: int, span: int) -> str |
 
 
 def _changes_of_rate(edges: np.ndarray, totals: np.ndarray) -> list[int]:
-    """Indexes of edges. It cuts where a Poisson process fits best, while that beats chance."""
+    """Finds where the rate changes, as indexes into `edges`. `totals` counts arrivals by each.
+
+    It cuts where that most raises the likelihood of a Poisson process, until the gain could be
+    chance.
+    """
 
     def fit(first: int | np.ndarray, last: int | np.ndarray) -> np.ndarray:
         count = totals[last] - totals[first]

@@ -1,4 +1,4 @@
-"""What one live job becomes in a scenario: a node, and a behavior."""
+"""Translates a live job into its parts of a scenario: a node of a flow, and a behavior."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from flowsim.client.codec import Json, lengthen
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.options import DefaultJobOptions, JobOptions
 from flowsim.client.refusals import check_job_id
-from flowsim.live.queues import LiveQueue
+from flowsim.live.live_queues import LiveQueue
 from flowsim.live.reader import LiveJob, is_lost, read_json
 from flowsim.record.format import ENDED, FINISHED
 from flowsim.support.errors import BullMQError, InputError
@@ -18,28 +18,32 @@ from flowsim.support.option_names import POLICIES
 from flowsim.support.times import LONGEST
 from flowsim.support.validation import validate
 
-# These are given in other ways, or have no effect once a job is in its flow.
+# Options that the replay sets in another way, or that have no effect once a job has been added.
 _NOT_COPIED = ("jobId", "parent", "timestamp", "deduplication", "sizeLimit", *POLICIES)
 _MAX_SAFE_INTEGER = 2**53 - 1
 
 
 class Assumptions(Counter[str]):
-    """Sentences, each with the number of jobs that it is about, or 0."""
+    """What a capture had to assume. Maps each sentence to the number of jobs that it concerns."""
 
     def __init__(self) -> None:
         super().__init__()
         self._listed: dict[str, list[str]] = {}
 
     def note(self, sentence: str, about: str | None = None) -> None:
-        """What a sentence is `about` is listed after it, so that it is said only once."""
+        """Adds a sentence once. Each `about`, such as a queue's name, is listed after it."""
         self.setdefault(sentence, 0)
         if about is not None:
             self._listed.setdefault(sentence, []).append(about)
 
     def sentences(self) -> list[str]:
         details = {text: ", ".join(each) for text, each in self._listed.items()}
-        details |= {text: f"{n:,} job{'s' * (n > 1)}" for text, n in self.items() if n}
+        details |= {text: counted(n, "job") for text, n in self.items() if n}
         return [f"{text} ({details[text]})" if text in details else text for text in self]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def run_time(job: LiveJob) -> int | None:
@@ -49,7 +53,7 @@ def run_time(job: LiveJob) -> int | None:
 
 
 def has_run(job: LiveJob) -> bool:
-    """Whether a worker starts it in the replay, by the moment of capture."""
+    """Whether the job has started at least once, so that the replay must start it too."""
     return (job.state in (*ENDED, "active") and not is_lost(job)) or is_backing_off(job)
 
 
@@ -98,7 +102,7 @@ class Translator:
         self.typical = {queue: median_low(each) for queue, each in times.items()}
 
     def node(self, job: LiveJob, children: list[Json], held_for: int | None) -> Json:
-        """A job that is held stays in `delayed` for at least that long."""
+        """The job's node. With `held_for`, it gets a delay or backoff at least that long."""
         opts = {"jobId": self.ids[job], **self._opts[job]}
         if held_for is not None:
             delay = min(max(held_for, job.number("delay")), LONGEST)
@@ -154,6 +158,7 @@ class Translator:
         return {**failure, "failAttempts": failures, **ended_early}
 
     def _usable_id(self, job: LiveJob) -> str:
+        """The job's id, changed if BullMQ would refuse it as a `jobId`."""
         try:
             check_job_id(validate(JobOptions, {"jobId": job.id})["jobId"])
         except (BullMQError, InputError):

@@ -33,18 +33,20 @@ def pages(items: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
 
 
 @contextmanager
-def reading(url: str, progress: bool = False) -> Iterator["Server"]:
+def reading(url: str, progress: bool = False) -> Iterator["LiveServer"]:
     client, label = connect_to_read(url, _REMEDY)
     try:
         with client, explained(label, _REMEDY):
-            yield Server(client, label, progress)
+            yield LiveServer(client, label, progress)
     except InputError:
         raise
     except ValueError as error:
         raise InputError(f"{label} has a field that BullMQ did not write ({error}).") from None
 
 
-class Server:
+class LiveServer:
+    """A connection to a live server or cluster, with the few ways in which it is read."""
+
     def __init__(self, client: Any, label: str, progress: bool) -> None:
         self._client = client
         self._progress = progress
@@ -91,6 +93,7 @@ class Server:
         return [list(each if command == "SSCAN" else each.items()) for each in found]
 
     def keys_ending(self, *endings: str) -> set[str]:
+        """Scans every primary for the keys that have one of these endings."""
         found: set[str] = set()
         total = sum(node.dbsize() for node in self._nodes) * len(endings)
         with self.showing(total, "keys searched for queues") as advance:
@@ -136,7 +139,7 @@ class Server:
 
     @contextmanager
     def showing(self, total: int, what: str) -> Iterator[Any]:
-        """Gives a function that advances a progress bar, once the whole reading has been slow."""
+        """Yields a function that advances a progress bar, which shows only if reading is slow."""
         quiet = max(self._opened_at + _QUIET_SECONDS - time.monotonic(), 0.2)
         with progress_bar(total, what, delay=quiet, disable=not self._progress) as bar:
             yield lambda steps: bar.update(min(steps, total - bar.n))
