@@ -1,4 +1,4 @@
-"""Models fitted to traffic whose make-up is known: real Node BullMQ's, or drawn from theory."""
+"""Models fitted to traffic whose make-up is known: Node BullMQ's in virtual time, or theory's."""
 
 import asyncio
 from statistics import mean
@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import redis
 import redis.asyncio
-from incidents.servers import READER, as_reader, node
+from incidents.servers import HERE, as_reader
+from incidents.virtual import on_a_server
 from typer.testing import CliRunner
 
 import flowsim
@@ -24,7 +25,8 @@ HOUR = 3_600_000
 
 @pytest.fixture(scope="module")
 def url(node_and_redis):
-    with private_server(READER) as url, node("workload.cjs", url):
+    sim = flowsim.Simulation(node=HERE / "workload.cjs", progress=False)
+    with on_a_server(sim, "7s", {"kept:steps": 3, "removed:steps": 3}) as url:
         with redis.Redis.from_url(url) as client:  # so that only the hashes are left
             for key in client.keys("kept:*:events"):
                 client.xtrim(key, 0, approximate=False)
@@ -50,16 +52,19 @@ def test_either_source_alone_gives_the_flows(url, prefix):
     assert average(children["ship"]["count"]) == pytest.approx(10 / 3, abs=0.15)
     assert average(children["ship"]["children"][0]["count"]) == pytest.approx(2, abs=0.05)
     backoff = children["charge"]["opts"]["backoff"]
-    assert (backoff["delay"] if prefix == "kept" else backoff) == pytest.approx(200, abs=40)
+    assert (backoff["delay"] if prefix == "kept" else backoff) == pytest.approx(200, abs=1)
     charge = by_name(model["behaviors"])["charge"]
-    assert charge["failRate"] == pytest.approx(8 / 48, abs=0.025)
+    # Without events, the first order predates the oldest finish, and so the known period.
+    assert charge["failRate"] == pytest.approx(7 / 46 if prefix == "kept" else 8 / 48, abs=0.001)
+    assert charge["duration"] == pytest.approx(150, abs=3)
     steps = next(entry for entry in model["workers"] if entry["queueName"] == "steps")
     assert (steps["count"], steps["opts"]["concurrency"]) == (3, 1)
     (row,) = model.check.itertuples()
     # A charge and then the order take 170 ms, and 520 ms if the charge is retried.
-    assert min(row.observed_p50, row.simulated_p50) >= 165
-    assert min(row.observed_p95, row.simulated_p95) >= 480
-    assert row.simulated_p50 < 5 * row.observed_p50  # a busy machine makes a short run erratic
+    assert 170 <= row.observed_p50 < 260
+    assert 520 <= row.observed_p95 < 540
+    assert row.simulated_p50 == pytest.approx(row.observed_p50, rel=0.15)
+    assert row.simulated_p95 == pytest.approx(row.observed_p95, rel=0.15)
     assert "a few hundred" in model["description"]
 
 
@@ -84,7 +89,7 @@ def test_jobs_that_are_too_many_to_read_are_counted(url, monkeypatch):
 
 def test_one_old_job_does_not_stretch_the_period_over_a_trimmed_queue(url):
     with redis.Redis.from_url(url) as client:
-        for name, added in ("old", 1_600_000_000_000), ("stale", 1_500_000_000_000):
+        for name, added in ("old", 1_200_000_000_000), ("stale", 1_100_000_000_000):
             client.hset(f"kept:{name}:meta", "opts.maxLenEvents", 10_000)
             job = {"name": name, "timestamp": added, "processedOn": added, "finishedOn": added}
             client.hset(f"kept:{name}:1", mapping=job)

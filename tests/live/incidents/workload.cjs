@@ -1,9 +1,8 @@
-// Runs a few seconds of known traffic under three prefixes that keep different amounts of history,
-// prints "ready" when it is done, and goes on running. Usage: node workload.cjs URL
+// A few seconds of known traffic under three prefixes that keep different amounts of history.
+// It is run in virtual time, where any address leads to the simulated Redis.
 const { setTimeout: sleep } = require('node:timers/promises');
 
-const { hostname: host, port, password } = new URL(process.argv[2]);
-const connection = { host, port: Number(port), password };
+const connection = { host: '127.0.0.1', port: 1 };
 const times = (count, make) => Array.from({ length: count }, (_, n) => make(n));
 
 // Every 100 ms: an order with 2 or 4 shipments of 2 picks each, or every fourth time with a refund.
@@ -30,16 +29,14 @@ async function shop(library, prefix, retention, streams) {
     const isFirst = attemptsMade === (library === 'bullmq4' ? 1 : 0);
     if (data.fails && isFirst) throw new Error('confidential was declined');
   };
-  let done = 0;
-  new Worker('orders', work, { ...options, concurrency: 4 }).on('completed', () => done++);
+  new Worker('orders', work, { ...options, concurrency: 4 });
   new Worker('bank', work, { ...options, concurrency: 6 });
   times(3, () => new Worker('steps', work, options));
   const producer = new FlowProducer(options);
   for (let n = 0; n < 40; n++) await Promise.all([producer.add(order(n)), sleep(100)]);
-  while (done < 40) await sleep(50);
 }
 
-// Two batches of jobs behind a limiter, and parents that add their own children.
+// A batch of jobs behind a limiter, and parents that add their own children.
 async function other(prefix) {
   const { Queue, WaitingChildrenError, Worker } = require('bullmq');
   const options = { connection, prefix };
@@ -57,11 +54,8 @@ async function other(prefix) {
   await crawls.setGlobalConcurrency(7);
   await mail.addBulk(times(45, (n) => ({ name: `welcome user${n}@confidential.example` })));
   for (let n = 0; n < 10; n++) await Promise.all([crawls.add('crawl', {}), sleep(400)]);
-  while ((await mail.getCompletedCount()) < 45) await sleep(50);
 }
 
-Promise.all([
-  shop('bullmq4', 'kept', {}, { events: { maxLen: 10 } }),
-  shop('bullmq5', 'removed', { removeOnComplete: true }),
-  other('other'),
-]).then(() => console.log('ready'));
+shop('bullmq4', 'kept', {}, { events: { maxLen: 10 } });
+shop('bullmq5', 'removed', { removeOnComplete: true });
+other('other');
