@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, cast
 
 from flowsim.client.options import Count, DefaultJobOptions, FlowJob, PositiveCount, QueueName
-from flowsim.client.trees import MAX_JOBS
+from flowsim.client.tree_validation import MAX_JOBS
 from flowsim.support.errors import InputError
 from flowsim.support.validation import validate
 

@@ -12,7 +12,7 @@ from flowsim.client.javascript import stringify
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.client.refusals import check_options, check_size
-from flowsim.client.trees import MAX_JOBS, check_data, validate_trees
+from flowsim.client.tree_validation import MAX_JOBS, check_data, validate_trees
 from flowsim.record.selector import Selector
 from flowsim.results.saving import FORMAT
 from flowsim.scenario.arrivals import expected_jobs

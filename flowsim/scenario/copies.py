@@ -8,7 +8,7 @@ from functools import cached_property
 
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
-from flowsim.client.trees import MAX_JOBS
+from flowsim.client.tree_validation import MAX_JOBS
 from flowsim.scenario.arrival_times import Chance
 from flowsim.scenario.counts import drawn_count, mean_of
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from flowsim.client.options import Count, PositiveCount
-from flowsim.client.trees import MAX_JOBS
+from flowsim.client.tree_validation import MAX_JOBS
 from flowsim.support.validation import closed
 from flowsim.timing.chance import quantile
 from flowsim.timing.durations import plain_or_drawn

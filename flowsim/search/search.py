@@ -208,8 +208,8 @@ class Search:
             for first in range(0, len(chosen), size):
                 if self.stopped_by or (is_node and self._has_enough):
                     break
-                some, may_fork = chosen[first : first + size], setup.may_fork and not is_node
-                batch = run_all(trials, some, work, self._bounds.processes, label, may_fork)
+                some = chosen[first : first + size]
+                batch = run_all(trials, some, work, self._bounds.processes, label, setup.has_code)
                 self.stopped_by = batch.stopped_by
                 for number, error in batch.errors.items():
                     self.errors.append(f"if {' and '.join(some[number].describe())}: {error}")

@@ -69,11 +69,6 @@ class Setup:
     def has_code(self) -> bool:
         return bool(self._code.functions)
 
-    @property
-    def may_fork(self) -> bool:
-        """The user's code may hold connections, and a server needs cleaning up after a run."""
-        return not self.has_code and self._engine == "memory"
-
     def fresh(self) -> AbstractContextManager[None]:
         """One run, which starts from the state that the user's code had when the study began."""
         return self._code.fresh()

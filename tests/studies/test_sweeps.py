@@ -215,12 +215,12 @@ def test_fewest_workers_finds_an_autoscalers_maximum():
     assert (timid.workers, timid.tried.table.workers.max()) == (None, 4)
 
 
-def test_a_forked_process_that_dies_is_reported():
+def test_a_process_that_dies_is_reported():
     code = (
         "import os; from flowsim.studies.parallel import run_all\n"
         "run = lambda n: os._exit(1) if n == 9 else n * n\n"
-        "print(run_all(run, range(4), 0, 2, None, may_fork=True))\n"
-        "print(run_all(run, range(10), 0, 2, None, may_fork=True).stopped_by)"
+        "print(run_all(run, range(4), 0, 2, None))\n"
+        "print(run_all(run, range(10), 0, 2, None).stopped_by)"
     )
     lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert "{0: 0, 1: 1, 2: 4, 3: 9}" in lines[0]
