@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flowsim.client.codec import Json
 from flowsim.results.result import Result
 from flowsim.scenario.copies import templates_in
-from flowsim.scenario.running import finished
 from flowsim.scenario.writing import save_scenario
 from flowsim.search.faults import FaultKind
 from flowsim.search.replaying import ReplayAdvice
@@ -70,7 +69,7 @@ class Find:
     def replay(self) -> Result:
         """Run it again with the code that was searched, for a debugger. Its errors are raised."""
         with self._setup.fresh():
-            return finished(self._setup.stage(self.scenario), self.scenario)
+            return self._setup.run(self.scenario)
 
 
 class StageCount(NamedTuple):

@@ -9,7 +9,7 @@ from flowsim.client.options import Count, PositiveCount
 from flowsim.results.expectations import NOT_STUCK
 from flowsim.results.result import Result
 from flowsim.scenario.checks import Attached
-from flowsim.scenario.running import Options, Source, read_scenario, with_script_attached
+from flowsim.scenario.running import Options, Source, with_script_attached
 from flowsim.search.candidates import Vary
 from flowsim.search.exploration import Exploration, Find
 from flowsim.search.faults import Variation
@@ -21,7 +21,7 @@ from flowsim.search.trials import FAILED_EXIT, Trials, faulty_scenario
 from flowsim.simulation.simulation import App
 from flowsim.studies.builders import is_builder
 from flowsim.studies.parallel import INTERRUPTED
-from flowsim.studies.setup import Builder, Setup
+from flowsim.studies.setup import Builder, Setup, read_for_study
 from flowsim.support.errors import InputError
 from flowsim.support.garbage import collecting_rarely
 from flowsim.support.validation import brief, validate
@@ -62,11 +62,7 @@ def explore(
         builder, scenario = scenario, {}
     else:
         options["app"], scenario = scenario, {}  # type: ignore[typeddict-item]
-    # Like an application, a built Simulation brings its own jobs.
-    valid = read_scenario(scenario, {**options, "app": builder} if builder else options)
-    if (seed := options.get("seed")) is not None:
-        valid["seed"] = seed
-    valid = written_out(valid)
+    valid = written_out(read_for_study(scenario, options, builder))
     setup = Setup(options, valid, check, builder)
     trials = Trials(valid, setup, is_node=setup.attached.is_played or bool(options.get("node")))
     attached = Attached(has_app=True) if builder else setup.attached

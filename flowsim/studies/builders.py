@@ -1,40 +1,36 @@
-"""A function that builds a Simulation may stand where an application's `main` does."""
+"""Lets a function that builds a Simulation stand where an application's `main` may."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flowsim.results.result import Result
-from flowsim.scenario.running import Options, Source, finished, read_scenario
-from flowsim.simulation.simulation import Simulation
-from flowsim.studies.setup import Setup
+from flowsim.scenario.running import Options, Source
+from flowsim.studies.setup import Setup, read_for_study
 
 
 def is_builder(function: Callable[..., Any]) -> bool:
-    """An application may be a plain function that gives a coroutine, so only a call can tell.
+    """Whether a function builds a Simulation, judged without calling it.
 
-    The call is made inside a run, where it can reach nothing real.
+    It does if it is not async, and it requires a `seed`, which no application is given, or names
+    Simulation in its return type or its body. Any other function is an application. That is the
+    safe mistake, since an application runs where it can reach nothing real.
     """
-    parameters = inspect.signature(function).parameters
-    if inspect.iscoroutinefunction(function) or "simulation" in parameters:
+    signature = inspect.signature(function)
+    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inner)
+    if is_async or "simulation" in signature.parameters:
         return False
-    given: list[object] = []
-    with Setup({}, builder=function).fresh(), Simulation(progress=False) as simulation:
-        arguments = {"seed": 0} if "seed" in parameters else {}
-        simulation.at(0, lambda: given.append(function(**arguments)))
-        with suppress(Exception):  # the first real run reports it
-            simulation.run()
-        for value in given:
-            if isinstance(value, Simulation) or inspect.iscoroutine(value):
-                value.close()
-    return any(isinstance(value, Simulation | Result | Mapping) for value in given)
+    seed = signature.parameters.get("seed")
+    if seed is not None and seed.default is seed.empty:
+        return True
+    names = inner.__code__.co_names if inspect.isfunction(inner) else ()
+    return "Simulation" in names or "Simulation" in str(signature.return_annotation)
 
 
 def run_on_model(source: Source, options: Options) -> Result:
-    """Put a scenario's faults on the Simulation that the option `app` builds."""
-    scenario, builder = read_scenario(source, options), options["app"]
-    if (seed := options.get("seed")) is not None:
-        scenario["seed"] = seed
-    setup = Setup({**options, "app": None}, builder=builder)  # type: ignore[arg-type]
-    return finished(setup.stage(scenario), scenario)
+    """Runs a scenario on top of the Simulation that the option `app` builds."""
+    builder: Any = options["app"]
+    options = {**options, "app": None}
+    return Setup(options, builder=builder).run(read_for_study(source, options, builder))

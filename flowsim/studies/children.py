@@ -23,7 +23,10 @@ def _id(node: Json) -> str:
 
 
 def choose_children(scenario: Json, patterns: Sequence[str]) -> list[Json]:
-    """By jobId, name or glob. With no pattern, those that a behavior fails, or else all."""
+    """The children whose jobId or name fits one of the patterns, which may be globs.
+
+    With no pattern, they are the children that a behavior fails, or else all children.
+    """
     flows = scenario["flows"]
     added = [node for behavior in scenario["behaviors"] for node in behavior.get("addChildren", ())]
     joining = [flow for flow in flows if "chain" in flow or "parent" in flow.get("opts", {})]
@@ -51,7 +54,7 @@ def give_policy(nodes: list[Json], policy: str) -> None:
 
 
 def make_fail(scenario: Json, nodes: list[Json], rate: float | None = None) -> None:
-    """On every attempt, or at this rate. They behave as before in all else."""
+    """Makes these jobs fail on every attempt, or at this rate. They keep their other behavior."""
     behaviors, made = Behaviors(scenario["behaviors"]), []
     for node in nodes:
         match = {"name": node["name"], "queueName": node["queueName"]}
@@ -59,7 +62,7 @@ def make_fail(scenario: Json, nodes: list[Json], rate: float | None = None) -> N
         replaced = "failAttempts", "failRate", "poisonRate"
         kept = {key: usual[key] for key in usual if key not in replaced}
         kept |= {} if rate is None else {"failRate": rate}
-        # A jobId may get the suffix of a copy.
+        # The second pattern fits the node's copies, whose ids end in a number.
         for job_id in [_id(node), f"{_id(node)}-[0-9]*"] if _id(node) else ["*"]:
             made.append({"fail": DEFAULT_FAILURE, **kept, "match": {**match, "jobId": job_id}})
     scenario["behaviors"] = [*made, *scenario["behaviors"]]

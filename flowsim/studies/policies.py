@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 from flowsim.record.traces import JobTrace
 from flowsim.results.history import History
 from flowsim.results.result import Result
-from flowsim.scenario.running import Options, Source, finished, read_scenario
+from flowsim.scenario.running import Options, Source, finished
 from flowsim.simulation.simulation import Simulation
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
-from flowsim.studies.setup import Builder, Setup
+from flowsim.studies.setup import Builder, Setup, read_for_study
 from flowsim.support.errors import InputError
 from flowsim.support.markup import html_block, html_table, text_table
 from flowsim.support.times import readable
@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+# BullMQ's names for a parent's dependencies, and the words that the table uses for them.
 _SEEN = {"processed": "completed", "ignored": "failed", "unprocessed": "pending"}
 _COLUMNS = ("policy", "outcome", "end_time", "root_finished_at", "wasted_work", "parent_saw")
 
 
 class Comparison:
-    """`results` has the Result for each policy."""
+    """How a scenario ends under each failure policy. `results` has the Result for each."""
 
     def __init__(self, results: dict[str, Result], sights: dict[str, str]) -> None:
         self.results = results
@@ -84,10 +85,8 @@ def compare(
             )
         setup = Setup(options, builder=scenario)
     else:
-        valid = read_scenario(scenario, options)
+        valid = read_for_study(scenario, options)
         valid.pop("expect", None)
-        if (seed := options.get("seed")) is not None:
-            valid["seed"] = seed
         nodes = choose_children(valid, [children] if isinstance(children, str) else children)
         if fail:
             make_fail(valid, nodes)
@@ -98,7 +97,7 @@ def compare(
         with setup.fresh():
             if callable(scenario):
                 choice = {"policy": {} if policy == "default" else {policy: True}}
-                results[policy] = setup.run(choice, options.get("seed") or 0, watcher.watch)
+                results[policy] = setup.run_built(choice, options.get("seed") or 0, watcher.watch)
             else:
                 give_policy(nodes, policy)
                 watcher.watch(run := setup.stage(valid, progress=options.get("progress", True)))
@@ -129,7 +128,7 @@ class _ParentWatcher:
         world.triggers.add(look, "active", nth=None)
 
     def first_sight(self, history: History, names: set[str] | None) -> str:
-        """What the parent of the first chosen child to fail saw, or else that of the first."""
+        """What one parent saw: that of the first child in `names` to fail, or else to finish."""
         if self._seen is None:
             return "not watched"
         chosen = [

@@ -10,7 +10,15 @@ from flowsim.hosts.model.processors import after_behaviors
 from flowsim.hosts.model.worker import SimulatedWorker
 from flowsim.results.result import Result
 from flowsim.scenario.checks import check_scenario
-from flowsim.scenario.running import Options, attached, check_option_names, finished, staged
+from flowsim.scenario.running import (
+    Options,
+    Source,
+    attached,
+    check_option_names,
+    finished,
+    read_scenario,
+    staged,
+)
 from flowsim.scenario.staging import stage
 from flowsim.simulation.simulation import Simulation
 from flowsim.studies.isolation.user_code import UserCode
@@ -23,13 +31,17 @@ from flowsim.timing.chance import DEFAULT_SEED
 # A function of a study's parameters that returns a scenario, a Simulation or a Result.
 Builder = Callable[..., Mapping[str, Any] | Simulation | Result]
 
-# How many times as much an application's job costs as a scenario's.
+# One job of an application takes as long to simulate as this many jobs of a scenario.
 _COST_OF_AN_APPLICATION = 40
 
 
-def empty_scenario(seed: int) -> Json:
-    """What goes with a built Simulation. A search may add actions to it."""
-    return {"seed": seed, "flows": [], "workers": [], "behaviors": [], "actions": []}
+def read_for_study(source: Source, options: Options, builder: Any = None) -> Json:
+    """Reads and checks a scenario, and writes into it the seed that the options give."""
+    # A builder brings jobs of its own, so the scenario is checked as if beside an application.
+    scenario = read_scenario(source, {**options, "app": builder} if builder else options)
+    if (seed := options.get("seed")) is not None:
+        scenario["seed"] = seed
+    return scenario
 
 
 def backoff_strategies(scenario: Json) -> dict[tuple[str, int, str], Any]:
@@ -42,7 +54,7 @@ def backoff_strategies(scenario: Json) -> dict[tuple[str, int, str], Any]:
 
 
 class Setup:
-    """Stage, run and check each run inside `with setup.fresh():`."""
+    """Makes the runs of a study. Call its methods, and the check, inside `with setup.fresh():`."""
 
     def __init__(
         self,
@@ -70,17 +82,20 @@ class Setup:
         return bool(self._code.functions)
 
     def fresh(self) -> AbstractContextManager[None]:
-        """One run, which starts from the state that the user's code had when the study began."""
+        """Surrounds one run, so that the user's code is in the state that the study began with."""
         return self._code.fresh()
 
     def weigh(self, jobs: int) -> int:
-        """The work of a run, in jobs of a scenario."""
+        """The work of a run that has this many jobs, counted in jobs of a scenario."""
         return _COST_OF_AN_APPLICATION * (jobs + COST_OF_A_RUN) if self.attached.has_app else jobs
 
     def stage(
         self, scenario: Json, engine: str | None = None, progress: bool = False
     ) -> Simulation:
-        """A Simulation of a checked scenario. With a builder, that is put on top of its model."""
+        """A Simulation of a checked scenario, at time 0.
+
+        If the study has a builder, the scenario is added to the Simulation that it builds.
+        """
         functions = self._code.functions
         if "builder" not in functions:
             return self._staged(scenario, engine, progress)
@@ -94,6 +109,14 @@ class Setup:
                     host.work = after_behaviors(built.world, host.work)
         stage(built, scenario, {})
         return built
+
+    def run(self, scenario: Json) -> Result:
+        return finished(self.stage(scenario), scenario)
+
+    def check_can_stage(self, scenario: Json, engine: str | None = None) -> None:
+        """Reports a bad engine or processor at once, and once, before any run is made."""
+        with self.fresh():
+            self.stage({**scenario, "flows": []}, engine).close()
 
     def build(self, choice: Mapping[str, Any], seed: int) -> Json | Simulation | Result:
         """Call the builder with these parameters. A scenario that it returns is checked."""
@@ -120,7 +143,7 @@ class Setup:
             )
         return built
 
-    def run(
+    def run_built(
         self,
         choice: Mapping[str, Any],
         seed: int,
@@ -130,8 +153,11 @@ class Setup:
         built = self.build(choice, seed)
         if isinstance(built, Result):
             return built
-        scenario = empty_scenario(seed) if isinstance(built, Simulation) else built
-        simulation = built if isinstance(built, Simulation) else self._staged(built, None, False)
+        if isinstance(built, Simulation):
+            simulation = built
+            scenario = {"seed": seed, "flows": [], "workers": [], "behaviors": [], "actions": []}
+        else:
+            simulation, scenario = self._staged(built, None, False), built
         watch(simulation)
         return finished(simulation, scenario)
 
@@ -146,7 +172,8 @@ class Setup:
             match role:
                 case "processor", queue:
                     processors[queue] = function
-                # In another process, this is the copy whose state is reset.
+                # In a worker process, the scenario holds a second copy of the function. `fresh`
+                # resets the state of this one only.
                 case "backoff", index, _ if role in backoff_strategies(scenario):
                     opts = workers[index]["opts"]
                     settings = {**opts["settings"], "backoffStrategy": function}
@@ -166,7 +193,7 @@ def _takes_seed(builder: Builder) -> bool:
 
 
 def _call(builder: Builder, choice: Mapping[str, Any], seed: int) -> Any:
-    """It gets the run's seed too if it has a parameter of that name."""
+    """Calls the builder with the study's parameters, and with `seed` if it has that parameter."""
     if inspect.iscoroutinefunction(builder):
         raise InputError(
             "this function is async, so it is an application. Give a scenario, and the function"
@@ -186,7 +213,7 @@ def _call(builder: Builder, choice: Mapping[str, Any], seed: int) -> Any:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """`Simulation()` and the `random` module follow the run's seed."""
+    """Makes `Simulation()` and the `random` module follow the run's seed."""
     token, state = DEFAULT_SEED.set(seed), random.getstate()
     random.seed(f"builder {seed}")
     try:

@@ -1,4 +1,4 @@
-"""The ready-made study of size and depth."""
+"""`bench`: what standard trees of several sizes cost flowsim and Redis."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -38,6 +38,8 @@ _MOST_LEVELS_TO_REMOVE = 1000  # the script recurses, and a deep chain overflows
 
 
 class OwnCost(NamedTuple):
+    """The time and memory that flowsim itself takes for a run."""
+
     jobs: int
     depth: int
     end_time: int
@@ -46,7 +48,7 @@ class OwnCost(NamedTuple):
 
 
 def own_cost(build: Callable[[], Json], **options: Any) -> OwnCost:
-    """Build a scenario in a fresh process, and time it from checks to timeline."""
+    """Builds and runs a scenario in a fresh process. The time includes checks and the timeline."""
     with ProcessPoolExecutor(1) as executor:
         process = psutil.Process(executor.submit(os.getpid).result())
         executor.submit(_warm_up, options).result()
@@ -66,7 +68,7 @@ def _warm_up(options: Options) -> None:
 
 
 def _timed(build: Callable[[], Json], options: Options) -> tuple[OwnCost, int]:
-    """The cost, with the memory that is held at the end, and the resident set before the run."""
+    """Runs in the fresh process. Returns the cost, and the process's memory before the run."""
     scenario, process = build(), psutil.Process()
     before, start = process.memory_info().rss, perf_counter()
     result = run(scenario, **options | _QUIET)
@@ -137,6 +139,8 @@ def bench(
 
 
 def as_text(frame: pd.DataFrame) -> str:
+    """The table as the command prints it, with each column's prefix in a heading above."""
+
     def cell(column: str, value: Any) -> str:
         if pd.isna(value) or isinstance(value, str):
             return value if isinstance(value, str) else "-"

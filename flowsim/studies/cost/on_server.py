@@ -8,7 +8,11 @@ from flowsim.client.connection import Connection
 
 @dataclass
 class ServerCost:
-    """Times are real milliseconds, with the prelude. `memory` is without the prelude's."""
+    """What a run cost a real server. Times are in real milliseconds.
+
+    The prelude is the Lua that flowsim puts before each script. `longest_block` includes its time,
+    but `memory` leaves out its keys.
+    """
 
     memory: int = 0
     longest_block: float = 0
@@ -21,7 +25,7 @@ class ServerCost:
 def measure_on_server(
     connection: Connection, fullest_at: int, run: Callable[[], object]
 ) -> ServerCost:
-    """`fullest_at` is the number of the script after which Redis holds the most."""
+    """Calls `run` and times each script. Memory is read once, after script number `fullest_at`."""
     from flowsim.store.remote import RemoteEngine
 
     engine, cost = connection.engine, ServerCost()

@@ -5,16 +5,18 @@ from typing import NamedTuple, Unpack
 
 from flowsim.client.connection import Connection
 from flowsim.results.why.limits import blocking_time
-from flowsim.scenario.running import Options, Source, finished, read_scenario
+from flowsim.scenario.running import Options, Source, finished
 from flowsim.simulation.simulation import Simulation
 from flowsim.store.memory import MemoryEngine
 from flowsim.studies.cost.on_server import ServerCost, measure_on_server
-from flowsim.studies.setup import Setup
+from flowsim.studies.setup import Setup, read_for_study
 from flowsim.support.errors import InputError
 from flowsim.support.markup import html_block, html_table, text_table
 from flowsim.support.times import readable
 
-_KEYS_PER_SCRIPT_UNSIZED = 200  # so a peak size is missed by under one part in this
+# Adding up sizes is slow, so it is done once in every `keys / 200` scripts. A peak is then missed
+# by about 0.5% at most.
+_KEYS_PER_SCRIPT_UNSIZED = 200
 
 
 class Call(NamedTuple):
@@ -33,7 +35,11 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class RedisCost:
-    """`stored_bytes` is the text of keys and values; `memory` estimates what Redis 7 allocates."""
+    """What a run costs Redis.
+
+    `peak_stored_bytes` is the text of keys and values. `peak_memory` is an estimate of what Redis 7
+    allocates for them.
+    """
 
     jobs: int
     peak_jobs: int
@@ -79,6 +85,7 @@ class RedisCost:
 
 
 def size(count: float) -> str:
+    """A number of bytes, to three digits."""
     unit, scale = next(
         u for u in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if count >= u[1]
     )
@@ -86,6 +93,7 @@ def size(count: float) -> str:
 
 
 def real_time(milliseconds: float) -> str:
+    """A measured or estimated time, to two digits."""
     return (
         f"{milliseconds:.2g}ms"
         if milliseconds < 10
@@ -93,13 +101,16 @@ def real_time(milliseconds: float) -> str:
     )
 
 
-class _Count:
+class _CostCounter:
+    """Follows a run on the memory engine, script by script, and keeps the peaks."""
+
     def __init__(self, connection: Connection) -> None:
         assert isinstance(connection.engine, MemoryEngine)
         self._connection = connection
         self._meter = connection.engine.start_meter()
         self.heaviest = Call()
-        self._start = self._before = 0, 0  # commands and scans, by the start of this call
+        # The totals of commands and scans when this call began, and before this script.
+        self._start = self._before = 0, 0
         self.jobs = self.keys = self.stored_bytes = self.memory = self.fullest_at = 0
         self._next_sizing, self._longest = 0, 0.0
         connection.after_script = self._after_script
@@ -148,23 +159,19 @@ def redis_cost(scenario: Source, **options: Unpack[Options]) -> RedisCost:
         raise InputError(
             "flowsim counts the cost of BullMQ 6 only. Leave out `bullmq`, or give 6.x."
         )
-    valid = read_scenario(scenario, options)
+    valid = read_for_study(scenario, options)
     valid.pop("expect", None)
-    if (seed := options.get("seed")) is not None:
-        valid["seed"] = seed
 
     def staged_on(engine: str) -> tuple[Simulation, Connection]:
         simulation = setup.stage(valid, engine, options.get("progress", True))
-        simulation.world.connection.ids.as_uuids = True  # their length decides much
+        simulation.world.connection.ids.as_uuids = True  # their length affects memory
         return simulation, simulation.world.connection
 
-    # The server is opened first, so that a bad URL is reported at once.
     if engine != "memory":
-        with setup.fresh(), setup.stage({**valid, "flows": []}, engine):
-            pass
+        setup.check_can_stage(valid, engine)
     with setup.fresh():
         simulation, connection = staged_on("memory")
-        count = _Count(connection)
+        count = _CostCounter(connection)
         finished(simulation, valid)
         cost = count.cost()
     if engine == "memory":

@@ -15,7 +15,7 @@ _LIBRARY_FOLDERS = (
 
 
 class UserModules:
-    """The packages that define some functions, and all Python files that are not installed."""
+    """The user's modules: the packages that define `functions`, and all that are not installed."""
 
     def __init__(self, functions: Iterable[Any]) -> None:
         inner = (each.func if isinstance(each, partial) else each for each in functions)

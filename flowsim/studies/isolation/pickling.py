@@ -25,6 +25,7 @@ class ModuleCopy:
 
 
 def _counter(text: str) -> Iterator[float]:
+    """Makes an `itertools.count` from its repr."""
     numbers = text.removeprefix("count(").removesuffix(")").split(", ")
     return itertools.count(*(int(n) if n.lstrip("-").isdecimal() else float(n) for n in numbers))
 
@@ -50,7 +51,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: object, persistent_id: Callable[[object], int | None] | None = None) -> bytes:
-    """`persistent_id` gives a number for each object that is to be shared and not copied."""
+    """Pickles a value. `persistent_id` gives a number for each object to share and not copy."""
     sharing = {"persistent_id": staticmethod(persistent_id)} if persistent_id else {}
     type("Pickler", (_Pickler,), sharing)(file := BytesIO()).dump(value)
     return file.getvalue()

@@ -47,6 +47,8 @@ Variable = tuple[Any, str, Any]
 
 
 class SavedState:
+    """The state of all objects that some functions can reach, as it was when this was made."""
+
     def __init__(self, functions: Iterable[Any], modules: UserModules) -> None:
         self._variables: dict[Any, dict[str, Any]] = {}
         self._modules = modules
@@ -54,9 +56,9 @@ class SavedState:
         self._seen: dict[int, Any] = {}
         self._pending: list[Any] = list(functions)
         self._namespaces: set[int] = set()
-        self._places: list[tuple[Setter, Any]] = []  # where each object is held
-        self._copied: set[int] = set()
-        self._library_own: set[int] = set()
+        self._places: list[tuple[Setter, Any]] = []  # each object, and how to replace it there
+        self._copied: set[int] = set()  # the ids of the objects that each run gets a copy of
+        self._library_own: set[int] = set()  # the ids of libraries' globals, which are left alone
         while self._pending:
             if type(value := self._pending.pop()) not in _PLAIN and id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -65,7 +67,7 @@ class SavedState:
         self._copies = dumps([value for _, value in self._places], self._shared_id)
 
     def variables(self) -> Iterator[Variable]:
-        """Those that were reached in the user's modules and classes."""
+        """The variables that were reached in the user's modules and classes."""
         for holder, variables in self._variables.items():
             for name, value in variables.items():
                 if id(value) not in self._library_own:
@@ -181,7 +183,10 @@ class SavedState:
         return issubclass(kind, dict | list | deque | bytearray | set)
 
     def _visit_cache(self, cache: Any) -> None:
-        """A bounded cache has a linked list that cannot be restored, so it is only emptied."""
+        """Saves a `functools` cache.
+
+        A bounded one has a linked list that cannot be restored, so it is emptied after each run.
+        """
         if not self._modules.include_name(cache.__module__ or ""):
             return
         misses = [cache.cache_info().misses]
@@ -215,12 +220,16 @@ class SavedState:
                 ) from None
 
     def _is_copied(self, value: Any) -> bool:
-        """A tuple or a bound method cannot be changed, so it is copied with what it holds."""
+        """Whether each run gets a copy of this.
+
+        A tuple or a bound method cannot be changed in place, so it is copied if any part of it is.
+        """
         if id(value) not in self._copied and any(map(self._is_copied, _parts(value))):
             self._copied.add(id(value))
         return id(value) in self._copied
 
     def _shared_id(self, value: Any, copying: object = None) -> int | None:
+        """pickle's `persistent_id`: the id of an object that copies share, or None to copy it."""
         if value is copying or id(value) in self._copied:
             return None
         if id(value) in self._seen:
@@ -296,7 +305,7 @@ def _restore_set(value: set[Any], saved: set[Any]) -> None:
 
 
 def _restore_names(namespace: dict[str, Any], saved: dict[str, Any]) -> None:
-    """It is never emptied, since other threads may be running the module's code."""
+    """Restores a module's globals without emptying them, since other threads may be using them."""
     for name in namespace.keys() - saved.keys():
         del namespace[name]
     namespace.update(saved)

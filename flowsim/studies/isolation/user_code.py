@@ -19,7 +19,11 @@ _ONE_RUN_AT_A_TIME = RLock()
 
 
 class UserCode:
-    """`functions` may be called only inside `fresh()`. Pickling takes their state along."""
+    """A study's functions, which may be called only inside `fresh()`.
+
+    Pickling takes along the state that they can reach. `received` is that state, in the process
+    that unpickles them.
+    """
 
     def __init__(self, functions: Mapping[Any, Any], received: Sequence[Variable] = ()) -> None:
         self.functions = functions
@@ -30,7 +34,7 @@ class UserCode:
 
     @contextmanager
     def fresh(self) -> Iterator[None]:
-        """Whatever the functions change in here is undone at the end."""
+        """Undoes, at the end of the block, whatever the functions changed in it."""
         if self._saved is None:
             yield
             return
@@ -63,20 +67,23 @@ class UserCode:
                 ) from None
 
     def _imported_variables(self) -> Iterator[Variable]:
-        """Those of helper modules, which may have been changed since they were imported."""
+        """The variables of helper modules, which the receiver imports for itself.
+
+        They are sent because they may have been changed here since the import.
+        """
         for holder, name, value in self._saved.variables() if self._saved else ():
             home = holder.__name__ if isinstance(holder, ModuleType) else holder.__module__
             is_enum = isinstance(holder, type) and issubclass(holder, Enum)
             if (
                 home not in ("__main__", *self._modules.defining)
                 and not is_enum
-                and _travels(value)
+                and _can_be_sent(value)
             ):
                 yield holder, name, value
 
 
-def _travels(value: object) -> bool:
-    """Otherwise the receiver keeps what its own import made, such as a lock or a sentinel."""
+def _can_be_sent(value: object) -> bool:
+    """False for a lock or a sentinel, say. The receiver keeps the one that its own import made."""
     try:
         dumps(value)
     except Exception:

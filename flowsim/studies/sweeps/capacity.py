@@ -10,9 +10,9 @@ from pydantic import Field
 
 from flowsim.results.percentiles import percentile
 from flowsim.results.why.critical_path import CriticalPaths
-from flowsim.scenario.running import Options, Source, read_scenario
+from flowsim.scenario.running import Options, Source
 from flowsim.scenario.schema import MAX_WORKERS
-from flowsim.studies.setup import Builder
+from flowsim.studies.setup import Builder, read_for_study
 from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import total
 from flowsim.studies.sweeps.parameters import worker_entries
@@ -37,7 +37,10 @@ _percent = partial(shown, "share")
 
 @dataclass(frozen=True, repr=False)
 class Capacity:
-    """`workers` is None if no number is enough. `tried` has the runs of each number tried."""
+    """How few workers meet a deadline.
+
+    `workers` is None if no number is enough. `tried` has the runs of each number that was tried.
+    """
 
     workers: int | None
     tried: Sweep
@@ -89,15 +92,14 @@ def fewest_workers(
         parameter, entries, most = "workers", [], MAX_WORKERS
         queues = [queue] if queue else []
     else:
-        valid = read_scenario(scenario, options)
-        valid.pop("until", None)  # a flow that it cut short would count as late
+        valid = read_for_study(scenario, options)
+        valid.pop("until", None)  # a flow that it cut short would wrongly count as late
         runner = VariantRunner(valid, {}, seeds, warmup, processes, options)
         parameter = f"workers@{queue}" if queue else "workers"
         entries = worker_entries(valid, queue or "")
         queues = sorted({entry["queueName"] for entry in entries})
-        most = (MAX_WORKERS - sum(each.get("count", 1) for each in valid["workers"])) // len(
-            entries
-        )
+        present = sum(each.get("count", 1) for each in valid["workers"])
+        most = (MAX_WORKERS - present) // len(entries)
     search = _WorkerSearch(runner, lambda count: {parameter: count, **fixed}, queues, limit, share)
     search.run(most)
     tried = Sweep(
@@ -108,6 +110,8 @@ def fewest_workers(
 
 
 class _WorkerSearch:
+    """Narrows the number of workers down to between `too_few` and `enough`."""
+
     def __init__(
         self,
         runner: VariantRunner,
@@ -128,7 +132,7 @@ class _WorkerSearch:
 
     def run(self, most: int) -> None:
         """Double the workers until they are enough or more cannot help, then halve the gap."""
-        while self.too_few + 1 < self.enough if self.enough else self.too_few < most:
+        while self.too_few + 1 < (self.enough or most + 1):
             if self.enough:
                 count = (self.too_few + self.enough) // 2
             else:
@@ -146,7 +150,8 @@ class _WorkerSearch:
     def _try(self, count: int) -> Variant:
         (variant,), self.stopped_by = self._runner.run([self._choice_for(count)])
         self.tried[count] = variant
-        for seed, error in list(variant.errors.items())[:1]:
+        if variant.errors:
+            seed, error = next(iter(variant.errors.items()))
             self.stopped_by = f"With {_workers(count)} and seed {seed}, a run broke off: {error}"
         if not self.stopped_by and not any(run.by_name for run in variant.runs.values()):
             raise InputError(
@@ -174,25 +179,30 @@ class _WorkerSearch:
         names = ", ".join(f"'{clipped(name)}'" for name in self._queues)
         too_few, enough = self.too_few, self.enough
         if self.stopped_by:
-            known = [f"{too_few:,} are too few"] * bool(too_few) + [f"{enough} do"] * bool(enough)
+            known = [f"{too_few:,} are too few"] if too_few else []
+            if enough:
+                known.append(f"{enough} do")
             return f"{self.stopped_by} So far: {' and '.join(known) or 'nothing'}."
+        where = f" on {names}" if names else ""
         if not enough:
             return (
-                f"No number of workers{f' on {names}' * bool(names)} completes {goal}. With"
+                f"No number of workers{where} completes {goal}. With"
                 f" {too_few:,}, beyond which more do not help, {self._summary(too_few)}."
                 + self._obstacle(self.tried[too_few])
             )
-        where = f" {'for each entry of' if len(entries) > 1 else 'on'} {names}" * bool(names)
+        if len(entries) > 1:
+            where = f" for each entry of {names}"
         if entries and all("autoscale" in entry for entry in entries):
             answer = f"A maximum of {_workers(enough)}{where} completes {goal}."
         else:
-            answer = f"{_workers(enough)}{where} complete{'s' * (enough == 1)} {goal}."
+            verb = "completes" if enough == 1 else "complete"
+            answer = f"{_workers(enough)}{where} {verb} {goal}."
         counts = filter(None, (enough, too_few))
         answer += "".join(f" With {count:,}, {self._summary(count)}." for count in counts)
         return answer + self._if_arrivals_last(enough)
 
     def _if_arrivals_last(self, count: int) -> str:
-        """A short stream can meet a deadline although the workers fall behind all the while."""
+        """A warning if the deadline is met only because arrivals stop before the backlog tells."""
         variant = self.tried[count]
         if not variant.overloads:
             return ""
@@ -208,11 +218,11 @@ class _WorkerSearch:
 
     def _summary(self, count: int) -> str:
         value, low, high = self.tried[count].on_time(self._deadline)
-        interval = f" (95% interval: {_percent(low)} to {_percent(high)})" * (low < high)
+        interval = f" (95% interval: {_percent(low)} to {_percent(high)})" if low < high else ""
         return f"{_percent(value)} are on time{interval}"
 
     def _obstacle(self, variant: Variant) -> str:
-        """What holds the flows back when workers do not, from the worst run."""
+        """Says what keeps flows late when more workers do not help, by replaying the worst run."""
         runs = {seed: run.flows for seed, run in variant.runs.items()}
         everything = total(runs.values())
         times, flows = sorted(everything.latencies), everything.flows
@@ -236,4 +246,4 @@ class _WorkerSearch:
 
 
 def _workers(count: int) -> str:
-    return f"{count:,} worker{'s' * (count > 1)}"
+    return "1 worker" if count == 1 else f"{count:,} workers"

@@ -1,4 +1,7 @@
-"""Reads from a scenario how much its runs can differ, which no number of runs can show."""
+"""Reads from a scenario how much its runs can differ, for their confidence intervals.
+
+The runs themselves cannot show that, since a rare kind of run may be in none of them.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,18 +13,18 @@ from flowsim.support.flat import Json
 
 # The keys of a scenario that leave something to chance.
 _RANDOM_KEYS = frozenset(["distribution", "failRate", "poisonRate", "shuffle", "arrivals", "load"])
-# Those by which chance can make a run of quite another kind. `values` holds samples.
+# The keys by which one draw can change the course of a run. `values` is a list of samples.
 _ABRUPT_KEYS = frozenset(
     ["failRate", "poisonRate", "values", "weight", "timeout", "limiter", "autoscale"]
 )
 # Beyond this ratio of stddev to mean, rare draws make up much of a lognormal's mean.
 _LONG_TAIL = 1.3
-_FEW_ARRIVALS = 5  # with fewer to expect, a run may have none
-_RARE_DRAW = 0.999
+_FEW_ARRIVALS = 5  # if fewer are expected, some runs have none at all
+_RARE_DRAW = 0.999  # the quantile that is taken for the largest draw
 
 
 class Chances(NamedTuple):
-    """The defaults are for runs of which nothing is known."""
+    """What a scenario leaves to chance. The defaults are for runs of which nothing is known."""
 
     is_random: bool = True  # the seed may matter
     is_smooth: bool = False  # chance decides how long things take, but not what happens
@@ -78,7 +81,10 @@ def _has_long_tail(part: Json) -> bool:
 
 
 def _rare_excess(root: Json, stream: Json | None) -> tuple[float, float]:
-    """In flows and in jobs: one arrival of this root, or else one large draw of its `count`."""
+    """How many flows, and how many jobs, one rare draw for this root can add to a run.
+
+    The draw is one more arrival of its stream, or else an unusually large `count`.
+    """
     usual, excess = dict[int, float](), dict[int, float]()
     for node in templates_in([root]):
         count = stream.get("batch", 1) if stream and node is root else node.get("count", 1)

@@ -34,12 +34,12 @@ class Variant:
 
     @property
     def labels(self) -> Json:
-        """The choice as values that can be grouped by."""
+        """The parameters' values as numbers or text, which a DataFrame can group by."""
         return {name: _label(value) for name, value in self.choice.items()}
 
     @cached_property
     def is_exact(self) -> bool:
-        """Nothing is left to chance, so more seeds would give the same figures."""
+        """Whether nothing is left to chance, so that more seeds would give the same figures."""
         runs = list(self.runs.values())
         return not self.chances.is_random and len(runs) > 1 and runs.count(runs[0]) == len(runs)
 
@@ -100,15 +100,17 @@ class Variant:
         runs = [run.flows for run in self.runs.values()]
         hits = [sum(latency <= deadline for latency in run.latencies) for run in runs]
         found = intervals.share(hits, [run.flows for run in runs], self.chances.rare_flows)
-        return self._settled({"": found})[""]
+        return _exact(found) if self.is_exact else found
 
     def _mean(self, values: Sequence[float]) -> Estimate:
         return intervals.mean(values, is_smooth=self.chances.is_smooth)
 
     def _settled(self, found: Estimates) -> Estimates:
-        if not self.is_exact:
-            return found
-        return {name: Estimate(each.value, each.value, each.value) for name, each in found.items()}
+        return {name: _exact(each) for name, each in found.items()} if self.is_exact else found
+
+
+def _exact(estimate: Estimate) -> Estimate:
+    return Estimate(estimate.value, estimate.value, estimate.value)
 
 
 def _of_flows(runs: Sequence[FlowCounts], rare_flows: float) -> Estimates:

@@ -28,7 +28,7 @@ class Estimate(NamedTuple):
 
 
 def mean(values: Sequence[float], most: float | None = None, is_smooth: bool = False) -> Estimate:
-    """Of values from 0 to `most`.
+    """Estimates the mean of a figure that lies between 0 and `most`.
 
     Without a known limit there is no upper bound, since a run that was not seen could be of any
     size. But `is_smooth` says that runs differ only by degrees, and limits are then guessed.
@@ -48,7 +48,10 @@ def mean(values: Sequence[float], most: float | None = None, is_smooth: bool = F
 
 
 def share(hits: Sequence[int], totals: Sequence[int], excess: float = 0) -> Estimate:
-    """Of all runs' flows together. A rare run may have `excess` more than the largest here."""
+    """Estimates `sum(hits) / sum(totals)`, where each run gives one number of both.
+
+    A run that was not seen may have `excess` more flows than the largest that was.
+    """
     if not sum(totals):
         return Estimate()
     if len(totals) < 2:
@@ -63,7 +66,7 @@ def share(hits: Sequence[int], totals: Sequence[int], excess: float = 0) -> Esti
 def percentile(
     runs: Sequence[Sequence[int]], parts: Sequence[float], excess: float = 0
 ) -> list[Estimate]:
-    """Of all runs' values together, for each of `parts`. Too few runs give no bound.
+    """Estimates each percentile in `parts`, of all runs' values pooled. Few runs give no bound.
 
     A value is in the interval if `part` is in the interval of the share that lies below it.
     """
@@ -95,7 +98,7 @@ def percentile(
 
 
 def _highest_share(hits: Array, totals: Array, excess: float) -> float:
-    """Each run counts by how far it moves the overall share, so larger runs count for more."""
+    """The upper bound of a share. Each run is weighted by its size."""
     flows = totals.sum()
     overall = hits.sum() / flows
     scale = len(totals) / flows
@@ -104,7 +107,10 @@ def _highest_share(hits: Array, totals: Array, excess: float) -> float:
 
 
 def _upper_bound(values: Array, most: float) -> float:
-    """The weighted mean is taken to have the beta distribution with its mean and variance."""
+    """The upper bound of the mean of `values`, with one more value at `most`.
+
+    The randomly weighted mean is approximated by the beta distribution of equal mean and variance.
+    """
     count, least = len(values) + 1, min(float(values.min()), most)
     if (width := max(float(values.max()), most) - least) < 1e-12:
         return most
@@ -116,7 +122,7 @@ def _upper_bound(values: Array, most: float) -> float:
 
 
 def _beta_quantile(a: float, b: float) -> float:
-    """At 97.5%, for a and b of 1 or more, by Paulson's approximation of the F distribution."""
+    """The 97.5% quantile of Beta(a, b), for a, b >= 1, by Paulson's approximation."""
     p, q = 1 / (9 * a), 1 / (9 * b)
     spread = _Z * sqrt(p * (1 - q) ** 2 + q * (1 - p) ** 2 - p * q * _Z**2)
     ratio = (((1 - p) * (1 - q) + spread) / ((1 - q) ** 2 - q * _Z**2)) ** 3

@@ -48,14 +48,14 @@ class Measures(NamedTuple):
         return sum(queue.throughput for queue in self.queues) if self.queues else nan
 
     def utilisation(self, queue_names: Sequence[str] = ()) -> float:
-        """Of the slots of these queues, or else of all."""
+        """The share of workers' slot time that was in use, on these queues or else on all."""
         queues = [each for each in self.queues if each.queue_name in queue_names or not queue_names]
         offered = sum(queue.slot_time for queue in queues)
         return sum(queue.busy_time for queue in queues) / offered if offered else nan
 
 
 def measure(history: History, warmup: int) -> Measures:
-    """Flows that were added before `warmup` are left out, and so is that time in each queue."""
+    """A run's figures, leaving out the first `warmup` ms and the flows that were added in it."""
     record, by_name = history.record, defaultdict[str, FlowCounts](FlowCounts)
     for flow in history.flows:
         if flow.added_at >= warmup:

@@ -26,7 +26,11 @@ def with_parameters(scenario: Json, /, **choice: Any) -> Json:
 
 
 def _set_parameter(scenario: Json, parameter: str, value: Any) -> None:
-    """`parameter` is NAME, NAME@TARGET or a path. Only the scenario and its nodes are changed."""
+    """Sets a parameter that is written as NAME, NAME@TARGET or a path into the scenario.
+
+    The scenario and its job nodes are the variant's own. Anything else in it may be shared with
+    other variants, and must be copied before it is changed.
+    """
     name, _, target = parameter.partition("@")
     if name in _NAMED:
         _NAMED[name](scenario, target, value)
@@ -60,7 +64,7 @@ def _workers(scenario: Json, queue: str, count: Any) -> None:
 
 
 def _redirect_actions(scenario: Json, kept: list[Any], lost: list[Any], pool: str | None) -> None:
-    """An action on a worker that a smaller pool lacks goes to one that it has.
+    """Moves the actions on workers that a smaller pool lacks to workers that it has.
 
     So "the eighth worker crashes" still costs a pool of three one of its workers.
     """

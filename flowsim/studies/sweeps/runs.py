@@ -10,7 +10,7 @@ from flowsim.client.options import PositiveCount
 from flowsim.results.result import Result
 from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.checks import check_scenario
-from flowsim.scenario.running import Options, finished
+from flowsim.scenario.running import Options
 from flowsim.simulation.simulation import Simulation
 from flowsim.studies.parallel import run_all
 from flowsim.studies.setup import Builder, Setup, backoff_strategies
@@ -28,9 +28,9 @@ _FEWEST_SEEDS, _MOST_SEEDS, _JOBS_FOR_A_VARIANT = 5, 100, 50_000
 
 
 class VariantRunner:
-    """`source` is a checked scenario, or a function of a variant's parameters.
+    """Runs variants of `source`, which is a checked scenario or a function of their parameters.
 
-    Without `seeds`, the larger the first variant is, the fewer are used.
+    If `seeds` is None, the number is chosen from the size of the first variants that are run.
     """
 
     def __init__(
@@ -48,7 +48,8 @@ class VariantRunner:
         self._processes = processes
         self._options = options
         self._make = source if callable(source) else partial(with_parameters, source)
-        self._is_built = False  # whether `_make` is called for each run, or once for each variant
+        # Whether `_make` must be called for each run. Otherwise once for each variant will do.
+        self._is_built = False
         if callable(source):
             self.setup = Setup(options, builder=source)
             self._is_built = self._needs_each_run(source, first_choice)
@@ -56,9 +57,14 @@ class VariantRunner:
             self.setup = Setup(options, None if callable(source) else source)
 
     def _needs_each_run(self, function: Builder, choice: Json) -> bool:
-        """Call it once to learn what it returns. That also reports its errors only once."""
+        """Builds the first variant, and says whether what came back can serve only one run.
+
+        A mistake in the function is reported here, and so not once for each run.
+        """
         with self.setup.fresh():
-            built = _naming(choice, partial(self.setup.build, choice, self._first_seed or 0))
+            built = _naming_variant(
+                choice, partial(self.setup.build, choice, self._first_seed or 0)
+            )
             if isinstance(built, Simulation):
                 built.close()
         seed = inspect.signature(function).parameters.get("seed")
@@ -68,17 +74,18 @@ class VariantRunner:
     def replay(self, variant: Variant, seed: int) -> Result:
         with self.setup.fresh():
             if self._is_built:
-                return self.setup.run(variant.choice, seed)
-            scenario = {**self._scenario(variant.choice), "seed": seed}
-            return finished(self.setup.stage(scenario), scenario)
+                return self.setup.run_built(variant.choice, seed)
+            return self.setup.run({**self._scenario(variant.choice), "seed": seed})
 
     def _scenario(self, choice: Json) -> Json:
-        valid = _naming(choice, lambda: check_scenario(self._make(**choice), self.setup.attached))
+        valid = _naming_variant(
+            choice, lambda: check_scenario(self._make(**choice), self.setup.attached)
+        )
         valid.pop("expect", None)
         return dict(valid)
 
     def run(self, choices: Sequence[Json]) -> tuple[list[Variant], str | None]:
-        """The variants, and what kept some of their runs from happening."""
+        """Runs each choice of parameters with each seed. Also says why, if it stopped early."""
         first, tasks = self._first_seed, list(choices)
         if self._is_built:
             variants, size = list(map(Variant, choices)), _JOBS_ASSUMED_IN_A_MODEL
@@ -86,9 +93,7 @@ class VariantRunner:
             scenarios = list(map(self._scenario, choices))
             first = scenarios[0].get("seed") if first is None else first
             size = sum(map(expected_jobs, scenarios)) // len(scenarios)
-            # A bad engine or processor is then one error, and not one for each run.
-            with self.setup.fresh(), self.setup.stage({**scenarios[0], "flows": []}):
-                pass
+            self.setup.check_can_stage(scenarios[0])
             tasks = list(map(flatten, scenarios))
             chances = (chances_in(scenario, self.setup.has_code) for scenario in scenarios)
             variants = list(map(Variant, choices, chances))
@@ -106,8 +111,8 @@ class VariantRunner:
         return variants, batch.stopped_by
 
 
-def _naming(choice: Json, action: Callable[[], Any]) -> Any:
-    """Say in an error which variant it is of."""
+def _naming_variant(choice: Json, action: Callable[[], Any]) -> Any:
+    """Calls `action`, and puts the variant's parameters in front of any InputError."""
     try:
         return action()
     except InputError as error:
@@ -117,11 +122,10 @@ def _naming(choice: Json, action: Callable[[], Any]) -> Any:
 
 def _run_scenario(setup: Setup, warmup: int, task: tuple[Json, int]) -> Measures:
     flat, seed = task
-    scenario = {**unflatten(flat), "seed": seed}
     with setup.fresh():
-        return measure(finished(setup.stage(scenario), scenario).history, warmup)
+        return measure(setup.run({**unflatten(flat), "seed": seed}).history, warmup)
 
 
 def _run_built(setup: Setup, warmup: int, task: tuple[Json, int]) -> Measures:
     with setup.fresh():
-        return measure(setup.run(*task).history, warmup)
+        return measure(setup.run_built(*task).history, warmup)

@@ -8,8 +8,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from flowsim.client.options import PositiveCount
-from flowsim.scenario.running import Options, Source, read_scenario
-from flowsim.studies.setup import Builder
+from flowsim.scenario.running import Options, Source
+from flowsim.studies.setup import Builder, read_for_study
 from flowsim.studies.sweeps.runs import VariantRunner
 from flowsim.studies.sweeps.tables import METRICS, Sweep
 from flowsim.support.errors import InputError
@@ -41,7 +41,7 @@ def sweep(
             f"that makes over {MAX_RUNS:,} runs, the limit. Use fewer values or seeds."
         )
     choices = [dict(zip(ranges, values, strict=True)) for values in product(*ranges.values())]
-    source = scenario if callable(scenario) else read_scenario(scenario, options)
+    source = scenario if callable(scenario) else read_for_study(scenario, options)
     return Sweep(*VariantRunner(source, choices[0], seeds, warmup, processes, options).run(choices))
 
 

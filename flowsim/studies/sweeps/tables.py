@@ -34,10 +34,11 @@ METRICS: tuple[Metric, ...] = get_args(Metric)
 _MOST_ROWS_SHOWN = 100
 _MOST_KINDS_OF_FLOW = 30
 _MOST_OVERLOADS_SHOWN = 5
-_NOTABLY_OPEN = 0.05  # so many open flows could hold the true 95th percentile
+_NOTABLY_OPEN = 0.05  # with more flows open than this, the true 95th percentile may be among them
 
 
 def shown(metric: str, value: float) -> str:
+    """A metric's value as text, in its unit."""
     if isnan(value):
         return "-"
     if metric == "throughput":
@@ -55,7 +56,7 @@ def overload(variant: Variant) -> str:
 
 
 class Sweep:
-    """`stopped_by` says why some runs are missing, if they are."""
+    """A sweep's figures, as tables and plots. `stopped_by` says why runs are missing, if any are."""
 
     def __init__(
         self, variants: Sequence[Variant], stopped_by: str | None, sized_queues: Sequence[str] = ()
@@ -63,7 +64,7 @@ class Sweep:
         self.stopped_by = stopped_by
         self._variants = variants
         self._parameters = list(variants[0].choice)
-        self._sized_queues = sized_queues  # if any, `utilisation` is theirs alone
+        self._sized_queues = sized_queues  # if there are any, `utilisation` counts only these
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -138,7 +139,7 @@ class Sweep:
         metrics: Sequence[str],
     ) -> pd.DataFrame:
         columns = [*keys, *(name + end for name in metrics for end in ("", "_low", "_high"))]
-        parameters = [name + "_parameter" * (name in columns) for name in self._parameters]
+        parameters = [f"{name}_parameter" if name in columns else name for name in self._parameters]
         cells = [
             [*variant.labels.values(), *key, *(n for name in metrics for n in estimates[name])]
             for variant, key, estimates in rows
@@ -158,7 +159,7 @@ class Sweep:
 
     def _readable(self, by: str | None) -> tuple[list[str], list[list[str]]]:
         table = self.table if by is None else self.queues if by == "queue" else self.flows
-        keys = [*table.columns[: len(self._parameters) + (by is not None)]]
+        keys = [*table.columns[: len(self._parameters) + (0 if by is None else 1)]]
         figures = [name for name in table.columns if f"{name}_low" in table.columns]
         metrics = [name for name in figures if name != "open" or table["open"].any()]
         rows = [
@@ -190,9 +191,8 @@ class Sweep:
         overloaded = [variant for variant in self._variants if variant.overloads]
         for variant in overloaded[:_MOST_OVERLOADS_SHOWN]:
             choice = ", ".join(f"{name}={value}" for name, value in variant.labels.items())
-            notes.append(
-                f"Overloaded{f' with {clipped(choice)}' * bool(choice)}: {overload(variant)}."
-            )
+            title = f"Overloaded with {clipped(choice)}" if choice else "Overloaded"
+            notes.append(f"{title}: {overload(variant)}.")
         if (more := len(overloaded) - _MOST_OVERLOADS_SHOWN) > 0:
             notes.append(f"So are {more:,} more combinations.")
         if overloaded:
