@@ -82,7 +82,7 @@ def _facts(record: Record) -> dict[str, str]:
     """The outcome and the results of calls. They are JSON text, so that true differs from 1."""
     facts: dict[str, str] = {"outcome": record.outcome}
     counts = Counter[str]()
-    for _, target, call, result, error in record.calls:
+    for _, target, call, result, error, *_ in record.calls:
         what = "the application" if target == APP else f"{target}.{call}()"
         counts[what] += 1
         value = orjson.dumps(result, repr, orjson.OPT_NON_STR_KEYS | orjson.OPT_SORT_KEYS).decode()

@@ -57,7 +57,10 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
                 | ({"result": row.result} if row.error is None else {"error": row.error})
                 for row in record.calls
             ],
-            "faults": [row._asdict() for row in record.faults],
+            "faults": [
+                {"time": row.time, "target": row.target, "fault": row.fault, "until": row.until}
+                for row in record.faults
+            ],
         }
     )
     return without_passwords(line.decode()).encode()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from flowsim.record.format import ENDED, FINISHED, JobRow, Record
+from flowsim.record.format import ENDED, FINISHED, STALLED_CHECK, JobRow, Record
 from flowsim.record.selector import Selector
 from flowsim.results.flows import Flow, find_flows
 from flowsim.results.forest import Forest
@@ -15,7 +15,6 @@ from flowsim.support.markup import shortened
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 READY = ("waiting", "prioritized")  # the states that a worker takes jobs from
-STALLED_CHECK = "moveStalledJobsToWait"  # the script that finds stalled jobs
 
 
 def label(job: JobRow) -> str:

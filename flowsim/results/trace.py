@@ -148,7 +148,7 @@ class _Trace:
     def _faults(self) -> Iterator[_Event]:
         if self._record.faults:
             yield _name("process", "faults", _FAULTS_PROCESS)
-        for time, target, fault, until in self._record.faults:
+        for time, target, fault, until, *_ in self._record.faults:
             yield {
                 "ph": "i",
                 "s": "p",

@@ -13,6 +13,7 @@ _OUTCOME_COLOURS = {
     "completed": style.COLOURS["completed"],
     "failed": style.COLOURS["failed"],
     "stuck": style.COLOURS["waiting-children"],
+    "lost": style.COLOURS["delayed"],
     "unfinished": style.COLOURS["removed"],
 }
 

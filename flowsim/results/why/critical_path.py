@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from flowsim.record.format import ENDED, Record, TransitionRow
-from flowsim.results.history import STALLED_CHECK, History
+from flowsim.record.format import ENDED, Record, TransitionRow, is_stall
+from flowsim.results.history import History
 
 PHASES = (
     *("running", "waiting for a worker", "rate limit", "backoff", "delay", "paused"),
@@ -105,9 +105,7 @@ class CriticalPaths:
     ) -> Iterator[Step]:
         job, state, end = left[1], entered[3], left[0]
         if state == "active":
-            yield Step(
-                job, "lost to a stall" if left[7] == STALLED_CHECK else "running", start, end
-            )
+            yield Step(job, "lost to a stall" if is_stall(left) else "running", start, end)
         elif state in ENDED:
             yield Step(job, "waiting for an operator", start, end)
         elif state == "delayed":

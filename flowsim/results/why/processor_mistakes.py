@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from flowsim.record.format import ENDED, BlockRow, RefusalRow, SignalRow
-from flowsim.results.history import STALLED_CHECK
+from flowsim.record.format import ENDED, STALLED_CHECK, BlockRow, RefusalRow, SignalRow
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.wording import quoted, sentences

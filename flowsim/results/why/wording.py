@@ -18,7 +18,7 @@ _ERROR_CODE = re.compile(
 
 def quoted(error: str | None) -> str:
     """An error in quotes. A long one loses its middle, since its end often has the reason."""
-    return f'"{shortened(error or "", _LONGEST_ERROR)}"'
+    return f'"{shortened(" ".join((error or "").split()), _LONGEST_ERROR)}"'
 
 
 def error_pattern(job: JobRow) -> tuple[str, ...]:
