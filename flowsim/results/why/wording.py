@@ -18,7 +18,8 @@ _ERROR_CODE = re.compile(
 
 def quoted(error: str | None) -> str:
     """An error in quotes. A long one loses its middle, since its end often has the reason."""
-    return f'"{shortened(" ".join((error or "").split()), _LONGEST_ERROR)}"'
+    one_line = " ".join((error or "").split())
+    return f'"{shortened(one_line, _LONGEST_ERROR)}"'
 
 
 def error_pattern(job: JobRow) -> tuple[str, ...]:
