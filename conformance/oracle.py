@@ -31,8 +31,9 @@ def observations(result):
         seen[f"events of {names[job]}"].append((time, event))
     for name, job in zip(names, record.jobs, strict=True):
         seen[f"end of {name}"] = [job.state, job.attempts_made, job.failed_reason, job.return_json]
-    for time, target, call, value, error in record.calls:
-        seen[f"{target}.{call}()"].append((time, json.dumps(value, sort_keys=True), error))
+    for row in record.calls:
+        value = json.dumps(row.result, sort_keys=True)
+        seen[f"{row.target}.{row.call}()"].append((row.time, value, row.error))
     # flowsim's own worker notes an error as it reports it, which one that dies may never do.
     crashed = {fault.target for fault in record.faults if fault.fault == "crash"}
     for error in (error for error in record.errors if error.worker not in crashed):

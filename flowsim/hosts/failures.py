@@ -3,11 +3,23 @@
 import traceback
 
 from flowsim.client.javascript import well_formed
-from flowsim.support.frames import module_of
+from flowsim.hosts.attempts import Thrown
+from flowsim.support.frames import awaiting, is_users, line_of, module_of
 
 
 class Error(Exception):
     """What an injected failure raises, named like Node's in a job's stacktrace."""
+
+
+def thrown(error: BaseException, message: str, stack: str | None) -> Thrown:
+    """A Python error as `Attempts.end` takes it."""
+    return Thrown(tuple(kind.__name__ for kind in type(error).__mro__), message, stack)
+
+
+def waiting_place(coroutine: object) -> str | None:
+    """The innermost FILE:LINE of the user's at which a coroutine or a generator is waiting."""
+    frames = [frame for _, frame in awaiting(coroutine) if is_users(frame)]
+    return line_of(frames[-1]) if frames else None
 
 
 def stopping_the_run(error: BaseException, time: int, job_id: str) -> BaseException:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn
 
 from flowsim.client.codec import to_json
 from flowsim.patching.event_loop import Owner
-from flowsim.record.format import WorkerRow
+from flowsim.record.format import UnsettledRow, WorkerRow
 from flowsim.support.errors import InputError
 from flowsim.support.option_names import ignored_worker_options
 from flowsim.timing.clock import Clock
@@ -27,6 +27,12 @@ class Host(Owner, ABC):
 
     clock: Clock
     is_application = False  # a whole process, whose own code may add jobs
+    is_real_client = True  # it runs BullMQ's own client, over `Wire`s
+    # The errors that its client takes as instructions from a processor.
+    known_signals: tuple[str, ...] = (
+        *("DelayedError", "WaitingChildrenError", "WaitingError"),
+        *("RateLimitError", "UnrecoverableError"),
+    )
     started = paused = closing = False
     started_at: int | None = None
     stopped_at: int | None = None
@@ -89,6 +95,10 @@ class Host(Owner, ABC):
     def unfinished_business(self) -> str | None:
         """A sentence about what its own code still waits for, when nothing more can happen."""
         return None
+
+    def unsettled_calls(self) -> list[UnsettledRow]:
+        """Its calls of BullMQ's methods, such as `Worker.close`, that have not returned yet."""
+        return []
 
     @property
     def concurrency(self) -> int:

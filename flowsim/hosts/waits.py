@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
-from flowsim.hosts.world import World
+from flowsim.record.format import is_stall
+from flowsim.record.recorder import Recorder
 from flowsim.record.traces import JobTrace
 from flowsim.support.errors import BullMQError
-from flowsim.timing.triggers import FINISHING
+from flowsim.timing.clock import Clock
+from flowsim.timing.triggers import FINISHING, Triggers
 
 # A write is any call that may have an effect. "other" is a wait that cannot fail, as for a lock.
 WaitKind = Literal["timer", "read", "write", "other"]
@@ -49,11 +51,11 @@ class Point(NamedTuple):
 
 
 class Waits:
-    def __init__(self, world: World) -> None:
+    def __init__(self, clock: Clock, recorder: Recorder, triggers: Triggers) -> None:
         self.blind_spots: dict[str, None] = {}  # a clause about any waits that cannot be seen
-        self._clock = world.clock
-        self._recorder = world.recorder
-        self._triggers = world.triggers
+        self._clock = clock
+        self._recorder = recorder
+        self._triggers = triggers
         self._orders: dict[tuple[JobTrace, int], Order] = {}
         self._points: list[Point] | None = None
         self._counts: Counter[tuple[JobTrace, str]] = Counter()
@@ -99,7 +101,7 @@ class Waits:
 
     def _has_stalled(self, job: JobTrace) -> bool:
         latest = self._recorder.transitions[-1]
-        return bool(latest[1] == job.index and latest[6] == "stalled")
+        return latest[1] == job.index and is_stall(latest)
 
     def _add(self, job: JobTrace, moment: str, wait: Wait | None) -> None:
         assert self._points is not None
@@ -107,8 +109,6 @@ class Waits:
         self._points.append(Point(job, moment, nth, self._clock.now, wait, self._recorder.fetcher))
 
 
-def waits_of(world: World) -> Waits:
-    if Waits not in world.shared:
-        world.shared[Waits] = Waits(world)
-    waits: Waits = world.shared[Waits]
+def waits_of(world: Any) -> Waits:  # OLD
+    waits: Waits = world.waits
     return waits

@@ -1,24 +1,27 @@
 """The connections of real clients to the simulated Redis, in Python or in Node."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import ormsgpack
 
+from flowsim.client.connection import Connection
 from flowsim.client.scripts import RECURSIVE
 from flowsim.hosts.idling import Chore, Idling, Kind
-from flowsim.record.notes import Notes
-from flowsim.record.recorder import Recorder
+from flowsim.hosts.waits import kind_of_command
+from flowsim.record.format import ConnectionRow, FetchRow
 from flowsim.record.traces import QueueTrace
-from flowsim.store.base import Reply, Script
+from flowsim.store.base import USER_SCRIPT, Reply, Script
 from flowsim.store.blocking import BlockingRead
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.raw import to_text
 from flowsim.store.server import Server
 from flowsim.support.errors import InputError
 from flowsim.timing.clock import Clock, Timer, next_tick
+from flowsim.timing.network import Network
 
 _FETCHING = frozenset(["moveToActive", "moveToFinished", "moveToDelayed"])
 _CHANGE_A_LIMIT = frozenset(["DEL", "PEXPIRE", "SET", "UNLINK"])
@@ -29,19 +32,27 @@ class Wires:
     """The server, and what its connections share."""
 
     def __init__(
-        self, engine: MemoryEngine, clock: Clock, recorder: Recorder, notes: Notes, latency: int
+        self,
+        engine: MemoryEngine,
+        clock: Clock,
+        connection: Connection,
+        network: Network,
+        latency: int,
     ) -> None:
         self.server = Server(engine)
         self.clock = clock
-        self.recorder = recorder
-        self.notes = notes
+        self.recorder = connection.recorder
+        self.notes = connection.notes
         self.latency = latency
         self.idling = Idling(clock, engine)
-        # Hosts add the names of their BullMQ's scripts, by SHA-1, before those are sent.
-        self.script_names: dict[str, str] = {}
+        self.script_names: dict[str, str] = {}  # by SHA-1
+        self.scripts_origin: str | None = None  # the BullMQ that an application brings
+        self.connections: list[ConnectionRow] = []
+        # When each host last asked for a job, by its name and the first key of the script.
+        self.last_fetches: dict[tuple[str, str], int] = {}
         self.open: dict[Wire, None] = {}
-        self.down_until = 0
-        self.on_script: Callable[[], None] = lambda: None
+        self.count_script = connection.count_script
+        self._network = network
         self._address: str | None = None
         self._database: int | None = None
         self.server.describe_script = self._describe
@@ -49,26 +60,54 @@ class Wires:
 
     @property
     def is_down(self) -> bool:
-        return self.clock.now < self.down_until
+        return self.clock.now < self._network.down_until
+
+    def learn_scripts(self, names: Mapping[str, str], origin: str | None = None) -> None:
+        """Take the names of a client's scripts, by SHA-1, before it sends them.
+
+        `origin` names that BullMQ for the record.
+        """
+        self.script_names.update(names)
+        self.scripts_origin = origin or self.scripts_origin
 
     def connect(
-        self, address: str, host: str, on_reply: Callable[[Reply], None], on_cut: Callable[[], None]
+        self,
+        address: str,
+        host: str,
+        on_reply: Callable[[Reply], None],
+        on_cut: Callable[[], None],
+        latency: int | None = None,
     ) -> "Wire | None":
-        """None if the connection is refused, as in an outage. `address` is from `same_address`."""
+        """Open a connection, or return None in an outage. `address` is from `same_address`."""
         if (self._address or address) != address:
             raise InputError(
                 f"the application uses two Redis servers, {self._address} and {address}, and"
                 " flowsim simulates one. If they may be the same, give both clients one address."
             )
         self._address = address
-        return None if self.is_down else Wire(self, host, on_reply, on_cut)
+        if self.is_down:
+            return None
+        return Wire(self, host, on_reply, on_cut, self.latency if latency is None else latency)
 
-    def cut(self, duration: int) -> None:
-        self.down_until = max(self.down_until, self.clock.now + duration)
-        self.clock.at(self.down_until, self.idling.resume_all)
+    def cut(self) -> None:
+        """Cut every connection, as an outage begins."""
+        self.clock.at(self._network.down_until, self.idling.resume_all)
         for wire in list(self.open):
-            wire.drop()
-            wire.on_cut()
+            wire.cut()
+
+    def fetches(self) -> list[FetchRow]:
+        """What each host has last asked of each queue whose jobs it fetches."""
+        rows: dict[tuple[str, str], FetchRow] = {}
+        for (host, key), time in self.last_fetches.items():
+            if (queue := self.recorder.queue_of(to_text(key))) is not None:
+                place = host, queue.qualified_name
+                if place not in rows or (rows[place].last_fetch or 0) < time:
+                    rows[place] = FetchRow(host, queue.qualified_name, time, None)
+        for wire in self.open:
+            if (wait := wire.wait_for_jobs) is not None:
+                known = rows.get((wait.worker, wait.queue_key), wait)
+                rows[wait.worker, wait.queue_key] = wait._replace(last_fetch=known.last_fetch)
+        return list(rows.values())
 
     def close(self) -> None:
         for wire in list(self.open):
@@ -87,7 +126,7 @@ class Wires:
 
     def _describe(self, digest: str, source: str) -> Script:
         if (name := self.script_names.get(digest)) is None:
-            return Script("user_script", source, recursive=True)
+            return Script(USER_SCRIPT, source, recursive=True)
         return Script(name, source, name in RECURSIVE)
 
 
@@ -120,12 +159,17 @@ class Wire:
     """One connection. A command takes effect when its round trip ends."""
 
     def __init__(
-        self, wires: Wires, host: str, on_reply: Callable[[Reply], None], on_cut: Callable[[], None]
+        self,
+        wires: Wires,
+        host: str,
+        on_reply: Callable[[Reply], None],
+        on_cut: Callable[[], None],
+        latency: int,
     ) -> None:
         # A host whose workers share a connection sets these two before each `send`.
         self.host = host  # the worker that gets the jobs that are fetched
         self.generation = 0  # of the jobs that are added
-        self.on_cut = on_cut
+        self.wait_for_jobs: FetchRow | None = None  # while it is blocked on a queue's jobs
         # After so many milliseconds a client gives up on a blocking read, and `on_cut` is called.
         self.read_timeout: int | None = None
         self.has_timed_out = False
@@ -134,6 +178,10 @@ class Wire:
         self.session.on_unblock = self._unblocked
         self.session.on_command = self._record
         self._wires = wires
+        self._on_cut = on_cut
+        self._latency = latency
+        self._row = len(wires.connections)
+        wires.connections.append(ConnectionRow(host, wires.clock.now, None, False, None))
         self._in_flight: deque[tuple[Timer, tuple[list[str], ...], str, int]] = deque()
         self._sender = host, 0
         self._timeout: Timer | Chore | None = None
@@ -141,7 +189,7 @@ class Wire:
         wires.open[self] = None
 
     def send(self, *commands: list[str]) -> None:
-        timer = self._wires.clock.after(self._wires.latency, self._arrive)
+        timer = self._wires.clock.after(self._latency, self._arrive)
         self._in_flight.append((timer, commands, self.host, self.generation))
 
     def send_now(self, *commands: list[str]) -> None:
@@ -167,7 +215,19 @@ class Wire:
         while self._in_flight:
             self._in_flight.pop()[0].cancel()
         self.session.close()
-        self._wires.open.pop(self, None)
+        if self in self._wires.open:
+            del self._wires.open[self]
+            self._update_row(closed_at=self._wires.clock.now)
+
+    def cut(self) -> None:
+        """Drop the connection from the server's side, and tell the client."""
+        self.drop()
+        self._update_row(was_cut=True)
+        self._on_cut()
+
+    def _update_row(self, **fields: Any) -> None:
+        rows = self._wires.connections
+        rows[self._row] = rows[self._row]._replace(**fields)
 
     def _arrive(self) -> None:
         """Commands keep their order, even if an instant's timers are shuffled."""
@@ -180,12 +240,18 @@ class Wire:
         wires, limit = self._wires, self.read_timeout
         delay, action = read.timeout, self.session.time_out
         kind: Kind = "listen" if read.attempt[0] == "XREAD" else "poll"
-        if limit is not None and (not delay or limit <= delay + wires.latency):
-            delay, action = max(limit - wires.latency, 0), partial(self._give_up, read, limit)
+        queue = self._queue_awaited(read)
+        if queue is not None and kind == "poll":
+            host, queue_key = self._sender[0], queue.qualified_name
+            self.wait_for_jobs = FetchRow(host, queue_key, None, wires.clock.now)
+            if wires.connections[self._row].blocks_on is None:
+                self._update_row(host=host, blocks_on=queue_key)
+        if limit is not None and (not delay or limit <= delay + self._latency):
+            delay, action = max(limit - self._latency, 0), partial(self._give_up, read, limit)
             kind = "retry"
         elif not delay:
             return
-        if (queue := self._queue_awaited(read)) is None:
+        if queue is None:
             self._timeout = wires.clock.after(delay, action)
         else:
             self._timeout = wires.idling.timer(queue, self._sender[0], kind, delay, action)
@@ -193,6 +259,7 @@ class Wire:
                 self._watchdog.follow(self._timeout)
 
     def _unblocked(self) -> None:
+        self.wait_for_jobs = None
         if self._watchdog is not None:
             self._watchdog.stop_following()
         if self._timeout is not None:
@@ -203,8 +270,7 @@ class Wire:
         if self._queue_awaited(read) is not None:
             self._wires.notes.socket_timeouts[read.attempt[0]] = limit / 1000
         self.has_timed_out = True
-        self.drop()
-        self.on_cut()
+        self.cut()
 
     def _queue_awaited(self, read: BlockingRead) -> QueueTrace | None:
         base, _, name = to_text(read.keys[0]).rpartition(":")
@@ -214,19 +280,23 @@ class Wire:
     def _record(self, script: Script | None, words: list[str], reply: Reply) -> None:
         wires = self._wires
         recorder, now = wires.recorder, wires.clock.now
-        is_bullmqs = script is not None and script.name != "user_script"
+        is_bullmqs = script is not None and script.name != USER_SCRIPT
         if is_bullmqs:
             wires.use_database(self.session.database)
-            wires.on_script()
-        elif self.session.database != wires.server.home_database:
+            wires.count_script()
+        elif self.session.database != wires.server.home_database and words[0] != "FLUSHALL":
             recorder.engine.log.clear()
             return
         outer = recorder.generation
         recorder.fetcher, recorder.generation = self._sender
-        recorder.absorb(now, words[0] if script is None else script.name)
+        name = words[0] if script is None else script.name
+        if is_bullmqs or kind_of_command(name) == "read":
+            recorder.absorb(now, name)
+        else:
+            recorder.absorb_foreign(now, name, words[1:])
         recorder.generation = outer
-        if script is not None and is_bullmqs:
-            self._note_script(script.name, words, reply)
+        if is_bullmqs:
+            self._note_script(name, words, reply)
         elif words[0] in _CHANGE_A_LIMIT and words[1].endswith((":limiter", ":lock")):
             queue = recorder.queue_of(to_text(words[1]))
             if queue is not None:
@@ -235,7 +305,10 @@ class Wire:
     def _note_script(self, name: str, words: list[str], reply: Reply) -> None:
         """What a script's reply says, where its writes do not."""
         wires, is_refusal = self._wires, type(reply) is int and reply < 0
-        found_none = name in _FETCHING and type(reply) is list and len(reply) > 2 and not reply[0]
+        has_fetched = name in _FETCHING and type(reply) is list
+        if has_fetched or name == "moveToActive":
+            wires.last_fetches[self._sender[0], words[3]] = wires.clock.now
+        found_none = has_fetched and len(reply) > 2 and not reply[0]
         if not (is_refusal or found_none or name.startswith("extendLock")):
             return
         keys = [to_text(key) for key in words[3 : 3 + int(words[2])]]

@@ -3,17 +3,20 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from math import inf
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Final, NoReturn, TypeVar, cast
 
 from flowsim.client.codec import Json
 from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.job_fields import read_job
+from flowsim.hosts.attempts import Attempts
+from flowsim.hosts.attempts import Injection as Injection  # OLD
 from flowsim.hosts.host import Host
 from flowsim.hosts.progress import showing_progress
+from flowsim.hosts.waits import Waits
 from flowsim.hosts.wire import Wires
 from flowsim.patching.async_patches import async_patches
 from flowsim.patching.event_loop import Owner, VirtualLoop
@@ -37,15 +40,30 @@ _REAL_CLIENTS_LATENCY = 1  # since real tests assert that more than a delay has 
 _EFFORT_OF_AN_ASYNC_STEP = 3
 
 
-class Injection(NamedTuple):
-    """What a scenario's behavior does before an application's own processor."""
+class Service:
+    """State that the hosts of one kind share. `World.service` makes one of each class."""
 
-    duration: int = 0
-    error: str | None = None  # the processor is not called, and the attempt fails with this
-    is_unrecoverable: bool = False
+    def __init__(self, world: "World") -> None:
+        self.world = world
+
+    def patches(self) -> AbstractContextManager[object]:
+        """A context that is entered whenever users' Python code may run."""
+        return nullcontext()
+
+    def close(self) -> None:
+        """Release what it holds. This is called after the hosts have shut down."""
+
+
+S = TypeVar("S", bound=Service)
 
 
 class World:
+    """The clock, the store and the record of one simulation, with its hosts.
+
+    Nothing outside this class assigns to it. Its attributes are fixed when it is built, and its
+    properties follow from the hosts that have been added.
+    """
+
     def __init__(
         self,
         connection: Connection,
@@ -54,71 +72,102 @@ class World:
         progress: bool,
         allow: Sequence[str],
     ) -> None:
-        self.seed = connection.seed
-        self.connection = connection
-        self.recorder = connection.recorder
-        self.notes = connection.notes
-        self.clock = Clock(self._time_passed, connection.epoch)
-        self.network = Network(self.clock, latency or 0)
-        self.triggers = Triggers(self.clock, self.recorder)
-        self.guard = Guard(self.recorder, self.clock, patience)
-        self.outside = Outside(allow, self.notes.outside, self.stop_run)
-        self.hosts: dict[str, Host] = {}  # the latest life of each
-        self.replaced_hosts: list[Host] = []
-        # The BullMQ that an application brings, for the record.
-        self.scripts_origin = connection.scripts.origin
-        # Set before any simulated worker is made, since they may then share a queue with it.
-        self.has_application = False
-        self.has_user_code = False  # then clocks, chance and I/O are replaced while it advances
-        self.is_closed = False
-        # Given a job and its attempts made, if the scenario has behaviors.
-        self.inject: Callable[[JobTrace, int], Injection] | None = None
-        self.injects_into_all = False  # even into the workers that `add_worker` makes
-        # Each is entered while users' code may run.
-        self.while_running: list[Callable[[], AbstractContextManager[object]]] = []
-        self.while_advancing = ExitStack()  # what is entered here is left when `advance` returns
-        self.on_close: list[Callable[[], None]] = []
-        self.shared: dict[object, Any] = {}  # for what the hosts of one kind have in common
+        self.seed: Final = connection.seed
+        self.connection: Final = connection
+        self.recorder: Final = connection.recorder
+        self.notes: Final = connection.notes
+        self.clock: Final = Clock(
+            connection.epoch, self._time_passed, self._advance_for_simpy, self.as_user_code
+        )
+        self.network: Final = Network(self.clock, latency or 0)
+        self.triggers: Final = Triggers(self.clock, self.recorder)
+        self.guard: Final = Guard(self.recorder, self.clock, patience)
+        self.attempts: Final = Attempts(self.clock, self.notes, self.guard, self.triggers)
+        self.waits: Final = Waits(self.clock, self.recorder, self.triggers)
+        self.outside: Final = Outside(allow, self.notes.outside, self.stop_run)
+        self._hosts: dict[str, Host] = {}
+        self._replaced_hosts: list[Host] = []
+        self._services: dict[type[Service], Service] = {}
+        self._loop: VirtualLoop | None = None
+        self._wires: Wires | None = None
         self._latency = latency
         self._patience = patience
         self._progress = progress
         self._unnamed_workers: Counter[str] = Counter()
+        self._has_real_clients = False
+        self._has_user_code = False
         self._is_running = False
+        self._is_closed = False
+        self._patched: ExitStack | None = None  # the patches that are in force now
         connection.round_trip = self._round_trip
-        self.clock.advance = self._advance_for_simpy
-        self.clock.as_user_code = self.as_user_code
+        # OLD from here
+        self.hosts = self._hosts
+        self.replaced_hosts = self._replaced_hosts
+        self.scripts_origin = connection.scripts.origin
+        self.has_application = False
+        self.injects_into_all = False
+        self.has_user_code = False
+        self.while_running: list[Callable[[], AbstractContextManager[object]]] = []
+        self.while_advancing = ExitStack()
+        self.on_close: list[Callable[[], None]] = []
+        self.shared: dict[object, Any] = {}
 
-    # These three are made on first use, so that a plain scenario pays nothing for them.
+    @property
+    def inject(self) -> Callable[[JobTrace, int], Injection] | None:  # OLD
+        return self.attempts.injection if self.attempts.injects else None
 
-    @cached_property
+    @inject.setter
+    def inject(self, injector: Callable[[JobTrace, int], Injection]) -> None:
+        self.attempts.inject(injector)
+
+    # What is made on first use, so that a plain scenario pays nothing for it
+
+    @property
     def loop(self) -> VirtualLoop:
-        hooks = self._async_code_woke, self._async_code_blocked
-        return VirtualLoop(self.clock, self.outside, *hooks)  # type: ignore[abstract]
+        if self._loop is None:
+            hooks = self._async_code_woke, self._async_code_blocked
+            self._loop = VirtualLoop(self.clock, self.outside, *hooks)  # type: ignore[abstract]
+        return self._loop
 
-    @cached_property
+    @property
+    def loop_in_use(self) -> VirtualLoop | None:
+        return self._loop
+
+    @property
     def wires(self) -> Wires:
-        if not isinstance(engine := self.connection.engine, MemoryEngine):
-            raise InputError("a real Redis client needs the memory engine. Leave out `engine`.")
-        engine.keyspace.seed = self.seed
-        latency = _REAL_CLIENTS_LATENCY if self._latency is None else self._latency
-        wires = Wires(engine, self.clock, self.recorder, self.notes, latency)
-        wires.down_until = self.network.down_until
-        wires.on_script = self.connection.count_script
-        return wires
+        if self._wires is None:
+            if not isinstance(engine := self.connection.engine, MemoryEngine):
+                raise InputError("a real Redis client needs the memory engine. Leave out `engine`.")
+            engine.keyspace.seed = self.seed
+            latency = _REAL_CLIENTS_LATENCY if self._latency is None else self._latency
+            self._wires = Wires(engine, self.clock, self.connection, self.network, latency)
+        return self._wires
+
+    @property
+    def wires_in_use(self) -> Wires | None:
+        return self._wires
 
     @cached_property
     def _surroundings(self) -> Surroundings:
         return Surroundings(self.clock, self.seed, self.outside, self._patience)
 
-    @property
-    def loop_in_use(self) -> VirtualLoop | None:
-        loop: VirtualLoop | None = vars(self).get("loop")
-        return loop
+    def service(self, kind: type[S]) -> S:
+        """This simulation's instance of a Service class."""
+        if kind not in self._services:
+            self.add_service(kind(self))
+        return cast(S, self._services[kind])
 
-    @property
-    def has_more_to_do(self) -> bool:
-        idle = self.wires.idling.idle_timers() if "wires" in vars(self) else 0
-        return self.clock.pending > idle
+    def add_service(self, service: Service) -> None:
+        """Take charge of a Service that needs more than the world to be made."""
+        self._services[type(service)] = service
+        if self._patched is not None:
+            self._patched.enter_context(service.patches())
+
+    # Users' code
+
+    def expect_user_code(self) -> None:
+        """From the next advance on, replace Python's clocks, chance and I/O while the run moves."""
+        self._has_user_code = True
 
     def allow(self, entry: str, *, moves_start: bool) -> None:
         """Add an entry to `allow` during the run.
@@ -133,10 +182,32 @@ class World:
             self.clock.epoch = self.recorder.epoch = epoch
             self.connection.set_time(self.clock.now)
 
-    # Hosts and faults
+    # Hosts
+
+    @property
+    def all_lives(self) -> list[Host]:
+        """Every host there has been, with those that a restart has replaced first."""
+        return [*self._replaced_hosts, *self._hosts.values()]
+
+    @property
+    def has_real_clients(self) -> bool:
+        """Whether a real BullMQ client takes part, which sees all that is in the store."""
+        return self._has_real_clients or self.has_application
+
+    def add_host(self, host: Host) -> None:
+        """Register a host under its name. An earlier host of that name becomes a past life."""
+        if host.name in self._hosts:
+            self._replaced_hosts.append(self._hosts[host.name])
+        self._hosts[host.name] = host
+        self._has_real_clients = self._has_real_clients or host.is_real_client
+
+    def replace_host(self, name: str) -> Host:
+        """Register and return the next life of a host, not yet started."""
+        self.add_host(self._hosts[name].successor())
+        return self._hosts[name]
 
     def check_host_name(self, name: str) -> str:
-        if name in self.hosts:
+        if name in self._hosts:
             raise InputError(f"there is already a worker named {name!r}. Choose another name.")
         return name
 
@@ -145,37 +216,35 @@ class World:
         while True:
             self._unnamed_workers[wanted] += 1
             number = self._unnamed_workers[wanted]
-            if (name := wanted if number == 1 else f"{wanted}-{number}") not in self.hosts:
+            name = wanted if number == 1 else f"{wanted}-{number}"
+            if name not in self._hosts:
                 return name
 
+    # Faults
+
     def note_fault(self, target: str, fault: str, until: int | None = None) -> None:
-        """Call this just before the fault, which may change what housekeeping has to do."""
+        """Record a fault that is about to strike, and wake the housekeeping that it may affect."""
         self.notes.fault(target, fault, until)
         self.resume_housekeeping()
 
     def resume_housekeeping(self) -> None:
-        if "wires" in vars(self):
-            self.wires.idling.resume_all()
+        if self._wires is not None:
+            self._wires.idling.resume_all()
 
     def freeze(self, host: Host, until: int) -> None:
         self.note_fault(host.name, "freeze", until)
         host.freeze(until)
-        if self.has_application:
+        if self.has_real_clients:
             self.clock.at(until, self.resume_housekeeping)
-
-    def replace_host(self, name: str) -> Host:
-        self.replaced_hosts.append(self.hosts[name])
-        self.hosts[name] = self.hosts[name].successor()
-        return self.hosts[name]
 
     def cut_network(self, duration: int) -> None:
         self.network.cut(duration)
         self.note_fault("redis", "outage", self.network.reconnects_at)
-        for host in self.hosts.values():
+        for host in self._hosts.values():
             if host.alive:
                 host.lose_redis()
-        if "wires" in vars(self):
-            self.wires.cut(duration)
+        if self._wires is not None:
+            self._wires.cut()
 
     def when_reachable(
         self, action: Callable[[int], object], on_rejection: Callable[[str], object]
@@ -199,6 +268,16 @@ class World:
             again = partial(self._send, sent_at, action, on_rejection)
             self.clock.at(min(network.reconnects_at, deadline), again)
 
+    async def _round_trip(self) -> None:
+        """The wait of an async processor's call to Redis, which an outage may hold up."""
+        network, sent_at = self.network, self.clock.now
+        await asyncio.sleep(network.latency / 1000)  # even 0 lets other tasks run
+        while network.is_down:
+            deadline = network.gives_up_at(sent_at)
+            if deadline <= self.clock.now:
+                raise BullMQError(GAVE_UP)
+            await asyncio.sleep((min(network.reconnects_at, deadline) - self.clock.now) / 1000)
+
     # Jobs
 
     def find_job(self, reference: str, queue: str | None = None) -> JobTrace:
@@ -220,12 +299,21 @@ class World:
 
     # Running
 
+    @property
+    def is_closed(self) -> bool:
+        return self._is_closed
+
+    @property
+    def has_more_to_do(self) -> bool:
+        idle = 0 if self._wires is None else self._wires.idling.idle_timers()
+        return self.clock.pending > idle
+
     def advance(self, horizon: float = inf, done: Callable[[], bool] | None = None) -> bool:
         """Run until nothing more can happen by `horizon`, or the guard stops the run.
 
         Returns True, at once, when `done()` holds.
         """
-        if self.is_closed:
+        if self._is_closed:
             raise InputError("this simulation is closed. Make a new one.")
         if self._is_running:
             raise InputError(
@@ -240,17 +328,18 @@ class World:
             contexts.callback(setattr, self, "_is_running", False)
             if self._progress:
                 contexts.enter_context(showing_progress(self.connection))
-            self._enter_surroundings(contexts)
-            self.while_advancing = contexts
+            self._apply_patches(contexts)
+            self.while_advancing = contexts  # OLD
             is_done = clock.run(min(horizon, _END_OF_TIME), done, guard.has_horizon)
             if clock.pending and horizon == inf and not is_done and not clock.is_stopping:
                 guard.verdict = "the next thing to happen is over 1,000 years away"
-        for host in self.hosts.values() if self.has_application else ():
-            host.after_advancing()
+        if self.has_real_clients:
+            for host in self._hosts.values():
+                host.after_advancing()
         return is_done
 
     def _advance_for_simpy(self, horizon: float, done: Callable[[], bool] | None) -> bool:
-        """`env.run` gives no Result, so it raises if the run was stopped as endless."""
+        """`advance` for `env.run`, which has no Result, and so raises if the run seems endless."""
         is_done = self.advance(horizon, done)
         if not is_done and (verdict := self.guard.verdict):
             raise RuntimeError(f"the run seemed endless: {verdict}. If not, raise `patience`.")
@@ -277,43 +366,41 @@ class World:
         raise error
 
     def close(self) -> None:
-        if self.is_closed:
+        if self._is_closed:
             return
-        self.is_closed = True
-        with ExitStack() as contexts:
+        self._is_closed = True
+        with ExitStack() as contexts:  # so the last callback is the first to be called
             contexts.callback(self.connection.engine.close)
             contexts.callback(self.outside.close)
             contexts.callback(self.clock.clear)
-            # Users' code runs now only if it has tasks to cancel or clients to release.
-            if self.loop_in_use is not None and (self.loop_in_use.has_tasks or self.on_close):
-                self._enter_surroundings(contexts)
-            if "wires" in vars(self):
-                contexts.callback(self.wires.close)
-            for listener in self.on_close:
+            if self._loop is not None:  # users' code may run, as its tasks are cancelled
+                self._apply_patches(contexts)
+            if self._wires is not None:
+                contexts.callback(self._wires.close)
+            for listener in self.on_close:  # OLD
                 contexts.callback(listener)
-            if self.loop_in_use is not None:
-                contexts.callback(self.loop_in_use.close)
-            for host in self.hosts.values():
+            for service in self._services.values():
+                contexts.callback(service.close)
+            if self._loop is not None:
+                contexts.callback(self._loop.close)
+            for host in self._hosts.values():
                 contexts.callback(host.shut_down)
 
-    def _enter_surroundings(self, contexts: ExitStack) -> None:
-        if self.has_user_code:
-            contexts.enter_context(self._surroundings.in_place())
-            contexts.enter_context(async_patches().applied(lambda: self.loop))
-            for context in self.while_running:
-                contexts.enter_context(context())
-
-    async def _round_trip(self) -> None:
-        network, sent_at = self.network, self.clock.now
-        await asyncio.sleep(network.latency / 1000)  # even 0 lets other tasks run
-        while network.is_down:
-            deadline = network.gives_up_at(sent_at)
-            if deadline <= self.clock.now:
-                raise BullMQError(GAVE_UP)
-            await asyncio.sleep((min(network.reconnects_at, deadline) - self.clock.now) / 1000)
+    def _apply_patches(self, contexts: ExitStack) -> None:
+        if not (self._has_user_code or self.has_user_code):
+            return
+        contexts.enter_context(self._surroundings.in_place())
+        contexts.enter_context(async_patches().applied(lambda: self.loop))
+        for context in self.while_running:  # OLD
+            contexts.enter_context(context())
+        services, self._patched = list(self._services.values()), contexts
+        contexts.callback(setattr, self, "_patched", None)
+        for service in services:
+            contexts.enter_context(service.patches())
 
     def _time_passed(self, time: int) -> None:
         self.connection.set_time(time)
+        self.recorder.absorb_expiries(time)
         if self.guard.has_horizon:
             self.guard.note_progress()  # the run is getting nearer to its end
 
@@ -327,6 +414,7 @@ class World:
             self.guard.code_woke(_EFFORT_OF_AN_ASYNC_STEP, APP)
 
     def _async_code_blocked(self, owner: Owner | None, duration: int) -> None:
-        if isinstance(owner, Host) and not self.is_closed:
+        if isinstance(owner, Host) and not self._is_closed:
+            self.notes.busy(owner.name, self.clock.now + duration)
             for host in owner.sharing_its_loop():
                 self.freeze(host, self.clock.now + duration)

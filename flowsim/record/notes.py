@@ -7,6 +7,7 @@ from typing import Any
 
 from flowsim.record.format import (
     BlockRow,
+    BusyRow,
     CallRow,
     DropRow,
     ErrorRow,
@@ -14,6 +15,8 @@ from flowsim.record.format import (
     RefusalRow,
     SignalRow,
     SlotsRow,
+    WorkerEvent,
+    WorkerEventRow,
 )
 from flowsim.record.recorder import Recorder
 from flowsim.record.traces import PENDING, Children, JobTrace, QueueTrace
@@ -23,6 +26,8 @@ PENDING_CHILDREN = -4
 PARENT_CANNOT_BE_REPLACED = -7
 
 _MOST_LISTED = 20
+_SHORTEST_BUSY_SPAN = 100
+_MOST_EQUAL_ERRORS = 3  # of one worker in a row: the first ones, and then the latest
 _MAY_BE_PENDING = re.compile(b"[%b]" % bytes(hint for hint in range(8) if hint & PENDING))
 
 
@@ -37,6 +42,10 @@ class Notes:
         self.refusals: list[RefusalRow] = []
         self.blocks: list[BlockRow] = []
         self.slots: list[SlotsRow] = []
+        self.busy_spans: list[BusyRow] = []
+        self.worker_events: list[WorkerEventRow] = []
+        # By worker and queue, where its latest `error` events are, while they have one message.
+        self._equal_errors: dict[tuple[str, str], list[int]] = {}
         # By qualified name, the `defaultJobOptions` of each Queue that has some.
         self.queue_defaults: dict[str, dict[str, Any]] = {}
         # By command, the seconds after which a client gave up on a blocking read.
@@ -52,7 +61,13 @@ class Notes:
         self.faults.append(FaultRow(self._now(), target, fault, until))
 
     def error(
-        self, job: JobTrace, worker: str, start: int, message: str, stack: str | None
+        self,
+        job: JobTrace,
+        worker: str,
+        start: int,
+        message: str,
+        stack: str | None,
+        by_processor: bool = True,
     ) -> None:
         """An attempt ended with an error."""
         self.errors.append(ErrorRow(self._now(), job.index, worker, start, message, stack))
@@ -60,6 +75,29 @@ class Notes:
     def signal(self, job: JobTrace, worker: str, name: str) -> None:
         """An attempt ended with an error that steers the worker, such as DelayedError."""
         self.signals.append(SignalRow(self._now(), job.index, worker, name))
+
+    def worker_event(
+        self, worker: str, queue: QueueTrace, event: WorkerEvent, error: str | None = None
+    ) -> None:
+        """A worker's method was called, or it emitted an event. `error` is an error's message."""
+        row = WorkerEventRow(self._now(), worker, queue.qualified_name, event, error)
+        earlier = self._equal_errors.setdefault((worker, queue.qualified_name), [])
+        if error is None or (earlier and self.worker_events[earlier[-1]].error != error):
+            earlier.clear()
+        if len(earlier) == _MOST_EQUAL_ERRORS:
+            self.worker_events[earlier[-1]] = row
+            return
+        if error is not None:
+            earlier.append(len(self.worker_events))
+        self.worker_events.append(row)
+
+    def busy(
+        self, host: str, until: int, job: JobTrace | None = None, place: str | None = None
+    ) -> None:
+        """A host's own code blocks its event loop from now until then."""
+        if until - self._now() >= _SHORTEST_BUSY_SPAN:
+            index = None if job is None else job.index
+            self.busy_spans.append(BusyRow(host, self._now(), until, index, place))
 
     def concurrency(self, worker: str, before: int, after: int) -> None:
         self.slots.append(SlotsRow(self._now(), worker, before, after))

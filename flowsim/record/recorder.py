@@ -5,20 +5,25 @@ removed as it finishes never enters the completed or failed set.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Final, Literal
 
 import orjson
 
 from flowsim.record.format import (
+    FINISHED,
     DropRow,
     EventRow,
     HoldRow,
+    LossRow,
     RemovalRow,
     ReuseRow,
+    SettingRow,
     TransitionRow,
+    UncalledRow,
 )
+from flowsim.record.imposed import ImposedFailures
 from flowsim.record.rows import Rows
 from flowsim.record.selector import Selector
 from flowsim.record.traces import JobTrace, QueueTrace
@@ -38,6 +43,7 @@ _STATE_OF_KEY: Final = {
 }
 _REMOVE_ONE_BY_ONE: Final = frozenset(["removeJob", "removeUnprocessedChildren"])
 _MANY_JOBS: Final = 100
+_SETTINGS: Final = ("concurrency", "max", "duration")  # fields of a queue's meta hash
 
 
 def _value(parts: tuple[str, ...], name: str) -> str | None:
@@ -49,7 +55,11 @@ def _value(parts: tuple[str, ...], name: str) -> str | None:
 
 
 def _has_reason_or_parent(parts: tuple[str, ...]) -> bool:
-    return _value(parts, "failedReason") is not None or _value(parts, "parentKey") is not None
+    for index in range(0, len(parts) - 1, 2):
+        name = parts[index]
+        if name == "failedReason" or name == "defa" or name == "parentKey":
+            return True
+    return False
 
 
 @lru_cache(maxsize=256)
@@ -72,6 +82,9 @@ class Recorder:
         self.holds: list[HoldRow] = []
         self.removals: list[RemovalRow] = []
         self.reuses: list[ReuseRow] = []
+        self.settings: list[SettingRow] = []
+        self.uncalled: list[UncalledRow] = []
+        self.imposed = ImposedFailures()
         self.added_jobs = 0
         self.finished_jobs = 0
         # A host sets these two before its commands run, since Redis cannot tell.
@@ -82,6 +95,9 @@ class Recorder:
         self._transition_values = self.transitions.values
         self._event_values = self.events.values
         self._removed_jobs = 0
+        self._deleted: list[LossRow] = []
+        self._unlisted: dict[JobTrace, LossRow] = {}  # their hashes remain, so they may come back
+        self._has_failures = False  # within one script
         self._time: Any = 0  # untyped, as for `JobTrace.row_index`
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
         self._names: dict[str, str] = {}
@@ -95,6 +111,10 @@ class Recorder:
     @property
     def live_jobs(self) -> int:
         return len(self.jobs) - self._removed_jobs
+
+    @property
+    def losses(self) -> list[LossRow]:
+        return sorted([*self._deleted, *self._unlisted.values()])
 
     def queue(self, prefix: str, name: str) -> QueueTrace:
         """Queues are also found by their keys, but then a colon is taken to be the prefix's."""
@@ -135,7 +155,10 @@ class Recorder:
             self.holds.append(HoldRow(queue.qualified_name, cause, now, end))
 
     def absorb(self, time: int, script: str) -> None:
-        """Take in one script's writes. Events go first, so a finish precedes its effects."""
+        """Take in the writes of one of BullMQ's scripts, or of one of its client's commands.
+
+        Events are read first, so that a job's finish precedes its effects on other jobs.
+        """
         log = self._log
         self._adopter = None
         if self._time != time:
@@ -144,7 +167,7 @@ class Recorder:
             self._read_fields(time, log.fields)
         for key, name in log.deleted_fields:
             if key in self._own_keys:
-                self._change_settings(self._own_keys[key], time, False, name == "paused")
+                self._change_setting(self._own_keys[key], time, name, None)
         if log.entries:
             self._read_events(time, script, log.entries)
         if len(log.changes) > _MANY_JOBS and script in _REMOVE_ONE_BY_ONE:
@@ -156,6 +179,45 @@ class Recorder:
                 self._read_deletion(time, script, key, what)
         log.clear()
         self._new_hashes.clear()
+        if self._has_failures:
+            self._has_failures = False
+            self.imposed.script_ended(script)
+
+    def absorb_foreign(self, time: int, command: str, keys: Sequence[str] = ()) -> None:
+        """Take in writes that none of BullMQ's scripts made, and note the jobs that they lose.
+
+        `keys` are the raw keys that the command may have changed.
+        """
+        first = len(self.transitions)
+        self.absorb(time, command)
+        for _, index, before, state, *_ in self.transitions[first:]:
+            if state == "removed" and before is not None and before not in FINISHED:
+                self._deleted.append(LossRow(time, index, before, command))
+        for key in keys:
+            if (place := self._state_keys.get(key)) is not None and place[1]:
+                self._find_unlisted(time, command, place[0], place[1])
+        if command in ("FLUSHALL", "FLUSHDB"):
+            for queue in self.queues.values():
+                self.hold(queue, "rate limit", time, time)
+
+    def absorb_expiries(self, time: int) -> None:
+        """Take in the hashes that expired as the clock moved, before a script gets the blame."""
+        if self._log.changes:
+            self.absorb_foreign(time, "expiry")
+
+    def _find_unlisted(self, time: int, command: str, queue: QueueTrace, state: str) -> None:
+        """Note the jobs that should be in the list or set of this state, and are not."""
+        size, members = (
+            ("LLEN", "LRANGE") if state in ("waiting", "active") else ("ZCARD", "ZRANGE")
+        )
+        keys = [queue.base + name for name, its in _STATE_OF_KEY.items() if its == state]
+        keys = [key for key in keys if self.engine.command("TYPE", key) in ("list", "zset")]
+        if sum(self.engine.command(size, key) for key in keys) >= queue.counts[state]:
+            return
+        listed = {job_id for key in keys for job_id in self.engine.command(members, key, 0, -1)}
+        for job in queue.jobs.values():
+            if job.state == state and job.id not in listed:
+                self._unlisted.setdefault(job, LossRow(time, job.index, state, command))
 
     def _shared(self, name: str) -> str:
         """One object for all equal names, to save memory."""
@@ -173,18 +235,26 @@ class Recorder:
                 self._new_hashes[key] = parts
             elif key.endswith(":meta"):
                 if parts[0] != "opts.maxLenEvents":
-                    is_pause = _value(parts, "paused") is not None
-                    self._change_settings(self._queue_owning(key), time, True, is_pause)
+                    queue = self._queue_owning(key)
+                    for name, value in zip(parts[::2], parts[1::2], strict=True):
+                        self._change_setting(queue, time, name, value)
             elif _has_reason_or_parent(parts) and (job := self.job_at(to_text(key))):
                 if (reason := _value(parts, "failedReason")) is not None:
                     job.reason = to_text(reason)
+                if (deferred := _value(parts, "defa")) is not None:
+                    self.imposed.deferred(job, to_text(deferred))
+                    self._has_failures = True
                 self._adopter = self._attach(job, parts)
 
-    def _change_settings(self, queue: QueueTrace, time: int, is_set: bool, is_pause: bool) -> None:
-        if is_pause:
-            self.hold(queue, "paused", time, None if is_set else time)
-        else:
-            queue.limits_changed(time)
+    def _change_setting(self, queue: QueueTrace, time: int, name: str, value: str | None) -> None:
+        """Follow a field of a queue's meta hash. `value` is None if it was deleted."""
+        if name == "paused":
+            self.hold(queue, "paused", time, time if value is None else None)
+            return
+        queue.limits_changed(time)
+        if name in _SETTINGS:
+            number = int(value) if value is not None and value.isdecimal() else None
+            self.settings.append(SettingRow(time, queue.qualified_name, name, number))
 
     def _read_events(
         self, time: int, script: str, entries: list[tuple[str, tuple[str, ...]]]
@@ -213,6 +283,9 @@ class Recorder:
                 continue  # the commonest, and the state keys tell of them
             if event == "completed" or event == "failed":
                 self._finish(job, event, to_text(parts[5]) if len(parts) > 5 else "null")
+                if event == "failed":
+                    self.imposed.failed(job, len(self.transitions), job.state)
+                    self._has_failures = True
                 self._move(job, event, time, script)
             elif event == "stalled":
                 job.reason = event
@@ -248,10 +321,13 @@ class Recorder:
             job = self._add(queue, job_id, tuple(map(to_raw, stored)))
         if job.state != state:
             self._move(job, state, time, script)
+        elif self._unlisted:
+            self._unlisted.pop(job, None)
 
     def _read_deletion(self, time: int, script: str, key: str, fields: dict[str, str]) -> None:
         if key in self._own_keys:
-            self.hold(self._own_keys[key], "paused", time, time)
+            for name in fields:
+                self._change_setting(self._own_keys[key], time, name, None)
             self._own_keys[key].limits_changed(time)
         elif (job := self.job_at(to_text(key))) is not None and job.state != "removed":
             job.attempts_made = int(fields.get("atm") or fields.get("attemptsMade") or 0)
@@ -322,6 +398,10 @@ class Recorder:
         elif before == "active":
             # An error often quotes a connection's URL, and results end up in notebooks and logs.
             worker, reason = job.worker, job.reason and without_passwords(job.reason)
+            if job.last_processed != job.starts:
+                self.uncalled.append(UncalledRow(job.index, job.starts))
+        if self._unlisted:
+            self._unlisted.pop(job, None)
         job.reason = None
         self._transition_values.extend(
             (self._time, job.row_index, before, state, worker, job.starts, reason, script)

@@ -48,6 +48,7 @@ class JobTrace:
         "generation",
         "id",
         "index",
+        "last_processed",
         "lives",
         "name",
         "options",
@@ -79,6 +80,7 @@ class JobTrace:
         self.lives = 0  # how often this id has been added
         self.generation = 0  # how many processors in a row it took to add this job
         self.starts = 0
+        self.last_processed = 0  # the latest start for which a processor was called
         self.attempts_made = 0  # when it was removed; until then its hash has the number
         self.worker: str | None = None
         self.reason: str | None = None  # why it is about to leave `active`

@@ -25,6 +25,7 @@ from flowsim.client.options import (
 from flowsim.client.queue import Queue
 from flowsim.client.scripts import installed_scripts, node_scripts
 from flowsim.hosts.model.attempt import Attempt
+from flowsim.hosts.model.crew import Crew
 from flowsim.hosts.model.processors import Processor, after_behaviors, processor_work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.python.importing import redis_clients
@@ -44,7 +45,7 @@ from flowsim.support.times import PositiveTime, Time, milliseconds, readable
 from flowsim.support.validation import checked, suggest, validate
 from flowsim.timing.chance import DEFAULT_SEED
 from flowsim.timing.durations import Duration
-from flowsim.timing.start import Start, default_start, start_ms
+from flowsim.timing.start import DEFAULT_START, Start, default_start, start_ms
 from flowsim.timing.triggers import Moment
 
 _MOST_QUEUES_SHOWN = 30
@@ -94,6 +95,7 @@ class Simulation:
         if scripts.played_by and engine != "memory":
             raise InputError(f"{scripts.origin} runs on the memory engine. Leave out `engine`.")
         store = open_engine("memory" if has_application else engine)
+        start = start or DEFAULT_START.get()
         self._has_default_start = start is None
         epoch = start_ms(start or default_start(False, ()))
         connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed, epoch)
@@ -110,7 +112,8 @@ class Simulation:
         from flowsim.node.host import NodeHost
 
         for command in commands:
-            self.world.hosts[command.name] = host = NodeHost(self.world, command, patience)
+            host = NodeHost(self.world, command, patience)
+            self.world.add_host(host)
             self.world.clock.after(0, host.start)
 
     def _host_application(self, main: App) -> None:
@@ -120,7 +123,9 @@ class Simulation:
         wanted = inspect.signature(main).parameters.get("simulation")
         if wanted and wanted.default is wanted.empty:
             main = partial(main, simulation=self)
-        self.world.hosts[APP] = application = Application(AppWorkers(self.world), main)
+        application = Application(AppWorkers(self.world), main)
+        self.world.add_host(application)
+        self.world.expect_user_code()
         self.world.clock.after(0, application.start)
 
     def __repr__(self) -> str:
@@ -154,7 +159,7 @@ class Simulation:
     @property
     def env(self) -> simpy.Environment:
         """SimPy's environment, for your own processes and resources. It counts milliseconds."""
-        self.world.has_user_code = True
+        self.world.expect_user_code()
         return self.world.clock.env
 
     # Setting up and looking
@@ -192,9 +197,10 @@ class Simulation:
         work = Attempt.complete if processor is None else processor_work(processor)
         if duration:
             work = partial(Attempt.after, duration=duration, then=work)
-        if self.world.injects_into_all:
+        if self.world.service(Crew).follows_behaviors or self.world.injects_into_all:
             work = after_behaviors(self.world, work)
-        self.world.has_user_code |= processor is not None
+        if processor is not None:
+            self.world.expect_user_code()
         worker = new_worker(self.world, name, queue, valid_opts, work)
         if valid_opts.get("autorun", True):
             worker.start()
@@ -252,7 +258,7 @@ class Simulation:
         elif trace.state is not None:
             link.command("ZREM", trace.state, trace.id)
         link.command("DEL", trace.id)
-        self.world.recorder.absorb(self.now, "eviction")
+        self.world.recorder.absorb_foreign(self.now, "eviction")
 
     @checked
     def at(self, time: Time, action: Callable[[], object]) -> None:
@@ -284,7 +290,7 @@ class Simulation:
         self.world.triggers.add(lambda _: call(), becomes, job, parent, queue, nth, delay)
 
     def _users(self, action: Callable[[], object], is_counted: bool = True) -> Callable[[], None]:
-        self.world.has_user_code = True
+        self.world.expect_user_code()
         return partial(self.world.as_user_code, action, is_counted)
 
     def _not_past(self, time: Time) -> int:

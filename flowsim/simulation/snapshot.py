@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
-from flowsim.client.codec import Json, from_json, from_lua_json, lengthen, to_json
+from flowsim.client.codec import Json, from_json, from_lua_json, lengthen, pairs, to_json
 from flowsim.client.connection import Connection
 from flowsim.client.javascript import well_formed_json
 from flowsim.hosts.world import World
-from flowsim.record.format import ENDED, JobRow, Outcome, Record
+from flowsim.record.format import ENDED, JobRow, Outcome, Record, SchedulerRow, UncalledRow
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.store.raw import to_text
@@ -18,6 +19,7 @@ from flowsim.support.times import readable
 _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
 # Older versions of BullMQ spell out the name of the first.
 _STORED_FIELDS = ("atm", "attemptsMade", "failedReason", "returnvalue", "defa")
+_SCHEDULER_FIELDS = ("every", "pattern", "limit", "ic", "startDate", "endDate", "offset", "tz")
 
 
 @lru_cache(maxsize=256)
@@ -35,7 +37,7 @@ def _as_given(options: str) -> str:
 
 def result_of(world: World, scenario: Json | None = None, replay: str = "") -> Result:
     record = _record(world)
-    if record.outcome == "completed" and _failed_before_reuse(record):
+    if record.outcome in ("completed", "lost") and _failed_before_reuse(record):
         record = replace(record, outcome="failed")
     result = Result(record, scenario, replay)
     if world.notes.returned is not None:
@@ -55,7 +57,8 @@ def _masked(error: str | None) -> str | None:
 def _record(world: World) -> Record:
     connection = world.connection
     recorder, notes = world.recorder, world.notes
-    hosts = [*world.replaced_hosts, *world.hosts.values()]
+    wires = world.wires_in_use
+    hosts = world.all_lives
     workers = [row for host in hosts for row in host.rows()]
     is_endless = world.guard.verdict is not None and world.guard.polled_in_vain is None
     jobs = _job_rows(connection)
@@ -82,13 +85,15 @@ def _record(world: World) -> Record:
             )
     elif any(job.parent is None and job.last_finish == "failed" for job in jobs):
         outcome = "failed"
+    elif recorder.losses:
+        outcome = "lost"
     else:
         outcome = "completed"
     if outcome != "unfinished":
         stop_reason = " ".join(filter(None, (host.unfinished_business() for host in hosts))) or None
     return Record(
         seed=world.seed,
-        scripts=world.scripts_origin,
+        scripts=(wires and wires.scripts_origin) or world.scripts_origin,
         outcome=outcome,
         stop_reason=stop_reason,
         endless=is_endless,
@@ -120,7 +125,55 @@ def _record(world: World) -> Record:
         start=world.clock.epoch,
         slowed_by=list(world.clock.pacing.slowed_by),
         raced=list(notes.raced),
+        losses=recorder.losses,
+        imposed_failures=list(recorder.imposed.rows),
+        uncalled=_uncalled(world, is_over=outcome != "unfinished"),
+        settings=list(recorder.settings),
+        schedulers=[] if wires is None else _schedulers(connection),
+        unsettled=[
+            *world.attempts.unsettled(),
+            *(row for host in hosts if host.alive for row in host.unsettled_calls()),
+        ],
+        worker_events=[
+            row._replace(error=_masked(row.error))
+            for row in sorted(notes.worker_events, key=attrgetter("time"))
+        ],
+        fetches=[] if wires is None else wires.fetches(),
+        connections=[] if wires is None else list(wires.connections),
+        busy=list(notes.busy_spans),
     )
+
+
+def _uncalled(world: World, is_over: bool) -> list[UncalledRow]:
+    """A job that is still active counts only once the run is over, as its call may yet come."""
+    rows = list(world.recorder.uncalled)
+    for queue in world.recorder.queues.values():
+        if is_over and queue.counts["active"]:
+            rows += [
+                UncalledRow(job.index, job.starts)
+                for job in queue.jobs.values()
+                if job.state == "active" and job.last_processed != job.starts
+            ]
+    return rows
+
+
+def _schedulers(connection: Connection) -> list[SchedulerRow]:
+    command = connection.engine.command
+    rows: list[SchedulerRow] = []
+    for queue in connection.recorder.queues.values():
+        if command("TYPE", queue.base + "repeat") != "zset":
+            continue
+        made: dict[str | None, list[int]] = {}
+        for job in queue.jobs.values():
+            if job.state != "removed":
+                made.setdefault(command("HGET", job.key, "rjk"), []).append(job.index)
+        scores = pairs(command("ZRANGE", queue.base + "repeat", 0, -1, "WITHSCORES"))
+        for name, score in scores.items():
+            stored = pairs(command("HGETALL", f"{queue.base}repeat:{name}"))
+            fields = {key: stored[key] for key in _SCHEDULER_FIELDS if key in stored}
+            due = int(float(score)) - connection.epoch
+            rows.append(SchedulerRow(queue.qualified_name, name, due, fields, made.get(name, [])))
+    return rows
 
 
 def _pending(connection: Connection) -> dict[int, list[int]]:

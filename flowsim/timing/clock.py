@@ -82,7 +82,16 @@ _ORDINARY: Final[int] = NORMAL
 class Clock:
     """Timers for one instant fire in the order in which they were set."""
 
-    def __init__(self, on_advance: Callable[[int], None], epoch: int) -> None:
+    def __init__(
+        self,
+        epoch: int,
+        on_advance: Callable[[int], None],
+        advance: Callable[[float, Callable[[], bool] | None], bool],
+        as_user_code: Callable[[Callable[[], object]], object],
+    ) -> None:
+        """`on_advance` hears each new time. `advance` runs the whole simulation for `env.run`, and
+        `as_user_code` runs one step of a user's SimPy process.
+        """
         self.epoch = epoch  # the Unix time, in milliseconds, at which `now` is 0
         self.now = 0
         self.pacing = Pacing()
@@ -96,9 +105,8 @@ class Clock:
         self.reads = 0
         self._error: BaseException | None = None
         self.env = Environment(self)
-        # The world sets these, to run for `env.run`, and to run a step of a user's process.
-        self.advance: Callable[[float, Callable[[], bool] | None], bool] = lambda last, done: False
-        self.as_user_code: Callable[[Callable[[], object]], object] = lambda step: step()
+        self.advance = advance
+        self._as_user_code = as_user_code
         self._on_advance = on_advance
         self._queue = self.env.queue
         self._due: deque[Timer] = deque()  # set for this very instant, and so spared the heap
@@ -231,7 +239,7 @@ class Clock:
             self.move_to(time)
         if not isinstance(item, Timer):
             self.pending -= 1
-            self.as_user_code(self.env.process_next_event)
+            self._as_user_code(self.env.process_next_event)
         elif self._chance is None:
             item.fire()
         else:

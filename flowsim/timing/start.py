@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextvars import ContextVar
 from datetime import UTC, date, datetime, timedelta
 from typing import Annotated
 
@@ -18,6 +19,11 @@ _EARLIEST = datetime(1970, 1, 2, tzinfo=UTC)
 # A delayed job's score is its timestamp times 4096, which passes 2**53 during this day.
 _TOO_LATE = datetime(2039, 9, 7, tzinfo=UTC)
 _EXAMPLES = "write an ISO date or time, such as 2025-03-30 or 2025-03-30T01:59:00+01:00"
+
+# A study sets these while a user's function builds a Simulation, so that all its runs agree: the
+# start of one that is given none, and the real present from which the default is worked out.
+DEFAULT_START: ContextVar[str | None] = ContextVar("DEFAULT_START", default=None)
+STUDY_PRESENT: ContextVar[int | None] = ContextVar("STUDY_PRESENT", default=None)
 
 
 def start_ms(start: object) -> int:
@@ -69,10 +75,11 @@ def default_start(has_application: bool, allow: Iterable[str]) -> str:
     recent dates, so it starts at the last midnight UTC and repeats all day. Any other run starts
     on a fixed date and always repeats.
     """
+    present = STUDY_PRESENT.get() or real_present()
     if any(map(is_server, allow)):
-        return start_text(real_present())
+        return start_text(present)
     if has_application:
-        return start_text(real_present() // UNITS["d"] * UNITS["d"])
+        return start_text(present // UNITS["d"] * UNITS["d"])
     return start_text(EPOCH)
 
 

@@ -85,6 +85,10 @@ class Triggers:
         self.watches_finishing |= becomes == FINISHING
         self.watches_waits |= becomes in IN_CODE
 
+    def watch_waits(self) -> None:
+        """Have hosts follow the waits of processors, so that a fault can hit one attempt."""
+        self.watches_waits = True
+
     def listen(self, listener: Callable[[JobTrace, str], None]) -> None:
         """Hear of every change of state and every wait."""
         self._listener, self.watches_waits = listener, True

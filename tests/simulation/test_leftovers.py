@@ -16,7 +16,7 @@ from helpers import job
 from typer.testing import CliRunner
 
 import flowsim
-from flowsim.cli import app, session
+from flowsim.cli import app, invocation
 from flowsim.store.private_server import private_server
 from flowsim.support.markup import clipped, shortened
 
@@ -32,7 +32,7 @@ def result():
 @pytest.fixture
 def command(tmp_path, monkeypatch, result):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(session, "interrupt_on_stop_signals", lambda: None)
+    monkeypatch.setattr(invocation, "interrupt_on_stop_signals", lambda: None)
     Path("s.json").write_text(json.dumps(SCENARIO))
     result.save("a.result.json")
     return lambda line: CliRunner().invoke(app, line.split())

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.missing import flowsims_own_error
+from flowsim.hosts.attempts import OpenAttempt
 from flowsim.hosts.failures import stopping_the_run
 from flowsim.hosts.model.locks import Lease
 from flowsim.hosts.watching import Watch
@@ -42,13 +43,14 @@ class Runner(Protocol):
 class Attempt:
     """Work on an attempt ends with one call of `complete` or `fail`, now or later."""
 
-    __slots__ = ("job", "lease", "timer", "worker")
+    __slots__ = ("job", "lease", "open", "timer", "worker")
 
     def __init__(self, worker: Runner, job: Job, lease: Lease) -> None:
         self.worker = worker
         self.job = job
         self.lease = lease
         self.timer: Timer | None = None
+        self.open: OpenAttempt | None = None  # while its processor runs
 
     def draw(self, purpose: str) -> float:
         """A random number that depends only on the seed, the job, this start and the purpose."""

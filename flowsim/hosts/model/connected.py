@@ -15,6 +15,8 @@ from flowsim.timing.network import GAVE_UP, Network
 class ConnectedHost(Host):
     """Sends nothing to Redis while it is frozen or cut off, and catches up afterwards."""
 
+    is_real_client = False
+
     # Host's attributes are declared again, so that compiled code reads them directly.
     name: str
     clock: Clock

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import count
 from typing import Final
 
 from flowsim.client.codec import Json
@@ -15,6 +14,7 @@ from flowsim.client.processing import (
 )
 from flowsim.hosts.model.attempt import Attempt
 from flowsim.hosts.model.connected import ConnectedHost
+from flowsim.hosts.model.crew import Crew
 from flowsim.hosts.model.marker import LONGEST_BLOCK, Marker, Wait
 from flowsim.hosts.world import World
 from flowsim.timing.network import Network
@@ -34,7 +34,7 @@ class FetchingHost(ConnectedHost):
         self.attempts: dict[Attempt, None] = {}
         self._calls = calls
         self._marker = marker
-        self._tokens: Iterator[int] = world.shared.setdefault("tokens", count())
+        self._tokens: Iterator[int] = world.service(Crew).token_numbers
         self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
         self._fetching = False
         self._fetch_sent_at = 0

@@ -10,7 +10,7 @@ import simpy
 from flowsim.client.awaitable import AsyncJob
 from flowsim.client.backoff import Strategy, awaited_strategy, is_async
 from flowsim.client.job import Job
-from flowsim.hosts.failures import Error, users_traceback
+from flowsim.hosts.failures import Error, users_traceback, waiting_place
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.world import World
 from flowsim.patching.event_loop import after_blocking
@@ -56,6 +56,8 @@ def processor_work(processor: Callable[..., Any]) -> Work:
         try:
             job = attempt.job if is_generator else AsyncJob(attempt.job)
             started = processor(*(job, attempt.job.token)[:arity])
+            if attempt.open is not None:
+                attempt.open.find_place = partial(waiting_place, started)
             running = _as_simpy_process(started) if is_generator else started
             if attempt.worker.world.triggers.watches_waits:
                 running = attempt.watch().wait_for(running, started if is_generator else None)
@@ -77,11 +79,12 @@ def processor_work(processor: Callable[..., Any]) -> Work:
 
 
 def after_behaviors(world: World, work: Work) -> Work:
-    """For a worker that no scenario made: behaviors add their time, and fail in its place."""
+    """Wrap a user's own work, so that a scenario's behaviors can delay or fail it."""
 
     def start(attempt: Attempt) -> None:
-        assert world.inject is not None
-        duration, message, is_final = world.inject(attempt.lease.job, attempt.job.attemptsMade)
+        duration, message, is_final = world.attempts.injection(
+            attempt.lease.job, attempt.job.attemptsMade
+        )
         then = work
         if message is not None:
             then = partial(Attempt.fail, error=(UnrecoverableError if is_final else Error)(message))

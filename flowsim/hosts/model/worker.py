@@ -13,22 +13,22 @@ from flowsim.client.processing import (
     Fetched,
     Processing,
     failed_reason,
-    is_named,
     is_rate_limit,
     moved_by_processor,
 )
+from flowsim.hosts.attempts import Attempts, Thrown
+from flowsim.hosts.failures import thrown
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
+from flowsim.hosts.model.crew import Crew
 from flowsim.hosts.model.fetching import FetchingHost
 from flowsim.hosts.model.locks import Lease, Locks, RenewedLocks, first_lock_duration
-from flowsim.hosts.model.processors import ask_strategy
+from flowsim.hosts.model.processors import after_behaviors, ask_strategy
 from flowsim.hosts.model.stalls import Checker
-from flowsim.hosts.model.watchers import watchers_of
 from flowsim.hosts.world import World
 from flowsim.record.format import WorkerRow
 from flowsim.support.errors import BullMQError, NotJson, UnrecoverableError
 from flowsim.timing.clock import next_tick
-from flowsim.timing.triggers import FINISHING
 
 _DEFAULTS = {
     "prefix": DEFAULT_PREFIX,
@@ -45,19 +45,20 @@ class SimulatedWorker(FetchingHost):
     def __init__(self, world: World, name: str, queue: str, opts: Json, work: Work) -> None:
         opts = {**_DEFAULTS, **opts}
         link = world.connection.link(queue, opts["prefix"])
-        watchers = watchers_of(world, link)
-        duration = opts["lockDuration"] if world.has_application else first_lock_duration(opts)
+        watchers = world.service(Crew).watchers_of(link)
+        duration = opts["lockDuration"] if world.has_real_clients else first_lock_duration(opts)
         calls = Processing(link, Job, name, opts, duration)
         super().__init__(world, name, opts, calls, watchers.marker)
         self.link = link
         self.work = work
+        self._reporter: Attempts = world.attempts
         watchers.on_lock_extended[name] = self._lock_extended
         self._stalls = watchers.stalls
         self.waits_out_outages = self._calls.waits_out_outages
         self._calls.on_unclaimed = self._leave_to_stall
         self.locks = (
             RenewedLocks(world.wires.idling, self.link.trace, name, self.clock, self._calls, opts)
-            if world.has_application
+            if world.has_real_clients
             else Locks(self.clock, self._calls, self._stalls, opts)
         )
         self._checker: Checker | None = None
@@ -114,6 +115,8 @@ class SimulatedWorker(FetchingHost):
         for attempt in self.attempts:
             if attempt.timer is not None:
                 attempt.timer.cancel()
+            if attempt.open is not None:
+                self._reporter.abandon(attempt.open)
             self.locks.abandon(attempt.lease)
         self.attempts.clear()
         if loop := self.world.loop_in_use:
@@ -167,19 +170,39 @@ class SimulatedWorker(FetchingHost):
         self.world.loop.spawn(coroutine, self, attempt.lease.job.generation + 1)
 
     def _start(self, attempt: Attempt) -> None:
-        self.world.guard.job_started(attempt.lease.job)
         if reason := self._calls.refusal_to_start(attempt.job):
-            self.fail(attempt, UnrecoverableError(reason), None)
+            self._reporter.refuse(attempt.lease.job, self, reason)
+            self._handle_failure(attempt, UnrecoverableError(reason), None)
         else:
+            attempt.open = self._reporter.begin(attempt.lease.job, self)
             self.work(attempt)
 
     def complete(self, attempt: Attempt, value: object) -> None:
-        if self._must_wait_to_finish(attempt):
-            self.round_trip(partial(self._complete, attempt, value), attempt.fail)
-        elif self.alive:
+        if not self.alive:
+            return
+        self._report_end(attempt, None)
+        if self._must_wait_to_finish():
+            send = partial(self._complete, attempt, value)
+            self.round_trip(send, partial(self._completion_failed, attempt))
+        else:
             self._complete(attempt, value)
 
     def fail(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
+        if self.alive:
+            self._report_end(attempt, thrown(error, failed_reason(error), stack))
+            self._handle_failure(attempt, error, stack)
+
+    def _report_end(self, attempt: Attempt, error: Thrown | None) -> None:
+        assert attempt.open is not None
+        self._reporter.end(attempt.open, error)
+        attempt.open = None
+
+    def _completion_failed(self, attempt: Attempt, error: BaseException) -> None:
+        """Node handles a completion that fails like an error from the processor."""
+        self._note_error(attempt, failed_reason(error))
+        self._handle_failure(attempt, error, None)
+
+    def _handle_failure(self, attempt: Attempt, error: BaseException, stack: str | None) -> None:
         attempt.job.failedReason = failed_reason(error)
         strategy = self._calls.async_strategy_for(attempt.job, error)
         if strategy is None or is_rate_limit(error) or moved_by_processor(error):
@@ -192,17 +215,15 @@ class SimulatedWorker(FetchingHost):
     def _send_failure(
         self, attempt: Attempt, error: BaseException, stack: str | None, strategy: Strategy | None
     ) -> None:
-        if self._must_wait_to_finish(attempt):
+        if self._must_wait_to_finish():
             send = partial(self._fail, attempt, error, stack, strategy)
             self.round_trip(send, partial(self._let_go, attempt))
         elif self.alive:
             self._fail(attempt, error, stack, strategy)
 
-    def _must_wait_to_finish(self, attempt: Attempt) -> bool:
-        if (triggers := self.world.triggers).watches_finishing:
-            triggers.notice(attempt.lease.job, FINISHING)
-            return True
-        return bool(self.network.latency) or self._wake_up is not None
+    def _must_wait_to_finish(self) -> bool:
+        is_instant = not self.network.latency and self._wake_up is None
+        return not is_instant or self.world.triggers.watches_finishing
 
     def _complete(self, attempt: Attempt, value: object) -> None:
         lease = attempt.lease
@@ -210,8 +231,7 @@ class SimulatedWorker(FetchingHost):
             stored = "null" if value is None else stringify(value)
             fetched = self._calls.complete(attempt.job, lease.token, stored, self._wants_next())
         except (BullMQError, NotJson) as error:
-            # Node treats a refused completion like any other error from the processor.
-            self.fail(attempt, error, None)
+            self._completion_failed(attempt, error)
             return
         self.locks.finished(lease)
         self._free_slot(attempt, fetched)
@@ -228,14 +248,10 @@ class SimulatedWorker(FetchingHost):
                 self._limit_until = now + wait if wait else 0
                 self.world.notes.rate_limit(lease.job.queue, wait)
                 self.locks.finished(lease)
-            elif signal := moved_by_processor(error):
-                self.world.notes.signal(lease.job, self.name, signal)
+            elif moved_by_processor(error):
                 self.locks.abandon(lease)
                 fetched = self._calls.fetch(lease.token) if self._wants_next() else None
             else:
-                self._note_error(attempt, message, stack)
-                if is_named(error, "UnrecoverableError") and not self._calls.refusal_to_start(job):
-                    self.world.notes.signal(lease.job, self.name, "UnrecoverableError")
                 stack = stack or f"{type(error).__name__}: {message}"
                 fetched = self._calls.fail(
                     job, lease.token, error, stack, self._wants_next(), strategy
@@ -245,13 +261,13 @@ class SimulatedWorker(FetchingHost):
             attempt.stop_unless_the_jobs_own(refusal)
             # Node emits an error and lets go of the job, which stalls if it is still active.
             if failed_reason(refusal) != message:
-                self._note_error(attempt, failed_reason(refusal), None)
+                self._note_error(attempt, failed_reason(refusal))
             self.locks.abandon(lease)
         self._free_slot(attempt, fetched)
 
     def _let_go(self, attempt: Attempt, error: BaseException) -> None:
         """The failure never reached Redis, so the job stays active until it stalls."""
-        self._note_error(attempt, str(error), None)
+        self._note_error(attempt, str(error))
         self._free_slot(attempt, None)
 
     def _free_slot(self, attempt: Attempt, fetched: Fetched[Job] | None) -> None:
@@ -260,14 +276,23 @@ class SimulatedWorker(FetchingHost):
             self.stopped_at = self.clock.now
         self._slot_freed(fetched)
 
-    def _note_error(self, attempt: Attempt, message: str, stack: str | None) -> None:
-        lease = attempt.lease
-        self.world.notes.error(lease.job, self.name, lease.start, message, stack)
+    def _note_error(self, attempt: Attempt, message: str) -> None:
+        self._reporter.note_bullmq_error(attempt.lease.job, self, attempt.lease.start, message)
+
+
+def follow_behaviors(world: World) -> None:
+    """Apply the next scenario's behaviors to the workers that a user's code has added or adds."""
+    world.service(Crew).follows_behaviors = True
+    for host in world.hosts.values():
+        if isinstance(host, SimulatedWorker):
+            host.work = after_behaviors(world, host.work)
 
 
 def new_worker(world: World, name: str | None, queue: str, opts: Json, work: Work) -> Host:
     """Make a worker from validated options, without starting it."""
     name = world.check_host_name(name or world.free_worker_name(queue, opts))
-    world.has_user_code |= "backoffStrategy" in opts.get("settings", ())
-    worker = world.hosts[name] = SimulatedWorker(world, name, queue, opts, work)
+    if "backoffStrategy" in opts.get("settings", ()):
+        world.expect_user_code()
+    worker = SimulatedWorker(world, name, queue, opts, work)
+    world.add_host(worker)
     return worker

@@ -1,19 +1,22 @@
-"""What the simulated workers of one queue share."""
+"""What a simulation's simulated workers share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import count
 
 from flowsim.client.connection import QueueLink
 from flowsim.hosts.model.marker import Marker
 from flowsim.hosts.model.stalls import EveryStallCheck, StallChecks, StallWatch
-from flowsim.hosts.world import World
+from flowsim.hosts.world import Service, World
 
 
 class QueueWatchers:
+    """What wakes the workers of one queue, and checks it for stalls."""
+
     def __init__(self, world: World, link: QueueLink) -> None:
         self.marker = Marker(world.clock, link)
         self.stalls: StallChecks = (
             EveryStallCheck(world.wires.idling, link.trace, world.clock)
-            if world.has_application
+            if world.has_real_clients
             else StallWatch(world.clock, link)
         )
         # By worker, what to call when a processor extends its own lock.
@@ -26,8 +29,14 @@ class QueueWatchers:
             listener(job_id, duration)
 
 
-def watchers_of(world: World, link: QueueLink) -> QueueWatchers:
-    if link not in world.shared:
-        world.shared[link] = QueueWatchers(world, link)
-    watchers: QueueWatchers = world.shared[link]
-    return watchers
+class Crew(Service):
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
+        self.token_numbers: Iterator[int] = count()  # so that no two locks have the same token
+        self.follows_behaviors = False  # even the workers that `add_worker` makes
+        self._watchers: dict[QueueLink, QueueWatchers] = {}
+
+    def watchers_of(self, link: QueueLink) -> QueueWatchers:
+        if link not in self._watchers:
+            self._watchers[link] = QueueWatchers(self.world, link)
+        return self._watchers[link]
