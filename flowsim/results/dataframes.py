@@ -15,16 +15,17 @@ from flowsim.results.flows import FlowState
 from flowsim.results.history import History
 from flowsim.results.percentiles import percentile
 from flowsim.results.queue_figures import QueueFigures, queue_figures
-from flowsim.results.why.critical_path import CriticalPaths
+from flowsim.results.why.critical_path import RESOURCE, CriticalPaths
 from flowsim.support.errors import InputError
 from flowsim.support.times import readable
 
 STATE = pd.CategoricalDtype(list(STATES))
 FLOW_STATE = pd.CategoricalDtype(list(get_args(FlowState)))
 
-# The column of `flows` for each phase of a critical path.
+# The column of `flows` for each phase of a critical path. Any other phase is a ready job's wait.
 _PHASE_COLUMNS = {
     "running": "running",
+    RESOURCE: "running",
     "waiting for a worker": "waiting",
     "rate limit": "rate_limited",
     "backoff": "backing_off",
@@ -191,7 +192,7 @@ def flows(history: History) -> pd.DataFrame:
         root, spent = history.jobs[flow.job], phases.copy()
         if has_finished := flow.finished_at is not None:
             for _, phase, duration in paths.time_spent(flow.position):
-                spent[_PHASE_COLUMNS[phase]] += duration
+                spent[_PHASE_COLUMNS.get(phase, "waiting")] += duration
         about = root.id, flow.name, root.queue, flow.state, flow.size
         times = flow.added_at, flow.finished_at, flow.latency
         rows.append((*about, *times, *(spent.values() if has_finished else [None] * len(spent))))

@@ -8,7 +8,7 @@ from flowsim.record.format import ENDED, FINISHED, Record, ReuseRow
 from flowsim.results.forest import Forest
 from flowsim.support.flat import Json
 
-FlowState = Literal["completed", "failed", "removed", "stuck", "open"]
+FlowState = Literal["completed", "failed", "removed", "stuck", "open", "lost"]
 
 # Under these policies a child's failure releases its parent, whatever its siblings do.
 _RELEASING = ("failParentOnFailure", "continueParentOnFailure")
@@ -40,8 +40,8 @@ def find_flows(record: Record, forest: Forest, scenario: Json | None) -> list[Fl
     flows: list[Flow] = []
     flow_of: list[Flow | None] = [None] * len(record.jobs)  # for the latest use of each job's id
     adopted = []  # jobs that were added before their parents
-    for position, row in enumerate(record.transitions):
-        time, job, before, state = row[:4]
+    lost = {(loss.time, loss.job) for loss in record.losses}
+    for position, (time, job, before, state, _, _, _, _) in enumerate(record.transitions):
         if before is None:
             earlier = earlier_uses[job].popleft() if earlier_uses.get(job) else None
             use = earlier or record.jobs[job]
@@ -59,9 +59,10 @@ def find_flows(record: Record, forest: Forest, scenario: Json | None) -> list[Fl
         if state in FINISHED:
             flow.state = "completed" if state == "completed" else "failed"
             flow.position, flow.finished_at = position, time
-        elif state != "removed" or flow.finished_at is None:
-            flow.state = "removed" if state == "removed" else "open"
-            flow.position, flow.finished_at = position, None
+        elif state != "removed":
+            flow.state, flow.position, flow.finished_at = "open", position, None
+        elif flow.finished_at is None:
+            flow.state, flow.position = "lost" if (time, job) in lost else "removed", position
     for job in adopted:
         if (flow := flow_of[forest.root[job]]) is not None:
             flow.size += 1

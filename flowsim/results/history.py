@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from flowsim.record.format import ENDED, FINISHED, STALLED_CHECK, JobRow, Record
+from flowsim.record.format import ENDED, FINISHED, STALLED_CHECK, BusyRow, JobRow, Record
+from flowsim.record.rows import Rows
 from flowsim.record.selector import Selector
 from flowsim.results.flows import Flow, find_flows
 from flowsim.results.forest import Forest
@@ -86,8 +88,8 @@ class History:
     def positions(self) -> list[list[int]]:
         """For each job, the positions of its rows in `Record.transitions`."""
         positions: list[list[int]] = [[] for _ in self.jobs]
-        for position, row in enumerate(self.record.transitions):
-            positions[row[1]].append(position)
+        for position, job in enumerate(self.column("job")):
+            positions[job].append(position)
         return positions
 
     def transition(self, position: int) -> Transition:
@@ -115,10 +117,39 @@ class History:
             for job, began in running.items()
         ]
 
+    def column(self, name: str) -> list[Any]:
+        """One field of every transition. It is much quicker to search than the rows are."""
+        rows, index = self.record.transitions, Transition._fields.index(name)
+        return rows.column(index) if isinstance(rows, Rows) else list(map(itemgetter(index), rows))
+
     @cached_property
+    def scripts(self) -> set[str]:
+        """The scripts and commands that moved some job."""
+        return set(self.column("script"))
+
+    @property
     def has_stalls(self) -> bool:
-        """Whether any job stalled. It is much quicker than looking through `stints`."""
-        return any(row[-1] == STALLED_CHECK for row in self.record.transitions)
+        return STALLED_CHECK in self.scripts
+
+    @cached_property
+    def blocked_spans(self) -> list[BusyRow]:
+        """When each host's event loop was blocked, by a freeze or by its own code, in order.
+
+        Spans that touch are joined, since no timer ran between them.
+        """
+        freezes = (
+            BusyRow(fault.target, fault.time, fault.until, None, None)
+            for fault in self.record.faults
+            if fault.fault == "freeze" and fault.until is not None
+        )
+        spans: list[BusyRow] = []
+        for span in sorted([*self.record.busy, *freezes], key=lambda row: (row.host, row.start)):
+            if spans and spans[-1].host == span.host and span.start <= spans[-1].end:
+                last = spans.pop()
+                known = last if last.place else span
+                span = known._replace(start=last.start, end=max(last.end, span.end))
+            spans.append(span)
+        return sorted(spans, key=lambda span: span.start)
 
     @cached_property
     def troubled(self) -> list[bool]:
@@ -146,12 +177,18 @@ class History:
                 lives[worker.name].append((worker.started_at or 0, worker.stopped_at))
         return lives
 
+    def crash_during(self, stint: Stint) -> int | None:
+        """When the stint's worker crashed, if the job was still active then."""
+        if stint.result != "active" and not stint.stalled:
+            return None
+        lives = self._crashed_lives[stint.worker]
+        crashes = (last for first, last in lives if first <= stint.start <= last <= stint.end)
+        return min(crashes, default=None)
+
     def busy_until(self, stint: Stint) -> int:
         """The stint's end, or the crash of its worker if that came first."""
-        if stint.result != "active" and not stint.stalled:
-            return stint.end
-        lives = self._crashed_lives[stint.worker]
-        return min([stint.end, *(last for first, last in lives if first <= stint.start <= last)])
+        crash = self.crash_during(stint)
+        return stint.end if crash is None else crash
 
     def wasted_work(self) -> int:
         """Time spent in attempts that failed or stalled, and in flows that did not complete."""

@@ -91,8 +91,8 @@ def queue_figures(history: History, edges: Sequence[int] | None = None) -> list[
             rows[keys[job]][-1].waits.append(record.end_time - since)
     for stint in history.stints:
         changes[keys[stint.job]] += (stint.start, _BUSY, 1), (history.busy_until(stint), _BUSY, -1)
-    for key, change in _worker_changes(record):
-        changes[key].append(change)
+    for life, time, workers, slots in slot_changes(record):
+        changes[life.queue_key] += (time, _WORKERS, workers), (time, _SLOTS, slots)
     for key in rows:
         _integrate(sorted(changes[key], key=itemgetter(0)), rows[key])
     return [row for own in rows.values() for row in own]
@@ -126,8 +126,8 @@ def _integrate(changes: list[_Change], rows: list[QueueFigures]) -> None:
                 break
 
 
-def _worker_changes(record: Record) -> Iterator[tuple[str, _Change]]:
-    """Each change in a queue's number of workers or of slots, with the queue's key."""
+def slot_changes(record: Record) -> Iterator[tuple[WorkerRow, int, int, int]]:
+    """Each start, stop and resize: the worker, the time, and the workers and slots that it adds."""
     resizes: dict[str, deque[SlotsRow]] = defaultdict(deque)
     for resize in record.slots:
         resizes[resize.worker].append(resize)
@@ -139,15 +139,13 @@ def _worker_changes(record: Record) -> Iterator[tuple[str, _Change]]:
             own = list(_take_resizes(resizes[name], life, successor))
             if (start := life.started_at) is None:
                 continue
-            key, stop = life.queue_key, life.stopped_at
-            yield key, (start, _WORKERS, 1)
-            yield key, (start, _SLOTS, own[0].before if own else life.concurrency)
+            stop = life.stopped_at
+            yield life, start, 1, own[0].before if own else life.concurrency
             for time, _, before, after in own:
                 time = max(time, start)
-                yield key, (time if stop is None else min(time, stop), _SLOTS, after - before)
+                yield life, time if stop is None else min(time, stop), 0, after - before
             if stop is not None:
-                yield key, (stop, _WORKERS, -1)
-                yield key, (stop, _SLOTS, -life.concurrency)
+                yield life, stop, -1, -life.concurrency
 
 
 def _take_resizes(

@@ -6,14 +6,21 @@ from math import ceil
 from typing import NamedTuple
 
 from flowsim.results.history import History
-from flowsim.results.why.critical_path import CriticalPaths
-from flowsim.results.why.wording import sentences
+from flowsim.results.why import waiting
+from flowsim.results.why.critical_path import RESOURCE, CriticalPaths
+from flowsim.results.why.wording import at_place, sentences
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
 _SLOWEST_PERCENT = 5
 _PHRASES = {
-    "rate limit": "rate-limited",
+    waiting.NO_FREE_SLOT: "waiting for a worker, with no slot free",
+    waiting.GLOBAL_CONCURRENCY: "held back by its global concurrency",
+    waiting.RATE_LIMIT: "rate-limited",
+    waiting.OUTAGE: "waiting while Redis was unreachable",
+    waiting.BLOCKED: "waiting while its workers' event loops were blocked",
+    waiting.WORKERS_PAUSED: "waiting while its workers were paused",
+    waiting.NO_LIVE_WORKER: "waiting with no live worker",
     "backoff": "backing off",
     "delay": "delayed",
     "lost to a stall": "in attempts that stalled",
@@ -28,11 +35,11 @@ class Bottleneck(NamedTuple):
     flows: int  # how many flows the slowest 5% are
 
 
-def find_bottleneck(history: History) -> Bottleneck | None:
+def find_bottleneck(history: History, paths: CriticalPaths) -> Bottleneck | None:
     """Adds up the critical paths of the slowest flows. None if no finished flow took any time."""
     finished = [flow for flow in history.flows if flow.latency is not None]
     count = ceil(len(finished) * _SLOWEST_PERCENT / 100)
-    paths, costs = CriticalPaths(history), Counter[tuple[str, str, str]]()
+    costs = Counter[tuple[str, str, str]]()
     for flow in nlargest(count, finished, key=lambda flow: flow.latency or 0):
         for index, phase, duration in paths.time_spent(flow.position):
             job = history.jobs[index]
@@ -40,8 +47,16 @@ def find_bottleneck(history: History) -> Bottleneck | None:
     if not costs:
         return None
     (((prefix, queue, phase), time),) = costs.most_common(1)
-    name = queue if prefix == "bull" else f"{prefix}:{queue}"
+    name = f"{prefix}:{queue}".removeprefix("bull:")
     return Bottleneck(name, phase, round(time / count), time / costs.total(), count)
+
+
+def _longest_resource_wait(history: History, queue: str) -> str:
+    times: Counter[str] = Counter()
+    for wait in history.record.resource_waits:
+        if wait.end is not None and history.jobs[wait.job].queue_key.removeprefix("bull:") == queue:
+            times[f"{clipped(wait.resource)}{at_place(wait.place)}"] += wait.end - wait.start
+    return f"Its processors waited longest for {times.most_common(1)[0][0]}." if times else ""
 
 
 def describe_bottleneck(history: History, bottleneck: Bottleneck) -> str:
@@ -58,5 +73,6 @@ def describe_bottleneck(history: History, bottleneck: Bottleneck) -> str:
         f"Bottleneck: queue '{clipped(queue)}', {_PHRASES.get(phase, phase)}.",
         f"{who} {readable(duration)} that way,",
         f"{share:.0%} of {'their' if count > 1 else 'its'} time.",
+        _longest_resource_wait(history, queue) if phase == RESOURCE else "",
         f"Flows that have not finished ({still_open:,}) are left out." if still_open else "",
     )

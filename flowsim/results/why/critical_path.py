@@ -1,35 +1,25 @@
 """The chain of waits and work that set when a flow finished."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from flowsim.record.format import ENDED, Record, TransitionRow, is_stall
+from flowsim.record.format import ENDED, ResourceWaitRow, TransitionRow, is_stall
 from flowsim.results.history import History
+from flowsim.results.why.waiting import Waits
 
-PHASES = (
-    *("running", "waiting for a worker", "rate limit", "backoff", "delay", "paused"),
-    *("lost to a stall", "waiting for an operator", "waiting for children"),
-)
+RESOURCE = "waiting for a resource"
+_READY = "ready"  # a wait that has not been split by its causes yet
 
 
 class Step(NamedTuple):
+    """A span that a job spent in one phase. docs/explaining.md lists the phases."""
+
     job: int
-    phase: str  # one of PHASES
+    phase: str
     start: int
     end: int
-
-
-# Splits a job's wait between two times into steps.
-_Waits = Callable[[int, int, int], Iterator[Step]]
-
-
-def critical_path(history: History) -> list[Step]:
-    """The steps, in order, from the adding of the root that finished last. Empty if none did."""
-    finishes = [history.last_finish(root) for root in history.forest.roots]
-    last = max((position for position in finishes if position is not None), default=None)
-    return [] if last is None else CriticalPaths(history).back_from(last)
 
 
 class CriticalPaths:
@@ -37,20 +27,35 @@ class CriticalPaths:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._rows = list(history.record.transitions)  # a plain list is quicker to index
-        self._holds = _disjoint_holds(history.record)
+        self._rows = history.record.transitions
+        self._waits = Waits(history)
         self._delays: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for time, job, due in history.record.delays:
             self._delays[job].append((time, due))
+        self._resource_waits: dict[int, list[ResourceWaitRow]] = defaultdict(list)
+        for wait in sorted(history.record.resource_waits, key=lambda wait: wait.start):
+            self._resource_waits[wait.job].append(wait)
         # The forest has only the last parent of an id that was used again.
         self._earlier_children: dict[int | None, set[int]] = defaultdict(set)
         for reuse in history.record.reuses:
             self._earlier_children[reuse.parent].add(reuse.job)
-        self._child_ends: dict[int, dict[int, int]] = {}
+        self._children_positions: dict[int, list[int]] = {}
+
+    def of_last_flow(self) -> list[Step]:
+        """The steps of the flow that finished last. Empty if none did."""
+        finishes = [flow.position for flow in self._history.flows if flow.finished_at is not None]
+        return self.back_from(max(finishes)) if finishes else []
 
     def back_from(self, position: int) -> list[Step]:
-        """The steps, in order, from a job's add to its change at this position in the timeline."""
-        return self._walk(position, self._waits)
+        """The steps, in order, from a job's add to its transition at this position."""
+        steps = []
+        for job, phase, start, end in self._walk(position):
+            if phase == _READY:
+                waits = self._waits[self._history.jobs[job].queue_key].between(start, end)
+                steps += [Step(job, wait.cause, wait.start, wait.end) for wait in waits]
+            else:
+                steps.append(Step(job, phase, start, end))
+        return [step for step in steps if step.end > step.start]
 
     def time_spent(self, position: int) -> list[tuple[int, str, int]]:
         """The job, phase and duration of the same steps, with the parts of each wait added up.
@@ -58,113 +63,94 @@ class CriticalPaths:
         In a backlog under a rate limit, one wait has a part for each of the limit's windows. This
         does not visit them, so it stays linear when it is called for every flow.
         """
-        steps = self._walk(position, self._summed_waits)
-        return [(job, phase, end - start) for job, phase, start, end in steps]
+        spent = []
+        for job, phase, start, end in self._walk(position):
+            if phase == _READY:
+                totals = self._waits[self._history.jobs[job].queue_key].totals(start, end)
+                spent += [(job, cause, time) for cause, time in totals if time]
+            else:
+                spent.append((job, phase, end - start))
+        return spent
 
-    def _walk(self, position: int, waits: _Waits) -> list[Step]:
+    def _walk(self, position: int) -> list[Step]:
+        """Goes back through a job's transitions, and through each child that released it."""
         steps: list[Step] = []
-        # A change to go back from, and the time before which this job was not being waited for.
+        # A transition to go back from, and the time at which its parent began to wait for it.
         pending = [(position, 0)]
         reached = self._rows[position][0]
         while pending:
             position, floor = pending.pop()
-            time, job, before, *_ = self._rows[position]
+            time, job, before, *_ = row = self._rows[position]
             if max(time, floor) < reached:  # the child was added after its parent began to wait
                 steps.append(Step(job, "waiting for children", max(time, floor), reached))
                 reached = max(time, floor)
             if before is None or time < floor or (floor and time == floor):
                 continue
             own = self._history.positions[job]
-            previous = own[bisect_right(own, position) - 2]
-            start = max(self._rows[previous][0], floor)
+            previous = own[bisect_left(own, position) - 1]
+            entered = self._rows[previous]
+            start = max(entered[0], floor)
             pending.append((previous, floor))
             if before != "waiting-children":
-                parts = self._split(self._rows[previous], self._rows[position], start, waits)
-                steps += reversed(list(parts))
+                steps += reversed(list(self._split(entered, row, start)))
                 reached = start
-            elif (child := self._releasing_change(job, time)) is not None:
+            elif (child := self._release(position)) is not None:
                 pending.append((child, start))
         return [step for step in reversed(steps) if step.end > step.start]
 
-    def _releasing_change(self, parent: int, time: int) -> int | None:
-        """The position of the last end of a child at this time."""
-        if parent not in self._child_ends:
-            children = {
-                *self._history.forest.children.get(parent, ()),
-                *self._earlier_children[parent],
-            }
-            changes = (
-                position for child in children for position in self._history.positions[child]
-            )
-            ends = sorted(position for position in changes if self._rows[position][3] in ENDED)
-            self._child_ends[parent] = {self._rows[position][0]: position for position in ends}
-        return self._child_ends[parent].get(time)
+    def _release(self, position: int) -> int | None:
+        """The position of the child's end that moved a parent out of waiting-children here.
 
-    def _split(
-        self, entered: TransitionRow, left: TransitionRow, start: int, waits: _Waits
-    ) -> Iterator[Step]:
-        job, state, end = left[1], entered[3], left[0]
-        if state == "active":
-            yield Step(job, "lost to a stall" if is_stall(left) else "running", start, end)
+        One script call does both. It records a child's finish before the parent's move, except that
+        older versions fail a parent just before its child. A removal may come on either side.
+        """
+        move = self._history.transition(position)
+        if move.job not in self._children_positions:
+            children = {
+                *self._history.forest.children.get(move.job, ()),
+                *self._earlier_children.get(move.job, ()),
+            }
+            positions = (each for child in children for each in self._history.positions[child])
+            self._children_positions[move.job] = sorted(positions)
+        positions_of_children = self._children_positions[move.job]
+        split = bisect_left(positions_of_children, position)
+        earlier, later = range(split - 1, -1, -1), range(split, len(positions_of_children))
+        for side in (later, earlier) if move.state == "failed" else (earlier, later):
+            for index in side:
+                change = self._history.transition(positions_of_children[index])
+                if change.time != move.time:
+                    break
+                if change.state in ENDED and change.script == move.script:
+                    return positions_of_children[index]
+        return None
+
+    def _split(self, entered: TransitionRow, left: TransitionRow, start: int) -> Iterator[Step]:
+        """The steps from `start` until a job left the state that it had entered."""
+        end, job, state, *_ = left
+        if start == end:
+            return
+        if is_stall(left):
+            yield Step(job, "lost to a stall", start, end)
+        elif state == "active":
+            for wait in self._resource_waits.get(job, ()):
+                first, last = (
+                    max(wait.start, start),
+                    end if wait.end is None else min(wait.end, end),
+                )
+                if first < last:
+                    yield Step(job, "running", start, first)
+                    yield Step(job, RESOURCE, first, last)
+                    start = last
+            yield Step(job, "running", start, end)
         elif state in ENDED:
             yield Step(job, "waiting for an operator", start, end)
         elif state == "delayed":
             # A job stays delayed after it is due, until a worker next asks for one.
             delays = self._delays[job]
-            due = delays[bisect_right(delays, end - 1, key=lambda delay: delay[0]) - 1][1]
-            due = min(max(due, start), end)
-            yield Step(job, "delay" if entered[6] is None else "backoff", start, due)
-            yield from waits(job, due, end)
+            begun = bisect_right(delays, end - 1, key=lambda delay: delay[0])
+            due = min(max(delays[begun - 1][1], start), end) if begun else end
+            *_, reason, _ = entered
+            yield Step(job, "delay" if reason is None else "backoff", start, due)
+            yield Step(job, _READY, due, end)
         else:
-            yield from waits(job, start, end)
-
-    def _waits(self, job: int, start: int, end: int) -> Iterator[Step]:
-        holds = self._holds.get(self._history.jobs[job].queue_key, ())
-        for index in range(bisect_right(holds, start, key=lambda hold: hold.end), len(holds)):
-            hold = holds[index]
-            if hold.start >= end:
-                break
-            first, last = max(hold.start, start), min(hold.end, end)
-            yield Step(job, "waiting for a worker", start, first)
-            yield Step(job, hold.cause, first, last)
-            start = last
-        yield Step(job, "waiting for a worker", start, end)
-
-    def _summed_waits(self, job: int, start: int, end: int) -> Iterator[Step]:
-        """One step for each phase. Only their lengths mean anything."""
-        holds, reached = self._holds.get(self._history.jobs[job].queue_key), start
-        if holds:
-            before, after = _held_until(holds, start), _held_until(holds, end)
-            for cause, time in after.items():
-                yield Step(job, cause, reached, reached := reached + time - before.get(cause, 0))
-        yield Step(job, "waiting for a worker", reached, end)
-
-
-class _Hold(NamedTuple):
-    cause: str
-    start: int
-    end: int
-    totals: dict[str, int]  # of this hold and the queue's earlier ones, by cause
-
-
-def _held_until(holds: list[_Hold], time: int) -> dict[str, int]:
-    """For how long a queue had been held by this time, by cause."""
-    begun = bisect_right(holds, time, key=lambda hold: hold.start)
-    if not begun:
-        return {}
-    cause, _, end, totals = holds[begun - 1]
-    return {**totals, cause: totals[cause] - max(end - time, 0)}
-
-
-def _disjoint_holds(record: Record) -> dict[str, list[_Hold]]:
-    """Each queue's holds in order. Where two overlap, the time goes to the earlier one."""
-    by_queue: dict[str, list[_Hold]] = defaultdict(list)
-    for hold in sorted(record.holds, key=lambda hold: hold.start):
-        holds = by_queue[hold.queue_key]
-        start = max(hold.start, holds[-1].end) if holds else hold.start
-        end = record.end_time if hold.end is None else hold.end
-        if start < end:
-            totals = dict(holds[-1].totals) if holds else {}
-            totals[hold.cause] = totals.get(hold.cause, 0) + end - start
-            holds.append(_Hold(hold.cause, start, end, totals))
-    return by_queue
+            yield Step(job, _READY, start, end)

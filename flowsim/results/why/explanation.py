@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from flowsim.results.history import History
 from flowsim.results.text import headline, outside_note
 from flowsim.results.why.bottleneck import Bottleneck, describe_bottleneck, find_bottleneck
-from flowsim.results.why.critical_path import Step, critical_path
+from flowsim.results.why.critical_path import CriticalPaths, Step
 from flowsim.results.why.finders import find_all
 from flowsim.results.why.wording import sentences
+from flowsim.support.garbage import collecting_rarely
 from flowsim.support.markup import html_block, html_text
 from flowsim.support.times import readable
 
@@ -31,13 +32,19 @@ class Explanation:
         self.found = find_all(history)
 
     @cached_property
+    def _paths(self) -> CriticalPaths:
+        return CriticalPaths(self._history)
+
+    @cached_property
     def steps(self) -> list[Step]:
-        return critical_path(self._history)
+        with collecting_rarely():
+            return self._paths.of_last_flow()
 
     @cached_property
     def bottleneck(self) -> Bottleneck | None:
         """The queue and phase that cost the slowest 5% of the finished flows most."""
-        return find_bottleneck(self._history)
+        with collecting_rarely():
+            return find_bottleneck(self._history, self._paths)
 
     @cached_property
     def findings(self) -> "DataFrame":

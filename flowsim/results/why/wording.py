@@ -33,6 +33,11 @@ def error_pattern(job: JobRow) -> tuple[str, ...]:
     return *codes, *(word for word in words if not any(map(str.isdigit, word)))
 
 
+def at_place(place: str | None) -> str:
+    """The user's file and line, if they are known, to follow the words about a call or a wait."""
+    return f" at {shortened(place, 200)}" if place else ""
+
+
 def listed(words: Sequence[str], conjunction: str = "and") -> str:
     return f" {conjunction} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 

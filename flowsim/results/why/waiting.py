@@ -1,0 +1,252 @@
+"""Why the jobs that were ready in a queue were not being started, at each time of a run."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+from flowsim.results.history import History
+from flowsim.results.queue_figures import slot_changes
+
+# The causes of a wait. Where several hold at once, the wait is put down to the first.
+PAUSED = "paused"  # the queue is
+OUTAGE = "outage"
+RATE_LIMIT = "rate limit"
+GLOBAL_CONCURRENCY = "global concurrency"
+NO_FREE_SLOT = "waiting for a worker"  # every slot is in use, on the workers that could take a job
+BLOCKED = "blocked event loop"
+WORKERS_PAUSED = "workers paused"
+NO_LIVE_WORKER = "no live worker"
+# The record shows no cause. Usually a round trip, a poll or a reconnection is under way.
+UNKNOWN = "waiting to be fetched"
+
+_QUEUE_WIDE = (PAUSED, OUTAGE, RATE_LIMIT)
+_WORKERS_BEST_FIRST = (UNKNOWN, NO_FREE_SLOT, BLOCKED, WORKERS_PAUSED)
+
+
+class Wait(NamedTuple):
+    start: int
+    end: int
+    cause: str
+
+
+class _Change(NamedTuple):
+    """Adds to, or sets, a field of a `_Worker` or a level of the whole queue."""
+
+    time: int
+    worker: str | None
+    what: str
+    amount: int | None
+
+
+class QueueWaits:
+    """The causes for one queue, as spans that cover the whole run."""
+
+    def __init__(self, changes: list[_Change], end_time: int) -> None:
+        self._starts, self._causes = [0], [NO_LIVE_WORKER]
+        self._end_time = end_time
+        queue = _Queue()
+        for time, at_once in groupby(sorted(changes, key=itemgetter(0)), itemgetter(0)):
+            for change in at_once:
+                queue.apply(change)
+            if (cause := queue.cause()) != self._causes[-1]:
+                self._starts.append(time)
+                self._causes.append(cause)
+
+    @property
+    def last(self) -> Wait:
+        """The cause that holds when the run ends, which may have begun at that instant."""
+        return Wait(self._starts[-1], self._end_time, self._causes[-1])
+
+    def between(self, start: int, end: int) -> Iterator[Wait]:
+        first = bisect_right(self._starts, start) - 1
+        for index in range(first, bisect_left(self._starts, end)):
+            following = self._starts[index + 1] if index + 1 < len(self._starts) else end
+            yield Wait(max(self._starts[index], start), min(following, end), self._causes[index])
+
+    def totals(self, start: int, end: int) -> list[tuple[str, int]]:
+        """The time that `between` gives each cause, found without visiting each span."""
+        first, last = bisect_right(self._starts, start) - 1, bisect_right(self._starts, end) - 1
+        if first == last:
+            return [(self._causes[first], end - start)]
+        totals = {cause: sums[last] - sums[first] for cause, sums in self._sums.items()}
+        totals[self._causes[first]] -= start - self._starts[first]
+        totals[self._causes[last]] += end - self._starts[last]
+        return list(totals.items())
+
+    @cached_property
+    def _sums(self) -> dict[str, list[int]]:
+        """For each cause, how long it had held in all by the start of each span."""
+        spans = list(zip(self._causes, self._starts, self._starts[1:], strict=False))
+        return {
+            cause: [0, *accumulate(end - start if own == cause else 0 for own, start, end in spans)]
+            for cause in dict.fromkeys(self._causes)
+        }
+
+
+class Waits:
+    """Gives the `QueueWaits` of any queue: `Waits(history)[queue_key]`."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._queues: dict[str, QueueWaits] = {}
+
+    def __getitem__(self, queue_key: str) -> QueueWaits:
+        if queue_key not in self._queues:
+            end_time = self._history.record.end_time
+            changes = self._changes[None] + self._changes[queue_key]
+            changes = [change for change in changes if change.time <= end_time]
+            self._queues[queue_key] = QueueWaits(changes, end_time)
+        return self._queues[queue_key]
+
+    @cached_property
+    def _changes(self) -> dict[str | None, list[_Change]]:
+        """By queue. Those under None are for every queue."""
+        changes: dict[str | None, list[_Change]] = defaultdict(list)
+        for source in (_limits, _worker_states, _slots_in_use):
+            for queue_key, change in source(self._history):
+                changes[queue_key].append(change)
+        return changes
+
+
+_Changes = Iterator[tuple[str | None, _Change]]
+
+
+def _lasting(
+    key: str | None, worker: str | None, what: str, start: int, end: int | None
+) -> _Changes:
+    yield key, _Change(start, worker, what, 1)
+    if end is not None:
+        yield key, _Change(end, worker, what, -1)
+
+
+def _limits(history: History) -> _Changes:
+    record = history.record
+    for hold in record.holds:
+        yield from _lasting(hold.queue_key, None, hold.cause, hold.start, hold.end)
+    for fault in record.faults:
+        if fault.fault == "outage":
+            yield from _lasting(None, None, OUTAGE, fault.time, fault.until)
+    for setting in record.settings:
+        if setting.name == "concurrency":
+            yield setting.queue_key, _Change(setting.time, None, "limit", setting.value)
+
+
+def _worker_states(history: History) -> _Changes:
+    record = history.record
+    for life, time, processes, slots in slot_changes(record):
+        yield life.queue_key, _Change(time, life.name, "processes", processes)
+        yield life.queue_key, _Change(time, life.name, "slots", slots)
+    for row in record.worker_events:
+        if row.event in ("pause", "resume", "close"):
+            yield row.queue_key, _Change(row.time, row.worker, row.event, None)
+    queues_of: dict[str, set[str]] = defaultdict(set)
+    for worker in record.workers:
+        queues_of[worker.name].add(worker.queue_key)
+    for block in history.blocked_spans:
+        for key in queues_of[block.host]:
+            yield from _lasting(key, block.host, "blocks", block.start, block.end)
+
+
+def _slots_in_use(history: History) -> _Changes:
+    """A job holds a slot while it is active, unless its worker has died or has let go of it."""
+    record, jobs = history.record, history.jobs
+    # Netted for each instant, since a busy worker fetches a job as it finishes the last.
+    net: dict[tuple[int, str | None, str, str], int] = {}
+    for time, job, before, state, worker, _, _, _ in record.transitions:
+        if state == "active" or before == "active":
+            row = jobs[job]
+            key = time, worker, row.prefix, row.queue
+            if count := net.pop(key, 0) + (1 if state == "active" else -1):
+                net[key] = count
+    for (time, worker, prefix, queue), count in net.items():
+        yield f"{prefix}:{queue}", _Change(time, worker or "", "active", count)
+    if not (history.has_stalls or any(job.state == "active" for job in jobs)):
+        return
+    let_go: dict[int, list[int]] = defaultdict(list)
+    for signal in record.signals:
+        let_go[signal.job].append(signal.time)
+    for stint in history.stints:
+        if stint.stalled or stint.result == "active":
+            times = [time for time in let_go[stint.job] if stint.start <= time <= stint.end]
+            if (crash := history.crash_during(stint)) is not None:
+                times.append(crash)
+            if times:
+                end = stint.end if stint.stalled else None
+                queue_key = jobs[stint.job].queue_key
+                yield from _lasting(queue_key, stint.worker, "abandoned", min(times), end)
+
+
+@dataclass(slots=True)
+class _Worker:
+    """The workers of one name on one queue. A process may have several, and a restart keeps it."""
+
+    processes: int = 0
+    slots: int = 0
+    active: int = 0
+    abandoned: int = 0  # of its active jobs, those that no processor is running
+    blocks: int = 0
+    pauses: int = 0
+    closes: int = 0
+
+    def apply(self, what: str, amount: int | None) -> None:
+        if what == "pause":
+            self.pauses = min(self.pauses + 1, self.processes)
+        elif what == "resume":
+            self.pauses = 0
+        elif what == "close":
+            self.closes = min(self.closes + 1, self.processes)
+        else:
+            setattr(self, what, getattr(self, what) + amount)
+            if what == "processes" and (amount or 0) < 0:
+                self.pauses, self.closes = 0, max(self.closes - 1, 0)
+
+    def cause(self) -> str:
+        """Why this worker would not take a job now."""
+        if self.closes >= self.processes:
+            return NO_LIVE_WORKER
+        if self.pauses >= self.processes:
+            return WORKERS_PAUSED
+        if self.blocks:
+            return BLOCKED
+        return NO_FREE_SLOT if self.active - self.abandoned >= self.slots else UNKNOWN
+
+
+class _Queue:
+    """The state of one queue and its workers, as its changes are replayed."""
+
+    def __init__(self) -> None:
+        self._held = dict.fromkeys(_QUEUE_WIDE, 0)
+        self._limit: int | None = None  # the global concurrency
+        self._active = 0
+        self._workers: dict[str, _Worker] = defaultdict(_Worker)
+        self._workers_by_cause: Counter[str] = Counter()
+
+    def apply(self, change: _Change) -> None:
+        _, name, what, amount = change
+        if what == "limit":
+            self._limit = amount
+        elif name is None:
+            self._held[what] += amount or 0
+        else:
+            if what == "active":
+                self._active += amount or 0
+            worker = self._workers[name]
+            self._workers_by_cause[worker.cause()] -= 1
+            worker.apply(what, amount)
+            self._workers_by_cause[worker.cause()] += 1
+
+    def cause(self) -> str:
+        for cause, count in self._held.items():
+            if count:
+                return cause
+        if self._limit is not None and self._active >= self._limit:
+            return GLOBAL_CONCURRENCY
+        for cause in _WORKERS_BEST_FIRST:
+            if self._workers_by_cause[cause]:
+                return cause
+        return NO_LIVE_WORKER
