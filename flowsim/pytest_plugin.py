@@ -46,7 +46,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--flowsim-engine", default="memory", help="memory, fakeredis, redis, or a Redis URL")
     add("--flowsim-bullmq", metavar="PATH", help="use the scripts in node_modules/bullmq")
     add("--flowsim-node", action="append", metavar="[NAME=]COMMAND", help="run this with scenarios")
-    add("--flowsim-allow", action="append", metavar="HOST:PORT", help="let code use this server")
+    add("--flowsim-allow", action="append", metavar="HOST[:PORT]", help="let code use this server")
+    add("--flowsim-start", metavar="DATE", help="start the clock at this ISO date or time")
     add("--flowsim-seed", type=int, metavar="N", help="use this seed, or start from it")
     add("--flowsim-seeds", type=int, metavar="N", help="run each test with this many seeds")
     add("--flowsim-reports", metavar="FOLDER", help="write an HTML report of each failure there")
@@ -61,22 +62,37 @@ def _seeds(config: pytest.Config) -> range | None:
 
 def pytest_configure(config: pytest.Config) -> None:
     _seeds(config)
+    if (start := config.getoption("flowsim_start")) is not None:
+        from flowsim.timing.start import start_ms
+
+        try:
+            start_ms(start)
+        except ValueError as error:
+            raise pytest.UsageError(f"--flowsim-start {start}: {error}") from None
     config.addinivalue_line(
         "markers", "flowsim: run this async test as an application, on a simulated Redis"
     )
 
 
 def _settings(config: pytest.Config) -> dict[str, Any]:
-    chosen = {name: config.getoption(f"flowsim_{name}") for name in ("engine", "bullmq")}
+    chosen = {name: config.getoption(f"flowsim_{name}") for name in ("engine", "bullmq", "start")}
     return {**chosen, "allow": config.getoption("flowsim_allow") or [], "progress": False}
 
 
 def _replay_and_report(item: pytest.Item, result: "Result") -> str:
-    """The closing lines of a failure. The engine is left out: all give the same result."""
+    """The last lines of a failure: how to replay it, and where its HTML report is.
+
+    The replay leaves out the engine, since all engines give the same result.
+    """
+    from flowsim.record.format import EPOCH
+    from flowsim.timing.start import start_text
+
     config = item.config
     test = _SEED_IN_A_NAME.sub("", item.nodeid.partition("::")[2])
     file = os.path.relpath(item.path, config.invocation_params.dir)
     words = ["pytest", f"{file}::{test}", f"--flowsim-seed={result.seed}"]
+    if result.record.start != EPOCH or config.getoption("flowsim_start"):
+        words.append(f"--flowsim-start={start_text(result.record.start)}")
     if bullmq := config.getoption("flowsim_bullmq"):
         words.append(f"--flowsim-bullmq={bullmq}")
     for name in ("node", "allow"):

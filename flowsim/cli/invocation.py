@@ -94,6 +94,15 @@ class Invocation:
                 " May be repeated.",
             ),
         ] = None,
+        start: Annotated[
+            str | None,
+            typer.Option(
+                metavar="DATE",
+                help="Start the clock at this ISO date or time. By default it starts now if a"
+                " server is allowed, or else at the last midnight UTC for an application, or else"
+                " on 2010-01-01.",
+            ),
+        ] = None,
         until: Annotated[
             str | None, typer.Option(metavar="TIME", help="Stop then, such as at 2h.")
         ] = None,
@@ -108,11 +117,17 @@ class Invocation:
             "progress": progress,
             "node": [*(node or ())],
             "allow": allow or [],
+            "start": start,
             "until": time_option(until),
         }
         with self.reporting():
             if bullmq:
                 file_path(bullmq)
+            if start is not None:
+                from flowsim.support.validation import validate
+                from flowsim.timing.start import Start
+
+                validate(Start, start, "--start")
             self.options["processors"] = import_processors(processors or [])
             self.options["app"] = import_function(app, f"--app {app}") if app else None
         self.exit_if_failed()
@@ -146,6 +161,7 @@ class Invocation:
             "--app": options["app"],
             "--node": options["node"],
             "--allow": options["allow"],
+            "--start": options["start"],
             "--until": options["until"] is not None,
         }
         return [option for option, is_given in given.items() if is_given]

@@ -214,7 +214,7 @@ def cost(invocation: Invocation, file: File) -> None:
     invocation.echo(flowsim.redis_cost(file, **invocation.options))
 
 
-@command(only=["engine", "bullmq", "progress"])
+@command(only=["engine", "bullmq", "start", "progress"])
 def bench(
     invocation: Invocation,
     shapes: Annotated[
@@ -240,6 +240,7 @@ def bench(
         duration=time_option(duration),
         engine=invocation.options["engine"],
         bullmq=invocation.options["bullmq"],
+        start=invocation.options["start"],
         progress=invocation.options["progress"],
     )
     invocation.echo(as_text(table))

@@ -1,6 +1,8 @@
 """The `flowsim` command, before its subcommands."""
 
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -21,7 +23,33 @@ def _hiding_passwords() -> Iterator[None]:
         raise
 
 
+def _names_python_code(words: Sequence[str]) -> bool:
+    options = ("--app", "--check", "--processor")
+    return any(".py:" in word or word.partition("=")[0] in options for word in words)
+
+
+def _restart_with_fixed_hashes() -> None:
+    """Replaces this process by one in which strings hash alike in every run.
+
+    Otherwise a user's loop over a set goes in a new order each time. The hash seed can be set only
+    before Python starts. A study's worker processes inherit it.
+    """
+    environment, options = dict(os.environ), sys.orig_argv[1:]
+    if sys.flags.ignore_environment:  # as under pipx, which starts scripts with -E
+        environment = {name: os.environ[name] for name in os.environ if name[:6] != "PYTHON"}
+        options = [*{"-E": [], "-I": ["-s", "-P"]}.get(options[0], options[:1]), *options[1:]]
+    os.execve(sys.executable, [sys.executable, *options], {**environment, "PYTHONHASHSEED": "0"})
+
+
 class _CommandGroup(TyperGroup):
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> Any:
+        # With `args`, the process is someone else's, such as a test's.
+        is_own_process = args is None
+        has_seed = os.environ.get("PYTHONHASHSEED")
+        if is_own_process and not has_seed and _names_python_code(sys.argv[1:]):
+            _restart_with_fixed_hashes()
+        return super().main(args, *rest, **settings)
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with _hiding_passwords():
             return super().parse_args(ctx, args)

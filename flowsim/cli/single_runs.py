@@ -241,7 +241,7 @@ def capture(
         complain(captured["description"].rpartition("\n")[2])
 
 
-@command(only=["allow"])
+@command(only=["allow", "start"])
 def node_setup(
     invocation: Invocation,
     seed: Annotated[int, typer.Option(help="The seed of every test file's run.")] = 0,
@@ -252,7 +252,8 @@ def node_setup(
     """
     from flowsim.node.suites.setup_file import write_setup_file
 
-    invocation.write(f"{write_setup_file(seed, list(invocation.options['allow']))}\n")
+    allow, start = list(invocation.options["allow"]), invocation.options["start"]
+    invocation.write(f"{write_setup_file(seed, allow, str(start) if start else None)}\n")
 
 
 @command(only=[])

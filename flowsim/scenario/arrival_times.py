@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 Chance = Callable[[str], float]
 
 _RATE = re.compile(r"\s*(\d{1,15}(?:\.\d+)?(?:e-?\d\d?)?)\s*/\s*(\S.*?)\s*")
-_START = datetime.fromtimestamp(EPOCH / 1000, UTC)
+_UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
+_MILLISECOND = timedelta(milliseconds=1)
 
 
 def _per_millisecond(rate: object) -> float:
@@ -62,11 +63,12 @@ def _rate(rate: Any) -> Any:
     return {key if isinstance(key, str) else f"{ms}ms": value for (key, value), (ms, _) in times}
 
 
-def _cron_after(pattern: str, time: int) -> "CronSim":
+def _cron_after(pattern: str, unix_ms: int = EPOCH) -> "CronSim":
+    """The moments, in UTC, that fit a cron pattern and come after this one."""
     from cronsim import CronSim, CronSimError
 
     try:
-        return CronSim(pattern, _START + timedelta(milliseconds=time))
+        return CronSim(pattern, _UNIX_EPOCH + unix_ms * _MILLISECOND)
     except CronSimError as error:
         raise ValueError(
             f"write a cron pattern of five fields, or six with seconds first ({error})"
@@ -74,7 +76,7 @@ def _cron_after(pattern: str, time: int) -> "CronSim":
 
 
 def _cron(pattern: str) -> str:
-    _cron_after(pattern, 0)
+    _cron_after(pattern)
     return pattern
 
 
@@ -99,6 +101,7 @@ class _Stream(_Lasting, total=False):
     cron: Annotated[str, AfterValidator(_cron)]
     every: Duration
     batch: Copies
+    ignoresLoad: bool
 
 
 def _consistent(stream: Json) -> Json:
@@ -153,8 +156,13 @@ def spaced(every: Any, load: float, gap_draw: Callable[[int], float]) -> Iterato
         time += every if isinstance(every, int) else quantile(every, gap_draw(number))
 
 
-def arrival_times(stream: Json, load: float, chance: Chance) -> Iterator[int]:
-    """The time of each arrival, in order."""
+def load_on(stream: Json, scenario: Json) -> float:
+    """The factor by which a stream's arrivals are multiplied."""
+    return 1 if stream.get("ignoresLoad") else float(scenario.get("load", 1))
+
+
+def arrival_times(stream: Json, load: float, chance: Chance, epoch: int) -> Iterator[int]:
+    """The time of each arrival, in order. `epoch` is the run's start as Unix time, for cron."""
     start, length = stream.get("at", 0), stream["for"]
     if "rate" in stream:
         # A Poisson process of rate 1, stretched to fit the schedule. Every load uses the same
@@ -172,8 +180,8 @@ def arrival_times(stream: Json, load: float, chance: Chance) -> Iterator[int]:
                 return
             yield start + time
     else:
-        for moment in _cron_after(stream["cron"], start - 1):
-            time = (moment - _START) // timedelta(milliseconds=1)
+        for moment in _cron_after(stream["cron"], epoch + start - 1):
+            time = (moment - _UNIX_EPOCH) // _MILLISECOND - epoch
             if time >= start + length:
                 return
             yield from [time] * scaled(1, load, chance, f"load\n{time}")
@@ -185,6 +193,6 @@ def expected_arrivals(stream: Json) -> float:
         return _Schedule(stream).expected_by(stream["for"])
     if "every" in stream:
         return float(stream["for"] / mean_of(stream["every"]))
-    cron = _cron_after(stream["cron"], 0)
+    cron = _cron_after(stream["cron"])
     per_day = len(cron.seconds) * len(cron.minutes) * len(cron.hours)
     return float(per_day * stream["for"] / UNITS["d"])

@@ -7,7 +7,15 @@ from functools import partial
 from itertools import accumulate, islice
 
 from flowsim.client.codec import Json
-from flowsim.scenario.arrival_times import Chance, arrival_times, expected_arrivals, scaled, spaced
+from flowsim.record.format import EPOCH
+from flowsim.scenario.arrival_times import (
+    Chance,
+    arrival_times,
+    expected_arrivals,
+    load_on,
+    scaled,
+    spaced,
+)
 from flowsim.scenario.copies import Template, count_jobs, has_copies
 from flowsim.scenario.counts import drawn_count, mean_of
 from flowsim.timing.chance import draw
@@ -16,8 +24,11 @@ from flowsim.timing.chance import draw
 TIMING_KEYS = ("at", "every", "arrivals", "weight")
 
 
-def timed_flows(scenario: Json, seed: int) -> Iterator[tuple[int, Json]]:
-    """Each flow as a plain FlowJob, with its time. Those of one root or stream come in order."""
+def timed_flows(scenario: Json, seed: int, epoch: int = EPOCH) -> Iterator[tuple[int, Json]]:
+    """Each flow as a plain FlowJob, with its time. Those of one root or stream come in order.
+
+    `epoch` is the start of the run, as Unix time in milliseconds.
+    """
     load = scenario.get("load", 1)
     for label, stream, roots in _sources(scenario):
         if stream is None and load == 1 and not has_copies(roots):
@@ -25,7 +36,9 @@ def timed_flows(scenario: Json, seed: int) -> Iterator[tuple[int, Json]]:
         elif stream is None:
             yield from _copies_of(roots[0], label, load, seed)
         else:
-            yield from _mix(stream, roots, load, partial(_draw, seed, label))
+            chance = partial(_draw, seed, label)
+            times = arrival_times(stream, load_on(stream, scenario), chance, epoch)
+            yield from _mix(roots, times, stream.get("batch", 1), chance)
 
 
 def expected_jobs(scenario: Json) -> int:
@@ -33,12 +46,13 @@ def expected_jobs(scenario: Json) -> int:
     jobs = 0.0
     for _, stream, roots in _sources(scenario):
         if stream is None:
-            jobs += count_jobs(roots)
+            jobs += count_jobs(roots) * scenario.get("load", 1)
         else:
-            flows = expected_arrivals(stream) * max(mean_of(stream.get("batch", 1)), 1)
+            arrivals = expected_arrivals(stream) * load_on(stream, scenario)
+            flows = arrivals * max(mean_of(stream.get("batch", 1)), 1)
             weighted = sum(root.get("weight", 1) * count_jobs([root]) for root in roots)
             jobs += flows * weighted / sum(root.get("weight", 1) for root in roots)
-    return round(jobs * float(scenario.get("load", 1)))
+    return round(jobs)
 
 
 def _draw(seed: int, label: str, purpose: str) -> float:
@@ -71,18 +85,23 @@ def _copies_of(root: Json, label: str, load: float, seed: int) -> Iterator[tuple
         copies = drawn_count(copies, chance("count"))
     times = spaced(root.get("every", 0), load, partial(_within, chance, purpose="every"))
     for number, time in enumerate(islice(times, scaled(copies, load, chance, "load")), 1):
-        # The first of a single flow keeps its ids, since actions and expectations use them.
-        suffix = f"-{number}" if "count" in root else f"-copy{number}" * (number > 1)
+        if "count" in root:
+            suffix = f"-{number}"
+        elif number == 1:
+            suffix = ""  # `load` made the copies. Actions and `expect` use the first one's ids.
+        else:
+            suffix = f"-copy{number}"
         yield root.get("at", 0) + time, template.copy(suffix, partial(_within, chance, number))
 
 
 def _mix(
-    stream: Json, roots: list[Json], load: float, chance: Chance
+    roots: list[Json], times: Iterator[int], batch: int | Json, chance: Chance
 ) -> Iterator[tuple[int, Json]]:
+    """A batch of flows at each time. Each is a copy of a root that is drawn by its weight."""
     templates, made = list(map(Template, roots)), [0] * len(roots)
     *bounds, total = accumulate(root.get("weight", 1) for root in roots)
-    batch, flows = stream.get("batch", 1), 0
-    for arrival, time in enumerate(arrival_times(stream, load, chance)):
+    flows = 0
+    for arrival, time in enumerate(times):
         size = batch if isinstance(batch, int) else drawn_count(batch, chance(f"batch\n{arrival}"))
         for _ in range(size):
             flows += 1

@@ -8,10 +8,11 @@ from typing import Any
 
 from flowsim.client.backoff import is_async
 from flowsim.client.codec import Json
+from flowsim.hosts.attempts import Injection
 from flowsim.hosts.failures import Error
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.processors import Processor, processor_work
-from flowsim.hosts.world import Injection, World
+from flowsim.hosts.world import World
 from flowsim.record.traces import JobTrace
 from flowsim.scenario.clients import Client
 from flowsim.scenario.copies import expand

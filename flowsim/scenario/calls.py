@@ -7,7 +7,6 @@ from typing import Any
 from flowsim.client.codec import Json
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
-from flowsim.hosts.waits import waits_of
 from flowsim.scenario.behaviors import DEFAULT_FAILURE
 from flowsim.scenario.pools import Pool
 from flowsim.simulation.handles import Worker
@@ -20,7 +19,7 @@ class AttemptFaults:
     """The faults that an action can put on a job's running attempt alone."""
 
     def __init__(self, simulation: Simulation, job: str, queue: str | None) -> None:
-        self._waits = waits_of(simulation.world)
+        self._waits = simulation.world.waits
         self._job = simulation.world.find_job(job, queue)
         self._worker = simulation.worker_of(job, queue)
 

@@ -13,6 +13,7 @@ from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.client.refusals import check_options, check_size
 from flowsim.client.tree_validation import MAX_JOBS, check_data, validate_trees
+from flowsim.record.format import EPOCH
 from flowsim.record.selector import Selector
 from flowsim.results.saving import FORMAT
 from flowsim.scenario.arrivals import expected_jobs
@@ -25,7 +26,10 @@ from flowsim.scenario.schema import MAX_WORKERS, FlowTemplate, JobTemplate, Scen
 from flowsim.support.errors import BullMQError
 from flowsim.support.globs import is_glob
 from flowsim.support.validation import BadValue, combined, suggest, validate
+from flowsim.timing.start import start_ms, start_text
 from flowsim.timing.triggers import IN_CODE
+
+FIXED_START = start_text(EPOCH)
 
 _LISTS = ("flows", "workers", "behaviors", "actions")
 
@@ -39,11 +43,13 @@ def _under(*place: str | int) -> Iterator[None]:
 
 
 class Attached(NamedTuple):
-    """What runs with a scenario."""
+    """What a scenario is run with, as far as that decides which scenarios are valid."""
 
     processed_queues: Collection[str] = ()
     has_app: bool = False
-    is_played: bool = False  # by a real client, which refuses job options by its own rules
+    is_played: bool = False  # by a real client in Node, which refuses job options by its own rules
+    start: str | None = None  # given as an option, in place of the scenario's own
+    default_start: str = FIXED_START
 
     @property
     def has_code(self) -> bool:
@@ -69,6 +75,8 @@ def check_scenario(source: Any, attached: Attached) -> Json:
         mistakes.append(invalid)
         valid = _valid_parts(source)
     scenario: Json = {**{key: [] for key in _LISTS}, **valid}
+    if attached.start:
+        scenario["start"] = attached.start
     _Checks(scenario, attached, mistakes).run()
     if mistakes:
         raise combined(mistakes)
@@ -93,8 +101,8 @@ class _Checks:
     def __init__(self, scenario: Json, attached: Attached, mistakes: list[BadValue]) -> None:
         self._scenario = scenario
         self._mistakes = mistakes
-        self._processed_queues, self._has_app, self._is_played = attached
-        self._has_code = attached.has_code
+        self._attached = attached
+        self._epoch = start_ms(scenario.get("start", attached.default_start))
         self._all_workers: list[Json] = scenario["workers"]
         self._queues_options: Json = {}
         self._has_defaults = any(
@@ -200,13 +208,16 @@ class _Checks:
         )
         try:
             check_options(
-                opts, has_parent=has_parent or "parent" in opts, has_children=has_children
+                opts,
+                has_parent=has_parent or "parent" in opts,
+                has_children=has_children,
+                now=self._epoch,
             )
             if "sizeLimit" in opts:
                 check_size(node["name"], stringify(node.get("data", {})), opts["sizeLimit"])
         except BullMQError as error:
             problem = f"BullMQ refuses job {opts.get('jobId') or node['name']!r}: {error}."
-            if not self._is_played:
+            if not self._attached.is_played:
                 raise BadValue(("opts",), f"{problem} Change its options.") from None
         backoff = opts.get("backoff")
         kind = backoff["type"] if isinstance(backoff, dict) else "fixed"
@@ -264,14 +275,14 @@ class _Checks:
                 names.add(name)
         self._worker_names = names
         served = [workers["queueName"] for workers in self._all_workers]
-        for queue in self._processed_queues:
+        for queue in self._attached.processed_queues:
             if queue not in served:
                 problem = f"a processor was given for {queue!r}, which no worker serves."
                 raise BadValue(("workers",), f"{problem} {suggest(queue, served)}")
 
     def _behavior(self, behavior: Json) -> None:
         check_data(behavior, "returns")
-        if self._has_app and not self._all_workers:
+        if self._attached.has_app and not self._all_workers:
             for key in filter(
                 behavior.__contains__, ("calls", "timeout", "addChildren", "returns")
             ):
@@ -300,7 +311,7 @@ class _Checks:
         if "prefix" in action and kind is not Queue:
             raise BadValue(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
         is_in_code = action.get("when", {}).get("becomes") in IN_CODE
-        if (is_in_code or kind is AttemptFaults) and not self._has_code:
+        if (is_in_code or kind is AttemptFaults) and not self._attached.has_code:
             raise BadValue(
                 ("when", "becomes") if is_in_code else ("call",),
                 "this acts on a processor's code, and none is attached. Add --processor, --app or"
@@ -317,7 +328,9 @@ class _Checks:
         if "worker" in action:
             pools = list(filter(None, map(pool_name, self._all_workers)))
             names = pools if kind is Pool else self._worker_names
-            if (name := action["worker"]) not in names and (kind is Pool or not self._has_app):
+            if (name := action["worker"]) not in names and (
+                kind is Pool or not self._attached.has_app
+            ):
                 hint = suggest(name, sorted(names))
                 raise BadValue(("worker",), f"no entry of `workers` has the name {name!r}. {hint}")
         if kind is Queue:

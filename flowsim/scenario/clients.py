@@ -14,7 +14,6 @@ from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.world import World
-from flowsim.record.format import EPOCH
 from flowsim.support.errors import BullMQError, InputError, WaitingChildrenError
 
 
@@ -107,7 +106,7 @@ class SimulatedClient:
     def _go_on(self, attempt: Attempt, then: Work) -> None:
         """A call that was held up carries the time at which it was sent. The next must not."""
         connection = self._world.connection
-        if connection.epoch_ms == EPOCH + connection.time:
+        if connection.epoch_ms == connection.epoch + connection.time:
             then(attempt)
         else:
             attempt.after(0, then)

@@ -3,7 +3,7 @@
 import inspect
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -11,8 +11,9 @@ from flowsim.client.codec import Json
 from flowsim.client.scripts import node_scripts
 from flowsim.hosts.model.processors import Processor
 from flowsim.node.commands import is_script, script_command
+from flowsim.patching.allowed import Allowed
 from flowsim.results.result import Result, attach_result
-from flowsim.scenario.checks import Attached, check_scenario
+from flowsim.scenario.checks import FIXED_START, Attached, check_scenario
 from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
 from flowsim.scenario.yaml_reader import lines_of
@@ -23,6 +24,7 @@ from flowsim.support.garbage import collecting_rarely
 from flowsim.support.passwords import file_path
 from flowsim.support.times import Time, milliseconds
 from flowsim.support.validation import BadValue, suggest, validate
+from flowsim.timing.start import Start, default_start, start_text
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -42,27 +44,34 @@ class Options(TypedDict, total=False):
     node: Node | None
     until: Time | None  # in place of the scenario's
     allow: list[str] | tuple[str, ...]
+    start: Start | None  # in place of the scenario's
 
 
 def run(scenario: Source, **options: Unpack[Options]) -> Result:
     """Run a scenario to its end, or to its `until`, and compare it with its `expect`.
 
-    The options are `seed`, `engine`, `bullmq`, `progress`, `processors`, `app`, `node`, `allow`
-    and `until`. A JavaScript file in place of the scenario is run as a Node application.
+    The options are `seed`, `start`, `until`, `engine`, `bullmq`, `progress`, `processors`, `app`,
+    `node` and `allow`. A JavaScript file in place of the scenario is run as a Node application.
     """
     scenario, options = with_script_attached(scenario, options)
     with collecting_rarely():
         valid = read_scenario(scenario, options)
         simulation = staged(valid, options)
-        return finished(simulation, valid, _replay(scenario, options, simulation.world.seed))
+        return finished(simulation, valid, _replay(scenario, options, valid, simulation))
 
 
-def _replay(scenario: Source, options: Options, seed: int) -> str:
-    """The command that repeats a run, if there is one."""
-    if not isinstance(scenario, str | os.PathLike) or attached(options).has_code:
+def _replay(source: Source, options: Options, scenario: Json, simulation: Simulation) -> str:
+    """The command that repeats a run of a file. There is none if the user's code is attached."""
+    if not isinstance(source, str | os.PathLike) or attached(options).has_code:
         return ""
-    scripts = ["--bullmq", str(options["bullmq"])] if options.get("bullmq") else []
-    return shlex.join(["flowsim", "run", os.fspath(scenario), "--seed", str(seed), *scripts])
+    words = ["flowsim", "run", os.fspath(source), "--seed", str(simulation.world.seed)]
+    if (start := start_text(simulation.world.clock.epoch)) != FIXED_START or options.get("start"):
+        words += ["--start", start]
+    if options.get("until") is not None:
+        words += ["--until", str(scenario["until"])]
+    if options.get("bullmq"):
+        words += ["--bullmq", str(options["bullmq"])]
+    return shlex.join(words)
 
 
 def run_app(main: App, scenario: Source | None = None, **options: Unpack[Options]) -> Result:
@@ -116,7 +125,7 @@ def check_option_names(options: Options) -> None:
 def staged(scenario: Json, options: Options) -> Simulation:
     check_option_names(options)
     settings: Json = {
-        key: scenario[key] for key in ("seed", "latency", "patience") if key in scenario
+        key: scenario[key] for key in ("seed", "start", "latency", "patience") if key in scenario
     }
     settings |= {name: value for name, value in options.items() if value is not None}
     processors = settings.pop("processors", {})
@@ -130,7 +139,10 @@ def attached(options: Options) -> Attached:
     has_app = options.get("app") is not None or bool(options.get("node"))
     package = options.get("bullmq")
     is_played = isinstance(package, str | Path) and bool(node_scripts(Path(package)).played_by)
-    return Attached(list(options.get("processors") or ()), has_app, is_played)
+    start = validate(Start | None, options.get("start"), "start")
+    allow = validate(Sequence[Allowed], options.get("allow") or (), "allow")
+    queues = list(options.get("processors") or ())
+    return Attached(queues, has_app, is_played, start, default_start(has_app, allow))
 
 
 def read_scenario(source: Source, options: Options | None = None) -> Json:

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Required
 
-from pydantic import Field
+import yaml
+from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from flowsim.client.leniency import lenient
@@ -23,6 +24,7 @@ from flowsim.simulation.simulation import Patience, Seed
 from flowsim.support.times import PositiveTime, Time
 from flowsim.support.validation import adapter, closed, one_of
 from flowsim.timing.durations import Duration
+from flowsim.timing.start import Start
 from flowsim.timing.triggers import Moment
 
 MAX_WORKERS = 100_000
@@ -150,6 +152,13 @@ class Action(TypedDict, total=False):
     workerOf: str
 
 
+def _as_yaml_reads_it(start: object) -> object:
+    """Accepts the timestamps that are YAML but not ISO 8601, such as `2025-3-1 9:00:00 -5`."""
+    if isinstance(start, str) and yaml.SafeLoader.timestamp_regexp.match(start):
+        return yaml.safe_load(f"!!timestamp {start}").isoformat()
+    return start
+
+
 _Header = TypedDict("_Header", {"$schema": str}, total=False)
 
 
@@ -158,8 +167,10 @@ class Scenario(_Header, total=False):
     """BullMQ flows, the workers that serve them, and what should come of it."""
 
     description: str | None
+    caveats: list[str]
     seed: Seed
     shuffle: Seed
+    start: Annotated[Start, BeforeValidator(_as_yaml_reads_it)]
     until: Time
     latency: Time
     patience: Patience

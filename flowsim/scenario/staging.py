@@ -31,14 +31,16 @@ def stage(
     `played_by` is a Node package whose real client is used even if flowsim's own follows it.
     """
     world = simulation.world
-    world.has_user_code |= bool(processors)
+    if processors:
+        world.expect_user_code()
     client = _client(world, scenario, processors, played_by or world.connection.scripts.played_by)
-    for time, flow in timed_flows(scenario, world.seed):
+    for time, flow in timed_flows(scenario, world.seed, world.clock.epoch):
         world.clock.at(time, partial(client.add_flow, flow))
     pools = _stage_workers(world, client, scenario, processors)
     for action in scenario["actions"]:
         act = partial(_act, simulation, client, pools, action)
-        world.triggers.watches_waits |= target_kind(action) is AttemptFaults
+        if target_kind(action) is AttemptFaults:
+            world.triggers.watch_waits()
         if "when" in action:
             world.triggers.add(lambda _job, act=act: act(), **action["when"])  # type: ignore[misc]
         else:
@@ -56,8 +58,8 @@ def _client(
 
     if processors:
         raise InputError(
-            f"{world.scripts_origin} runs in Node, and cannot call Python processors. Describe"
-            " them as `behaviors`, or run your Node application with `node`."
+            f"{world.connection.scripts.origin} runs in Node, and cannot call Python processors."
+            " Describe them as `behaviors`, or run your Node application with `node`."
         )
     adds_children = any("addChildren" in behavior for behavior in scenario["behaviors"])
     return PlayedClient(world, package, adds_children)
@@ -68,7 +70,7 @@ def _stage_workers(
 ) -> dict[str, Pool]:
     behaviors = Behaviors(scenario["behaviors"])
     if scenario["behaviors"]:
-        world.inject = partial(behaviors.injection, world)
+        world.attempts.inject(partial(behaviors.injection, world))
     pools: dict[int, Pool] = {}
     # Named workers are made first, so that no default name takes theirs.
     for index, workers in sorted(enumerate(scenario["workers"]), key=lambda w: not pool_name(w[1])):

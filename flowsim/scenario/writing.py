@@ -13,7 +13,7 @@ from flowsim.support.errors import InputError
 from flowsim.support.flat import flatten, unflatten
 
 _ORDER = (
-    *("description", "seed", "shuffle", "until", "load", "arrivals"),
+    *("description", "caveats", "seed", "shuffle", "start", "until", "load", "arrivals"),
     *("flows", "workers", "behaviors", "actions"),
 )
 _ON_ONE_LINE = ("count", "every", "arrivals")

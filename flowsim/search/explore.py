@@ -8,7 +8,7 @@ from flowsim.client.codec import Json
 from flowsim.client.options import Count, PositiveCount
 from flowsim.results.expectations import NOT_STUCK
 from flowsim.results.result import Result
-from flowsim.scenario.checks import Attached
+from flowsim.scenario.checks import FIXED_START, Attached
 from flowsim.scenario.running import Options, Source, with_script_attached
 from flowsim.search.candidates import Vary
 from flowsim.search.exploration import Exploration, Find
@@ -62,10 +62,11 @@ def explore(
         builder, scenario = scenario, {}
     else:
         options["app"], scenario = scenario, {}  # type: ignore[typeddict-item]
-    valid = written_out(read_for_study(scenario, options, builder))
+    valid = read_for_study(scenario, options, builder)
     setup = Setup(options, valid, check, builder)
+    valid = written_out(valid, setup.attached.default_start)
     trials = Trials(valid, setup, is_node=setup.attached.is_played or bool(options.get("node")))
-    attached = Attached(has_app=True) if builder else setup.attached
+    attached = setup.attached._replace(has_app=True) if builder else setup.attached
     search = Search(trials, attached, bounds, options.get("progress", True))
     with collecting_rarely():
         search.run()
@@ -93,7 +94,7 @@ def _shrunk_finds(search: Search, attached: Attached, replay: ReplayAdvice) -> l
 def _find(
     trials: Trials, scenario: Json, variation: Variation, run: int, replay: ReplayAdvice
 ) -> Find:
-    """A last run gives the result, and the line of each wait, which shrinking may have changed."""
+    """Runs a shrunken find once more, for its result and for the lines at which its faults hit."""
     at_waits = [fault for fault in variation.faults if fault.moment in (BEFORE_WAIT, AFTER_WAIT)]
     trial = trials.run(scenario, variation, lists_points=bool(at_waits))
     waits = {(p.job.id, p.job.queue.name, p.moment, p.nth): p.wait for p in trial.points}
@@ -104,6 +105,8 @@ def _find(
     words = variation._replace(faults=tuple(faults)).describe()
     found = faulty_scenario(scenario, variation)
     found["description"] = f"Found by a search: {'; '.join(words) or 'no fault needed'}."
+    if trial.start != FIXED_START or "start" in found:
+        found["start"], replay = trial.start, replay.starting(trial.start)
     is_exit = trial.verdict.cause is not None and trial.verdict.cause.broke == FAILED_EXIT
     if "expect" not in found and trials.setup.check is None and not is_exit:
         found["expect"] = {"outcome": NOT_STUCK}

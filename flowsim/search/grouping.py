@@ -12,8 +12,10 @@ from flowsim.results.folding import stem
 from flowsim.results.history import History
 from flowsim.scenario.arrivals import TIMING_KEYS, timed_flows
 from flowsim.scenario.behaviors import Behaviors
+from flowsim.scenario.checks import FIXED_START
 from flowsim.scenario.copies import templates_in
 from flowsim.search.faults import Target
+from flowsim.timing.start import start_ms
 
 SIBLINGS_KEPT = 3
 
@@ -22,17 +24,21 @@ _NO_BEARING_ON_FAULTS = ("match", "duration", "returns", "addChildren")
 
 @dataclass
 class JobGroup:
-    """Equivalent siblings, or the equivalent children of those. Only the first is tested alone."""
+    """Jobs that are alike and have parents that are alike. Single faults hit only the first."""
 
     members: list[Target]
     may_fail: bool
-    has_duration: bool  # from a behavior
+    has_duration: bool  # a behavior gives them one
 
 
-def written_out(scenario: Json) -> Json:
-    """The same run, with no copies and an id on each job, so that pruning changes no other job."""
+def written_out(scenario: Json, default_start: str = FIXED_START) -> Json:
+    """The same scenario with every job listed, and given the id that it would get in a run.
+
+    Shrinking can then remove a job without changing the id, or the random draws, of any other.
+    """
     ids, flows = IdSource(), []
-    timed = sorted(timed_flows(scenario, scenario.get("seed", 0)), key=lambda pair: pair[0])
+    epoch = start_ms(scenario.get("start", default_start))
+    timed = sorted(timed_flows(scenario, scenario.get("seed", 0), epoch), key=lambda pair: pair[0])
     for time, flow in timed:
         parent = flow.get("opts", {}).get("parent")
         top: list[Json] = []
@@ -53,9 +59,10 @@ def written_out(scenario: Json) -> Json:
 def group_jobs(
     scenario: Json, history: History, points: Sequence[Point], may_fail: Callable[[int], bool]
 ) -> list[JobGroup]:
-    """Siblings are equivalent if they agree in all but the numbers in their names.
+    """Groups the jobs of a run, so that a fault need be tried on only one of each group.
 
-    That is their queues, options, behaviors and subtrees, and the lines at which their code waits.
+    Siblings are alike if their names differ only in numbers, and they have the same queue, options,
+    behavior and subtree, and their code waits at the same lines.
     """
     jobs, forest, behaviors = history.jobs, history.forest, Behaviors(scenario["behaviors"])
     waits: dict[int, set[Wait]] = defaultdict(set)

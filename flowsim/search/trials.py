@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from flowsim.client.codec import Json
-from flowsim.hosts.waits import Point, waits_of
+from flowsim.hosts.waits import Point
 from flowsim.record.format import APP, EXIT, Record
 from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
@@ -25,6 +25,7 @@ from flowsim.simulation.simulation import Simulation
 from flowsim.studies.setup import Setup
 from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.flat import flatten, unflatten
+from flowsim.timing.start import start_text
 
 FAILED_EXIT = ("exit",)  # the rule that a Node command breaks by failing
 
@@ -66,7 +67,8 @@ class Trial(NamedTuple):
     result: Result | None  # None if an error stopped the run
     points: Sequence[Point]
     producers: Sequence[str]  # the hosts that are whole applications
-    blind_spots: Sequence[str]
+    blind_spots: Sequence[str]  # sentences about the places where no fault could be put
+    start: str
 
 
 @dataclass
@@ -103,10 +105,11 @@ class Trials:
                 contexts.enter_context(redirect_stderr(nowhere))
             simulation = self.setup.stage(varied)
             world = simulation.world
-            points = waits_of(world).list_points() if lists_points else []
+            points = world.waits.list_points() if lists_points else []
             producers = [name for name, host in world.hosts.items() if host.is_application]
             verdict, result = self._judge(simulation, varied, variation)
-            return Trial(verdict, result, points, producers, list(waits_of(world).blind_spots))
+            blind_spots, start = list(world.waits.blind_spots), start_text(world.clock.epoch)
+            return Trial(verdict, result, points, producers, blind_spots, start)
 
     def _judge(
         self, simulation: Simulation, scenario: Json, variation: Variation

@@ -4,10 +4,10 @@ import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from flowsim.hosts.model.processors import after_behaviors
-from flowsim.hosts.model.worker import SimulatedWorker
+from flowsim.hosts.model.worker import follow_behaviors
 from flowsim.results.result import Result
 from flowsim.scenario.checks import check_scenario
 from flowsim.scenario.running import (
@@ -27,6 +27,7 @@ from flowsim.support.errors import InputError
 from flowsim.support.flat import Json
 from flowsim.support.validation import brief
 from flowsim.timing.chance import DEFAULT_SEED
+from flowsim.timing.start import DEFAULT_START, STUDY_PRESENT, real_present, start_text
 
 # A function of a study's parameters that returns a scenario, a Simulation or a Result.
 Builder = Callable[..., Mapping[str, Any] | Simulation | Result]
@@ -64,14 +65,17 @@ class Setup:
         builder: Builder | None = None,
     ) -> None:
         check_option_names(options)
-        self.attached = attached(options)
+        self._present = real_present()  # read once, so that all runs have the same default start
+        with _set_to(STUDY_PRESENT, self._present):
+            # A scenario has the given start in it already, and a sweep may vary it there.
+            self.attached = attached(options if scenario is None else {**options, "start": None})
         processors = options.get("processors") or {}
         functions: dict[Any, Any] = {"app": options.get("app"), "check": check, "builder": builder}
         functions = {role: each for role, each in functions.items() if each is not None}
         functions |= {("processor", queue): processors[queue] for queue in processors}
         functions |= backoff_strategies(scenario) if scenario else {}
         self._code = UserCode(functions)
-        self._options: Options = {**options, "seed": None, "processors": None, "app": None}
+        self._options: Options = {**options, "seed": None, "start": None}
 
     @property
     def check(self) -> Callable[..., object] | None:
@@ -99,14 +103,11 @@ class Setup:
         functions = self._code.functions
         if "builder" not in functions:
             return self._staged(scenario, engine, progress)
-        built = self.build({}, scenario.get("seed", 0))
+        built = self.build({}, scenario.get("seed", 0), scenario.get("start"))
         if not isinstance(built, Simulation):
             raise InputError(f"the function should return a Simulation here; got {brief(built)}.")
         if scenario["behaviors"]:
-            built.world.injects_into_all = True
-            for host in built.world.hosts.values():
-                if isinstance(host, SimulatedWorker):
-                    host.work = after_behaviors(built.world, host.work)
+            follow_behaviors(built.world)
         stage(built, scenario, {})
         return built
 
@@ -118,10 +119,12 @@ class Setup:
         with self.fresh():
             self.stage({**scenario, "flows": []}, engine).close()
 
-    def build(self, choice: Mapping[str, Any], seed: int) -> Json | Simulation | Result:
-        """Call the builder with these parameters. A scenario that it returns is checked."""
-        builder = self._code.functions["builder"]
-        with _seeded(seed):
+    def build(
+        self, choice: Mapping[str, Any], seed: int, start: str | None = None
+    ) -> Json | Simulation | Result:
+        """Calls the builder with these parameters. A scenario that it returns is checked."""
+        builder, start = self._code.functions["builder"], start or self.attached.start
+        with _seeded(seed), _set_to(DEFAULT_START, start), _set_to(STUDY_PRESENT, self._present):
             built = _call(builder, choice, seed)
         if isinstance(built, Mapping):
             return {**check_scenario(dict(built), self.attached), "seed": seed}
@@ -140,6 +143,12 @@ class Setup:
             raise InputError(
                 f"the function fixes the seed at {used}, so all runs would be alike. Give it a"
                 " parameter `seed`, and pass that to Simulation."
+            )
+        epoch = built.record.start if isinstance(built, Result) else built.world.clock.epoch
+        if start and start != start_text(epoch):
+            raise InputError(
+                f"the function fixes the start at {start_text(epoch)}, so it cannot be {start}."
+                " Leave out one of the two."
             )
         return built
 
@@ -185,7 +194,8 @@ class Setup:
             "progress": progress,
             "engine": engine or self._engine,
         }
-        return staged({**scenario, "workers": workers}, options)
+        with _set_to(STUDY_PRESENT, self._present):
+            return staged({**scenario, "workers": workers}, options)
 
 
 def _takes_seed(builder: Builder) -> bool:
@@ -214,10 +224,19 @@ def _call(builder: Builder, choice: Mapping[str, Any], seed: int) -> Any:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Makes `Simulation()` and the `random` module follow the run's seed."""
-    token, state = DEFAULT_SEED.set(seed), random.getstate()
+    state = random.getstate()
     random.seed(f"builder {seed}")
+    try:
+        with _set_to(DEFAULT_SEED, seed):
+            yield
+    finally:
+        random.setstate(state)
+
+
+@contextmanager
+def _set_to(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        random.setstate(state)
-        DEFAULT_SEED.reset(token)
+        variable.reset(token)

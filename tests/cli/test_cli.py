@@ -1,4 +1,6 @@
+import csv
 import json
+import subprocess
 import sys
 
 import pytest
@@ -127,3 +129,29 @@ def test_the_list_of_commands_cuts_no_summary_short():
 def test_an_address_without_a_scheme_gets_the_url_to_write():
     done = CliRunner().invoke(app, ["explain", "redis.invalid:6379"])
     assert (done.exit_code, "write redis://redis.invalid:6379" in done.output) == (2, True)
+
+
+def test_a_loop_over_a_set_repeats_even_in_worker_processes(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    (tmp_path / "mine.py").write_text(
+        "import time\ndef slow(job):\n    time.sleep(hash('text') % 10**6)\n"
+    )
+    code = "print(hash('text') % 10**6 * 1000)"
+    fixed = subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": "0"})
+    words = [write(tmp_path / "s.json"), "--processor", f"q={tmp_path}/mine.py:slow"]
+    words += ["--seeds", 2, "--processes", 2, "--runs", tmp_path / "runs.csv"]
+    assert flowsim_command("sweep", *words, python_options=["-E"]).returncode == 0
+    with open(tmp_path / "runs.csv", encoding="utf-8-sig") as runs:
+        assert [float(row["end_time"]) for row in csv.DictReader(runs)] == [int(fixed)] * 2
+
+
+def test_a_plain_function_is_called_once_and_inside_the_run(tmp_path):
+    (tmp_path / "plain_functions.py").write_text(
+        "import asyncio, time, flowsim\n"
+        "def main():\n    print('called', time.gmtime().tm_year)\n    return asyncio.sleep(1)\n"
+        "def build():\n    print('called')\n    return flowsim.Simulation()\n"
+    )
+    for name, printed in ("main", "called 2001\n"), ("build", "called\n"):
+        function = f"{tmp_path}/plain_functions.py:{name}"
+        done = CliRunner().invoke(app, ["run", function, "--start", "2001-01-01"])
+        assert (done.exit_code, done.stderr) == (0, printed)

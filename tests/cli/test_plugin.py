@@ -132,3 +132,13 @@ def test_it(simulation):
     outcome.assert_outcomes(failed=1)
     assert "redis://app:***@redis.invalid" in outcome.stdout.str()
     assert "hunter2" not in outcome.stdout.str()
+
+
+def test_a_start_reaches_the_fixture_and_the_replay(project):
+    test = """
+def test_dated(simulation):
+    assert simulation.queue("q").add("x").timestamp != 1_000_000_000_000
+"""
+    run = project({"test_dated.py": test})
+    outcome = run("--flowsim-start", "2001-09-09T01:46:40")
+    outcome.stdout.fnmatch_lines(["Replay: *-seed=0 --flowsim-start=2001-09-09T01:46:40Z"])

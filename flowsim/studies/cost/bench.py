@@ -23,6 +23,7 @@ from flowsim.support.markup import text_table
 from flowsim.support.times import readable
 from flowsim.support.validation import validate
 from flowsim.timing.durations import Duration
+from flowsim.timing.start import Start
 
 Shape = Literal["wide", "balanced", "random", "chain"]
 
@@ -87,6 +88,7 @@ def bench(
     duration: Duration = 100,
     engine: str = "memory",
     bullmq: str | Path | None = None,
+    start: Start | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """A row for each shape and size, with `virtual_`, `flowsim_` and `redis_` columns."""
@@ -97,7 +99,7 @@ def bench(
         validate(PositiveCount, number, name)
     pool = {"queueName": "work", "count": workers, "opts": {"concurrency": concurrency}}
     rest = {"workers": [pool], "behaviors": [{"duration": duration}]}
-    options: Options = {"engine": engine, "bullmq": bullmq, "progress": False}
+    options: Options = {"engine": engine, "bullmq": bullmq, "start": start, "progress": False}
     trees.check_size(max(sizes, default=0))
     redis_cost({"flows": [trees.wide(1)], **rest}, **options)  # checks the options
 
@@ -105,7 +107,7 @@ def bench(
         def build() -> Json:
             return {"flows": [_BUILDERS[case[0]](case[1])], **rest}
 
-        own, cost = own_cost(build, bullmq=bullmq), redis_cost(build(), **options)
+        own, cost = own_cost(build, bullmq=bullmq, start=start), redis_cost(build(), **options)
         removal = None
         if own.depth <= _MOST_LEVELS_TO_REMOVE:
             waiting = {"flows": build()["flows"], "actions": [{"job": "root", "call": "remove"}]}

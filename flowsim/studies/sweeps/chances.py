@@ -6,7 +6,7 @@ The runs themselves cannot show that, since a rare kind of run may be in none of
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from flowsim.scenario.arrival_times import expected_arrivals
+from flowsim.scenario.arrival_times import expected_arrivals, load_on
 from flowsim.scenario.copies import templates_in
 from flowsim.scenario.counts import drawn_count, mean_of
 from flowsim.support.flat import Json
@@ -37,7 +37,6 @@ class Chances(NamedTuple):
 def chances_in(scenario: Json, has_code: bool) -> Chances:
     parts = list(_mappings_in(scenario))
     keys = {key for part in parts for key in part}
-    load = scenario.get("load", 1)
     streams = [stream for root in scenario["flows"] if (stream := _stream_of(root, scenario))]
     is_abrupt = (
         has_code
@@ -45,7 +44,9 @@ def chances_in(scenario: Json, has_code: bool) -> Chances:
         or scenario["actions"]
         or any("at" in behavior for behavior in scenario["behaviors"])
         or any(map(_has_long_tail, parts))
-        or any(expected_arrivals(stream) * load < _FEW_ARRIVALS for stream in streams)
+        or any(
+            expected_arrivals(each) * load_on(each, scenario) < _FEW_ARRIVALS for each in streams
+        )
     )
     excesses = [_rare_excess(root, _stream_of(root, scenario)) for root in scenario["flows"]]
     return Chances(

@@ -56,7 +56,7 @@ def overload(variant: Variant) -> str:
 
 
 class Sweep:
-    """A sweep's figures, as tables and plots. `stopped_by` says why runs are missing, if any are."""
+    """A sweep's figures, as tables and plots. `stopped_by` says why any runs are missing."""
 
     def __init__(
         self, variants: Sequence[Variant], stopped_by: str | None, sized_queues: Sequence[str] = ()
