@@ -10,6 +10,7 @@ from flowsim.record.traces import JobTrace
 from flowsim.support.errors import RateLimitError
 from flowsim.timing.clock import Clock
 from flowsim.timing.guard import Guard
+from flowsim.timing.resources import ResourceWaits
 from flowsim.timing.triggers import FINISHING, Triggers
 
 
@@ -49,6 +50,7 @@ class Attempts:
         self._notes = notes
         self._guard = guard
         self._triggers = triggers
+        self.resource_waits = ResourceWaits(clock)
         self._open: dict[OpenAttempt, None] = {}
         self._injector: Callable[[JobTrace, int], Injection] | None = None
 
@@ -59,6 +61,10 @@ class Attempts:
         attempt = OpenAttempt(job, host, self._clock.now)
         self._open[attempt] = None
         return attempt
+
+    def enter(self, attempt: OpenAttempt) -> None:
+        """Report that the running asyncio task is this attempt's processor."""
+        self.resource_waits.follow(attempt.job.index)
 
     def end(self, attempt: OpenAttempt, thrown: Thrown | None = None) -> bool:
         """Report that a processor has returned or thrown, before Redis is told.

@@ -152,6 +152,7 @@ class CallRow(NamedTuple):
     call: str
     result: Any
     error: str | None
+    position: int | None = None  # how many transitions there were when the call was sent
 
 
 class ErrorRow(NamedTuple):
@@ -161,6 +162,7 @@ class ErrorRow(NamedTuple):
     attempt: int
     error: str
     traceback: str | None
+    by_processor: bool = True  # False if BullMQ's own code threw it
 
 
 class FaultRow(NamedTuple):
@@ -168,6 +170,7 @@ class FaultRow(NamedTuple):
     target: str
     fault: str
     until: int | None
+    position: int | None = None  # how many transitions there were when it struck
 
 
 class LossRow(NamedTuple):

@@ -54,11 +54,25 @@ class Notes:
         self.outside: dict[str, None] = {}  # the allowed addresses that the run has used
         self.raced: dict[str, None] = {}  # real work that could have ended in another order
 
-    def call(self, target: str, name: str, result: Any = None, error: str | None = None) -> None:
-        self.calls.append(CallRow(self._now(), target, name, result, error))
+    @property
+    def position(self) -> int:
+        """How many transitions there have been, which orders what happens in one millisecond."""
+        return len(self._recorder.transitions)
+
+    def call(
+        self,
+        target: str,
+        name: str,
+        result: Any = None,
+        error: str | None = None,
+        position: int | None = None,
+    ) -> None:
+        """A call has ended. If it may have moved jobs, give the `position` when it was sent."""
+        position = self.position if position is None else position
+        self.calls.append(CallRow(self._now(), target, name, result, error, position))
 
     def fault(self, target: str, fault: str, until: int | None = None) -> None:
-        self.faults.append(FaultRow(self._now(), target, fault, until))
+        self.faults.append(FaultRow(self._now(), target, fault, until, self.position))
 
     def error(
         self,
@@ -70,7 +84,8 @@ class Notes:
         by_processor: bool = True,
     ) -> None:
         """An attempt ended with an error."""
-        self.errors.append(ErrorRow(self._now(), job.index, worker, start, message, stack))
+        row = ErrorRow(self._now(), job.index, worker, start, message, stack, by_processor)
+        self.errors.append(row)
 
     def signal(self, job: JobTrace, worker: str, name: str) -> None:
         """An attempt ended with an error that steers the worker, such as DelayedError."""

@@ -33,8 +33,9 @@ class Worker:
         self._world.notes.concurrency(self.name, before, after)
 
     def run(self) -> None:
-        """Start a worker that was given `autorun: false`."""
-        self.host.start()
+        """Start a worker that was given `autorun: false`. As in BullMQ, a paused one stays so."""
+        if not self.host.paused:
+            self.host.start()
 
     @checked
     def pause(self, doNotWaitActive: bool = False) -> None:

@@ -97,7 +97,7 @@ class Simulation:
         store = open_engine("memory" if has_application else engine)
         start = start or DEFAULT_START.get()
         self._has_default_start = start is None
-        epoch = start_ms(start or default_start(False, ()))
+        epoch = start_ms(start or default_start(has_application, allow))
         connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed, epoch)
         round_trip = None if latency is None else milliseconds(latency)
         self.world = World(connection, round_trip, patience, progress, allow)

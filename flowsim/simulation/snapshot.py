@@ -134,6 +134,7 @@ def _record(world: World) -> Record:
             *world.attempts.unsettled(),
             *(row for host in hosts if host.alive for row in host.unsettled_calls()),
         ],
+        resource_waits=world.attempts.resource_waits.rows(),
         worker_events=[
             row._replace(error=_masked(row.error))
             for row in sorted(notes.worker_events, key=attrgetter("time"))

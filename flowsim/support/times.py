@@ -1,7 +1,7 @@
-"""Spans of virtual time, as people write and read them."""
+"""Spans of virtual time, and dates, as people write and read them."""
 
 import re
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from numbers import Real
 from typing import Annotated
@@ -11,6 +11,7 @@ from pydantic import AfterValidator, PlainValidator, WithJsonSchema
 UNITS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 YEAR = 365 * UNITS["d"]
 LONGEST = 100 * YEAR
+UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 _WRITTEN_UNITS = {"w": 7 * UNITS["d"], **UNITS}
 _PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d|w)"
@@ -60,6 +61,15 @@ def readable(span: int) -> str:
     large, small = next(pair for pair in ("dh", "hm", "ms") if span >= UNITS[pair[0]])
     whole, rest = divmod(span, UNITS[large])
     return f"{whole}{large} {rest // UNITS[small]}{small}".removesuffix(f" 0{small}")
+
+
+def start_text(epoch_ms: int) -> str:
+    """A Unix time in milliseconds as the shortest exact ISO text, in UTC."""
+    moment = UNIX_EPOCH + timedelta(milliseconds=epoch_ms)
+    if epoch_ms % UNITS["d"] == 0:
+        return moment.date().isoformat()
+    precision = "milliseconds" if epoch_ms % 1000 else "seconds"
+    return moment.isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 _SCHEMA = {"anyOf": [{"type": "number"}, {"type": "string", "pattern": _WRITTEN}]}

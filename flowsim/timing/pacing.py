@@ -1,7 +1,7 @@
 """Keeps the virtual clock from running ahead of real work, such as a query or a thread."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from flowsim.support.patches import unpatched
@@ -37,6 +37,8 @@ class Pacing:
 
     def __init__(self) -> None:
         self.sources: list[RealWork] = []
+        # Each may hold the clock for calls that have just begun, and returns True if there is news.
+        self.before_moving: list[Callable[[], bool]] = []
         self.slowed_by: dict[str, None] = {}  # the work that was in progress while time passed
         self._waiting_since = -1, 0.0  # the virtual time of the latest wait, and when it began
 
@@ -45,6 +47,8 @@ class Pacing:
 
     def wait(self, now: int, next_time: float) -> bool:
         """Wait until the clock may move to `next_time`. Returns True, sooner, if there is news."""
+        if any(hold() for hold in self.before_moving):
+            return True
         while busy := [source for source in self.sources if source.in_progress()]:
             with unpatched():
                 real_now = time.monotonic()

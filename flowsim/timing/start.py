@@ -10,10 +10,8 @@ from pydantic import PlainValidator, WithJsonSchema
 
 from flowsim.record.format import EPOCH
 from flowsim.support.patches import unpatched
-from flowsim.support.times import UNITS
+from flowsim.support.times import UNITS, UNIX_EPOCH, start_text
 
-_UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MILLISECOND = timedelta(milliseconds=1)
 # BullMQ takes a timestamp of 0 to mean that there is none, and scores of 0 and 1 are markers.
 _EARLIEST = datetime(1970, 1, 2, tzinfo=UTC)
 # A delayed job's score is its timestamp times 4096, which passes 2**53 during this day.
@@ -45,16 +43,7 @@ def start_ms(start: object) -> int:
             "choose a start before 2039-09-07, when BullMQ's scores for delayed jobs stop being"
             " exact"
         )
-    return (moment - _UNIX_EPOCH) // _MILLISECOND
-
-
-def start_text(epoch_ms: int) -> str:
-    """A Unix time in milliseconds as the shortest exact ISO text, in UTC."""
-    moment = _UNIX_EPOCH + epoch_ms * _MILLISECOND
-    if epoch_ms % UNITS["d"] == 0:
-        return moment.date().isoformat()
-    precision = "milliseconds" if epoch_ms % 1000 else "seconds"
-    return moment.isoformat(timespec=precision).replace("+00:00", "Z")
+    return (moment - UNIX_EPOCH) // timedelta(milliseconds=1)
 
 
 def real_present() -> int:

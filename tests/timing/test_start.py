@@ -6,7 +6,8 @@ from datetime import UTC, date, datetime, timedelta, timezone
 import pytest
 
 from flowsim import InputError, Simulation
-from flowsim.timing.start import default_start, start_ms, start_text
+from flowsim.support.times import start_text
+from flowsim.timing.start import default_start, start_ms
 
 DAY = 86_400_000
 NEW_YEAR_2024 = 1_704_067_200_000  # `date -ud 2024-01-01 +%s`

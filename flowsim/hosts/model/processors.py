@@ -57,6 +57,7 @@ def processor_work(processor: Callable[..., Any]) -> Work:
             job = attempt.job if is_generator else AsyncJob(attempt.job)
             started = processor(*(job, attempt.job.token)[:arity])
             if attempt.open is not None:
+                attempt.worker.world.attempts.enter(attempt.open)
                 attempt.open.find_place = partial(waiting_place, started)
             running = _as_simpy_process(started) if is_generator else started
             if attempt.worker.world.triggers.watches_waits:

@@ -26,7 +26,7 @@ from flowsim.hosts.model.locks import Lease, Locks, RenewedLocks, first_lock_dur
 from flowsim.hosts.model.processors import after_behaviors, ask_strategy
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.world import World
-from flowsim.record.format import WorkerRow
+from flowsim.record.format import WorkerEvent, WorkerRow
 from flowsim.support.errors import BullMQError, NotJson, UnrecoverableError
 from flowsim.timing.clock import next_tick
 
@@ -63,6 +63,7 @@ class SimulatedWorker(FetchingHost):
         )
         self._checker: Checker | None = None
         self._first_check = 0
+        self._pause_is_waiting = False  # for the active jobs to end
 
     # Life cycle
 
@@ -90,6 +91,9 @@ class SimulatedWorker(FetchingHost):
             self.started, self.started_at = True, self.clock.now
             self.lose_redis()
             self.first_connects_at = self.network.reconnects_at
+        if self.paused:
+            self._note_event("resume")
+            self._note_event("resumed")
         self.paused = False
         if not self.attempts:
             self.locks.timer_started_at = self.clock.now
@@ -97,18 +101,33 @@ class SimulatedWorker(FetchingHost):
         self._fill_slots()
 
     def pause(self, stay_blocked: bool = False) -> None:
+        self._note_event("pause")
         self._stop_checking_stalls()
         self._stop_fetching(stay_blocked)
+        if stay_blocked or not self.attempts:
+            self._note_event("paused")
+        else:
+            self._pause_is_waiting = True
 
     def close(self) -> None:
+        self._note_event("close")
+        self._stop()
+        if not self.attempts:
+            self._note_event("closed")
+
+    def _stop(self) -> None:
         self.closing = True
-        self.pause()
+        self._stop_checking_stalls()
+        self._stop_fetching(stay_blocked=False)
         if self.stopped_at is None or self.attempts:
             self.stopped_at = self.clock.now
         self._stop_sleeping_out_limit()
 
+    def _note_event(self, event: WorkerEvent, error: str | None = None) -> None:
+        self.world.notes.worker_event(self.name, self.link.trace, event, error)
+
     def crash(self) -> None:
-        self.close()
+        self._stop()
         self.alive = False
         if self._wake_up is not None:
             self._wake_up.cancel()
@@ -260,6 +279,7 @@ class SimulatedWorker(FetchingHost):
         except Exception as refusal:
             attempt.stop_unless_the_jobs_own(refusal)
             # Node emits an error and lets go of the job, which stalls if it is still active.
+            self._note_event("error", failed_reason(refusal))
             if failed_reason(refusal) != message:
                 self._note_error(attempt, failed_reason(refusal))
             self.locks.abandon(lease)
@@ -267,6 +287,7 @@ class SimulatedWorker(FetchingHost):
 
     def _let_go(self, attempt: Attempt, error: BaseException) -> None:
         """The failure never reached Redis, so the job stays active until it stalls."""
+        self._note_event("error", str(error))
         self._note_error(attempt, str(error))
         self._free_slot(attempt, None)
 
@@ -275,6 +296,11 @@ class SimulatedWorker(FetchingHost):
         if self.closing:
             self.stopped_at = self.clock.now
         self._slot_freed(fetched)
+        if self._pause_is_waiting and not self.attempts:
+            self._pause_is_waiting = False
+            self._note_event("paused")
+        if self.closing and not self.attempts:
+            self._note_event("closed")
 
     def _note_error(self, attempt: Attempt, message: str) -> None:
         self._reporter.note_bullmq_error(attempt.lease.job, self, attempt.lease.start, message)
