@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flowsim.client.codec import Json, from_json
-from flowsim.client.trees import MAX_JOBS
+from flowsim.client.tree_validation import MAX_JOBS
 from flowsim.live.live_queues import SCORES_PER_MILLISECOND, LiveQueue, LiveQueues
 from flowsim.live.live_server import PAGE, LiveServer, pages
 from flowsim.record.format import ENDED, FINISHED
