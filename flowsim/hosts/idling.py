@@ -42,8 +42,9 @@ class Chore:
     ) -> None:
         self.host = host
         self.kind = kind
-        self.delay = self.period = delay
-        self.time = queue.clock.now + delay
+        self.delay = delay
+        self.period = max(delay, 1)  # the length of a round, once its round trips are measured
+        self.time = 0
         self.timer: Timer | None = None  # None while it is parked
         self.silences_others = False  # a stalled check whose last round was not itself silenced
         self._queue = queue
@@ -81,9 +82,19 @@ class Idling:
         self, queue: QueueTrace, host: str, kind: Kind, delay: int, action: Callable[[], object]
     ) -> Chore:
         """Call `action` after `delay`, or whole rounds later. `host` is the worker's name."""
-        if queue not in self._queues:
-            self._queues[queue] = _QueueIdling(self._clock, self._engine, queue)
-        return self._queues[queue].add(host, kind, delay, action)
+        return self._of(queue).add(host, kind, delay, action)
+
+    def tick(
+        self,
+        queue: QueueTrace,
+        host: str,
+        kind: Kind,
+        time: int,
+        period: int,
+        action: Callable[[], object],
+    ) -> Chore:
+        """Call `action` at `time`, or whole periods later. It is for a round of known length."""
+        return self._of(queue).add_tick(host, kind, time, period, action)
 
     def resume(self, queue: QueueTrace) -> None:
         """Call this before a lock is looked at or changed with no job moving."""
@@ -98,6 +109,11 @@ class Idling:
         """Call this before a fault, since it may stop some housekeeping."""
         for queue in self._queues:
             queue.changed(self._clock.now)
+
+    def _of(self, queue: QueueTrace) -> "_QueueIdling":
+        if queue not in self._queues:
+            self._queues[queue] = _QueueIdling(self._clock, self._engine, queue)
+        return self._queues[queue]
 
 
 class _QueueIdling:
@@ -119,16 +135,32 @@ class _QueueIdling:
 
     def add(self, host: str, kind: Kind, delay: int, action: Callable[[], object]) -> Chore:
         chore = Chore(self, host, kind, delay, action)
-        self.chores[chore] = None
-        chore.schedule(chore.time)
-        if kind == "stalled check":
-            quiet_for = self._engine.command("PTTL", self._queue.base + "stalled-check")
-            chore.silences_others = quiet_for == delay
+        self._schedule(chore, self.clock.now + delay)
         if delay and self._learn_period(chore):
-            for idle in self._idle_locks(chore) if kind in _ABOUT_LOCKS else self._idle_wait(chore):
-                idle.park()
-                self._queue.on_next_change[self.resume] = None
+            self._park_if_idle(chore)
         return chore
+
+    def add_tick(
+        self, host: str, kind: Kind, time: int, period: int, action: Callable[[], object]
+    ) -> Chore:
+        chore = Chore(self, host, kind, period, action)
+        self._schedule(chore, time)
+        if time == self.clock.now + period:
+            self._park_if_idle(chore)
+        return chore
+
+    def _schedule(self, chore: Chore, time: int) -> None:
+        self.chores[chore] = None
+        chore.schedule(time)
+        if chore.kind == "stalled check" and time == self.clock.now + chore.delay:
+            quiet_for = self._engine.command("PTTL", self._queue.base + "stalled-check")
+            chore.silences_others = quiet_for == chore.delay
+
+    def _park_if_idle(self, chore: Chore) -> None:
+        is_about_locks = chore.kind in _ABOUT_LOCKS
+        for idle in self._idle_locks(chore) if is_about_locks else self._idle_wait(chore):
+            idle.park()
+            self._queue.on_next_change[self.resume] = None
 
     def resume(self) -> None:
         now = self.clock.now
@@ -173,7 +205,7 @@ class _QueueIdling:
         is_next_round = self._queue.changed_at <= last
         if is_next_round and 0 <= now - last - chore.delay < _LONGEST_ROUND_TRIPS:
             self._periods.setdefault(sort, now - last)
-        chore.period = self._periods.get(sort, chore.delay)
+        chore.period = self._periods.get(sort, chore.period)
         if chore.kind != "poll":
             return is_next_round or sort in self._periods
         # A worker's first waits after a change may be longer or shorter than those that follow.
@@ -212,13 +244,15 @@ class _QueueIdling:
         chores = [each for each in self.chores if each.kind in _ABOUT_LOCKS]
         renewals = {each.host: each for each in chores if each.kind == "renewal"}
         longest = max((each.delay for each in chores if each.kind != "renewal"), default=0)
+        # A worker that has gone may have silenced the others' checks for longer than their rounds.
+        is_silenced = command("PTTL", queue.base + "stalled-check") > longest > 0
         to_keep, is_safe = [], True
         for job in filter(
             None, map(queue.jobs.get, command("LRANGE", queue.base + "active", 0, -1))
         ):
             key = f"{job.key}:lock"
             if (left := command("PTTL", key)) == -2:
-                if self._seen_locks.get(key, 1) > 0:
+                if is_silenced or self._seen_locks.get(key, 1) > 0:
                     self._seen_locks[key] = -now
                 is_safe &= now + self._seen_locks[key] >= _CHECKS_TO_FIND_A_STALL * longest
             elif left != -1:

@@ -1,7 +1,9 @@
-"""Ten times the size costs about ten times as much, counted in function calls."""
+"""Ten times the size costs about ten times as much."""
 
 import asyncio
-import cProfile
+import gc
+import sys
+import time
 
 import bullmq
 import pytest
@@ -10,6 +12,7 @@ from helpers import job
 import flowsim
 
 WORKERS = [{"queueName": "q"}]
+MOST_GROWTH = 1.05
 
 
 def wide(size, **opts):
@@ -71,24 +74,89 @@ def retrying_a_parent_for_each_failed_child(size):
     sim.add_worker("parents")
     for n in range(size - 1):
         sim.at(10 * n + 15, lambda n=n: (sim.job(f"c{n}").retry(), sim.job("root").retry()))
-    assert f"{size - 3} more were pending" in str(sim.run())
+    assert f"{size - 3:,} more were pending" in str(sim.run())
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        idle_application_workers,
-        a_when_for_each_job,
-        an_expect_for_each_job,
-        looking_up_each_job_by_name,
-        retrying_a_parent_for_each_failed_child,
-    ],
-)
-def test_nothing_is_quadratic(case):
-    def calls(size):
-        with cProfile.Profile() as profile:
-            case(size)
-        return sum(entry.callcount for entry in profile.getstats())
+CASES = [
+    idle_application_workers,
+    a_when_for_each_job,
+    an_expect_for_each_job,
+    looking_up_each_job_by_name,
+    retrying_a_parent_for_each_failed_child,
+]
 
-    case(30)  # fills caches, and imports what it needs
-    assert calls(300) < 13 * calls(30)
+
+def lines_run(case, size):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace
+
+    outer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        case(size)
+    finally:
+        sys.settrace(outer)
+    return count
+
+
+def growth_in_lines(case):
+    """How many more lines the second doubling of the size costs than twice the first.
+
+    Fixed costs cancel out, so this is near 1 for linear work and near 2 for quadratic work. The
+    count is exact, and it sees a loop that calls nothing.
+    """
+    case(60)  # fills caches, and imports what it needs
+    small, medium, large = (lines_run(case, size) for size in (60, 120, 240))
+    return (large - medium) / (2 * (medium - small))
+
+
+def is_linear_in_cpu_time(case, size):
+    """Whether, at twenty times the size, each item costs under twice as much.
+
+    This sees work in C, in Lua and in compiled modules. Other processes can only slow a run down,
+    so the fastest of a few runs counts.
+    """
+
+    def seconds(size):
+        gc.collect()
+        began = time.process_time()
+        case(size)
+        return time.process_time() - began
+
+    allowed = 2 * 20 * min(seconds(size // 20) for _ in range(3))
+    return any(seconds(size) < allowed for _ in range(3))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_lines_grow_with_the_size(case):
+    assert growth_in_lines(case) < MOST_GROWTH
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_cpu_time_grows_with_the_size(case):
+    assert is_linear_in_cpu_time(case, 5000)
+
+
+def test_counting_lines_sees_a_loop_over_all_jobs_for_each_job():
+    def case(size):
+        looking_up_each_job_by_name(size)
+        for _ in range(size):
+            for _ in range(size):
+                pass
+
+    assert growth_in_lines(case) > MOST_GROWTH
+
+
+@pytest.mark.slow
+def test_cpu_time_sees_a_search_in_c_for_each_job():
+    def case(size):
+        names = [f"child {n}" for n in range(size)]
+        for name in names:
+            names.index(name)
+
+    assert not is_linear_in_cpu_time(case, 5000)

@@ -127,7 +127,7 @@ class RenewedLocks(Locks):
     ) -> None:
         super().__init__(clock, calls, StallChecks(), opts)
         self._taken_for_ever = False
-        self._set_timer = partial(idling.timer, queue, worker, "renewal")
+        self._set_timer = partial(idling.tick, queue, worker, "renewal")
         self._leases: dict[Lease, None] = {}
         self._timer: Chore | None = None
 
@@ -145,13 +145,12 @@ class RenewedLocks(Locks):
         if self._renews:
             self._leases[lease] = None
             if self._timer is None:
-                now = self._clock.now
-                first = next_tick(self.timer_started_at, self._period, now + 1)
-                self._timer = self._set_timer(first - now, self._renew)
+                first = next_tick(self.timer_started_at, self._period, self._clock.now + 1)
+                self._timer = self._set_timer(first, self._period, self._renew)
 
     def _renew(self) -> None:
         due = [each for each in self._leases if each.taken_at + self._period <= self._clock.now]
         if due:
             ids, tokens = [each.job.id for each in due], [each.token for each in due]
             self._calls.extend_locks(ids, tokens, self._duration)
-        self._timer = self._set_timer(self._period, self._renew)
+        self._timer = self._set_timer(self._clock.now + self._period, self._period, self._renew)

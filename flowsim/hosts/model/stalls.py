@@ -49,18 +49,19 @@ class EveryStallCheck(StallChecks):
         self._timers: dict[Checker, Chore] = {}
 
     def join(self, checker: Checker) -> None:
-        self._set(checker, max(checker.since - self._clock.now, 0))
+        self._set(checker, max(checker.since, self._clock.now))
 
     def leave(self, checker: Checker) -> None:
         self._timers.pop(checker).cancel()
 
-    def _set(self, checker: Checker, delay: int) -> None:
+    def _set(self, checker: Checker, time: int) -> None:
         def check() -> None:
             checker.check()
-            self._set(checker, checker.interval)
+            self._set(checker, self._clock.now + checker.interval)
 
-        timer = self._idling.timer(self._queue, checker.worker, "stalled check", delay, check)
-        self._timers[checker] = timer
+        self._timers[checker] = self._idling.tick(
+            self._queue, checker.worker, "stalled check", time, checker.interval, check
+        )
 
 
 class StallWatch(StallChecks):
