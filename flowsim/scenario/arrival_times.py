@@ -55,7 +55,7 @@ def _steps(rate: object) -> list[tuple[int, float]]:
 
 
 def _rate(rate: Any) -> Any:
-    """It stays as text, so that a scenario can be written out as it was read."""
+    """Checks a rate, but leaves it as text so that a scenario can be written out as it was read."""
     steps = _steps(rate)
     if not isinstance(rate, dict):
         return rate
@@ -138,7 +138,7 @@ class _Schedule:
 
     def time_of(self, expected: float) -> float:
         periods, rest = divmod(expected, self._per_period)
-        step = bisect_right(self._before, rest) - 1  # never one with a rate of 0
+        step = bisect_right(self._before, rest) - 1  # this skips steps with a rate of 0
         in_step = (rest - self._before[step]) / self._rates[step]
         return float(periods * self._period + self._starts[step] + in_step)
 

@@ -64,7 +64,10 @@ def _within(chance: Chance, number: int, purpose: str) -> float:
 
 
 def _sources(scenario: Json) -> list[tuple[str, Json | None, list[Json]]]:
-    """Each stream with its roots, and each other root by itself, with a label for their draws."""
+    """The sources of flows, each as a label for its random draws, a stream and its roots.
+
+    A root that has no `arrivals` is a source by itself, with None for a stream.
+    """
     sources: dict[str, tuple[str, Json | None, list[Json]]] = {}
     seen: Counter[str] = Counter()
     for root in scenario["flows"]:

@@ -21,7 +21,8 @@ class Autoscaler:
         prefix = entry.get("opts", {}).get("prefix", DEFAULT_PREFIX)
         self._link = world.connection.link(entry["queueName"], prefix)
         self._starting: deque[Tick] = deque()  # a timer for each worker on its way, oldest first
-        # The sizes that were wanted within the cool-down and not exceeded since, with their times.
+        # The times and sizes of a sliding maximum: the first is the largest size that was wanted
+        # within the cool-down, and the pool does not shrink below that.
         self._peaks: deque[tuple[int, int]] = deque()
 
     def start(self) -> None:
@@ -45,6 +46,7 @@ class Autoscaler:
         return self._has_backlog() and self._wanted() > self._size()
 
     def _look(self) -> None:
+        """Reads the backlog, and starts or stops workers to match it."""
         if self._world.network.is_down:
             return
         clock, peaks, wanted, size = self._world.clock, self._peaks, self._wanted(), self._size()

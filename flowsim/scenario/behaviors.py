@@ -39,7 +39,7 @@ def _has_window(behavior: Json) -> bool:
 
 
 class _Windows:
-    """The behaviors that hold only for a time."""
+    """The behaviors with `at` or `for`, which change a job's usual behavior for a time."""
 
     def __init__(self, behaviors: Sequence[Json]) -> None:
         self._all = [
@@ -48,7 +48,7 @@ class _Windows:
         ]
         self._edges = sorted({edge for window in self._all for edge in window[:2]})
         self._edges_passed = 0
-        self._open = self._all[:0]
+        self._open: list[tuple[int, float, list[Callable[[str], object]], Json]] = []
 
     def apply(
         self, usual: Json | None, time: int, name: str, queue: str, job_id: str
@@ -58,19 +58,22 @@ class _Windows:
             self._open = [window for window in self._all if window[0] <= time < window[1]]
         for _, _, (fits_name, fits_queue, fits_id), changes in self._open:
             if fits_name(name) and fits_queue(queue) and fits_id(job_id):
-                # A window's `fail` must not be thinned out by the usual `failRate`.
+                # A window's `fail` means always, even if the usual behavior has a `failRate`.
                 replaced = _FAILURE_KEYS if _FAILURE_KEYS & changes.keys() else ()
                 usual = {k: v for k, v in (usual or {}).items() if k not in replaced} | changes
         return usual
 
 
 class Behaviors:
+    """Finds the behavior for a job, and acts it out."""
+
     def __init__(self, behaviors: Sequence[Json]) -> None:
         self._is_empty = not behaviors
         self._has_timeouts = any("timeout" in each for each in behaviors)
         self._windows = _Windows(list(filter(_has_window, behaviors)))
         self._behaviors = behaviors = [each for each in behaviors if not _has_window(each)]
         self._time_left: TimeLeft = {}
+        # The jobs that have added their children, by index and by how often the id has been used.
         self._have_added: set[tuple[int, int]] = set()
         # There may be a behavior for each job, so those without a glob are found by lookup.
         self._exact: dict[tuple[str | None, ...], int] = {}
@@ -81,6 +84,7 @@ class Behaviors:
                 self._globs.append((position, _globs(behavior)))
             else:
                 self._exact.setdefault(patterns, position)
+        # The combinations of name, queueName and jobId that the exact matches give.
         self._shapes = sorted({tuple(part is not None for part in key) for key in self._exact})
 
     def work(self, world: World, client: Client, function: Processor | None) -> Work:
@@ -135,7 +139,7 @@ class Behaviors:
         processor: Work | None,
         is_timed: bool,
     ) -> Iterator[Any]:
-        """Yields each wait: a duration, or one of the client's calls for a processor."""
+        """Acts out one attempt. It yields each wait: a duration, or a call of the client."""
         job, trace = attempt.job, attempt.lease.job
         for name in behavior.get("calls", ()):
             yield partial(client.call_own_job, name)
@@ -165,6 +169,7 @@ class Behaviors:
 
 
 def _adopted(attempt: Attempt, templates: list[Json]) -> list[Json]:
+    """The FlowJobs of `addChildren`, with the running job as their parent."""
     parent = {"id": attempt.job.id, "queue": attempt.job.queueQualifiedName}
     children = expand(templates, attempt.draw)
     return [{**node, "opts": {**node.get("opts", {}), "parent": parent}} for node in children]
@@ -176,6 +181,7 @@ def _duration(behavior: Json, draw: Callable[[str], float]) -> int:
 
 
 def _follow(waits: Iterator[Any], attempt: Attempt) -> None:
+    """Takes the next step of `_play`, and arranges to be called again when that is over."""
     wait = next(waits, None)
     if isinstance(wait, int):
         attempt.after(wait, partial(_follow, waits))
@@ -194,7 +200,7 @@ def _fails(
     if not may_fail(behavior):
         return False
     if "poisonRate" in behavior:
-        if draw_for_start(seed, key, 0, "poison") < behavior["poisonRate"]:  # alike at each start
+        if draw_for_start(seed, key, 0, "poison") < behavior["poisonRate"]:  # one draw for the job
             return True
         if not behavior.keys() & {"failAttempts", "failRate"}:
             return False

@@ -59,6 +59,7 @@ _CALLS: dict[type, dict[str, Callable[..., Any]]] = {
 
 
 def target_kind(action: Json) -> type:
+    """The class whose method an action calls."""
     targets = [key for key in ("job", "worker", "workerOf") if key in action]
     if len(targets) > 1 or (targets == ["worker"] and "queue" in action):
         raise BadValue(

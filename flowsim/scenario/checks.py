@@ -25,8 +25,9 @@ from flowsim.scenario.pools import Pool, pool_name, worker_names
 from flowsim.scenario.schema import MAX_WORKERS, FlowTemplate, JobTemplate, Scenario
 from flowsim.support.errors import BullMQError
 from flowsim.support.globs import is_glob
+from flowsim.support.times import start_text
 from flowsim.support.validation import BadValue, combined, suggest, validate
-from flowsim.timing.start import start_ms, start_text
+from flowsim.timing.start import start_ms
 from flowsim.timing.triggers import IN_CODE
 
 FIXED_START = start_text(EPOCH)
@@ -89,7 +90,7 @@ def _is_flow(value: Any) -> bool:
 
 
 def _valid_parts(source: Json) -> Json:
-    """The sections that have no mistake of form, so that checking can go on with them."""
+    """The top-level sections that are well formed, so that checking can go on with them."""
     valid: Json = {}
     for key, section in source.items():
         with suppress(BadValue):
@@ -98,6 +99,8 @@ def _valid_parts(source: Json) -> Json:
 
 
 class _Checks:
+    """The checks that need more than one value. Each mistake is added to `mistakes`."""
+
     def __init__(self, scenario: Json, attached: Attached, mistakes: list[BadValue]) -> None:
         self._scenario = scenario
         self._mistakes = mistakes
@@ -113,13 +116,15 @@ class _Checks:
             "backoffStrategy" in workers.get("opts", {}).get("settings", {})
             for workers in scenario["workers"]
         )
-        # Where Python code or `add` may bring any job, a reference can only be judged later.
+        # Whether the scenario names every job that there will be. If the user's code or an `add`
+        # action can bring others, a reference to a job cannot be checked before the run.
         self._is_closed = not attached.has_code and not any(
             action["call"] in ("add", "addBulk") for action in scenario["actions"]
         )
 
     @contextmanager
     def _noting(self, *place: str | int) -> Iterator[None]:
+        """Records a mistake that is raised in the block, under this place, and goes on."""
         try:
             yield
         except BadValue as invalid:
@@ -127,7 +132,7 @@ class _Checks:
 
     def run(self) -> None:
         scenario = self._scenario
-        # A section with a mistake of form has been left out, and may have held one.
+        # If `workers` was left out for being malformed, it may have had a backoff strategy.
         self._has_custom_backoff |= bool(self._mistakes) and not scenario["workers"]
         if self._is_closed and not scenario["flows"] and not self._mistakes:
             raise BadValue(("flows",), "there is no job to run. Add a flow.")
@@ -142,7 +147,7 @@ class _Checks:
         for index, action in enumerate(scenario["actions"]):
             with self._noting("actions", index):
                 self._action_form(action)
-        # A reference to a part that is itself wrong would be a false mistake.
+        # While any part is malformed, a good reference to it would be reported as a mistake too.
         if not self._mistakes:
             self._references()
 
@@ -198,7 +203,7 @@ class _Checks:
         defaults = self._queues_options.get(node["queueName"], {}).get("defaultJobOptions", {})
         own = node.get("opts", {})
         opts = {name: value for name, value in (defaults | own).items() if value is not None}
-        if not self._has_defaults and "opts" in node:  # a null has no default to cancel
+        if not self._has_defaults and "opts" in node:  # a null only cancels a default
             node["opts"] = dict(opts)
         if opts.get("jobId") and ("count" in node or "chain" in node):
             opts["jobId"] += "-1"
@@ -383,7 +388,7 @@ class _Checks:
         if not self._is_closed or reference in jobs.by_name or jobs.with_id(reference):
             return
         selector, has_numbered_ids = self._declared
-        # A glob may fit the suffix of a copy's id, so it is refused only where there are none.
+        # A glob may fit the numbered id of a copy, so it is refused only if no copy has an id.
         if not is_glob(reference) or not (has_numbered_ids or selector.positions(reference)):
             raise self._never_added(reference)
 

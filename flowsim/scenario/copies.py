@@ -30,7 +30,7 @@ def templates_in(roots: Sequence[Json]) -> list[Json]:
 
 
 def count_jobs(roots: Sequence[Json]) -> int:
-    """Where a `count` is drawn, its mean is used."""
+    """How many jobs these nodes stand for. A `count` that is drawn counts as its mean."""
     sizes: dict[int, float] = {}
     for node in templates_in(roots):
         below = sum(sizes[id(child)] for child in node["children"])
@@ -39,7 +39,7 @@ def count_jobs(roots: Sequence[Json]) -> int:
 
 
 def _with_differing_copies(roots: Sequence[Json]) -> set[int]:
-    """The identities of the nodes with a jobId on or under them, or a drawn count under them."""
+    """The `id()` of each node whose copies differ, by a jobId or by a drawn count of children."""
     found: set[int] = set()
     for node in templates_in(roots):
         if node.get("opts", {}).get("jobId") or any(
@@ -59,7 +59,7 @@ def has_copies(roots: Sequence[Json]) -> bool:
 
 
 class Template:
-    """A root, to make flows from one at a time. Its own `count` is the caller's business."""
+    """Makes copies of a flow, one at a time. It ignores the root's own `count`."""
 
     def __init__(self, root: Json) -> None:
         self._root = {key: root[key] for key in root if key != "count"}
@@ -119,7 +119,7 @@ def _expand(
 
 
 def _chain(template: Json, suffix: str) -> tuple[Json, list[Json]]:
-    """The outermost link, and the list for the innermost one's children."""
+    """Nests `chain` copies of a node. Returns the top one, and the bottom one's `children` list."""
     opts = template.get("opts", {})
     outside: list[Json] = []
     inside = outside
@@ -141,7 +141,9 @@ class Declared:
     queue: str
     prefix: str
     job_id: str | None
-    counts: tuple[int, ...]  # the highest number in each suffix
+    counts: tuple[
+        int, ...
+    ]  # copies' ids end in -1-1 and so on; this has the highest of each number
 
     @property
     def first_id(self) -> str | None:

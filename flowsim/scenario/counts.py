@@ -68,7 +68,7 @@ def drawn_count(distribution: Mapping[str, Any], share: float) -> int:
 
 
 def mean_of(value: Any) -> float:
-    """Of a validated count or duration, before rounding."""
+    """The mean of a validated count or duration, before rounding."""
     match value:
         case int():
             return value

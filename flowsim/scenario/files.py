@@ -78,7 +78,7 @@ def _read_json(text: str) -> Any:
 
 
 def _read_deep_json(decoder: json.JSONDecoder, text: str) -> Any:
-    """Python's slower scanner uses no C stack, so it is safe under a high recursion limit."""
+    """Reads deeply nested JSON with the pure-Python scanner, which cannot overflow the C stack."""
     decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + 2 * MAX_JSON_NESTING)

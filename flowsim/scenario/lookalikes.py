@@ -1,4 +1,4 @@
-"""Catches names that were meant to be the same. To BullMQ they differ, and nothing would say so."""
+"""Catches misspelt names of queues and jobs, which BullMQ would silently take as other names."""
 
 import re
 import unicodedata
@@ -18,6 +18,7 @@ def _folded(name: str) -> str:
 
 
 def _both(one: str, other: str) -> str:
+    """Quotes two names, with escapes if they would otherwise look the same."""
     same_to_the_eye = unicodedata.normalize("NFC", one) == unicodedata.normalize("NFC", other)
     return f"{one!a} and {other!a}" if same_to_the_eye else f"{one!r} and {other!r}"
 
@@ -32,7 +33,7 @@ def check_queue_names(used: Collection[str], served: Collection[str]) -> None:
 
 
 def check_behavior_names(behaviors: list[Json], jobs: Declarations) -> None:
-    """Refuse a match that fits nothing but is a slip away from a job that has no behavior."""
+    """Refuses a `match` that fits no job, if it nearly spells a job that has no behavior."""
     known: dict[str, Collection[str]] = {
         "name": jobs.by_name,
         "queueName": dict.fromkeys(queue for _, queue in jobs.queues),

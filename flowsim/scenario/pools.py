@@ -22,12 +22,12 @@ def pool_name(entry: Json) -> str | None:
 
 
 def within_bounds(size: int, autoscale: Json) -> int:
-    """The maximum wins, so that a study can lower it without regard to the minimum."""
+    """Clamps a size to an autoscaler's bounds. `max` wins, since a study may set it below `min`."""
     return int(min(max(size, autoscale.get("min", 1)), autoscale["max"]))
 
 
 def worker_names(entry: Json) -> list[str | None]:
-    """A name for each of the first workers, or None where flowsim chooses."""
+    """The names of the workers that an entry starts with. None lets flowsim choose one."""
     name, count = pool_name(entry), entry.get("count")
     if "autoscale" in entry:
         count = within_bounds(count or 0, entry["autoscale"])
@@ -50,6 +50,8 @@ def once(
 
 
 class Pool:
+    """The workers of one entry. Actions and an autoscaler may add to them or replace them."""
+
     def __init__(self, world: World, client: Client, entry: Json, work: Work) -> None:
         self.name = pool_name(entry)
         self._world = world
@@ -62,7 +64,7 @@ class Pool:
 
     @property
     def workers(self) -> list[Worker]:
-        """Those that an action on the whole pool reaches."""
+        """The workers that an action on the pool reaches, including those still shutting down."""
         finishing = [name for name in self._retired if self._world.hosts[name].is_busy]
         return [Worker(self._world, name) for name in (*self._members, *finishing)]
 
@@ -76,7 +78,7 @@ class Pool:
 
     @checked
     def scale(self, count: WorkerCount) -> None:
-        """Have this many running: start more, or close the newest."""
+        """Starts workers, or closes the newest, until this many are running."""
         self.shrink(count, None)
         for _ in range(len(self.running()), count):
             self.start_worker("scale-up")

@@ -26,9 +26,10 @@ def stage(
     processors: Mapping[str, Processor],
     played_by: Path | None = None,
 ) -> None:
-    """Timers for one instant fire in order: flows, workers, actions, then workers' own.
+    """Sets the timers that play a scenario.
 
-    `played_by` is a Node package whose real client is used even if flowsim's own follows it.
+    Within an instant they fire in the order in which they are set: flows, workers, then actions.
+    `played_by` is a Node package of BullMQ whose client makes the calls, in place of flowsim's.
     """
     world = simulation.world
     if processors:
@@ -97,7 +98,7 @@ def _act(simulation: Simulation, client: Client, pools: Mapping[str, Pool], acti
     elif kind is AttemptFaults:
         try:
             getattr(AttemptFaults(simulation, action["job"], action.get("queue")), name)(*args)
-        except (BullMQError, InputError) as error:  # it is not running, which is a result
+        except (BullMQError, InputError) as error:  # the job is not running; record that
             simulation.world.notes.call(action["job"], name, error=str(error))
     elif kind is Job:
         client.call_job(action["job"], action.get("queue"), name, args)
@@ -112,8 +113,9 @@ def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) ->
         if action["worker"] in pools:
             return pools[action["worker"]].workers
         return [simulation.worker(action["worker"])]
-    except InputError as error:  # there is none yet, which is a result and not a bad scenario
-        if "worker" in action and simulation.world.has_application:  # it was not checked before
+    except InputError as error:  # there is no such worker yet; that goes in the record
+        # An application names its own workers, so the name could not be checked before the run.
+        if "worker" in action and simulation.world.has_application:
             raise InputError(f"at {simulation.now} ms, {error}") from None
         target = action.get("workerOf") or action["worker"]
         simulation.world.notes.call(target, action["call"], error=str(error))

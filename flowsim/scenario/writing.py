@@ -20,7 +20,7 @@ _ON_ONE_LINE = ("count", "every", "arrivals")
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
-    """Also quotes text that only YAML 1.2 would read as a number."""
+    """Writes YAML without aliases, and quotes text that YAML 1.2 would read as a number."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True
@@ -80,6 +80,7 @@ def scenario_text(scenario: Json, as_json: bool) -> str:
 
 
 def _deep_json(scenario: Json) -> str:
+    """Writes JSON without recursion, for flows that are too deep for the `json` module."""
     parts, pending = [], list[Any]([scenario])
     while pending:
         item = pending.pop()

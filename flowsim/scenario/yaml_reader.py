@@ -36,9 +36,9 @@ class _Open:
     value: Any
     anchor: str | None
     name: Any = None  # the key that it is the value of
-    size: int = 1
-    key: Any = _NO_KEY
-    merged: Any = _NO_KEY
+    size: int = 1  # how many values it holds, with aliases expanded
+    key: Any = _NO_KEY  # the key whose value comes next
+    merged: Any = _NO_KEY  # the value of its `<<` key
 
 
 def _events(text: str) -> Iterator[Any]:
@@ -135,6 +135,7 @@ def _build(events: Iterator[Any]) -> Any:
 
 
 def _put(top: _Open, value: Any, event: Any) -> None:
+    """Adds the next item to a list, or the next key or value to a mapping."""
     if value is _UNDEFINED:
         # JSON.stringify leaves such a key out. In a job's options it cancels a default.
         if type(top.value) is dict and top.name != "opts":

@@ -1,4 +1,8 @@
-"""Turns the points that a run went through into faults to try, the most promising first."""
+"""Lists the faults to try on a run, the most promising first.
+
+A fault is put at a point: a moment at which a job changed state, or its processor began or ended a
+wait.
+"""
 
 import random
 from collections import Counter, defaultdict
@@ -27,26 +31,30 @@ VARIED_BY: dict[FaultKind, Vary] = {
     "outage": "outages",
 }
 
-_MOST_PARTIAL_FAILURES = 3
+_MOST_PARTIAL_FAILURES = 3  # how many values of N are tried for "fails its first N attempts"
 _MOST_ATTEMPTS_TO_FAIL_LATE = 100  # since a scenario needs an action for each
-_FIRST_ROUNDS = 3
+_FIRST_ROUNDS = 3  # of a loop, which are tried along with its last round
 _DEFAULT_INTERVAL = 30_000  # BullMQ's, for both locks and stalled checks
-# A call may give up in this time, while the lock holds and so the job is not run again.
+# Long enough for a Redis call to give up, but too short for the job to lose its lock and run again.
 _SHORT_OUTAGE = 10_000
 _NO_WAIT = Wait("other", ())
 
-# By producer and time, a point and its position among all points.
+# For each application, by time: the point at which it added a job, and that point's position.
 Adds = dict[str, dict[int, tuple[int, Point]]]
 
 
 class Faults(NamedTuple):
+    """The faults that could be added to one run."""
+
     main: list[InjectedFault]
-    # In the middle rounds of a loop. They are tried last, and only alone.
+    # The faults in the middle rounds of a loop. They are tried last, and never in pairs.
     repeats: list[InjectedFault]
     is_all: bool = True  # false if some were left out because they cannot be carried out
 
 
 class Candidates:
+    """Makes the faults that a search may try, within the limits that the user gave."""
+
     def __init__(
         self,
         groups: Sequence[JobGroup],
@@ -61,14 +69,15 @@ class Candidates:
         self._longest = end_time + 1000  # so that a job outlasts all others
 
     def members(self, job: Target) -> list[Target]:
-        """The jobs that are equivalent to this one, with itself."""
+        """The jobs that are equivalent to this one, including itself."""
         return self._group_of[job].members if job in self._group_of else [job]
 
     def signature(self, fault: InjectedFault) -> object:
-        """It is the same for one fault on equivalent jobs, and in any round of a loop."""
+        """A key that is equal for the same fault on equivalent jobs, or in any round of a loop."""
         job = fault.job
         who = self.members(job)[0] if job in self._group_of else (stem(job.name), job.queue)
-        amount = fault.amount if "failure" in fault.kind else fault.amount == _SHORT_OUTAGE
+        is_failure = VARIED_BY[fault.kind] == "failures"
+        amount = fault.amount if is_failure else fault.amount == _SHORT_OUTAGE
         return fault.kind, who, fault.moment, fault.wait, amount
 
     def after(
@@ -80,7 +89,7 @@ class Candidates:
     ) -> Faults:
         """The faults that could be added to a run, which had the fault `done` or none."""
         jobs = self._chosen_jobs(record, done)
-        first = 0
+        first = 0  # the position of the first point after `done`, since a second fault comes later
         if done is not None and done.moment:
             name = done.job.id, done.job.queue, done.moment, done.nth
             hits = (
@@ -98,8 +107,8 @@ class Candidates:
         faults = list(_producer_crashes(adds, first))
         for index, job in jobs.items():
             row = record.jobs[index]
-            # A behavior and a fault at a moment are paired from the behavior's run, which has the
-            # true moments.
+            # A behavior changes the points of a run. So it always comes first in a pair with a
+            # fault at a point, unless its job exists only because of that fault.
             if done is None or not done.moment or job not in self._group_of:
                 faults += [
                     fault
@@ -118,7 +127,11 @@ class Candidates:
         return Faults(_in_turns(main), repeats, len(possible) == len(faults))
 
     def _chosen_jobs(self, record: Record, done: InjectedFault | None) -> dict[int, Target]:
-        """The first of each group, and a second sibling of the job that has had a fault."""
+        """The jobs to put faults on, by index.
+
+        They are the first of each group, a second one from the group that `done` hit, and one of
+        each kind of job that only this run has.
+        """
         wanted = {group.members[0] for group in self._groups}
         wanted.update(self.members(done.job)[:2] if done else ())
         chosen, new_sorts = {}, set()
@@ -139,6 +152,7 @@ class Candidates:
         return any(fits(job.id) or fits(job.name) for fits in map(glob, self._may_fail))
 
     def _behaviors(self, job: Target, row: JobRow) -> Iterator[InjectedFault]:
+        """The faults that hold for a whole run: the job fails, or takes another time."""
         if self._is_fallible(job, row):
             counts = range(1, _attempts(row))
             for count in dict.fromkeys([0, *counts[: _MOST_PARTIAL_FAILURES - 1], *counts[-1:]]):
@@ -155,6 +169,10 @@ class Candidates:
         first: int,
         long_time: int,
     ) -> Iterator[InjectedFault]:
+        """The faults at a job's points, from position `first` on.
+
+        `long_time` is how long a freeze or an outage must last for the job to lose its lock.
+        """
         attempts, is_fallible = _attempts(row), self._is_fallible(job, row)
         # By default even a job with no parent may fail an attempt, if it has another one left.
         may_fail_late = is_fallible or (not self._may_fail and row.attempts_made < attempts)
@@ -188,7 +206,7 @@ class Candidates:
                     yield InjectedFault(kind, job, attempts, moment, nth, wait)
 
     def _without_repeats(self, faults: list[InjectedFault]) -> Faults:
-        """Of the rounds of a loop, the first few and the last are the most likely to differ."""
+        """Sets apart the middle rounds of each loop, which seldom differ from the others."""
         keys = [
             (self.signature(fault), fault.kind == "producer crash" or fault.job) for fault in faults
         ]
@@ -203,7 +221,7 @@ class Candidates:
     def at_random(
         self, harmless: Sequence[InjectedFault], most_faults: int, seed: int, keeps_seed: bool
     ) -> Iterator[Variation]:
-        """Mixes of faults that did no harm alone, on any of the equivalent jobs."""
+        """Endless random mixes of faults that did no harm alone, on any of the equivalent jobs."""
         chance = random.Random(seed)
         while harmless or "order" in self._vary:
             faults: dict[object, InjectedFault] = {}  # one of a kind for each job
@@ -223,7 +241,7 @@ class Candidates:
 
 
 def priority(fault: InjectedFault) -> int:
-    """Lower comes first. Faults that repeat work, or leave it half done, find the most."""
+    """How early a fault is tried, from 0. Those that repeat or interrupt work find most bugs."""
     in_code = fault.wait is not None
     match fault.kind:
         case "failure":
@@ -244,19 +262,20 @@ def priority(fault: InjectedFault) -> int:
 
 
 def _in_turns(faults: list[InjectedFault]) -> list[InjectedFault]:
-    """By priority, which falls with each fault of the same sort, so that the sorts take turns."""
+    """Sorts by priority. Each further fault of a kind ranks one later, so that kinds take turns."""
     seen, ranks = Counter[object](), {}
     for fault in faults:
         rank = priority(fault)
         # Before its first wait, a processor has seldom done anything.
-        rank += 2 * (fault.moment == AFTER_WAIT and fault.nth == 1 and fault.kind == "crash")
+        if (fault.kind, fault.moment, fault.nth) == ("crash", AFTER_WAIT, 1):
+            rank += 2
         ranks[fault] = rank + (seen[fault.kind, rank] if rank else 0)
         seen[fault.kind, rank] += 1
     return sorted(ranks, key=ranks.__getitem__)
 
 
 def _kinds_at_wait(moment: str, wait: Wait) -> list[FaultKind]:
-    """Only a call with an effect has two sides. Any other wait is tried as it ends."""
+    """The faults to try as a wait begins or ends. Only a write is worth hitting as it begins."""
     if moment == BEFORE_WAIT:
         return ["crash", "outage"] if wait.kind == "write" else []
     return ["crash", "freeze"] if wait.kind == "other" else ["crash", "freeze", "late failure"]
@@ -265,9 +284,9 @@ def _kinds_at_wait(moment: str, wait: Wait) -> list[FaultKind]:
 def _sparing_the_process(
     faults: Iterable[InjectedFault], has_another_worker: bool
 ) -> Iterator[InjectedFault]:
-    """For a Node script that adds jobs and also runs them, where a restart would add them again.
+    """Turns crashes and freezes of a process into those of one attempt.
 
-    As in a Python application, a crash then hits the worker's attempt and not the script.
+    This is for a Node script that both adds jobs and runs them. Restarting it would add them again.
     """
     for fault in faults:
         if fault.kind != "crash" and not (fault.kind == "freeze" and has_another_worker):
@@ -278,6 +297,7 @@ def _sparing_the_process(
 
 
 def _is_possible(fault: InjectedFault) -> bool:
+    """False for a fault on one attempt at a raw socket, which the whole process shares."""
     is_at_socket = fault.moment != RETURNING and fault.wait and fault.wait.on_raw_socket
     return not (fault.spares_process and is_at_socket)
 
@@ -297,7 +317,7 @@ def _own_adds(points: Sequence[Point], producers: Collection[str]) -> Adds:
 
 
 def _producer_crashes(adds: Adds, first: int) -> Iterator[InjectedFault]:
-    """One after each add that is followed by another."""
+    """A crash of an application after each of its adds but the last."""
     for producer, its_adds in adds.items():
         for (position, (job, moment, *_)), _ in pairwise(its_adds.values()):
             if position >= first:
@@ -306,6 +326,7 @@ def _producer_crashes(adds: Adds, first: int) -> Iterator[InjectedFault]:
 
 
 def _first_run_time(points: Sequence[tuple[int, Point]]) -> int:
+    """How long a job's first attempt ran."""
     times = [point.time for _, point in points if point.moment in ("active", FINISHING)]
     return times[1] - times[0] if len(times) > 1 else 0
 

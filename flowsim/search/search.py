@@ -20,18 +20,21 @@ from flowsim.support.progress import progress_bar
 
 MOST_FINDS = 5
 
-# The default number of runs is bounded by their work, and not by a clock, so that it repeats.
+# The default number of runs comes from an estimate of their work. A limit on real time would make
+# the search differ from one machine to the next.
 _MOST_RUNS, _FEWEST_RUNS, _RUNS_OF_NODE = 1000, 20, 100
-_WORK = 60_000  # in jobs of a scenario
-_POINTS_PER_JOB = 4
+_WORK = 60_000  # for a whole search, in jobs of a scenario
+_POINTS_PER_JOB = 4  # a run with more points than this for each job is weighed by its points
 _COST_IN_AN_APPLICATION = 3
-_LARGE_TREE = 300
+_LARGE_TREE = 300  # jobs, above which a smaller tree of the same shape is searched
 # Node is slow to start, so its runs go in small batches, and the first find ends the search.
 _NODE_BATCH = 4
 _WORK_OF_NODE = 10_000
 
 
 class Bounds(NamedTuple):
+    """The arguments of `explore` that limit a search."""
+
     may_fail: Sequence[str]
     vary: Sequence[Vary]
     max_faults: int
@@ -40,9 +43,12 @@ class Bounds(NamedTuple):
 
 
 class Search:
+    """One search. `run` fills in `causes` and `coverage`, and shrinks nothing."""
+
     def __init__(self, trials: Trials, attached: Attached, bounds: Bounds, progress: bool) -> None:
         self.trials = trials
-        self.causes: dict[Cause, tuple[Variation, int]] = {}  # and the number of that run
+        # For each cause, the first variation that showed it and the number of that run.
+        self.causes: dict[Cause, tuple[Variation, int]] = {}
         self.coverage = Coverage()
         self.errors: list[str] = []
         self.stopped_by: str | None = None
@@ -55,7 +61,7 @@ class Search:
         self._max_runs = 1
         self._jobs = 0
         self._inconclusive = 0
-        self._equivalents: dict[Target, list[Target]] = {}  # in the whole tree
+        self._equivalents: dict[Target, list[Target]] = {}  # from before any trimming
         self._is_trimmed = False
 
     def run(self) -> None:
@@ -90,6 +96,7 @@ class Search:
             )
 
     def _first_run(self) -> Trial:
+        """Runs the scenario with no fault. The user's code runs twice, to see that it repeats."""
         trials = self.trials
         base = trials.run(trials.scenario, Variation(), lists_points=True)
         if trials.setup.has_code or trials.is_node:
@@ -110,7 +117,7 @@ class Search:
         return group_jobs(self.trials.scenario, history, trial.points, may_fail)
 
     def _trim(self, base: Trial, groups: list[JobGroup]) -> Trial | None:
-        """Search a smaller tree of the same shape, if all that is expected holds for it too."""
+        """Switches to a smaller tree of the same shape, if it passes too, and returns its run."""
         scenario = self.trials.scenario
         if base.verdict.cause or scenario["actions"] or "until" in scenario:
             return None
@@ -149,7 +156,7 @@ class Search:
 
     def _try_faults(self, candidates: Candidates, faults: Faults) -> None:
         coverage, most_faults = self.coverage, self._bounds.max_faults
-        is_broken = bool(self.causes)  # then other runs would go wrong for the same reason
+        is_broken = bool(self.causes)  # it goes wrong with no fault, so any run would
         possible = [*faults.main, *faults.repeats]
         coverage.possible.update(fault.kind for fault in possible)
         if any(fault.spares_process for fault in possible):
@@ -227,8 +234,9 @@ class Search:
         return verdicts
 
     def _note_shortfall(self) -> None:
+        """Adds to the coverage the reason why some runs were not made."""
         if not self._bounds.max_faults or any(run == 1 for _, run in self.causes.values()):
-            return  # that has been given as the reason
+            return  # the coverage has that reason already
         if self.stopped_by:
             reason = "the search was stopped"
         elif self._has_enough:
@@ -238,8 +246,10 @@ class Search:
         self.coverage.gaps.append(reason)
 
     def _tabulate(self, tried: dict[InjectedFault, Verdict]) -> None:
-        for fault, verdict in tried.items():
-            for job in self._equivalents.get(fault.job, [fault.job]) * _always_fails(fault):
+        """Fills in `failure_rows`. A job's verdict also stands for the jobs equivalent to it."""
+        for fault in filter(_always_fails, tried):
+            verdict = tried[fault]
+            for job in self._equivalents.get(fault.job, [fault.job]):
                 end_time = verdict.end_time if job == fault.job and not self._is_trimmed else None
                 row = *job, fault.job.id, verdict.outcome, end_time, verdict.problem
                 self.failure_rows.append(row)
@@ -252,7 +262,7 @@ def _always_fails(fault: InjectedFault) -> bool:
 def _pairs(
     candidates: Candidates, singles: Faults, tried: dict[InjectedFault, Verdict]
 ) -> tuple[list[Variation], bool]:
-    """Each harmless fault with each that its own run makes possible, and whether that is all.
+    """Pairs each harmless fault with the faults of its own run. Also says if that is every pair.
 
     First come second faults at lines that only a fault leads to, such as those of recovery code.
     Then come the pairs whose first fault led to a state that no other had led to.
@@ -278,6 +288,7 @@ def _pairs(
 def _fallible(
     history: History, patterns: Sequence[str], has_all_jobs: bool
 ) -> Callable[[int], bool]:
+    """A test of whether the job with an index may be made to fail."""
     jobs = history.jobs
     if not patterns:
         return lambda index: jobs[index].parent is not None

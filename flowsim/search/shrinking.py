@@ -18,7 +18,7 @@ _FEWEST_TRIES, _MOST_TRIES = 60, 400
 
 
 def _fewest(items: Sequence[T], will_do: Callable[[list[T]], bool]) -> list[T]:
-    """Drop ever smaller runs of items."""
+    """Drops items for as long as `will_do` accepts the rest: first in large chunks, then singly."""
     kept, size = list(items), len(items)
     while size:
         at = 0
@@ -32,10 +32,12 @@ def _fewest(items: Sequence[T], will_do: Callable[[list[T]], bool]) -> list[T]:
 
 
 class Shrinker:
+    """After `shrink`, `scenario` and `variation` are the smallest found that show the cause."""
+
     def __init__(
         self, trials: Trials, attached: Attached, variation: Variation, cause: Cause, runs: int
     ) -> None:
-        """`runs` is how many a search of this scenario can afford."""
+        """`runs` is how many runs a search of this scenario can afford."""
         self.scenario = scenario = dict(trials.scenario)
         self.variation = variation
         self._trials = trials
@@ -43,7 +45,8 @@ class Shrinker:
         self._attached = attached
         self._most_tries = min(max(runs, _FEWEST_TRIES), _MOST_TRIES)
         self._tries = 0
-        if "expect" in scenario:  # the other parts may name jobs that are in the way
+        # Only the broken part of `expect` is kept. The others may name jobs that could be removed.
+        if "expect" in scenario:
             self.scenario["expect"] = only_clause(scenario["expect"], cause.broke)
             if not self.scenario["expect"]:
                 del self.scenario["expect"]
@@ -91,7 +94,7 @@ class Shrinker:
     def _with_flows(self, flows: list[Json]) -> bool:
         if not flows:
             return False
-        # A behavior for a job that has gone could pass for a misspelling.
+        # The behaviors of removed jobs go too, or validation might refuse them as misspellings.
         nodes = templates_in(self.scenario["flows"])
         gone = {node["name"] for node in nodes} - set(Declarations(flows).by_name)
         behaviors = [
@@ -119,7 +122,7 @@ class Shrinker:
         _fewest([node for node in nodes if id(node) not in needed], without_the_rest)
 
     def _lower_root(self) -> None:
-        """Put a subtree in the place of its flow, lowest first."""
+        """Replaces a flow by one of its subtrees, trying the lowest first."""
         for number, flow in enumerate(flows := self.scenario["flows"]):
             of_roots = {key: flow[key] for key in ("at", "queuesOptions") if key in flow}
             for node in templates_in([flow])[:-1]:
