@@ -201,7 +201,7 @@ def fewest_workers(
         processes=processes,
         **invocation.options,
     )
-    invocation.echo(f"{answer.tried}\n\n{answer}")
+    invocation.echo(f"{answer.tried.text(with_caveats=False)}\n\n{answer}")
     invocation.status = _status(answer.tried.runs["error"].dropna(), answer.tried.stopped_by)
     if answer.workers is None:
         invocation.fail()

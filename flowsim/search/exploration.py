@@ -73,14 +73,18 @@ class Find:
 
 
 class StageCount(NamedTuple):
+    """How many runs a stage of the search made, of those that it could have made."""
+
     runs: int
     total: int
 
 
 @dataclass
 class Coverage:
+    """What a search tried and what it left out. As a string, it is the verdict's account."""
+
     stages: dict[str, StageCount] = field(default_factory=dict)
-    # The single faults of each kind.
+    # How many single faults of each kind were tried, and how many there are.
     tried: Counter[FaultKind] = field(default_factory=Counter)
     possible: Counter[FaultKind] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
@@ -101,7 +105,8 @@ class Coverage:
             for kind, plural in _PLURALS.items()
             if self.possible[kind]
         ]
-        sentences += [f"Points tried alone: {', '.join(kinds)}."] * bool(kinds)
+        if kinds:
+            sentences.append(f"Points tried alone: {', '.join(kinds)}.")
         return " ".join([*sentences, *self.notes, self._conclusion()])
 
     def _conclusion(self) -> str:
@@ -109,15 +114,20 @@ class Coverage:
             return f"That is not exhaustive: {'; '.join(dict.fromkeys(self.gaps))}."
         if not self.possible:
             return "No fault of the chosen kinds applies here."
-        pairs = " and pair" * (PAIRS in self.stages)
-        if pairs and self.has_harmful_singles:
-            pairs = ", and every pair of the harmless ones,"
-        return f"That is every single fault{pairs} at these points."
+        if PAIRS not in self.stages:
+            return "That is every single fault at these points."
+        if self.has_harmful_singles:
+            pairs = "every pair of the harmless ones"
+            return f"That is every single fault, and {pairs}, at these points."
+        return "That is every single fault and pair at these points."
 
 
 @dataclass(repr=False)
 class Exploration:
-    """True if something was found. `finds` has one for each cause, simplest first."""
+    """The answer of `explore`, which is true if something was found.
+
+    `finds` has one find for each cause, simplest first.
+    """
 
     finds: list[Find]
     more_causes: int
@@ -125,6 +135,7 @@ class Exploration:
     stopped_by: str | None
     _coverage: Coverage
     _failure_rows: list[tuple[Any, ...]]
+    _caveats: list[str]
 
     def __bool__(self) -> bool:
         return bool(self.finds)
@@ -146,7 +157,7 @@ class Exploration:
 
     @cached_property
     def failures(self) -> "DataFrame":
-        """For each job that may fail: if it does, on every attempt, the run ends so."""
+        """How the run ends if a job fails on every attempt, with a row for each job that may."""
         import pandas as pd
 
         kinds = dict.fromkeys(["job_id", "name", "queue_name", "tried_as", "outcome"], "string")
@@ -158,7 +169,8 @@ class Exploration:
         """What was tried, what was not, and what cut the search short."""
         if self.stopped_by is None:
             return str(self._coverage)
-        return f"{self.stopped_by}{' Finds may not be shrunk.' * bool(self)} {self._coverage}"
+        warning = " Finds may not be shrunk." if self.finds else ""
+        return f"{self.stopped_by}{warning} {self._coverage}"
 
     def __repr__(self) -> str:
         count = len(self.finds) + self.more_causes
@@ -174,7 +186,7 @@ class Exploration:
         if self.errors:
             first = printable(clipped(self.errors[0], 1000))
             parts.append(f"{len(self.errors):,} runs broke off, the first {first}")
-        return "\n\n".join(parts)
+        return "\n\n".join([*parts, *self._caveats])
 
     def _repr_html_(self) -> str:
         return html_block(html_text("pre", repr(self)))

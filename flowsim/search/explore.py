@@ -12,20 +12,26 @@ from flowsim.scenario.checks import FIXED_START, Attached
 from flowsim.scenario.running import Options, Source, with_script_attached
 from flowsim.search.candidates import Vary
 from flowsim.search.exploration import Exploration, Find
-from flowsim.search.faults import Variation
+from flowsim.search.faults import Variation, with_faults
 from flowsim.search.grouping import written_out
 from flowsim.search.replaying import ReplayAdvice, how_to_replay
 from flowsim.search.search import MOST_FINDS, Bounds, Search
 from flowsim.search.shrinking import Shrinker
-from flowsim.search.trials import FAILED_EXIT, Trials, faulty_scenario
+from flowsim.search.trials import FAILED_EXIT, Trials
 from flowsim.simulation.simulation import App
 from flowsim.studies.builders import is_builder
+from flowsim.studies.caveats import caveats_of
 from flowsim.studies.parallel import INTERRUPTED
 from flowsim.studies.setup import Builder, Setup, read_for_study
 from flowsim.support.errors import InputError
 from flowsim.support.garbage import collecting_rarely
 from flowsim.support.validation import brief, validate
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
+
+_DID_NOT_REPEAT = (
+    "run {} went wrong, but the same run then passed, so these faults may not be the cause. Look"
+    " for state or chance that a run cannot reset, such as a file or an allowed server"
+)
 
 
 def explore(
@@ -73,7 +79,13 @@ def explore(
         finds = _shrunk_finds(search, attached, how_to_replay(options, builder, check))
     more = max(len(search.causes) - MOST_FINDS, 0)
     return Exploration(
-        finds, more, search.errors, search.stopped_by, search.coverage, search.failure_rows
+        finds,
+        more,
+        search.errors,
+        search.stopped_by,
+        search.coverage,
+        search.failure_rows,
+        caveats_of(valid),
     )
 
 
@@ -103,11 +115,12 @@ def _find(
         for f in variation.faults
     )
     words = variation._replace(faults=tuple(faults)).describe()
-    found = faulty_scenario(scenario, variation)
+    found = with_faults(scenario, variation)
     found["description"] = f"Found by a search: {'; '.join(words) or 'no fault needed'}."
     if trial.start != FIXED_START or "start" in found:
         found["start"], replay = trial.start, replay.starting(trial.start)
     is_exit = trial.verdict.cause is not None and trial.verdict.cause.broke == FAILED_EXIT
     if "expect" not in found and trials.setup.check is None and not is_exit:
         found["expect"] = {"outcome": NOT_STUCK}
-    return Find(trial.verdict.problem or "", words, found, trial.result, run, trials.setup, replay)
+    problem = trial.verdict.problem or _DID_NOT_REPEAT.format(run)
+    return Find(problem, words, found, trial.result, run, trials.setup, replay)

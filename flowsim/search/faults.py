@@ -13,6 +13,8 @@ from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, FINISHING, RETURNIN
 
 INJECTED = "injected failure"
 
+_DEADLINES = ("within", "latency")
+
 # A failure takes the place of the processor, and a late failure comes after it has done some work.
 FaultKind = Literal[
     "failure", "late failure", "duration", "crash", "producer crash", "freeze", "outage"
@@ -20,12 +22,16 @@ FaultKind = Literal[
 
 
 class Target(NamedTuple):
+    """A job, named so that it can be found again in another run."""
+
     id: str
     name: str
     queue: str
 
 
 class InjectedFault(NamedTuple):
+    """One fault on one job. As a string, it is the words that a find uses for it."""
+
     kind: FaultKind
     job: Target
     # Milliseconds or, for a failure, the number of attempts that fail, where 0 stands for all.
@@ -35,7 +41,7 @@ class InjectedFault(NamedTuple):
     moment: str = ""
     nth: int = 1
     wait: Wait | None = None  # where the processor is waiting then, or where it last waited
-    producer: str = ""
+    producer: str = ""  # for a producer crash, the application that crashes
     spares_process: bool = False  # a crash or freeze that hits only this attempt
 
     def __str__(self) -> str:
@@ -47,7 +53,7 @@ class InjectedFault(NamedTuple):
                 first = "attempt" if self.amount == 1 else f"{self.amount} attempts"
                 return f"{job} fails its first {first}" if self.amount else f"{job} fails"
             case "late failure" if self.moment == RETURNING:
-                always = " on every attempt" * (self.amount > 1)
+                always = " on every attempt" if self.amount > 1 else ""
                 return f"{job} does its work and then fails{always}{self._details()}"
             case "late failure":
                 return f"{job} gets an error from its wait{self._details()}"
@@ -65,20 +71,24 @@ class InjectedFault(NamedTuple):
         return f"{what} when {job} is {self.moment}{self._details()}"
 
     def _details(self) -> str:
+        """Where in the user's code the fault hits, to end its description with."""
         lines = self.wait.lines if self.wait else ()
-        place, notes = f"at {lines[0]}" if lines else "", []
+        place = f" at {lines[0]}" if lines else ""
         if len(lines) > 1:
             place += f", called from {lines[-1]}"
         if self.moment not in (BEFORE_WAIT, AFTER_WAIT):
-            notes = [f"time {self.nth}"] * (self.nth > 1)
-            notes += [f"it last waited {place}"] * bool(place)
-            place = ""
-        elif self.wait and self.wait.kind == "write":
-            is_before = self.moment == BEFORE_WAIT
-            notes = ["before the call takes effect" if is_before else "after the call took effect"]
-        return f" {place}" * bool(place) + f" ({'; '.join(notes)})" * bool(notes)
+            notes = [f"time {self.nth}"] if self.nth > 1 else []
+            if place:
+                notes.append(f"it last waited{place}")
+            return f" ({'; '.join(notes)})" if notes else ""
+        if self.wait is None or self.wait.kind != "write":
+            return place
+        if self.moment == BEFORE_WAIT:
+            return f"{place} (before the call takes effect)"
+        return f"{place} (after the call took effect)"
 
     def actions(self) -> Iterator[Json]:
+        """The scenario's actions for a fault that has a `moment`."""
         job = self.job
         when: Json = {"job": job.id, "queue": job.queue, "becomes": self.moment}
         call: Json = {"workerOf": job.id, "queue": job.queue, "call": "restart"}
@@ -120,14 +130,24 @@ class Variation(NamedTuple):
     shuffle: int | None = None
     seed: int | None = None
 
+    @property
+    def has_outage(self) -> bool:
+        return any(fault.kind == "outage" for fault in self.faults)
+
     def describe(self) -> list[str]:
         words = [str(fault) for fault in self.faults]
-        words += ["simultaneous events come in another order"] * (self.shuffle is not None)
-        return words + [f"the seed is {self.seed}"] * (self.seed is not None)
+        if self.shuffle is not None:
+            words.append("simultaneous events come in another order")
+        if self.seed is not None:
+            words.append(f"the seed is {self.seed}")
+        return words
 
 
 def with_faults(scenario: Json, variation: Variation) -> Json:
-    """A plain scenario with the faults in it."""
+    """The scenario with these faults written into it, as behaviors and actions.
+
+    Deadlines are dropped if a fault slows a job, since it would always miss them.
+    """
     behaviors: dict[Target, Json] = {}
     actions: list[Json] = []
     for fault in variation.faults:
@@ -137,7 +157,7 @@ def with_faults(scenario: Json, variation: Variation) -> Json:
         job = fault.job
         if job not in behaviors:
             usual = Behaviors(scenario["behaviors"]).match(job.name, job.queue, job.id) or {}
-            behaviors[job] = {"match": None, **usual}
+            behaviors[job] = {"match": None, **usual}  # so that `match` is first in a saved file
             behaviors[job]["match"] = {"jobId": job.id, "queueName": job.queue}
         behavior = behaviors[job]
         if fault.kind == "duration":
@@ -149,6 +169,9 @@ def with_faults(scenario: Json, variation: Variation) -> Json:
             if fault.amount:
                 behavior["failAttempts"] = fault.amount
     chance = {"shuffle": variation.shuffle, "seed": variation.seed}
+    if "expect" in scenario and any(fault.is_slow for fault in variation.faults):
+        expect = {key: value for key, value in scenario["expect"].items() if key not in _DEADLINES}
+        scenario = {**scenario, "expect": expect}
     return {
         **scenario,
         **{key: value for key, value in chance.items() if value is not None},

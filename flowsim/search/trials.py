@@ -2,6 +2,8 @@
 
 import inspect
 import os
+import re
+import signal
 import traceback
 import zlib
 from collections import Counter
@@ -13,11 +15,10 @@ from typing import NamedTuple
 
 from flowsim.client.codec import Json
 from flowsim.hosts.waits import Point
-from flowsim.record.format import APP, EXIT, Record
+from flowsim.record.format import APP, EXIT, CallRow, ImposedFailureRow, Record
 from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
 from flowsim.results.result import Result
-from flowsim.results.why.failed_jobs import STALLED
 from flowsim.scenario.running import finished
 from flowsim.search.candidates import Candidates, Faults
 from flowsim.search.faults import Variation, with_faults
@@ -25,14 +26,16 @@ from flowsim.simulation.simulation import Simulation
 from flowsim.studies.setup import Setup
 from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.flat import flatten, unflatten
-from flowsim.timing.start import start_text
+from flowsim.support.times import readable, start_text
 
 FAILED_EXIT = ("exit",)  # the rule that a Node command breaks by failing
 
-_DEADLINES = ("within", "latency")
 _RUNNABLE = ("waiting", "prioritized", "delayed", "active")
-# How Redis clients, in Python and in Node, say that they have lost the server.
+# A Node process tells why it died only in its output. This is how its Redis clients say there
+# that they have lost the server.
 _LOST_REDIS = ("ConnectionError", "ECONNREFUSED", "Connection is closed", "max retries per request")
+# The line with which Node begins an uncaught error, such as "TypeError [CODE]: message".
+_UNCAUGHT_ERROR = re.compile(r"^ *([\w.]*Error\b(?: \[\w+\])?(?::.*)?)$", re.MULTILINE)
 
 
 class Breach(NamedTuple):
@@ -43,26 +46,30 @@ class Breach(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """Runs that go wrong with equal causes are taken to show one bug."""
+    """How a run went wrong. Runs with equal causes are taken to show the same bug."""
 
-    broke: tuple[str, ...]
+    broke: tuple[str, ...]  # the rule of the Breach
     outcome: str
     finding: tuple[str, ...]
 
 
 class Verdict(NamedTuple):
+    """What a search keeps of a run. `cause` is None unless the run went wrong."""
+
     outcome: str
     end_time: int | None
     cause: Cause | None = None
     problem: str | None = None
     # The application ended before the fault had played out, so the run shows nothing.
     is_inconclusive: bool = False
-    # If they were asked for: a digest of what happened, and the faults that could come next.
+    # For choosing pairs of faults: a digest of what happened, and the faults that could come next.
     state: int = 0
     further: Faults | None = None
 
 
 class Trial(NamedTuple):
+    """A run's verdict, with the parts that are too large to send between processes."""
+
     verdict: Verdict
     result: Result | None  # None if an error stopped the run
     points: Sequence[Point]
@@ -73,7 +80,7 @@ class Trial(NamedTuple):
 
 @dataclass
 class Trials:
-    """Calling it tries a variation of the scenario. It can be sent to other processes."""
+    """Runs and judges variations of a scenario. It is the function that worker processes call."""
 
     scenario: Json
     setup: Setup
@@ -81,6 +88,7 @@ class Trials:
     candidates: Candidates | None = None  # if given, each verdict lists further faults
 
     def __reduce__(self) -> tuple[object, ...]:
+        # A deep flow would overflow pickle's stack, so the scenario is sent flattened.
         return _received, (self._flat, self.setup, self.is_node, self.candidates)
 
     @cached_property
@@ -97,9 +105,9 @@ class Trials:
         return verdict._replace(state=_digest(trial.points), further=further)
 
     def run(self, scenario: Json, variation: Variation, lists_points: bool = False) -> Trial:
-        varied = faulty_scenario(scenario, variation)
+        varied = with_faults(scenario, variation)
         with self.setup.fresh(), ExitStack() as contexts:
-            if self.is_node:  # or its output would be shown once for each run
+            if self.is_node:  # otherwise its output would be printed once for each run
                 nowhere = contexts.enter_context(open(os.devnull, "w", encoding="utf-8"))
                 contexts.enter_context(redirect_stdout(nowhere))
                 contexts.enter_context(redirect_stderr(nowhere))
@@ -120,9 +128,9 @@ class Trials:
             is_assertion = isinstance(error, AssertionError | ExceptionGroup)
             if not is_assertion and APP_RAISED not in getattr(error, "__notes__", ()):
                 raise
-            name = type(error).__name__
-            reasons = [job.payload for job in simulation.world.recorder.jobs]
-            if not is_assertion and _is_excused(name, variation, reasons):
+            name, imposed = type(error).__name__, simulation.world.recorder.imposed.rows
+            is_excused = _hit_stall_limit(variation, imposed) or _is_from_outage(error, variation)
+            if is_excused and not is_assertion:
                 return Verdict("stopped", None, is_inconclusive=True), None
             place, message = _place_and_message(error)
             what = "an assertion failed" if is_assertion else f"the application raised {name}"
@@ -132,11 +140,12 @@ class Trials:
         breach = self._unmet(result, scenario, variation)
         if breach is None and self.setup.check is not None:
             breach = failed_check(self.setup.check, result)
-        if record.failed_exits and "expect" not in scenario:
-            failure, reasons = record.failed_exits[0], [job.failed_reason for job in record.jobs]
-            if _is_excused(failure, variation, reasons):
+        exited = next((row for row in record.calls if row.call == EXIT and row.error), None)
+        if exited and "expect" not in scenario:
+            hit_limit = _hit_stall_limit(variation, record.imposed_failures)
+            if hit_limit or _lost_a_connection(exited, variation):
                 return Verdict(*ending, is_inconclusive=True), result
-            breach = Breach(FAILED_EXIT, _exit_in_short(failure))
+            breach = Breach(FAILED_EXIT, _exit_in_short(exited))
         elif breach is not None and variation.faults and _was_cut_short(record):
             return Verdict(*ending, is_inconclusive=True), result
         if breach is None:
@@ -150,8 +159,7 @@ class Trials:
             return None
         expect, record = scenario.get("expect", {}), result.record
         # BullMQ is right to fail a job that stalls too often, so long as no flow then sticks.
-        is_at_limit = variation.faults and any(job.failed_reason == STALLED for job in record.jobs)
-        if is_at_limit and record.outcome != "stuck":
+        if _hit_stall_limit(variation, record.imposed_failures) and record.outcome != "stuck":
             expect = {}
         for unmet in unmet_expectations(expect, result.history, True):
             return Breach(unmet.clause, unmet.message)
@@ -162,16 +170,8 @@ def _received(flat: Json, setup: Setup, is_node: bool, candidates: Candidates | 
     return Trials(unflatten(flat), setup, is_node, candidates)
 
 
-def faulty_scenario(scenario: Json, variation: Variation) -> Json:
-    """That a job which is made slow enough misses a deadline is no find."""
-    varied = with_faults(scenario, variation)
-    if (expect := varied.get("expect")) and any(fault.is_slow for fault in variation.faults):
-        varied["expect"] = {key: expect[key] for key in expect if key not in _DEADLINES}
-    return varied
-
-
 def failed_check(check: Callable[[Result], object], result: Result) -> Breach | None:
-    """A check fails by returning false or by raising AssertionError."""
+    """Calls the user's check, which fails by returning false or by raising AssertionError."""
     try:
         passed = check(result)
     except AssertionError as error:
@@ -184,6 +184,7 @@ def failed_check(check: Callable[[Result], object], result: Result) -> Breach | 
 
 
 def _place_and_message(error: BaseException) -> tuple[str, str]:
+    """Where in the user's code an error was raised, and its message on one line."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     for note in getattr(error, "__notes__", ()):
@@ -193,21 +194,36 @@ def _place_and_message(error: BaseException) -> tuple[str, str]:
     return f"{frame.name}:{frame.lineno}", str(error).partition("\n")[0] or frame.line or ""
 
 
-def _is_excused(error: str, variation: Variation, reasons: Sequence[str | None]) -> bool:
-    """A correct application may give up if it loses a connection, or if a job stalls too often."""
-    if "ECONNRESET" in error and any(fault.resets_a_socket for fault in variation.faults):
+# A correct application may give up in the next three cases, so its error is then no find.
+
+
+def _hit_stall_limit(variation: Variation, imposed: Sequence[ImposedFailureRow]) -> bool:
+    """Whether the search's faults made BullMQ fail a job for stalling too often."""
+    return bool(variation.faults) and any(row.cause == "stalled" for row in imposed)
+
+
+def _is_from_outage(error: Exception, variation: Variation) -> bool:
+    """Whether a Python application raised because the search took Redis down."""
+    from redis.exceptions import ConnectionError as RedisConnectionError
+
+    return variation.has_outage and isinstance(error, ConnectionError | RedisConnectionError)
+
+
+def _lost_a_connection(exited: CallRow, variation: Variation) -> bool:
+    """Whether a Node process died because the search reset a socket or took Redis down."""
+    output = exited.error or ""
+    if "ECONNRESET" in output and any(fault.resets_a_socket for fault in variation.faults):
         return True
-    if any(fault.kind == "outage" for fault in variation.faults):
-        return any(words in error for words in _LOST_REDIS) or STALLED in reasons
-    return bool(variation.faults) and STALLED in reasons
+    return variation.has_outage and any(words in output for words in _LOST_REDIS)
 
 
-def _exit_in_short(failure: str) -> str:
-    ending, _, output = failure.partition(". Its output ends:\n")
-    errors = (line.strip() for line in output.splitlines() if "Error" in line.partition(":")[0])
-    return ": ".join(
-        [ending, *[line for line in errors if not line.startswith(("at ", "thr"))][:1]]
-    )
+def _exit_in_short(exited: CallRow) -> str:
+    """How a Node command ended, with the uncaught error from its output if there is one."""
+    killed_by = next((each.name for each in signal.Signals if each == -exited.result), None)
+    how = f"was ended by {killed_by}" if killed_by else f"exited with status {exited.result}"
+    ending = f"{exited.target} {how} at {readable(exited.time)}"
+    uncaught = _UNCAUGHT_ERROR.search(exited.error or "")
+    return f"{ending}: {uncaught[1]}" if uncaught else ending
 
 
 def _was_cut_short(record: Record) -> bool:
@@ -221,21 +237,21 @@ def _was_cut_short(record: Record) -> bool:
 
 
 def _finding(result: Result) -> tuple[str, ...]:
-    """The first cause's kind, and the names of its job and of that job's parent."""
-    causes = [finding for finding in result.explain().found if finding.roots]
-    if not causes:
+    """What `explain` blames first: the finding's kind, and the names of its job and the parent."""
+    cause = next((finding for finding in result.explain().found if finding.roots), None)
+    if cause is None:
         return ()
-    jobs, index = result.record.jobs, next(iter(causes[0].jobs))
-    assert isinstance(index, int)
+    jobs, index = result.record.jobs, next(iter(cause.jobs), None)
+    if not isinstance(index, int):
+        return (cause.kind,)
     job = jobs[index]
-    # A job's own failure or refusal is the same under any parent.
-    parent = (
-        jobs[job.parent].name if job.parent is not None and causes[0].kind == "failed-child" else ""
-    )
-    return causes[0].kind, stem(job.name), stem(parent)
+    # Only a failed child is a different bug under another parent.
+    if cause.kind == "failed-child" and job.parent is not None:
+        return cause.kind, stem(job.name), stem(jobs[job.parent].name)
+    return cause.kind, stem(job.name)
 
 
 def _digest(points: Sequence[Point]) -> int:
-    """Equal for runs in which jobs went through the same states and lines equally often."""
+    """A hash that is equal for runs whose jobs passed the same states and lines equally often."""
     counts = Counter((point.job.index, point.moment, point.wait or ()) for point in points)
     return zlib.crc32(repr(sorted(counts.items())).encode())

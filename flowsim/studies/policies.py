@@ -9,10 +9,11 @@ from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, finished
 from flowsim.simulation.simulation import Simulation
+from flowsim.studies.caveats import caveats_of
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
 from flowsim.studies.setup import Builder, Setup, read_for_study
 from flowsim.support.errors import InputError
-from flowsim.support.markup import html_block, html_table, text_table
+from flowsim.support.markup import html_block, html_table, html_text, text_table
 from flowsim.support.times import readable
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Comparison:
 
     def __init__(self, results: dict[str, Result], sights: dict[str, str]) -> None:
         self.results = results
+        self._caveats = caveats_of(results["default"].scenario)
         self._rows: list[tuple[Any, ...]] = []
         for policy, result in results.items():
             history = result.history
@@ -50,10 +52,11 @@ class Comparison:
         return policies(self._rows, ax)
 
     def __repr__(self) -> str:
-        return text_table(*self._readable())
+        return "\n\n".join([text_table(*self._readable()), *self._caveats])
 
     def _repr_html_(self) -> str:
-        return html_block(html_table(*self._readable()))
+        caveats = (html_text("p", caveat) for caveat in self._caveats)
+        return html_block(html_table(*self._readable()), *caveats)
 
     def _readable(self) -> tuple[list[str], list[list[str]]]:
         rows = [

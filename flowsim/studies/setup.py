@@ -25,9 +25,10 @@ from flowsim.studies.isolation.user_code import UserCode
 from flowsim.studies.parallel import COST_OF_A_RUN
 from flowsim.support.errors import InputError
 from flowsim.support.flat import Json
+from flowsim.support.times import start_text
 from flowsim.support.validation import brief
 from flowsim.timing.chance import DEFAULT_SEED
-from flowsim.timing.start import DEFAULT_START, STUDY_PRESENT, real_present, start_text
+from flowsim.timing.start import DEFAULT_START, STUDY_PRESENT, real_present
 
 # A function of a study's parameters that returns a scenario, a Simulation or a Result.
 Builder = Callable[..., Mapping[str, Any] | Simulation | Result]
@@ -65,8 +66,9 @@ class Setup:
         builder: Builder | None = None,
     ) -> None:
         check_option_names(options)
-        self._present = real_present()  # read once, so that all runs have the same default start
-        with _set_to(STUDY_PRESENT, self._present):
+        # These are read once, so that all runs have the same default start, in any process.
+        self._present, self._default_start = real_present(), DEFAULT_START.get()
+        with self._starting():
             # A scenario has the given start in it already, and a sweep may vary it there.
             self.attached = attached(options if scenario is None else {**options, "start": None})
         processors = options.get("processors") or {}
@@ -124,7 +126,7 @@ class Setup:
     ) -> Json | Simulation | Result:
         """Calls the builder with these parameters. A scenario that it returns is checked."""
         builder, start = self._code.functions["builder"], start or self.attached.start
-        with _seeded(seed), _set_to(DEFAULT_START, start), _set_to(STUDY_PRESENT, self._present):
+        with _seeded(seed), self._starting(start):
             built = _call(builder, choice, seed)
         if isinstance(built, Mapping):
             return {**check_scenario(dict(built), self.attached), "seed": seed}
@@ -170,6 +172,13 @@ class Setup:
         watch(simulation)
         return finished(simulation, scenario)
 
+    @contextmanager
+    def _starting(self, start: str | None = None) -> Iterator[None]:
+        """Gives this start, or else the study's default, to a Simulation that is given none."""
+        default = start or self._default_start
+        with _set_to(DEFAULT_START, default), _set_to(STUDY_PRESENT, self._present):
+            yield
+
     @property
     def _engine(self) -> str:
         return self._options.get("engine", "memory")
@@ -194,7 +203,7 @@ class Setup:
             "progress": progress,
             "engine": engine or self._engine,
         }
-        with _set_to(STUDY_PRESENT, self._present):
+        with self._starting():
             return staged({**scenario, "workers": workers}, options)
 
 

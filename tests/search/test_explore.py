@@ -235,3 +235,28 @@ def test_the_command(tmp_path, monkeypatch):
     assert flowsim_command("run", found) == 1
     assert flowsim_command(*explore) == 2
     assert flowsim_command("explore", "scenarios/car.flow.yaml", "--vary", "order", *bounds) == 0
+
+
+def test_an_error_that_reads_like_a_stall_excuses_nothing():
+    def fail_if_run_again(job):
+        if job.attemptsStarted > 1:
+            raise RuntimeError("job stalled more than allowable limit")
+
+    scenario = {"flows": [job("x")], "workers": [{"queueName": "q"}]}
+    scenario |= {"behaviors": [{"duration": 10}], "expect": {"outcome": "completed"}}
+    found = flowsim.explore(
+        scenario, processors={"q": fail_if_run_again}, vary="crashes", max_faults=1
+    )
+    assert "should be completed" in found.finds[0].problem
+
+
+def test_a_find_that_does_not_repeat_says_so(tmp_path):
+    def fails_once(result):
+        if result.record.faults and not (tmp_path / "seen").exists():
+            (tmp_path / "seen").touch()
+            return False
+        return True
+
+    scenario = {"flows": [job("x")], "workers": [{"queueName": "q"}]}
+    (find,) = flowsim.explore(scenario, fails_once, vary="crashes", max_runs=3).finds
+    assert "run 2 went wrong, but the same run then passed" in find.problem

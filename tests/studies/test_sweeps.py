@@ -360,3 +360,47 @@ def test_the_commands(tmp_path):
 def test_fewest_workers_refuses_an_until_that_it_would_ignore():
     with pytest.raises(flowsim.InputError, match="Leave out `until`"):
         flowsim.fewest_workers({"flows": [flowsim.trees.wide(1)]}, "1s", until="1s")
+
+
+@pytest.mark.parametrize(
+    "study",
+    [
+        lambda scenario: flowsim.sweep(scenario, seeds=2),
+        lambda scenario: flowsim.sweep(lambda seed: scenario, seeds=2),
+        lambda scenario: flowsim.fewest_workers(scenario, "1s", seeds=2),
+        lambda scenario: flowsim.explore(scenario, max_runs=2),
+        flowsim.compare,
+        flowsim.redis_cost,
+    ],
+)
+def test_every_study_repeats_the_caveats_as_text(study):
+    scenario = {"flows": [flowsim.trees.wide(1)], "workers": [{"queueName": "work"}]}
+    answer = study({**scenario, "caveats": ["It does not fit <b>\x1b."]})
+    assert repr(answer).count("It does not fit <b>\\x1b.") == 1
+    assert "It does not fit &lt;b&gt;" in answer._repr_html_()
+
+
+def test_an_answer_with_an_interval_says_what_that_covers():
+    random = jobs(behaviors=[{"duration": {"distribution": "exponential", "mean": "1s"}}])
+    for scenario, has_interval in (random, True), (jobs(), False):
+        answer = repr(flowsim.fewest_workers(scenario, "4s", seeds=3))
+        assert ("95% interval" in answer) == ("Intervals cover only" in answer) == has_interval
+
+
+def test_load_spares_a_stream_that_ignores_it():
+    def added(**more):
+        flow = {"name": "j", "queueName": "q", "arrivals": {"every": "1s", "for": "5s", **more}}
+        return list(flowsim.sweep({"flows": [flow]}, {"load": [1, 3]}, seeds=1).runs.jobs)
+
+    assert (added(), added(ignoresLoad=True)) == ([5, 15], [5, 5])
+
+
+def test_studies_report_a_lost_job():
+    scenario = {
+        "flows": [{"name": "x", "queueName": "q", "opts": {"jobId": "x", "delay": 100}}],
+        "workers": [{"queueName": "q"}],
+        "actions": [{"at": 50, "call": "evict", "args": ["x"]}],
+    }
+    found = flowsim.sweep(scenario, seeds=2)
+    assert (list(found.runs.outcome), "2 runs lost jobs" in repr(found)) == (["lost"] * 2, True)
+    assert flowsim.fewest_workers(scenario, "1s", seeds=1).workers is None

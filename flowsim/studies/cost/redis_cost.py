@@ -1,5 +1,6 @@
 """What a scenario costs Redis: counted in memory, and also measured if there is a server."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Unpack
 
@@ -8,10 +9,11 @@ from flowsim.results.why.limits import blocking_time
 from flowsim.scenario.running import Options, Source, finished
 from flowsim.simulation.simulation import Simulation
 from flowsim.store.memory import MemoryEngine
+from flowsim.studies.caveats import caveats_of
 from flowsim.studies.cost.on_server import ServerCost, measure_on_server
 from flowsim.studies.setup import Setup, read_for_study
 from flowsim.support.errors import InputError
-from flowsim.support.markup import html_block, html_table, text_table
+from flowsim.support.markup import html_block, html_table, html_text, text_table
 from flowsim.support.times import readable
 
 # Adding up sizes is slow, so it is done once in every `keys / 200` scripts. A peak is then missed
@@ -49,13 +51,15 @@ class RedisCost:
     commands_per_job: float
     heaviest: Call
     measured: ServerCost | None = None
+    caveats: Sequence[str] = ()
 
     def __repr__(self) -> str:
         first, *rest = self._rows()
-        return text_table(first, rest)
+        return "\n\n".join([text_table(first, rest), *self.caveats])
 
     def _repr_html_(self) -> str:
-        return html_block(html_table((), self._rows()))
+        caveats = (html_text("p", caveat) for caveat in self.caveats)
+        return html_block(html_table((), self._rows()), *caveats)
 
     def _rows(self) -> list[tuple[str, str]]:
         call = self.heaviest
@@ -173,7 +177,7 @@ def redis_cost(scenario: Source, **options: Unpack[Options]) -> RedisCost:
         simulation, connection = staged_on("memory")
         count = _CostCounter(connection)
         finished(simulation, valid)
-        cost = count.cost()
+        cost = replace(count.cost(), caveats=caveats_of(valid))
     if engine == "memory":
         return cost
     with setup.fresh():

@@ -12,6 +12,7 @@ from flowsim.results.percentiles import percentile
 from flowsim.results.why.critical_path import CriticalPaths
 from flowsim.scenario.running import Options, Source
 from flowsim.scenario.schema import MAX_WORKERS
+from flowsim.studies.caveats import WHAT_INTERVALS_COVER
 from flowsim.studies.setup import Builder, read_for_study
 from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import total
@@ -44,7 +45,7 @@ class Capacity:
 
     workers: int | None
     tried: Sweep
-    _answer: str
+    _paragraphs: list[str]
     _deadline: int
     _share: float
 
@@ -57,10 +58,10 @@ class Capacity:
         return mark_deadline(self.tried.plot(metric, ax=ax), self._deadline)
 
     def __repr__(self) -> str:
-        return self._answer
+        return "\n\n".join(self._paragraphs)
 
     def _repr_html_(self) -> str:
-        return html_block(html_text("p", self._answer))
+        return html_block(*(html_text("p", paragraph) for paragraph in self._paragraphs))
 
 
 def fewest_workers(
@@ -102,11 +103,13 @@ def fewest_workers(
         most = (MAX_WORKERS - present) // len(entries)
     search = _WorkerSearch(runner, lambda count: {parameter: count, **fixed}, queues, limit, share)
     search.run(most)
-    tried = Sweep(
-        [search.tried[count] for count in sorted(search.tried)], search.stopped_by, queues
-    )
+    variants = [search.tried[count] for count in sorted(search.tried)]
+    tried = Sweep(variants, search.stopped_by, list(runner.caveats), queues)
+    paragraphs = [search.answer(entries), *runner.caveats]
+    if search.gave_an_interval:
+        paragraphs.append(WHAT_INTERVALS_COVER)
     workers = None if search.stopped_by else search.enough
-    return Capacity(workers, tried, search.answer(entries), limit, share)
+    return Capacity(workers, tried, paragraphs, limit, share)
 
 
 class _WorkerSearch:
@@ -129,6 +132,7 @@ class _WorkerSearch:
         self.too_few = 0
         self.enough: int | None = None
         self.stopped_by: str | None = None
+        self.gave_an_interval = False  # in its answer
 
     def run(self, most: int) -> None:
         """Double the workers until they are enough or more cannot help, then halve the gap."""
@@ -218,6 +222,7 @@ class _WorkerSearch:
 
     def _summary(self, count: int) -> str:
         value, low, high = self.tried[count].on_time(self._deadline)
+        self.gave_an_interval |= low < high
         interval = f" (95% interval: {_percent(low)} to {_percent(high)})" if low < high else ""
         return f"{_percent(value)} are on time{interval}"
 

@@ -12,6 +12,7 @@ from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.checks import check_scenario
 from flowsim.scenario.running import Options
 from flowsim.simulation.simulation import Simulation
+from flowsim.studies.caveats import caveats_of
 from flowsim.studies.parallel import run_all
 from flowsim.studies.setup import Builder, Setup, backoff_strategies
 from flowsim.studies.sweeps.chances import chances_in
@@ -45,6 +46,7 @@ class VariantRunner:
         self._seeds: int | None = validate(PositiveCount | None, seeds, "seeds")
         self._warmup: int = validate(Time, warmup, "warmup")
         self._first_seed: int | None = validate(int | None, options.get("seed"), "seed")
+        self.caveats: dict[str, None] = {}  # of all the scenarios that were run, once each
         self._processes = processes
         self._options = options
         self._make = source if callable(source) else partial(with_parameters, source)
@@ -67,6 +69,8 @@ class VariantRunner:
             )
             if isinstance(built, Simulation):
                 built.close()
+            elif isinstance(built, dict):
+                self.caveats |= dict.fromkeys(caveats_of(built))
         seed = inspect.signature(function).parameters.get("seed")
         needs_seed = seed is not None and seed.default is seed.empty
         return not isinstance(built, dict) or needs_seed or bool(backoff_strategies(built))
@@ -82,6 +86,7 @@ class VariantRunner:
             choice, lambda: check_scenario(self._make(**choice), self.setup.attached)
         )
         valid.pop("expect", None)
+        self.caveats |= dict.fromkeys(caveats_of(valid))
         return dict(valid)
 
     def run(self, choices: Sequence[Json]) -> tuple[list[Variant], str | None]:

@@ -42,7 +42,9 @@ def sweep(
         )
     choices = [dict(zip(ranges, values, strict=True)) for values in product(*ranges.values())]
     source = scenario if callable(scenario) else read_for_study(scenario, options)
-    return Sweep(*VariantRunner(source, choices[0], seeds, warmup, processes, options).run(choices))
+    runner = VariantRunner(source, choices[0], seeds, warmup, processes, options)
+    variants, stopped_by = runner.run(choices)
+    return Sweep(variants, stopped_by, list(runner.caveats))
 
 
 def _values(name: str, values: Iterable[Any]) -> list[Any]:

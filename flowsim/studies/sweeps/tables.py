@@ -9,6 +9,7 @@ import pandas as pd
 
 from flowsim.results.folding import stem
 from flowsim.results.percentiles import percentile
+from flowsim.studies.caveats import WHAT_INTERVALS_COVER
 from flowsim.studies.sweeps.estimates import LATENCIES, QUEUE_METRICS, SHARES, Estimates, Variant
 from flowsim.studies.sweeps.measures import Measures
 from flowsim.support.flat import Json
@@ -59,9 +60,14 @@ class Sweep:
     """A sweep's figures, as tables and plots. `stopped_by` says why any runs are missing."""
 
     def __init__(
-        self, variants: Sequence[Variant], stopped_by: str | None, sized_queues: Sequence[str] = ()
+        self,
+        variants: Sequence[Variant],
+        stopped_by: str | None,
+        caveats: Sequence[str],
+        sized_queues: Sequence[str] = (),
     ) -> None:
         self.stopped_by = stopped_by
+        self._caveats = [*caveats, WHAT_INTERVALS_COVER] if caveats else []
         self._variants = variants
         self._parameters = list(variants[0].choice)
         self._sized_queues = sized_queues  # if there are any, `utilisation` counts only these
@@ -118,15 +124,16 @@ class Sweep:
         too_low = self.table["open"] > 1 - LATENCIES.get(metric, 0)
         return against_parameter(self.table, self._parameters, metric, too_low, ax)
 
-    def text(self, by: str | None = None) -> str:
+    def text(self, by: str | None = None, *, with_caveats: bool = True) -> str:
         """The table as the command prints it: for the whole, by "queue" or by "flow"."""
-        return "\n\n".join([text_table(*self._readable(by)), *self._notes()])
+        caveats = self._caveats if with_caveats else []
+        return "\n\n".join([text_table(*self._readable(by)), *self._notes(), *caveats])
 
     def __repr__(self) -> str:
         return self.text()
 
     def _repr_html_(self) -> str:
-        notes = (html_text("p", note) for note in self._notes())
+        notes = (html_text("p", note) for note in [*self._notes(), *self._caveats])
         return html_block(html_table(*self._readable(None)), *notes)
 
     def _all_runs(self) -> list[Measures]:
@@ -183,6 +190,8 @@ class Sweep:
             )
         if unfinished := sum(run.outcome == "unfinished" for run in runs):
             notes.append(f"{unfinished:,} runs were stopped with more to happen.")
+        if lost := sum(run.outcome == "lost" for run in runs):
+            notes.append(f"{lost:,} runs lost jobs, which vanished from Redis unfinished.")
         if (most_open := self.table["open"].max()) > _NOTABLY_OPEN:
             notes.append(
                 f"Up to {shown('open', most_open)} of flows were still open at the end. Latencies"
