@@ -63,12 +63,15 @@ def _seeds(config: pytest.Config) -> range | None:
 def pytest_configure(config: pytest.Config) -> None:
     _seeds(config)
     if (start := config.getoption("flowsim_start")) is not None:
-        from flowsim.timing.start import start_ms
+        from flowsim.support.times import start_text
+        from flowsim.timing.start import DEFAULT_START, start_ms
 
         try:
-            start_ms(start)
+            # This reaches the runs that tests make for themselves, so that their replays work too.
+            token = DEFAULT_START.set(start_text(start_ms(start)))
         except ValueError as error:
             raise pytest.UsageError(f"--flowsim-start {start}: {error}") from None
+        config.add_cleanup(lambda: DEFAULT_START.reset(token))
     config.addinivalue_line(
         "markers", "flowsim: run this async test as an application, on a simulated Redis"
     )
@@ -85,7 +88,7 @@ def _replay_and_report(item: pytest.Item, result: "Result") -> str:
     The replay leaves out the engine, since all engines give the same result.
     """
     from flowsim.record.format import EPOCH
-    from flowsim.timing.start import start_text
+    from flowsim.support.times import start_text
 
     config = item.config
     test = _SEED_IN_A_NAME.sub("", item.nodeid.partition("::")[2])
@@ -160,7 +163,7 @@ class ScenarioTest(pytest.Item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, obj: object) -> None:
-    """A test with the marker gets the fixture, whether it names it or not."""
+    """Gives the `simulation` fixture to each test with the marker, whether it asks or not."""
     marks = (
         [*collector.iter_markers(), *getattr(obj, "pytestmark", ())]
         if inspect.isfunction(obj)
@@ -190,7 +193,7 @@ def simulation(request: pytest.FixtureRequest, flowsim_seed: int) -> Iterator["S
 
     is_app = request.node.get_closest_marker("flowsim")
     settings = _settings(request.config)
-    if is_app:  # which brings its own scripts, and runs on the memory engine
+    if is_app:  # an application brings its own scripts, and runs on the memory engine
         settings |= {"app": test, "engine": "memory", "bullmq": None}
     with flowsim.Simulation(seed=flowsim_seed, **settings) as fresh:
         request.node.stash[_SIMULATION] = fresh
@@ -229,8 +232,9 @@ def pytest_runtest_makereport(
         if result is not None:
             from flowsim.results.result import story_of
 
-            is_told = "Not as expected" in str(error) or not result.record.jobs
-            story = "" if is_told else f"{story_of(result)}\n\n"
+            # The message of `Result.expect` has the story in it already.
+            is_told = call.excinfo.traceback[-1].frame.code.raw is flowsim.Result.expect.__code__
+            story = "" if is_told or not result.record.jobs else f"{story_of(result)}\n\n"
             report.sections.append(("flowsim", story + _replay_and_report(item, result)))
         if result is not None or isinstance(item, ScenarioTest):
             _mask_passwords(report)
@@ -238,7 +242,7 @@ def pytest_runtest_makereport(
 
 
 def _mask_passwords(report: pytest.TestReport) -> None:
-    """A failure's report ends up in the logs of CI, and errors quote the URLs of servers."""
+    """Masks the passwords in the URLs that errors quote, since a report ends up in CI's logs."""
     report.sections[:] = [(title, without_passwords(text)) for title, text in report.sections]
     if (masked := without_passwords(text := str(report.longrepr))) != text:
         report.longrepr = masked

@@ -18,14 +18,15 @@ from flowsim.support.errors import BullMQError, InputError, WaitingChildrenError
 
 
 class Client(Protocol):
-    """Each call's result or error goes into the record."""
+    """Makes a scenario's calls to BullMQ, and records the result or error of each."""
 
     def new_worker(self, name: str | None, queue: str, opts: Json, work: Work) -> Host: ...
     def add_flow(self, flow: Json) -> None: ...
     def call_queue(self, prefix: str, queue: str, name: str, args: list[Any]) -> None: ...
     def call_job(self, reference: str, queue: str | None, name: str, args: list[Any]) -> None: ...
 
-    # A processor's calls. Each goes on with `then`, unless it ends the attempt.
+    # The calls that a behavior makes for a running job. Each then calls `then`, unless it has
+    # ended the attempt.
 
     def call_own_job(self, name: str, attempt: Attempt, then: Work) -> None: ...
     def add_children(self, children: list[Json], attempt: Attempt, then: Work) -> None: ...
@@ -33,6 +34,8 @@ class Client(Protocol):
 
 
 class SimulatedClient:
+    """The Client that uses flowsim's own implementation of BullMQ's API."""
+
     def __init__(self, world: World) -> None:
         self._world = world
 
@@ -104,7 +107,11 @@ class SimulatedClient:
         attempt.after_round_trip(move)
 
     def _go_on(self, attempt: Attempt, then: Work) -> None:
-        """A call that was held up carries the time at which it was sent. The next must not."""
+        """Continues the attempt after a call.
+
+        A call that an outage held up runs with the timestamp at which it was sent. The next step
+        then goes through the clock, so that it gets the present time.
+        """
         connection = self._world.connection
         if connection.epoch_ms == connection.epoch + connection.time:
             then(attempt)
@@ -114,19 +121,20 @@ class SimulatedClient:
     def _read_job(self, reference: str, queue: str | None) -> Job:
         try:
             job = self._world.read_job(self._world.find_job(reference, queue))
-        except InputError as error:  # not added yet, which is a result and not a bad scenario
+        except InputError as error:  # the job is not added yet; that goes in the record
             raise BullMQError(str(error)) from None
         if job is None:
             raise BullMQError(f"Job {reference} has been removed")
         return job
 
     def _record(self, target: str, name: str, call: Callable[[], Any]) -> None:
+        notes = self._world.notes
+        position = notes.position  # read first, so that the call is listed before its effects
         try:
-            result = with_valid_text(_as_json(call()))
-        except BullMQError as error:
-            self._world.notes.call(target, name, None, str(error))
-        else:
-            self._world.notes.call(target, name, result, None)
+            result, error = with_valid_text(_as_json(call())), None
+        except BullMQError as refusal:
+            result, error = None, str(refusal)
+        notes.call(target, name, result, error, position=position)
 
     def _note_error(self, target: str, name: str, message: str) -> None:
         self._world.notes.call(well_formed(target), name, error=message)

@@ -22,9 +22,9 @@ from flowsim.simulation.snapshot import result_of
 from flowsim.support.errors import InputError
 from flowsim.support.garbage import collecting_rarely
 from flowsim.support.passwords import file_path
-from flowsim.support.times import Time, milliseconds
+from flowsim.support.times import Time, milliseconds, start_text
 from flowsim.support.validation import BadValue, suggest, validate
-from flowsim.timing.start import Start, default_start, start_text
+from flowsim.timing.start import DEFAULT_START, Start, default_start
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -88,6 +88,7 @@ def run_app(main: App, scenario: Source | None = None, **options: Unpack[Options
 
 
 def finished(simulation: Simulation, scenario: Json, replay: str = "") -> Result:
+    """Runs a staged scenario to its end, closes the simulation and returns the result."""
     with simulation, collecting_rarely():
         try:
             if "until" in scenario:
@@ -108,7 +109,7 @@ def load(scenario: Source, **options: Unpack[Options]) -> Simulation:
 
 
 def with_script_attached(source: Source, options: Options) -> tuple[Source, Options]:
-    """A JavaScript file stands for an empty scenario, with that file as one more Node command."""
+    """Turns a JavaScript file into an empty scenario, with the file as one more Node command."""
     if not isinstance(source, str | os.PathLike) or not is_script(source):
         return source, options
     others = options.get("node") or ()
@@ -123,6 +124,7 @@ def check_option_names(options: Options) -> None:
 
 
 def staged(scenario: Json, options: Options) -> Simulation:
+    """A new Simulation of a checked scenario, at time 0."""
     check_option_names(options)
     settings: Json = {
         key: scenario[key] for key in ("seed", "start", "latency", "patience") if key in scenario
@@ -142,10 +144,12 @@ def attached(options: Options) -> Attached:
     start = validate(Start | None, options.get("start"), "start")
     allow = validate(Sequence[Allowed], options.get("allow") or (), "allow")
     queues = list(options.get("processors") or ())
-    return Attached(queues, has_app, is_played, start, default_start(has_app, allow))
+    default = DEFAULT_START.get() or default_start(has_app, allow)
+    return Attached(queues, has_app, is_played, start, default)
 
 
 def read_scenario(source: Source, options: Options | None = None) -> Json:
+    """Reads and checks a scenario. The options `start` and `until` replace its own."""
     options = options or {}
     scenario = _checked(source, attached(options))
     if (until := options.get("until")) is not None:

@@ -138,7 +138,11 @@ def test_a_start_reaches_the_fixture_and_the_replay(project):
     test = """
 def test_dated(simulation):
     assert simulation.queue("q").add("x").timestamp != 1_000_000_000_000
+
+def test_with_a_run_of_its_own():
+    import flowsim
+    flowsim.run({"flows": [{"name": "x", "queueName": "q"}]}).expect()
 """
     run = project({"test_dated.py": test})
     outcome = run("--flowsim-start", "2001-09-09T01:46:40")
-    outcome.stdout.fnmatch_lines(["Replay: *-seed=0 --flowsim-start=2001-09-09T01:46:40Z"])
+    outcome.stdout.fnmatch_lines(["Replay: *-seed=0 --flowsim-start=2001-09-09T01:46:40Z"] * 2)
