@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from flowsim.client.codec import Json
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.options import Prefix, QueueName
+from flowsim.live.fitting.window import When, Window, read_bound, window_at
 from flowsim.live.health import Health, confirm_all
 from flowsim.live.live_queues import LiveQueues
 from flowsim.live.live_server import LiveServer, reading
@@ -27,12 +28,15 @@ class Capture(dict[str, Any]):
 
     `assumptions` lists what had to be assumed because Redis no longer knew it. For one flow,
     `differing` has the ids of any jobs that the replay leaves in another state than was seen. For a
-    model, `check` has the observed and simulated latencies of each kind of flow.
+    model, `check` has the observed and simulated latencies of each kind of flow, and `busy_slots`
+    the observed and simulated slots in use in each queue.
     """
 
     assumptions: list[str]
     differing: list[str]
+    mismatch: str | None = None  # says in words that the replay leaves those jobs in another state
     check: "DataFrame | None" = None
+    busy_slots: "DataFrame | None" = None
 
     def __repr__(self) -> str:
         return f"<Capture: {clipped(self['description'].partition(chr(10))[0], 200)}>"
@@ -55,7 +59,8 @@ def capture(
     *,
     prefix: str | None = None,
     data: bool = False,
-    since: Time | None = None,
+    since: When | None = None,
+    until: When | None = None,
     watch: Time | None = None,
     progress: bool = True,
 ) -> Capture:
@@ -65,7 +70,8 @@ def capture(
     values are left out unless `data` is set.
 
     Without them, it is a model of the whole workload, or of the queues with one `prefix`. It is
-    fitted to the history of the last `since`, and to what happens during a `watch` from now on.
+    fitted to the history from `since` to `until`, each a time ago or a date and time, and to what
+    happens during a `watch` from now on.
     """
     prefix = None if prefix is None else validate(Prefix, prefix, "prefix")
     if queue is None and job is None:
@@ -73,13 +79,16 @@ def capture(
             raise InputError(
                 "a model holds no job data. Leave out `data`, or name a queue and job."
             )
-        back = None if since is None else validate(Time, since, "since")
+        if watch is not None and until is not None:
+            raise InputError("a `watch` comes after a window that has an `until`. Leave one out.")
+        bounds = read_bound(since, "since"), read_bound(until, "until")
         span = 0 if watch is None else validate(Time, watch, "watch")
-        return _capture_model(url, prefix, back, span, progress)
+        with reading(url, progress) as server:
+            return _capture_model(server, prefix, window_at(server.now(), *bounds), span)
     if queue is None or job is None:
         raise InputError("name both a queue and a job for one flow, or neither for a model of all.")
-    if since is not None or watch is not None:
-        raise InputError("`since` and `watch` are for a model. Leave out the queue and the job.")
+    if (since, until, watch) != (None, None, None):
+        raise InputError("`since`, `until` and `watch` are for a model. Leave out the queue and job.")
     queue = validate(QueueName, queue, "queue")
     with reading(url, progress) as server:
         jobs, replay = read_replay(server, prefix or DEFAULT_PREFIX, queue, str(job), data=data)
@@ -88,29 +97,36 @@ def capture(
     captured = _described(replay.scenario, title, replay.assumed)
     captured.differing = [job.id for job in replay.differing]
     if captured.differing:
-        captured["description"] += (
-            f"\nThe replay does not meet its `expect` for {len(captured.differing):,} of the jobs,"
+        captured.mismatch = (
+            f"The replay does not meet its `expect` for {len(captured.differing):,} of the jobs,"
             f" such as {captured.differing[0]!r}. If the flow was moving, capture it again."
         )
+        captured["description"] += f"\n{captured.mismatch}"
     return captured
 
 
-def _capture_model(
-    url: str, prefix: str | None, since: int | None, watch: int, progress: bool
-) -> Capture:
+def _capture_model(server: LiveServer, prefix: str | None, window: Window, watch: int) -> Capture:
     # Imported here, since they load NumPy and pandas, which a replay or a triage does not need.
     import pandas as pd
 
     from flowsim.live.fitting.self_check import SelfCheck
     from flowsim.live.fitting.workload import read_model
 
-    with reading(url, progress) as server:
-        model = read_model(server, prefix, since, watch)
+    model = read_model(server, prefix, window, watch)
+    _note_staleness(server, model.assumed)
     check = SelfCheck(model)
-    captured = _described(model.scenario, model.title(), model.assumed)
+    captured = _described(model.lengthened(), model.title(), model.assumed)
     captured["description"] += f"\n{check}"
+    if check.misfit:
+        captured["caveats"] = [check.misfit]
     captured.check = pd.DataFrame(check.rows)
+    captured.busy_slots = pd.DataFrame(check.slots, columns=["queue_name", "observed", "simulated"])
     return captured
+
+
+def _note_staleness(server: LiveServer, assumed: Assumptions) -> None:
+    if server.staleness:
+        assumed.note(f"This replica is up to date, though {server.staleness}")
 
 
 def _described(scenario: Json, title: str, assumed: Assumptions) -> Capture:
@@ -136,4 +152,5 @@ def read_replay(
     replay = FlowReplay(jobs, health, now if ages else None)
     for sentence in reader.left_out:
         replay.assumed.note(sentence)
+    _note_staleness(server, replay.assumed)
     return jobs, replay

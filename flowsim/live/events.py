@@ -8,7 +8,7 @@ from flowsim.live.live_server import LiveServer
 
 FAILED_BY_A_CHILD = re.compile(r"child (.+:.+) failed", re.DOTALL)
 _PAGE = 200  # small, since each `completed` event holds a return value
-_ENDS_OF_A_RUN = ("completed", "failed", "delayed", "waiting", "waiting-children", "stalled")
+ENDS_OF_A_RUN = ("completed", "failed", "delayed", "waiting", "waiting-children", "stalled")
 
 
 class Event(NamedTuple):
@@ -54,7 +54,7 @@ def runs(oldest_first: Iterable[Event]) -> Iterator[ActiveSpan]:
     for event in oldest_first:
         if event.kind == "active":
             started[event.job] = event.time
-        elif event.kind in _ENDS_OF_A_RUN and event.job in started:
+        elif event.kind in ENDS_OF_A_RUN and event.job in started:
             yield ActiveSpan(event.job, started.pop(event.job), event)
 
 

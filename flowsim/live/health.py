@@ -13,19 +13,24 @@ from typing import Literal
 
 from flowsim.live.events import most_at_once, newest_first, runs
 from flowsim.live.live_queues import LiveQueue, Look
-from flowsim.support.times import UNITS
+from flowsim.support.times import UNITS, readable
 
-Trouble = Literal["paused", "no worker", "dead worker", "idle worker", "no free slot"]
+Trouble = Literal[
+    "paused", "no worker", "dead worker", "frozen worker", "idle worker", "no free slot"
+]
 
-_BETWEEN_LOOKS = 1000
+BETWEEN_LOOKS = 1000
 # An idle worker asks for a job every 5 seconds, even if nothing wakes it.
 _LONGEST_SLEEP = 6000
 _TOO_LONG_IDLE = UNITS["m"]
 _LATELY = 2 * UNITS["m"]
 LONG_RUN = UNITS["m"]
 _HUNG_WITHOUT_HISTORY = UNITS["h"]
+# With BullMQ's defaults, a dead worker's job is taken back within 90 seconds.
+_LONGEST_RECOVERY = 2 * UNITS["m"]
 _HUNG_FACTOR = 10
 _RUNS_TO_TRUST = 20
+_SET_BY_HAND = 2**52  # `rateLimit` sets the limiter's count to Number.MAX_SAFE_INTEGER
 
 
 class Health:
@@ -36,9 +41,12 @@ class Health:
     """
 
     def __init__(self, queue: LiveQueue, hung_after: int | None = None) -> None:
-        self.queue, self.look = queue, queue.seen
-        self.hung = self._hung_jobs(hung_after)
+        self.queue, self.look, self._hung_after = queue, queue.seen, hung_after
+        self.hung = self._hung_jobs()
+        self._overdue_stalls = self.hung.intersection(self.look.lockless)
         self.trouble = self._trouble(self.look)
+        if self.trouble in ("dead worker", "frozen worker", "paused"):
+            self.hung -= self._overdue_stalls  # the queue's trouble explains them
 
     @property
     def has_worker(self) -> bool:
@@ -57,6 +65,11 @@ class Health:
         return self.queue.look().last_event == self.queue.seen.last_event
 
     @property
+    def idle_for(self) -> int:
+        """For how long there has been work that nobody took."""
+        return self.look.time - self._untouched_since()
+
+    @property
     def is_rate_limited(self) -> bool:
         """Whether a rate limit holds the queue's jobs back now.
 
@@ -68,7 +81,14 @@ class Health:
             return False
         if (most := look.setting("max")) is not None:
             return look.limiter_count >= most
+        if look.limiter_count >= _SET_BY_HAND:
+            return True
         return bool(look.ready) and len(look.active) < max(self.most_active, 1)
+
+    @property
+    def has_a_known_limit(self) -> bool:
+        """Whether the rate limit is a global one, or was set by `rateLimit`, which Redis shows."""
+        return "max" in self.look.meta or self.look.limiter_count >= _SET_BY_HAND
 
     @property
     def limiter_window(self) -> int:
@@ -90,10 +110,8 @@ class Health:
 
     def second_look_at(self) -> int:
         """When a healthy worker would have taken a job, if the queue had one."""
-        soon = self.look.time + _BETWEEN_LOOKS
-        # Not every client names its connections on a cluster.
-        has_client_list = self.queue.connected is not None and not self.queue.server.is_cluster
-        if has_client_list or self.trouble not in ("no worker", "dead worker"):
+        soon = self.look.time + BETWEEN_LOOKS
+        if self.queue.shows_its_workers or self.trouble not in ("no worker", "dead worker"):
             return soon
         return max(soon, min(self._untouched_since(), self.look.time) + _LONGEST_SLEEP)
 
@@ -114,17 +132,32 @@ class Health:
     def _trouble(self, look: Look) -> Trouble | None:
         if look.is_paused:
             return "paused" if look.unfinished else None
+        is_neglected = look.ready and not look.limiter_count
         if not self._shows_a_worker(look):
-            if look.active:
-                return "dead worker"
-            return "no worker" if look.ready and not look.limiter_count else None
-        if not look.ready or look.limiter_count or look.active.keys() - self.hung:
+            if not look.active:
+                return "no worker" if is_neglected else None
+            # An idle worker leaves no sign between its stalled checks, and will take the job back.
+            is_sure = self.queue.shows_its_workers or is_neglected or self._overdue_stalls
+            return "dead worker" if is_sure else None
+        if self._is_frozen(look):
+            return "frozen worker"
+        if not is_neglected or look.active.keys() - self.hung:
             return None
         if look.active or look.setting("concurrency") == 0:
             return "no free slot"
         if look.time - self._untouched_since() < _TOO_LONG_IDLE:
             return None
         return "idle worker"
+
+    def _is_frozen(self, look: Look) -> bool:
+        """Whether a job has long been without a lock, while every connected worker is silent."""
+        connections, lockless = self.queue.connections, look.lockless
+        if connections is None or connections.awake or look.has_stalled_check:
+            return False
+        if not lockless or len(lockless) < len(look.active) or look.limiter_count:
+            return False
+        oldest = min(look.active[job_id].started_at or look.time for job_id in lockless)
+        return look.time - oldest > (LONG_RUN if self._hung_after is None else self._hung_after)
 
     def _untouched_since(self) -> int:
         """Since when there has been work that nobody took, as far as the events show."""
@@ -139,27 +172,49 @@ class Health:
     def _had_work(self) -> bool:
         return self.look.ready > self.look.overdue or bool(self.look.active)
 
-    def _hung_jobs(self, hung_after: int | None) -> set[str]:
-        """The active jobs that have run far longer than others of their name, with no progress."""
-        now, least = self.look.time, LONG_RUN if hung_after is None else hung_after
+    def why_hung(self, job_id: str) -> str:
+        """The rule by which an active job counts as hung, as a sentence."""
+        if self._hung_after is not None:
+            return f"It has reported no progress within --hung-after, {readable(self._hung_after)}."
+        durations = self._durations[self.look.active[job_id].name]
+        if not durations:
+            return "It has reported no progress for an hour, and no other run shows what is usual."
+        return (
+            f"It has reported no progress for over {readable(_usual_limit(durations))}, and no"
+            f" recent run of its name took more than {readable(max(durations))}."
+        )
+
+    @cached_property
+    def _durations(self) -> defaultdict[str | None, list[int]]:
+        """How long the recent runs took, by the job's name."""
+        events, durations = self.queue.recent_events, defaultdict(list)
+        names = {event.job: event.name for event in events if event.kind == "added"}
+        for run in runs(events):
+            durations[names.get(run.job)].append(run.end.time - run.start)
+        return durations
+
+    def _hung_jobs(self) -> set[str]:
+        """The active jobs that have run far longer than others of their name, with no progress.
+
+        One that has lost its lock counts only if no stalled check is seen that would take it back.
+        """
+        look, given = self.look, self._hung_after
         old = {
             job_id: job
-            for job_id, job in self.look.active.items()
-            if job.started_at and now - job.started_at > least and job.is_locked
+            for job_id, job in look.active.items()
+            if job.started_at
+            and look.time - job.started_at > (LONG_RUN if given is None else given)
+            and (job.is_locked or not look.has_stalled_check)
+            and (job.is_locked or look.time - job.started_at > _LONGEST_RECOVERY)
         }
         if not old:
             return set()
-        events = self.queue.recent_events
-        progress = {event.job: event.time for event in events if event.kind == "progress"}
-        names = {event.job: event.name for event in events if event.kind == "added"}
-        durations = defaultdict(list)
-        for run in runs(events):
-            durations[names.get(run.job)].append(run.end.time - run.start)
+        progress = {e.job: e.time for e in self.queue.recent_events if e.kind == "progress"}
         return {
             job_id
             for job_id, job in old.items()
-            if now - max(job.started_at, progress.get(job_id, 0))
-            > (_usual_limit(durations[job.name]) if hung_after is None else hung_after)
+            if look.time - max(job.started_at, progress.get(job_id, 0))
+            > (_usual_limit(self._durations[job.name]) if given is None else given)
         }
 
 

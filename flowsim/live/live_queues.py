@@ -4,7 +4,7 @@ from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from flowsim.live.events import Event, newest_first, read_event
 from flowsim.live.live_server import PAGE, LiveServer, pages
 
 _LISTS = ("wait", "paused", "active")
-_SORTED_SETS = ("prioritized", "delayed", "waiting-children", "completed", "failed")
+_SORTED_SETS = ("prioritized", "delayed", "waiting-children", "completed", "failed", "repeat")
 _RECENT_EVENTS = 2000
 SCORES_PER_MILLISECOND = 0x1000  # of the `delayed` set
 
@@ -43,6 +43,7 @@ class Connections:
     node: int = 0  # each worker names one
     python: int = 0  # each worker names two, or all that are in a pool that it was given
     python_blocking: int = 0  # whose last command was a wait for jobs
+    awake: int = 0  # of either client, that are waiting for jobs or have only just spoken
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Look:
 
     time: int
     meta: dict[str, str]
-    counts: dict[str, int]  # by state; `waiting` includes the jobs of a paused queue
+    counts: dict[str, int]  # by state, and `repeat` for schedulers. `waiting` includes `paused`
     active: dict[str, ActiveJob]
     overdue: int  # delayed jobs whose time has come
     limiter_count: int  # jobs started in the rate limiter's current window
@@ -68,6 +69,11 @@ class Look:
     def unfinished(self) -> int:
         """How many jobs have not finished, apart from parents that wait for children."""
         return self.ready - self.overdue + self.counts["delayed"] + len(self.active)
+
+    @property
+    def lockless(self) -> list[str]:
+        """The ids of the active jobs whose locks have expired."""
+        return [job_id for job_id, job in self.active.items() if not job.is_locked]
 
     @property
     def is_paused(self) -> bool:
@@ -102,6 +108,11 @@ class LiveQueue:
         return self.look()
 
     @property
+    def shows_its_workers(self) -> bool:
+        """Whether CLIENT LIST would show any worker. On a cluster, not every client names itself."""
+        return self.connections is not None and not self.server.is_cluster
+
+    @property
     def connected(self) -> int | None:
         """How many workers are connected, or None if CLIENT LIST could not be read.
 
@@ -121,6 +132,11 @@ class LiveQueue:
     def recent_events(self) -> list[Event]:
         """The queue's latest events, oldest first."""
         return list(islice(newest_first(self.server, self.base), _RECENT_EVENTS))[::-1]
+
+    @cached_property
+    def duplicated_at(self) -> dict[str, int]:
+        """When each id was last added again while its job existed, by the recent events."""
+        return {event.job: event.time for event in self.recent_events if event.kind == "duplicated"}
 
     def look(self) -> Look:
         server, base, now = self.server, self.base, self.server.now()
@@ -231,14 +247,31 @@ class LiveQueues:
         return bool(self._server.ask("HEXISTS", base + "meta", "opts.maxLenEvents"))
 
 
-def _by_queue(clients: Iterable[Mapping[str, str]]) -> defaultdict[str, Connections]:
-    """Counts workers' connections by queue. They are named PREFIX:QUEUE, in Node with base64."""
+def _by_queue(nodes: Iterable[Iterable[Mapping[str, str]]]) -> defaultdict[str, Connections]:
+    """Counts workers' connections by queue.
+
+    On a cluster a worker may connect to every node, so each count is that of the fullest node.
+    """
+    queues = defaultdict[str, Connections](Connections)
+    for clients in nodes:
+        for base, counts in _on_one_node(clients).items():
+            queues[base] = Connections(*map(max, astuple(counts), astuple(queues[base])))
+    return queues
+
+
+def _on_one_node(clients: Iterable[Mapping[str, str]]) -> dict[str, Connections]:
+    """A worker's connection is named PREFIX:QUEUE. Only Node puts QUEUE in base64."""
     queues = defaultdict[str, Connections](Connections)
     for client in clients:
         full_name = client.get("name", "").partition(":w:")[0].removesuffix(":w")
-        queues[f"{full_name}:"].python += 1
-        queues[f"{full_name}:"].python_blocking += client.get("cmd") == "bzpopmin"
+        is_awake = "b" in client.get("flags", "") or int(client.get("idle", 0)) <= 1
+        as_python = queues[f"{full_name}:"]
+        as_python.python += 1
+        as_python.python_blocking += client.get("cmd") == "bzpopmin"
+        as_python.awake += is_awake
         prefix, _, name = full_name.rpartition(":")
         with suppress(ValueError):
-            queues[f"{prefix}:{b64decode(name, validate=True).decode()}:"].node += 1
+            as_node = queues[f"{prefix}:{b64decode(name, validate=True).decode()}:"]
+            as_node.node += 1
+            as_node.awake += is_awake
     return queues

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -11,12 +12,14 @@ import redis
 from flowsim.store.connecting import connect_to_read, explained
 from flowsim.support.errors import InputError
 from flowsim.support.progress import progress_bar
+from flowsim.support.times import readable
 
 PAGE = 500
 _KEYS_PER_SCAN = 1000
 _SCANS_AT_ONCE = 50  # Redis runs the commands of a pipeline back to back
 _MOST_CLIENTS_TO_LIST = 2000  # CLIENT LIST has no pages, and takes a few microseconds a client
 _QUIET_SECONDS = 2
+_LONGEST_SILENCE = 15  # seconds; a primary pings its replicas every 10
 _REMEDY = (
     "Give its user the ACL +@read on BullMQ's keys, +select for a database other than 0, and"
     " +cluster|slots +command on a cluster."
@@ -44,6 +47,11 @@ def reading(url: str, progress: bool = False) -> Iterator["LiveServer"]:
         raise InputError(f"{label} has a field that BullMQ did not write ({error}).") from None
 
 
+def _address(node: Any) -> str:
+    options = node.get_connection_kwargs()
+    return str(options.get("path") or f"{options.get('host')}:{options.get('port')}")
+
+
 class LiveServer:
     """A connection to a live server or cluster, with the few ways in which it is read."""
 
@@ -58,6 +66,29 @@ class LiveServer:
             self._nodes = [client.get_redis_connection(node) for node in client.get_primaries()]
         self.unknown: list[str] = []  # what this user was not allowed to learn
         self._clock_offset = self._read_clock_offset()
+        hello = self._nodes[0].execute_command("HELLO")  # which any user may send
+        self.is_replica = hello[hello.index("role") + 1] == "replica"
+
+    @cached_property
+    def info(self) -> dict[str, dict[str, Any]]:
+        """What INFO says on each primary, by its address. It is empty if INFO is denied."""
+        try:
+            return {_address(node): node.info() for node in self._nodes}
+        except redis.ResponseError:
+            self.could_not_learn("Whether the server is out of memory, since INFO was denied.")
+            return {}
+
+    @cached_property
+    def staleness(self) -> str | None:
+        """What shows that this is a replica that has lost its primary, if anything does."""
+        for info in self.info.values() if self.is_replica else ():
+            if info.get("master_link_status") == "down":
+                seconds = info.get("master_link_down_since_seconds", -1)
+                since = f" for {readable(seconds * 1000)}" if seconds > 0 else ""
+                return f"its link to the primary has been down{since}"
+            if (seconds := info.get("master_last_io_seconds_ago", 0)) > _LONGEST_SILENCE:
+                return f"it has heard nothing from the primary for {readable(seconds * 1000)}"
+        return None
 
     def now(self) -> int:
         """The server's time, in milliseconds since 1970."""
@@ -109,29 +140,24 @@ class LiveServer:
                     advance(_KEYS_PER_SCAN * len(replies))
         return found
 
-    def clients(self) -> list[dict[str, str]] | None:
-        """The connections to this database, or None if they cannot be listed."""
+    def clients(self) -> list[list[dict[str, str]]] | None:
+        """Each node's connections to this database, or None if workers cannot be listed."""
         database = str(self._nodes[0].get_connection_kwargs().get("db") or 0)
-        try:
-            counts = [node.info("clients").get("connected_clients", 0) for node in self._nodes]
-            if max(counts) <= _MOST_CLIENTS_TO_LIST:
-                clients = [client for node in self._nodes for client in node.client_list()]
-                return [client for client in clients if client.get("db", "0") == database]
-            why = f"listing {max(counts):,} clients would hold the server up"
-        except redis.ResponseError:
-            why = "INFO or CLIENT LIST was denied"
+        most = max((info.get("connected_clients", 0) for info in self.info.values()), default=None)
+        why = "INFO or CLIENT LIST was denied"
+        if self.is_replica:
+            why = "this is a replica, and they connect to its primary"
+        elif most is not None and most > _MOST_CLIENTS_TO_LIST:
+            why = f"listing {most:,} clients would hold the server up"
+        elif most is not None:
+            with suppress(redis.ResponseError):
+                lists = (node.client_list() for node in self._nodes)
+                return [[c for c in clients if c.get("db", "0") == database] for clients in lists]
         self.could_not_learn(
             f"Which workers are connected, since {why}. Workers are known by their locks, their"
             " stalled checks and the jobs that they start."
         )
         return None
-
-    def eviction_policy(self) -> str | None:
-        try:
-            return str(self._nodes[0].info("memory").get("maxmemory_policy", "")) or None
-        except redis.ResponseError:
-            self.could_not_learn("Whether the server evicts keys, since INFO was denied.")
-            return None
 
     def could_not_learn(self, sentence: str) -> None:
         if sentence not in self.unknown:

@@ -63,7 +63,12 @@ class LiveJob:
     def policy(self) -> str | None:
         """The option that says what its failure does to its parent."""
         flags = self.json("opts") | self.json("parent")
-        return next((n for n, flag in POLICIES.items() if flags.get(flag) or flags.get(n)), None)
+        return next((name for name, flag in POLICIES.items() if flags.get(flag)), None)
+
+    @property
+    def ignored_policy(self) -> str | None:
+        """A failure policy that its version of BullMQ lacks. BullMQ abbreviates those it knows."""
+        return None if self.policy else next(filter(self.json("opts").get, POLICIES), None)
 
     def number(self, name: str) -> int:
         return int(float(self.fields.get(name) or 0))

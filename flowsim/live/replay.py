@@ -39,7 +39,7 @@ class FlowReplay:
         self._order()
         self._by_queue = by_queue(self._jobs)
         self._translator = Translator(self._jobs, self.assumed)
-        self.ids = self._translator.ids
+        self.ids, self.match = self._translator.ids, self._translator.match
         self._behaviors = {job: self._translator.behavior(job) for job in self._jobs}
         self._slots = {queue: max(_most_at_once(its), 1) for queue, its in self._by_queue.items()}
         self._is_held = {queue: any(map(has_run, its)) for queue, its in self._by_queue.items()}
@@ -145,7 +145,7 @@ class FlowReplay:
         target = {"queue": queue.name} | prefix_option(queue)
         states = {job.state for job in jobs}
         health = self._health[queue]
-        is_live = health.trouble not in ("no worker", "dead worker", "idle worker")
+        is_live = health.trouble in (None, "paused", "no free slot")
         is_paused, has_ready = health.look.is_paused, bool(states.intersection(_READY))
         actions += global_limits(queue)
         if moment is not None and health.is_rate_limited:

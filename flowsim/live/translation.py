@@ -46,6 +46,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def is_usable_id(job_id: str) -> bool:
+    """Whether BullMQ accepts an id as a `jobId`. It refuses the integers that it assigns itself."""
+    try:
+        check_job_id(validate(JobOptions, {"jobId": job_id})["jobId"])
+    except (BullMQError, InputError):
+        return False
+    return True
+
+
 def run_time(job: LiveJob) -> int | None:
     if job.state not in FINISHED or "processedOn" not in job.fields:
         return None
@@ -125,8 +134,12 @@ class Translator:
             return max(min(made, allowed) - 1, 0)
         return int(is_backing_off(job))
 
+    def match(self, job: LiveJob) -> Json:
+        """The `match` of a behavior that is for this job alone."""
+        return {"jobId": literally(self.ids[job]), "queueName": literally(job.queue.name)}
+
     def behavior(self, job: LiveJob) -> Json:
-        match = {"jobId": literally(self.ids[job]), "queueName": literally(job.queue.name)}
+        match = self.match(job)
         if is_failed_by_a_child(job) or is_lost(job):
             return {"match": match, "duration": self.typical.get(job.queue, 0)}
         if (duration := run_time(job)) is None:
@@ -159,12 +172,10 @@ class Translator:
 
     def _usable_id(self, job: LiveJob) -> str:
         """The job's id, changed if BullMQ would refuse it as a `jobId`."""
-        try:
-            check_job_id(validate(JobOptions, {"jobId": job.id})["jobId"])
-        except (BullMQError, InputError):
-            self._assumed["An id that a flow cannot be given has `job-` put before it"] += 1
-            return f"job-{job.id.replace(':', '-')}"
-        return job.id
+        if is_usable_id(job.id):
+            return job.id
+        self._assumed["An id that a flow cannot be given has `job-` put before it"] += 1
+        return f"job-{job.id.replace(':', '-')}"
 
     def _options(self, job: LiveJob) -> Json:
         if job.state == "removed":

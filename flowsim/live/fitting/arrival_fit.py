@@ -43,6 +43,12 @@ def mean_arrivals(times: Sequence[int], span: int) -> Json:
     return stream | ({"batch": fit_counts(sizes)} if max(sizes) > 1 else {})
 
 
+def repeated(stream: Json, span: int, times: int) -> Json:
+    """A fitted stream, which lasts for `span`, made to last that many times as long."""
+    period = {"period": written(span)} if isinstance(stream.get("rate"), dict) else {}
+    return stream | period | {"for": written(milliseconds(stream["for"]) + (times - 1) * span)}
+
+
 def without_the_first(span: int, stream: Json) -> Json:
     """Cuts `span` off the start of a fitted stream."""
     start = milliseconds(stream.get("at", 0)) - span

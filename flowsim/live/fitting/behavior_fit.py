@@ -6,13 +6,15 @@ from statistics import median_low
 
 from flowsim.client.codec import Json, from_json, to_json
 from flowsim.live.fitting.distributions import fit_times
-from flowsim.live.fitting.past_jobs import PastJob
+from flowsim.live.fitting.past_jobs import Kind, PastJob
+from flowsim.live.fitting.censoring import Running, with_the_running
 from flowsim.live.translation import Assumptions, stored_options
 from flowsim.support.globs import literally
 from flowsim.support.option_names import POLICIES
 
 _TIMING_OPTIONS = ("attempts", "backoff", "priority", "delay", "lifo", *POLICIES)
 _MOST_HASHES_TO_COMPARE = 200
+_FEW_ATTEMPTS = 10
 _ROUNDS_TO_CONVERGE = 50
 _HIGHEST_CHANCE = 0.99
 _FAILURES = ("retried", "failed")
@@ -73,28 +75,47 @@ def _inferred_backoff(jobs: Sequence[PastJob]) -> int | Json:
 
 
 def fit_behavior(
-    jobs: Sequence[PastJob], with_all_failures: Sequence[PastJob], opts: Json, assumed: Assumptions
+    jobs: Sequence[PastJob],
+    with_all_failures: Sequence[PastJob],
+    running: Running,
+    nameless_runs: Sequence[int],
+    opts: Json,
+    assumed: Assumptions,
 ) -> Json:
-    kind = jobs[0].kind
-    behavior: Json = {
-        "match": {"name": literally(kind.name), "queueName": literally(kind.queue.name)}
-    }
+    """`nameless_runs` are the durations of the queue's jobs whose names have been trimmed away."""
+    behavior: Json = {"match": match_of(jobs[0].kind)}
     attempts = [a for job in jobs for a in job.attempts if a.ending != "cut"]
-    if not attempts:
+    if len(attempts) < _FEW_ATTEMPTS < len(nameless_runs) and not running.older:
+        # They wait for longer than the history lasts, in a backlog or for a delay.
+        note = "A job that was seldom seen to run takes as long as the others of its queue"
+        assumed.note(note, _title(jobs))
+        return behavior | {"duration": fit_times(nameless_runs)}
+    if not attempts and not running.ages and not running.older:
         assumed.note("A job that was never seen to run takes no time", _title(jobs))
         return behavior
     rate = _failure_rate(with_all_failures)
     # A hash has only its last attempt, so the failures that were seen stand for all of them.
     failures = sum(a.ending in _FAILURES for a in attempts)
-    weights = None
+    weights = [1.0] * len(attempts)
     if 0 < failures < len(attempts) and 0 < rate < 1:
         each = {True: rate / failures, False: (1 - rate) / (len(attempts) - failures)}
         weights = [each[a.ending in _FAILURES] for a in attempts]
-    behavior["duration"] = fit_times([a.end - a.start for a in attempts], weights)
+    durations = [a.end - a.start for a in attempts]
+    behavior["duration"] = fit_times(*with_the_running(durations, weights, running))
+    if running.older:
+        note = "Jobs that are still running from before the history began are as common as now"
+        assumed.note(note, _title(jobs))
+    elif max(running.ages, default=0) > max(durations, default=0):
+        note = "The longest job, which is still running, takes only as long as it has so far"
+        assumed.note(note, _title(jobs))
     if rate:
         behavior["failRate"] = float(f"{rate:.3g}")
         _fit_lost_jobs(with_all_failures, rate, opts.get("attempts", 1), behavior)
     return behavior
+
+
+def match_of(kind: Kind) -> Json:
+    return {"name": literally(kind.name), "queueName": literally(kind.queue.name)}
 
 
 def _failure_rate(jobs: Sequence[PastJob]) -> float:

@@ -16,6 +16,9 @@ from flowsim.record.format import FINISHED
 _MOST_NAMES = 20
 _VARYING_PART = re.compile(r"[\w.+-]+@[\w.-]+|[0-9a-f]{8}-[0-9a-f-]{27}|[^\W_]*\d[^\W_]*")
 _LEAST_JOBS_FOR_A_NAME = 3
+# A delayed job starts late even on a free worker: Redis ends a blocking read only `hz` times a
+# second. So it counts as waiting only once it is this many milliseconds overdue.
+_LATEST_WAKE_UP = 1000
 
 # An attempt is `parked` if it ends by waiting for children, and `cut` if it does not show how long
 # the processor takes: it stalled, or was failed for a child without being run.
@@ -52,6 +55,7 @@ class PastJob:
     live: LiveJob | None = None  # its hash, if that was kept
     position: int | None = None  # of its `added` event in the stream; None if that was trimmed
     attempts: list[PastAttempt] = field(default_factory=list)  # a hash shows only the last
+    running_since: int | None = None  # the start of an attempt that had not ended
     delay: int = 0
     finished: int | None = None
     has_failed: bool = False
@@ -60,6 +64,11 @@ class PastJob:
     released: int | None = None  # when it last left waiting-children
     parent: "PastJob | None" = None
     children: list["PastJob"] = field(default_factory=list)
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether a job scheduler, or a repeatable job, added it."""
+        return self.id.startswith("repeat:")
 
     @property
     def parent_key(self) -> str | None:
@@ -82,9 +91,16 @@ def past_jobs(source: Source, assumed: Assumptions) -> list[PastJob]:
     jobs += (_from_hash(live) for live in source.jobs.values() if live.id not in latest)
     for job in jobs:
         # A scheduler adds each job one period early, with a delay.
-        if job.id.startswith("repeat:"):
+        if job.is_scheduled:
             job.added, job.delay = job.added + job.delay, 0
+        if job.live and job.finished is None:
+            job.running_since = source.running.get(job.id)
     _pool_names(jobs, assumed)
+    # A scheduler's jobs get a name of their own, since they do not multiply with the load.
+    unscheduled = {job.kind for job in jobs if not job.is_scheduled}
+    for job in jobs:
+        if job.is_scheduled and job.kind in unscheduled:
+            job.kind = job.kind._replace(name=f"{job.kind.name} (scheduled)")
     return sorted(jobs, key=lambda job: job.added)
 
 
@@ -118,7 +134,8 @@ def _from_events(
                 job.delay = max(event.due - event.time, 0)
             _note_move(job, event)
             if event.kind in ("waiting", "delayed"):
-                ready.setdefault(job, event.due or event.time)
+                at = event.due + _LATEST_WAKE_UP if event.due else event.time
+                ready[job] = min(ready.get(job, at), at)
     return jobs, latest
 
 
@@ -140,7 +157,8 @@ def _from_hash(live: LiveJob) -> PastJob:
         reason = live.fields.get("failedReason", "")
         job.is_failed_by_child = job.has_failed and bool(FAILED_BY_A_CHILD.fullmatch(reason))
         if (start := live.number("processedOn")) and not job.is_failed_by_child:
-            ready = job.added + job.delay if live.attempts_made <= 1 else None
+            due = job.added + job.delay + _LATEST_WAKE_UP if job.delay else job.added
+            ready = due if live.attempts_made <= 1 else None
             ending: Ending = "failed" if job.has_failed else "completed"
             job.attempts.append(PastAttempt(ready, start, max(job.finished, start), ending))
     return job

@@ -1,4 +1,4 @@
-"""Runs a fitted model, and compares its flows' latencies with those that were observed."""
+"""Runs a fitted model, and compares its latencies and busy slots with those that were observed."""
 
 from collections import defaultdict
 from itertools import chain
@@ -6,7 +6,10 @@ from math import ceil, isnan
 from statistics import mean
 from typing import NamedTuple
 
-from flowsim.client.codec import Json
+from collections.abc import Iterator, Sequence
+from flowsim.live.fitting.occupancy import Span, busy_slots, time_within
+from flowsim.results.history import History
+from flowsim.results.why.wording import listed
 from flowsim.live.fitting.arrival_fit import without_the_first
 from flowsim.live.fitting.shapes import descendants
 from flowsim.live.fitting.workload import WorkloadModel
@@ -21,6 +24,8 @@ _SHARES = (0.5, 0.95)
 _WORST_GOOD_ERROR = 0.15
 _NEGLIGIBLE = 20  # milliseconds
 _ENOUGH_TO_JUDGE = 30
+_WORST_ERROR_IN_SLOTS = 0.25
+_NEGLIGIBLE_SLOTS = 0.5
 
 
 class CheckRow(NamedTuple):
@@ -35,27 +40,71 @@ class CheckRow(NamedTuple):
     simulated_p95: float
 
 
+class BusySlotsRow(NamedTuple):
+    """The mean number of one queue's slots that were in use."""
+
+    queue_name: str
+    observed: float
+    simulated: float
+
+
 class SelfCheck:
     """The comparison of a model with what was observed. Of a long period, it takes only the end."""
 
     def __init__(self, model: WorkloadModel) -> None:
         skipped, jobs = _part_to_compare(model)
-        self._span = model.span - skipped
+        self._model, self._start, self._span = model, model.start + skipped, model.span - skipped
         streams = model.scenario["arrivals"].items()
         arrivals = {name: without_the_first(skipped, stream) for name, stream in streams}
+        scenario = model.scenario | {"arrivals": arrivals}
         seeds = range(min(ceil(_JOBS_TO_SIMULATE / jobs), _MOST_SEEDS))
-        runs = [_latencies(model.scenario | {"arrivals": arrivals}, seed) for seed in seeds]
-        self.rows: list[CheckRow] = []
+        runs = [run(scenario, seed=seed, progress=False).history for seed in seeds]
         self._off: list[str] = []
-        for kind, roots in sorted(model.roots.items(), key=lambda pair: -len(pair[1])):
-            recent = (root for root in roots if root.added >= model.start + skipped)
+        self.rows = list(self._compare_latencies(runs))
+        self.slots = list(self._compare_slots(runs))
+
+    @property
+    def misfit(self) -> str | None:
+        """The sentence that says what the model gets wrong, if anything."""
+        if not self._off:
+            return None
+        return (
+            f"The model does not fit {listed(self._off)}. Correct what it assumed, above all the"
+            " workers, before you rely on it."
+        )
+
+    def _compare_latencies(self, runs: Sequence[History]) -> Iterator[CheckRow]:
+        latencies = [_latencies(history, self._model.now - self._start) for history in runs]
+        for kind, roots in sorted(self._model.roots.items(), key=lambda pair: -len(pair[1])):
+            recent = (root for root in roots if root.added >= self._start)
             real = sorted(root.finished - root.added for root in recent if root.finished)
-            each = [sorted(latencies[kind.queue.key, kind.name]) for latencies in runs]
+            each = [sorted(times[kind.queue.key, kind.name]) for times in latencies]
             pooled = sorted(chain.from_iterable(each))
             figures = (percentile(times, share) for share in _SHARES for times in (real, pooled))
-            self.rows.append(CheckRow(kind.name, kind.queue.title, len(real), *figures))
             if len(real) >= _ENOUGH_TO_JUDGE and not all(_fits(real, each, s) for s in _SHARES):
-                self._off.append(repr(clipped(kind.name, 40)))
+                self._off.append(f"the latency of {clipped(kind.name, 40)!r}")
+            yield CheckRow(kind.name, kind.queue.title, len(real), *figures)
+
+    def _compare_slots(self, runs: Sequence[History]) -> Iterator[BusySlotsRow]:
+        """A run starts with empty slots, and the server may or may not have. So the observed figure
+        may lie between the run's own and that with the work which it had begun and not finished."""
+        model, spans = self._model, [_spans_by_queue(history, self._start) for history in runs]
+        for queue, source in model.sources.items():
+            end = min(self._start + self._span, model.end)
+            if not (seen := busy_slots(source, model.by_queue[queue], self._start, end)):
+                continue
+            (start, end), observed = seen
+            own = [time_within(each[queue.key], start, end) / (end - start) for each in spans]
+            begun = [
+                sum(last - first for first, last in each[queue.key] if start <= first < end)
+                / (end - start)
+                for each in spans
+            ]
+            margin = max(_WORST_ERROR_IN_SLOTS * observed, _NEGLIGIBLE_SLOTS)
+            if not min(own + begun) - margin <= observed <= max(own + begun) + margin:
+                self._off.append(f"the busy slots of queue {clipped(queue.title, 40)!r}")
+            if observed or any(begun):
+                yield BusySlotsRow(queue.title, observed, mean(begun))
 
     def __str__(self) -> str:
         heading = ["flow", "queue", "seen"]
@@ -64,12 +113,10 @@ class SelfCheck:
             f"Check, from add to finish over the last {readable(self._span)}:",
             text_table(heading, list(map(_cells, self.rows))),
         ]
-        if self._off:
-            lines.append(
-                f"The model does not fit {', '.join(self._off)}. Correct what it assumed, above all"
-                " the workers, before you rely on it."
-            )
-        return "\n".join(lines)
+        if self.slots:
+            rows = [[clipped(name, 40), *(f"{n:.1f}" for n in both)] for name, *both in self.slots]
+            lines.append(text_table(["queue", "busy slots observed", "simulated"], rows))
+        return "\n".join([*lines, self.misfit] if self.misfit else lines)
 
 
 def _part_to_compare(model: WorkloadModel) -> tuple[int, int]:
@@ -86,13 +133,21 @@ def _part_to_compare(model: WorkloadModel) -> tuple[int, int]:
     return min(skipped - skipped % 1000, model.span - 1000), ceil(jobs)
 
 
-def _latencies(scenario: Json, seed: int) -> dict[tuple[str, str], list[int]]:
-    """Runs the scenario, and returns its flows' latencies by the root's queue and name."""
-    history, latencies = run(scenario, seed=seed, progress=False).history, defaultdict(list)
+def _latencies(history: History, until: int) -> dict[tuple[str, str], list[int]]:
+    """By the root's queue and name. As on the server, flows that finish after `until` are unseen."""
+    latencies = defaultdict(list)
     for flow in history.flows:
-        if flow.latency is not None:
+        if flow.latency is not None and flow.added_at + flow.latency <= until:
             latencies[history.jobs[flow.job].queue_key, flow.name].append(flow.latency)
     return latencies
+
+
+def _spans_by_queue(history: History, start: int) -> defaultdict[str, list[Span]]:
+    """When each attempt of a run held a slot, if the run began at `start`."""
+    spans = defaultdict(list)
+    for stint in history.stints:
+        spans[history.jobs[stint.job].queue_key].append((start + stint.start, start + stint.end))
+    return spans
 
 
 def _fits(real: list[int], runs: list[list[int]], share: float) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice, pairwise, takewhile
 
 from flowsim.live.events import Event, newest_first, read_event
+from flowsim.live.fitting.window import Window
 from flowsim.live.live_queues import LiveQueue
 from flowsim.live.live_server import PAGE, LiveServer, pages
 from flowsim.live.reader import JobReader, LiveJob
@@ -15,6 +16,7 @@ from flowsim.record.format import FINISHED
 
 _MOST_EVENTS = 200_000
 _MOST_JOBS_IN_A_STATE = 20_000
+_MOST_JOBS_AFTER_THE_WINDOW = 5000  # of each state; they may have been added within it
 _SLICES_OF_OLDER_JOBS = 288
 _SECONDS_BETWEEN_POLLS = 0.25
 
@@ -30,22 +32,27 @@ class Source:
     kept_from: dict[str, int] = field(default_factory=dict)
     # Times and counts of the completed jobs that were too many to read.
     older: list[tuple[int, int]] = field(default_factory=list)
-    has_limiter: bool = False
+    running: dict[str, int] = field(default_factory=dict)  # when each job with a lock started
+    read_to: int | None = None  # the latest finish that was read, if later ones were not
+    has_limiter: bool = False  # whether the key of a rate limiter was seen
     missed_events: bool = False
     events_from: int | None = None  # since when `events` has every event
 
 
 def read_sources(
-    reader: JobReader, queues: Sequence[LiveQueue], since: int, watch: int
+    reader: JobReader, queues: Sequence[LiveQueue], window: Window, watch: int
 ) -> list[Source]:
-    """Reads each queue's history from the time `since`, after watching for `watch` ms."""
+    """Reads each queue's history from the start of a window, after watching for `watch` ms."""
+    since = window.since
     server, sources = reader.server, [Source(queue) for queue in queues]
     if watch:
         _watch(reader, sources, since, watch)
     # The streams come first and together, since they are trimmed fastest.
     for source in sources:
         _read_events(server, source, since)
-    ids = {source: _kept_ids(server, source, since) for source in sources}
+        active = source.queue.seen.active
+        source.running = {i: j.started_at for i, j in active.items() if j.is_locked and j.started_at}
+    ids = {source: _kept_ids(server, source, window) for source in sources}
     with server.showing(sum(map(len, ids.values())), "jobs read") as advance:
         for source in sources:
             for page in pages(ids[source].items()):
@@ -101,18 +108,27 @@ def _read_events(server: LiveServer, source: Source, since: int) -> list[Event]:
     return new
 
 
-def _kept_ids(server: LiveServer, source: Source, since: int) -> dict[str, str]:
+def _kept_ids(server: LiveServer, source: Source, window: Window) -> dict[str, str]:
     """Maps the ids of the unfinished jobs, and of those that finished last, to their states."""
-    queue = source.queue
+    queue, since = source.queue, window.since
     parents = server.ask("ZRANGE", queue.base + "waiting-children", -PAGE, -1)
-    states = dict.fromkeys([*queue.next_ids(PAGE), *queue.active_ids(), *parents], "waiting")
+    states = dict.fromkeys([*queue.next_ids(PAGE), *queue.seen.active, *parents], "waiting")
     for state in FINISHED:
         key = queue.base + state
-        count, newest = server.ask("ZCOUNT", key, since, "+inf"), "+inf"
+        newest = "+inf"
+        if window.until is not None:
+            after = "WITHSCORES", "LIMIT", _MOST_JOBS_AFTER_THE_WINDOW, 1
+            if last := server.ask("ZRANGEBYSCORE", key, window.until, "+inf", *after):
+                newest = last[1]
+                source.read_to = min(int(float(newest)), source.read_to or server.now())
+        count = server.ask("ZCOUNT", key, since, newest)
+        most = _MOST_JOBS_IN_A_STATE
+        if window.until is not None:
+            most += server.ask("ZCOUNT", key, window.until, newest)
         scores: dict[str, int] = {}
         ties = 0
         # Pages go by score, since ranks shift as jobs finish and are trimmed.
-        while len(scores) < min(count, _MOST_JOBS_IN_A_STATE):
+        while len(scores) < min(count, most):
             page = server.ask(
                 "ZREVRANGEBYSCORE", key, newest, since, "WITHSCORES", "LIMIT", ties, PAGE
             )

@@ -2,26 +2,30 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from math import ceil
 
 from flowsim.client.codec import Json
-from flowsim.live.fitting.arrival_fit import fit_arrivals, mean_arrivals
-from flowsim.live.fitting.behavior_fit import fit_behavior, fit_options
+from flowsim.live.fitting.arrival_fit import fit_arrivals, mean_arrivals, repeated, written
+from flowsim.live.events import runs
+from flowsim.live.fitting.censoring import Running
+from flowsim.live.fitting.window import Window, date_of
+from flowsim.live.fitting.behavior_fit import fit_behavior, fit_options, match_of
 from flowsim.live.fitting.linking import Parentage
 from flowsim.live.fitting.past_jobs import Kind, PastJob, past_jobs
 from flowsim.live.fitting.shapes import Shapes, descendants, split_by_shape
 from flowsim.live.fitting.sources import Source, read_sources
 from flowsim.live.fitting.worker_fit import fit_workers
-from flowsim.live.live_queues import LiveQueues
+from flowsim.live.live_queues import LiveQueue, LiveQueues
 from flowsim.live.live_server import LiveServer
 from flowsim.live.reader import JobReader
-from flowsim.live.replay import global_limits
+from flowsim.live.replay import global_limits, prefix_option
 from flowsim.live.translation import Assumptions
 from flowsim.support.errors import InputError
 from flowsim.support.times import readable
 
 _ENOUGH_FLOWS = 200
+_LIFETIMES_TO_SETTLE = 10
+_MOST_JOBS = 50_000  # in a model that has been lengthened
 _WHAT_TO_KEEP = (
     "To have more, watch the server with --watch 10m, keep finished jobs with removeOnComplete:"
     " {age: 86400} and the same for removeOnFail, or raise the queues' streams.events.maxLen."
@@ -29,7 +33,7 @@ _WHAT_TO_KEEP = (
 
 
 def read_model(
-    server: LiveServer, prefix: str | None, since: int | None, watch: int
+    server: LiveServer, prefix: str | None, window: Window, watch: int
 ) -> "WorkloadModel":
     queues = LiveQueues(server)
     chosen = [queue for queue in queues.found if prefix in (None, queue.prefix)]
@@ -42,30 +46,33 @@ def read_model(
         )
         raise InputError(f"{server.label} has no queue{which}.")
     reader = JobReader(server, queues)
-    start = 0 if since is None else max(server.now() - since, 0)
-    return WorkloadModel(reader, read_sources(reader, chosen, start, watch))
+    return WorkloadModel(reader, read_sources(reader, chosen, window, watch), window)
 
 
 class WorkloadModel:
-    """The fitted `scenario`, and the observed flows that it was fitted to."""
+    """The fitted `scenario`, and the observed flows that it was fitted to.
 
-    def __init__(self, reader: JobReader, sources: Sequence[Source]) -> None:
+    The period starts at `start`. Flows arrive for `span`, and are followed until `now`.
+    """
+
+    def __init__(self, reader: JobReader, sources: Sequence[Source], window: Window) -> None:
         self.assumed = Assumptions()
-        self._sources = {source.queue: source for source in sources}
-        self._now = reader.server.now()
-        self._by_queue = {source.queue: past_jobs(source, self.assumed) for source in sources}
+        self.sources = {source.queue: source for source in sources}
+        self.now = reader.server.now()
+        self.end = window.until or self.now
+        self.by_queue = {source.queue: past_jobs(source, self.assumed) for source in sources}
         self._by_kind: dict[Kind, list[PastJob]] = defaultdict(list)
-        for jobs in self._by_queue.values():
+        for jobs in self.by_queue.values():
             for job in jobs:
                 self._by_kind[job.kind].append(job)
         self._covered = {kind: self._covered_from(kind) for kind in self._by_kind}
         self._links = Parentage(
-            reader, [j for js in self._by_queue.values() for j in js], self.assumed
+            reader, [j for js in self.by_queue.values() for j in js], self.assumed
         )
         # The roots of each kind, over the period in which none is missing.
         self.roots: dict[Kind, list[PastJob]] = defaultdict(list)
         for root in self._links.roots():
-            if self._covered[root.kind] <= root.added <= self._now:
+            if self._covered[root.kind] <= root.added <= self.end:
                 self.roots[root.kind].append(root)
         if not self.roots:
             raise InputError(
@@ -78,13 +85,45 @@ class WorkloadModel:
         self.roots = {k: roots for k, roots in self.roots.items() if roots[-1].added >= self.start}
         self._whole_flows = 0
         self.scenario = self._scenario()
+        self._note_what_was_not_read()
+
+    def lengthened(self) -> Json:
+        """The scenario, with its arrivals repeated if jobs outlast the history.
+
+        Such jobs fill their slots only gradually, so a short run would need too few workers.
+        """
+        running = (job.running_since for jobs in self._by_kind.values() for job in jobs)
+        ages = [self.now - since for since in running if since and since < self.start]
+        if len(ages) < 2:  # one alone may well be hung
+            return self.scenario
+        jobs = sum(job.added >= self.start for jobs in self._by_kind.values() for job in jobs)
+        times = min(ceil(_LIFETIMES_TO_SETTLE * max(ages) / self.span), _MOST_JOBS // max(jobs, 1))
+        if times < 2:
+            return self.scenario
+        self.assumed.note(f"The traffic repeats {times:,} times, since some jobs outlast it")
+        streams = self.scenario["arrivals"].items()
+        arrivals = {name: repeated(stream, self.span, times) for name, stream in streams}
+        return self.scenario | {"arrivals": arrivals}
+
+    def _note_what_was_not_read(self) -> None:
+        for queue, source in self.sources.items():
+            if source.missed_events:
+                self.assumed.note(
+                    f"Queue {queue.title!r} outran the watch, so only its last events count"
+                )
+            if source.read_to:
+                self.assumed.note(
+                    f"No job of the window in {queue.title!r} finished more than"
+                    f" {readable(source.read_to - self.end)} after it"
+                )
+        if self.end < self.now:
+            self.assumed.note("The workers and global limits of the window were those of now")
 
     def title(self) -> str:
         flows = sum(map(len, self.roots.values()))
-        start = datetime.fromtimestamp(self.start / 1000, UTC)
         title = (
-            f"A model of {readable(self.span)} of traffic from {start:%F %T} UTC, which is the"
-            f" period that the history covers. It is fitted to {flows:,} flows."
+            f"A model of {readable(self.span)} of traffic from {date_of(self.start)}, which is"
+            f" the period that the history covers. It is fitted to {flows:,} flows."
         )
         if self._whole_flows < _ENOUGH_FLOWS:
             title += (
@@ -116,29 +155,29 @@ class WorkloadModel:
 
     def _covered_from(self, kind: Kind) -> int:
         """Since when every job of this kind is known. Retention removes the oldest first."""
-        source, jobs = self._sources[kind.queue], self._by_kind[kind]
-        start = self._now if source.events_from is None else source.events_from
+        source, jobs = self.sources[kind.queue], self._by_kind[kind]
+        start = self.now if source.events_from is None else source.events_from
         if any(job.live and job.live.state == "completed" for job in jobs):
             return min(start, source.kept_from["completed"])
         return start
 
     def _with_all_failures(self, jobs: list[PastJob]) -> list[PastJob]:
         """The jobs from the period in which `removeOnFail` has left a trace of every failure."""
-        source = self._sources[jobs[0].kind.queue]
+        source = self.sources[jobs[0].kind.queue]
         if not any(job.live.json("opts").get("removeOnFail") for job in jobs[-20:] if job.live):
             return jobs
-        start = source.kept_from.get("failed", self._now)
+        start = source.kept_from.get("failed", self.now)
         return [job for job in jobs if job.position is not None or job.added >= start] or jobs
 
     def _older_roots(self, kind: Kind) -> list[tuple[int, float]]:
         """Times and counts of this kind's roots among the jobs that were counted but not read."""
-        source = self._sources[kind.queue]
+        source = self.sources[kind.queue]
         if not source.older or self._covered[kind] > source.kept_from["completed"]:
             return []
         start = self._covered[kind]
         completed = sum(
             job.added >= start and job.live is not None and job.live.state == "completed"
-            for job in self._by_queue[kind.queue]
+            for job in self.by_queue[kind.queue]
         )
         self.assumed.note(f"The older jobs of {kind.queue.title!r} have the same mix as the newest")
         share = len(self.roots[kind]) / max(completed, 1)
@@ -146,7 +185,7 @@ class WorkloadModel:
 
     def _scenario(self) -> Json:
         known = {
-            kind: [job for job in jobs if job.added >= self._covered[kind]] or jobs
+            kind: [job for job in jobs if self._covered[kind] <= job.added <= self.end] or jobs
             for kind, jobs in self._by_kind.items()
         }
         options = {kind: fit_options(jobs, self.assumed) for kind, jobs in known.items()}
@@ -166,30 +205,67 @@ class WorkloadModel:
                 else f"{kind.queue.title}/{kind.name}"
             )
             scenario["arrivals"][stream] = self._arrivals(kind)
+            if all(root.is_scheduled for root in self.roots[kind]):
+                scenario["arrivals"][stream]["ignoresLoad"] = True
             groups = split_by_shape(whole := self._whole(kind))
             for group in groups:
                 weight = {"weight": round(len(group) / len(whole), 4)} if len(groups) > 1 else {}
                 tree = shapes.tree(group)
                 children = {"children": tree.pop("children")} if "children" in tree else {}
                 scenario["flows"].append({**tree, "arrivals": stream, **weight, **children})
+        nameless = {queue: self._nameless_runs(queue) for queue in self.sources}
         for kind in shapes.kinds:
-            behavior = fit_behavior(
-                known[kind], self._with_all_failures(known[kind]), options[kind], self.assumed
-            )
+            jobs, running = known[kind], self._running(kind, known[kind])
+            evidence = jobs, self._with_all_failures(jobs), running, nameless[kind.queue]
+            behavior = fit_behavior(*evidence, options[kind], self.assumed)
             added = {"addChildren": shapes.added_by[kind]} if kind in shapes.added_by else {}
             scenario["behaviors"].append(behavior | added)
-        for queue in dict.fromkeys(kind.queue for kind in shapes.kinds):
-            workers = fit_workers(self._sources[queue], self._by_queue[queue], self.assumed)
+        modelled = list(shapes.kinds)
+        for kind in (kind for kind in known if kind not in shapes.kinds):
+            if self._add_long_jobs(scenario, kind):
+                modelled.append(kind)
+            elif count := sum(job.added <= self.end for job in known[kind]):
+                self.assumed["A job that is in no flow of the period is left out"] += count
+        for queue in dict.fromkeys(kind.queue for kind in modelled):
+            workers = fit_workers(self.sources[queue], self.by_queue[queue], self.assumed)
             scenario["workers"] += [workers] if workers else []
             scenario["actions"] += global_limits(queue)
-            if self._sources[queue].missed_events:
-                self.assumed.note(
-                    f"Queue {queue.title!r} outran the watch, so only its last events count"
-                )
-        for kind in known.keys() - shapes.kinds.keys():
-            self.assumed["A job that is in no flow of the period is left out"] += len(known[kind])
         self.assumed.note("Durations and failures do not depend on the load, or on each other")
         return scenario
+
+    def _running(self, kind: Kind, known: Sequence[PastJob]) -> Running:
+        """The unfinished attempts among a kind's known jobs, and those from before its history."""
+        now, covered = kind.queue.seen.time, self._covered[kind]
+        starts = (job.running_since for job in known if job.added >= covered)
+        ages = [max(now - start, 0) for start in starts if start]
+        older = sum(0 < (job.running_since or 0) < covered for job in self._by_kind[kind])
+        return Running(ages, older, max(self.end - covered, 1))
+
+    def _nameless_runs(self, queue: LiveQueue) -> list[int]:
+        """The durations of the runs of jobs whose `added` events have been trimmed."""
+        named = {job.id for job in self.by_queue[queue] if job.position is not None}
+        every = runs(self.sources[queue].events)
+        return [run.end.time - run.start for run in every if run.job not in named]
+
+    def _add_long_jobs(self, scenario: Json, kind: Kind) -> bool:
+        """Models a kind of job that is known only by attempts which began before the period.
+
+        On average an attempt is found half way through, and Little's law then gives the rate.
+        """
+        jobs = [job for job in self._by_kind[kind] if 0 < (job.running_since or 0) < self.start]
+        if not jobs:
+            return False
+        duration = 2 * sum(self.now - (job.running_since or 0) for job in jobs) // len(jobs)
+        name = f"{kind.queue.title}/{kind.name}"
+        stream: Json = {"rate": f"{len(jobs)}/{written(duration)}", "for": written(self.span)}
+        is_scheduled = all(job.is_scheduled for job in jobs)
+        scenario["arrivals"][name] = stream | ({"ignoresLoad": True} if is_scheduled else {})
+        node = {"name": kind.name, "queueName": kind.queue.name, **prefix_option(kind.queue)}
+        scenario["flows"].append({**node, "arrivals": name})
+        scenario["behaviors"].append({"match": match_of(kind), "duration": duration})
+        note = "A job that was seen only while still running takes twice as long as it has so far"
+        self.assumed.note(note, repr(kind.name))
+        return True
 
     def _arrivals(self, kind: Kind) -> Json:
         times = [root.added - self.start for root in self.roots[kind]]

@@ -8,6 +8,7 @@ same reason. So a million healthy children cost a few microseconds each.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 from flowsim.live.health import Health, confirm_all
@@ -16,9 +17,17 @@ from flowsim.live.live_server import PAGE, pages
 from flowsim.live.reader import JobReader, LiveJob
 from flowsim.record.format import ENDED
 
-# `queue` means that the job is in a queue that starts nothing, and `unlisted` that it has its hash
-# but is in none of its queue's lists. `childless` is a parent that has no pending child.
-Reason = Literal["failed", "removed", "completed", "queue", "hung", "unlisted", "childless"]
+Reason = Literal[
+    "failed",
+    "removed",
+    "completed",
+    "hung",
+    "queue",  # it is in a queue that starts nothing
+    "unlisted",  # it has its hash, but is in none of its queue's lists
+    "childless",  # it waits for children, and has none pending
+    "hollow",  # it is listed as waiting for children, but its hash is gone
+    "cycle",  # it is among its own pending descendants
+]
 
 # Failed siblings may have different errors, so more of them are read.
 _MOST_FAILED_SIBLINGS = 20
@@ -37,19 +46,25 @@ class Blockers:
     def __init__(self, reader: JobReader, health: Mapping[LiveQueue, Health]) -> None:
         self._reader, self._server, self._health = reader, reader.server, health
         self.parents: dict[str, None] = {}  # the keys of the jobs in waiting-children
+        # The parent of each pending child that is a parent itself, or is gone. Both are keys.
+        self.listed_by: dict[str, str] = {}
         self._found: list[Blocker] = []
         self._children_held: Counter[LiveQueue] = Counter()
 
     def find(self) -> list[Blocker]:
         """The blockers that are still there at a second look."""
-        queues = [queue for queue in self._health if queue.seen.counts["waiting-children"]]
-        for queue in queues:
-            (pairs,) = self._server.scan_all("ZSCAN", [queue.base + "waiting-children"])
-            self.parents.update((queue.base + job_id, None) for job_id, _ in pairs)
+        waiting: dict[LiveQueue, list[str]] = {}
+        for queue in self._health:
+            if queue.seen.counts["waiting-children"]:
+                (pairs,) = self._server.scan_all("ZSCAN", [queue.base + "waiting-children"])
+                waiting[queue] = [job_id for job_id, _ in pairs]
+                self.parents.update((queue.base + job_id, None) for job_id in waiting[queue])
         with self._server.showing(len(self.parents), "waiting parents checked") as advance:
-            for page in pages(self.parents):
-                self._check_children(page)
-                advance(len(page))
+            for queue, ids in waiting.items():
+                for page in pages(ids):
+                    self._check_parents(queue, page)
+                    advance(len(page))
+        self._add_cycles()
         self._add_jobs_without_parent()
         confirm_all(self._health.values())
         confirmed: list[Blocker] = []
@@ -59,15 +74,20 @@ class Blockers:
                 advance(len(suspects))
         return confirmed
 
-    def _check_children(self, parents: Sequence[str]) -> None:
+    def _check_parents(self, own_queue: LiveQueue, parent_ids: Sequence[str]) -> None:
+        parents = [own_queue.base + job_id for job_id in parent_ids]
         found = self._server.scan_all("SSCAN", [f"{key}:dependencies" for key in parents])
+        gone = self._are_gone(own_queue, parent_ids)
         split, is_parent = self._reader.queues.split, self.parents.__contains__
         children: dict[LiveQueue, list[tuple[str, str]]] = defaultdict(list)
-        for parent, keys in zip(parents, found, strict=True):
-            if not keys:
-                self._found.append(Blocker(self._reader.job(parent), "childless"))
+        for parent, keys, is_gone in zip(parents, found, gone, strict=True):
+            if is_gone or not keys:
+                job = self._reader.job(parent)
+                self._found.append(Blocker(job, "hollow" if is_gone else "childless"))
             for key in keys:
-                if not is_parent(key):
+                if is_parent(key):
+                    self.listed_by[key] = parent
+                else:
                     queue, job_id = split(key)
                     children[queue].append((job_id, parent))
         for queue, pairs in children.items():
@@ -80,8 +100,21 @@ class Blockers:
             for (parent, reason), ids in siblings.items():
                 if reason == "queue":
                     self._children_held[queue] += len(ids)
+                elif reason == "removed":
+                    self.listed_by.update((queue.base + job_id, parent) for job_id in ids)
                 most = {"failed": _MOST_FAILED_SIBLINGS, "hung": len(ids)}.get(reason, 1)
                 self._add(queue, sorted(ids)[:most], reason, parent, len(ids))
+
+    def _add_cycles(self) -> None:
+        """Notes one job of each cycle of parents."""
+        reached_from: dict[str, str] = {}
+        for start in self.listed_by:
+            key = start
+            while key in self.listed_by and key not in reached_from:
+                reached_from[key] = start
+                key = self.listed_by[key]
+                if reached_from.get(key) == start:
+                    self._found.append(Blocker(self._reader.job(key), "cycle", self.listed_by[key]))
 
     def _add(
         self, queue: LiveQueue, ids: Sequence[str], reason: Reason, parent: str | None, count: int
@@ -103,8 +136,10 @@ class Blockers:
         reasons = [usual if look.unfinished else "unlisted"] * len(ids)
         if look.active:
             for at, job_id in enumerate(ids):
-                if job_id in look.active and look.active[job_id].is_locked:
-                    reasons[at] = "hung" if job_id in health.hung else None
+                if job_id in health.hung:
+                    reasons[at] = "hung"
+                elif job_id in look.active and look.active[job_id].is_locked:
+                    reasons[at] = None
         for state in ("failed", "completed"):
             if look.counts[state]:
                 for at, score in enumerate(self._server.ask("ZMSCORE", queue.base + state, *ids)):
@@ -127,7 +162,7 @@ class Blockers:
         for queue, health in self._health.items():
             hung = sorted(job_id for job_id in health.hung if queue.base + job_id not in held)
             self._add(queue, hung, "hung", None, len(hung))
-            lockless = [job_id for job_id, job in health.look.active.items() if not job.is_locked]
+            lockless = [job_id for job_id in health.look.lockless if job_id not in health.hung]
             locked = len(health.look.active) - len(lockless)
             count = health.look.unfinished - locked - self._children_held[queue]
             if health.trouble and count > 0:
@@ -145,24 +180,19 @@ class Blockers:
         """
         self._reader.read(suspect.job for suspect in suspects)
         suspects = [suspect for suspect in suspects if self._is_as_suspected(suspect)]
-        questions = (
-            ("SISMEMBER", f"{suspect.parent}:dependencies", suspect.job.key)
-            if suspect.parent
-            else ("EXISTS", f"{suspect.job.key}:dependencies")
-            for suspect in suspects
-        )
-        for suspect, answer in zip(suspects, self._server.ask_all(questions), strict=True):
-            if suspect.reason == "childless":
-                if not answer and self._still_waits(suspect.job):
-                    suspect.job.state = "waiting-children"
-                    yield suspect
-            elif answer or not suspect.parent:
-                yield suspect
+        children = [suspect for suspect in suspects if suspect.parent]
+        asked = (("SISMEMBER", f"{each.parent}:dependencies", each.job.key) for each in children)
+        yield from compress(children, self._server.ask_all(asked))
+        parents = [each for each in suspects if each.reason in ("childless", "hollow")]
+        yield from self._still_waiting(parents)
+        yield from (s for s in suspects if not s.parent and s.reason in ("hung", "queue"))
 
     def _is_as_suspected(self, suspect: Blocker) -> bool:
         job, health = suspect.job, self._health.get(suspect.job.queue)
-        if suspect.reason == "childless":  # its id stays in the set even if its hash is evicted
-            return job.state in ("waiting-children", "removed")
+        if suspect.reason in ("childless", "cycle"):
+            return job.state == "waiting-children"
+        if suspect.reason == "hollow":
+            return job.state == "removed"
         if suspect.reason in ENDED or health is None:
             return job.state == suspect.reason
         if suspect.reason == "hung":
@@ -171,15 +201,22 @@ class Blockers:
             return job.state == "waiting" and health.has_stood_still
         return bool(health.trouble) and job.state not in (*ENDED, "waiting-children")
 
-    def _still_waits(self, parent: LiveJob) -> bool:
-        """Whether a parent is still in waiting-children with no pending child.
+    def _still_waiting(self, parents: Sequence[Blocker]) -> Iterator[Blocker]:
+        """Yields the parents that are still in waiting-children, and still hollow or childless.
 
         One that adds children in steps may have left that state and come back with new ones.
         """
-        waiting, pending = self._server.ask_all(
-            [
-                ("ZSCORE", parent.queue.base + "waiting-children", parent.id),
-                ("EXISTS", f"{parent.key}:dependencies"),
-            ]
+        asked = (
+            command
+            for job in (parent.job for parent in parents)
+            for command in (
+                ("ZSCORE", job.queue.base + "waiting-children", job.id),
+                ("EXISTS", f"{job.key}:dependencies"),
+                ("EXISTS", job.key),
+            )
         )
-        return waiting is not None and not pending
+        replies = pages(self._server.ask_all(asked), 3)
+        for parent, (score, has_children, has_hash) in zip(parents, replies, strict=True):
+            has_changed = has_hash if parent.reason == "hollow" else has_children
+            if score is not None and not has_changed:
+                yield parent

@@ -8,9 +8,9 @@ from flowsim.live.health import LONG_RUN, Health
 from flowsim.live.live_queues import SCORES_PER_MILLISECOND
 from flowsim.live.live_server import PAGE
 from flowsim.live.reader import JobReader, LiveJob
-from flowsim.live.translation import is_backing_off
+from flowsim.live.translation import counted, is_backing_off
 from flowsim.live.triage.problem import MOST_ROOTS, Problem
-from flowsim.live.triage.stuck import Ancestry, with_roots
+from flowsim.live.triage.ancestry import Ancestry, with_roots
 from flowsim.support.markup import clipped
 from flowsim.support.times import UNITS, readable
 
@@ -33,6 +33,7 @@ class Holdups:
             yield from self._held_back()
             yield from self._growth()
         yield from self._long_runs()
+        yield from self._expired_locks()
         if self._look.counts["delayed"]:
             yield from self._delays()
 
@@ -54,6 +55,12 @@ class Holdups:
         if self._health.is_rate_limited:
             kind, wait = "rate-limited", look.limiter_ttl
             why = f"The rate limit of {self._title} is spent for another {readable(wait)}."
+            if not self._health.has_a_known_limit:
+                why = (
+                    f"Fewer jobs are active in {self._title} than before, and its workers' limiter"
+                    f" has counted {counted(look.limiter_count, 'start')} in a window that ends in"
+                    f" {readable(wait)}. Redis does not store the limit itself."
+                )
             if look.ready > look.limiter_count:
                 windows = ceil(look.ready / look.limiter_count) - 1
                 last = wait + windows * self._health.limiter_window
@@ -65,10 +72,13 @@ class Holdups:
             kind, wait = "global-concurrency", self._time_to_drain()
             why = f"As many jobs are active in {self._title} as its global concurrency of {most:,}."
             remedy = "Wait, or raise it with setGlobalConcurrency. More workers will not help."
-        elif look.active:
+        elif running := len(look.active) - len(look.lockless):
             kind, wait = "full-slots", self._time_to_drain()
-            why = f"The workers of {self._title} are busy, with {len(look.active):,} active."
-            remedy = "Wait, or add workers or raise their concurrency."
+            why = (
+                f"Jobs wait in {self._title} behind {running:,} that are running. Redis does not"
+                " store the workers' concurrency."
+            )
+            remedy = "Wait. If that many fill the slots, add workers or raise their concurrency."
         else:
             return
         if kind != "rate-limited" and wait:
@@ -115,13 +125,29 @@ class Holdups:
         starts = sorted(
             (job.started_at, job_id)
             for job_id, job in look.active.items()
-            if 0 < job.started_at < look.time - LONG_RUN and job_id not in self._health.hung
+            if 0 < job.started_at < look.time - LONG_RUN
+            and job.is_locked
+            and job_id not in self._health.hung
         )
         if starts:
             age = readable(look.time - starts[0][0])
             message = f"Job '{clipped(starts[0][1])}' in {self._title} has been active for {age}."
             remedy = "If that is too long, give --hung-after to count such jobs as stuck."
             yield self._problem("long-run", len(starts), [i for _, i in starts], message, remedy)
+
+    def _expired_locks(self) -> Iterator[Problem]:
+        ids = [job_id for job_id in self._look.lockless if job_id not in self._health.hung]
+        # A job that finished while the queue was being read also seems to have no lock.
+        if not (ids := [j.id for j in self._read(ids) if j.state == "active" and not j.is_locked]):
+            return
+        message = (
+            f"Job '{clipped(ids[0])}' in {self._title} is active, but its lock has expired. With"
+            " BullMQ's defaults, any working worker of that queue takes it back within a minute."
+        )
+        remedy = "Run this again in a minute. If the job is still there, restart the workers."
+        problem = self._problem("expired-lock", len(ids), ids, message, remedy)
+        problem.status = "warning"
+        yield problem
 
     def _delays(self) -> Iterator[Problem]:
         server, key = self._reader.server, self._queue.base + "delayed"

@@ -5,6 +5,10 @@ from typing import Literal, NamedTuple
 
 MOST_ROOTS = 5
 
+# What is stuck never goes on unless someone acts, and what is waiting goes on by itself. `unknown`
+# is for a server on which that cannot be judged.
+Status = Literal["stuck", "unknown", "warning", "waiting"]
+
 
 class RootJob(NamedTuple):
     prefix: str
@@ -14,10 +18,9 @@ class RootJob(NamedTuple):
 
 @dataclass
 class Problem:
-    # A stuck job never finishes unless someone acts, and a waiting one goes on by itself.
-    status: Literal["stuck", "warning", "waiting"]
+    status: Status
     kind: str
-    queue: str
+    queue: str | None  # None if it concerns the whole server
     jobs: int
     message: str
     remedy: str
@@ -26,3 +29,4 @@ class Problem:
     until: int | None = None  # when the wait should end, in milliseconds since 1970
     roots: list[RootJob] = field(default_factory=list)  # of a few of its flows, oldest first
     chain: str | None = None
+    example: str | None = None  # the id of a stuck job in the oldest flow, which the chain ends at

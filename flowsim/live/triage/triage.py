@@ -1,22 +1,29 @@
 """`flowsim.explain`, which triages a live Redis, and the `Triage` that it returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cached_property
 from textwrap import fill
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from flowsim.client.codec import Json, to_json
 from flowsim.live.health import Health
-from flowsim.live.live_queues import LiveQueues
+from flowsim.live.live_queues import LiveQueue, LiveQueues
+from flowsim.client.options import Prefix
+from flowsim.live.triage.ancestry import Ancestry
+from flowsim.live.triage.diagnoses import Diagnoses
+from flowsim.live.triage.schedulers import Schedulers
+from flowsim.live.triage.scope import Scope
+from flowsim.live.triage.server_state import server_problems, stale_replica
 from flowsim.live.live_server import reading
 from flowsim.live.reader import JobReader
 from flowsim.live.translation import counted
 from flowsim.live.triage.blockers import Blockers
 from flowsim.live.triage.holdups import Holdups
-from flowsim.live.triage.problem import Problem
+from flowsim.live.triage.problem import Problem, Status
 from flowsim.live.triage.remedies import try_remedy
-from flowsim.live.triage.stuck import Ancestry, Stuck
+from flowsim.live.triage.stuck import Stuck
 from flowsim.results.result import Result
 from flowsim.support.errors import InputError
 from flowsim.support.markup import clipped, html_block, html_table, html_text, text_table
@@ -27,8 +34,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _FIELDS = (
-    *("name", "opts", "timestamp", "processedOn", "atm", "attemptsMade"),
-    *("failedReason", "defa", "parent", "parentKey", "pb"),
+    *("name", "opts", "timestamp", "processedOn", "finishedOn", "atm", "attemptsMade"),
+    *("failedReason", "defa", "parent", "parentKey"),
 )
 _STATES = ("waiting-children", "delayed", "waiting", "prioritized", "active", "completed", "failed")
 _MOST_PROBLEMS = 20
@@ -36,32 +43,69 @@ _MOST_QUEUES = 30
 _UNBROKEN: Json = {"break_on_hyphens": False, "break_long_words": False}  # so that ids stay whole
 
 
-def explain(url: str, *, hung_after: Time | None = None, progress: bool = True) -> "Triage":
+def explain(
+    url: str,
+    *,
+    hung_after: Time | None = None,
+    queue: str | Sequence[str] = (),
+    prefix: str | None = None,
+    ignore: str | Sequence[str] = (),
+    progress: bool = True,
+) -> "Triage":
     """Find what is stuck on a live Redis, and why. Nothing is written to it.
 
     A job is hung once it has been active for `hung_after`. By default that is ten times the
     longest recent run of its name, or an hour if there are too few runs to tell.
+
+    `queue`, `prefix` and `ignore` choose the queues to report on, by names or globs. A job in
+    another queue is still reported if it holds up a parent in a chosen one.
     """
     if not isinstance(url, str) or "://" not in url:
         raise InputError("explain takes a Redis URL. For a scenario, use run(scenario).explain().")
     limit = None if hung_after is None else validate(Time, hung_after, "hung_after")
+    prefix = None if prefix is None else validate(Prefix, prefix, "prefix")
+    scope = Scope(_patterns(queue, "queue"), prefix, _patterns(ignore, "ignore"))
     with reading(url, progress) as server:
         queues, health = LiveQueues(server), {}
+        scope.check(queues.found, server.label)
         with server.showing(len(queues.found), "queues read") as advance:
-            for queue in queues.found:
-                health[queue] = Health(queue, limit)
+            for each in queues.found:
+                health[each] = Health(each, limit)
                 advance(1)
-        reader = JobReader(server, queues, _FIELDS)
-        blockers = Blockers(reader, health)
-        found = blockers.find()
-        ancestry = Ancestry(reader, blockers.parents)
-        stuck = Stuck(reader, ancestry, health, found)
-        healthy = (each for each in health.values() if not each.trouble)
-        waits = [problem for each in healthy for problem in Holdups(reader, ancestry, each).find()]
-        waits.sort(key=lambda problem: (problem.status != "warning", -problem.jobs))
-        rows = list(map(_queue_row, health.values()))
-        problems = [*stuck.problems, *waits]
-        return Triage(url, server.label, server.now(), stuck.flows, server.unknown, problems, rows)
+        if stale := stale_replica(server):
+            stuck, problems = 0, [stale]
+            for unjudged in health.values():
+                unjudged.trouble = None
+        else:
+            stuck, problems = _find(JobReader(server, queues, _FIELDS), health, scope)
+        rows = [_queue_row(health[each]) for each in health if each in scope]
+        return Triage(url, server.label, server.now(), stuck, server.unknown, problems, rows)
+
+
+def _patterns(given: object, name: str) -> list[str]:
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    return [validate(str, each, name) for each in listed]
+
+
+def _find(
+    reader: JobReader, health: dict[LiveQueue, Health], scope: Scope
+) -> tuple[int, list[Problem]]:
+    """The number of stuck flows, and all findings in the order of the report."""
+    schedulers = Schedulers(queue for queue in health if queue in scope)
+    blockers = Blockers(reader, health)
+    found = blockers.find()
+    ancestry = Ancestry(reader, blockers.parents, blockers.listed_by)
+    ancestry.climb({blocker.job: blocker.parent for blocker in found})
+    if not scope.is_everything:
+        found = [b for b in found if any(job.queue in scope for job in ancestry.lineage(b.job))]
+    stuck = Stuck(reader, ancestry, Diagnoses(ancestry, health, blockers.parents), found)
+    healthy = (each for each in health.values() if each.queue in scope and not each.trouble)
+    others = [problem for each in healthy for problem in Holdups(reader, ancestry, each).find()]
+    others.sort(key=lambda problem: -problem.jobs)
+    problems = [*stuck.problems, *schedulers.dead(), *others]
+    problems.sort(key=lambda problem: get_args(Status).index(problem.status))
+    # Trouble with the server may explain the rest, so it comes first.
+    return stuck.flows, [*server_problems(reader.server), *problems]
 
 
 def _queue_row(health: Health) -> Json:
@@ -89,6 +133,11 @@ class Triage:
     _queues: list[Json]
     _trials: dict[int, Json] = field(default_factory=dict)
 
+    @property
+    def needs_action(self) -> bool:
+        """Whether anything is stuck, be it a flow, a scheduler or Redis, or that is unknown."""
+        return any(problem.status in ("stuck", "unknown") for problem in self._problems)
+
     @cached_property
     def findings(self) -> "DataFrame":
         """A row for each cause, numbered from 1 as in the report."""
@@ -111,16 +160,18 @@ class Triage:
     def try_remedy(self, number: int = 1) -> Result:
         """Copy the oldest flow of this finding, apply the remedy to the copy, and simulate it.
 
-        The report then says how that ended. The server is read again, and is not written to.
+        The report then says how that ended, or that the copy does not have the problem. The server
+        is read again, and is not written to.
         """
         if not 1 <= number <= len(self._problems):
             count = len(self._problems)
             raise InputError(f"there is no finding {number}, since the triage has {count:,}.")
         problem = self._problems[number - 1]
-        remedy, result = try_remedy(self._url, problem)
+        remedy, result, mismatch = try_remedy(self._url, problem)
         causes = [finding.message for finding in result.explain().found if finding.roots]
-        trial = {"root": problem.roots[0].id, "remedy": remedy, "outcome": result.outcome}
-        self._trials[number] = {**trial, "causes_left": causes}
+        trial: Json = {"root": problem.roots[0].id, "remedy": remedy, "outcome": result.outcome}
+        trial |= {"causes_left": causes, "reproduced": mismatch is None, "mismatch": mismatch}
+        self._trials[number] = trial
         return result
 
     def to_json(self) -> str:
@@ -131,6 +182,7 @@ class Triage:
             for number, problem in enumerate(self._problems, 1)
         ]
         header = {"server": self.server, "time": self.time, "stuck": self.stuck}
+        header["needs_action"] = self.needs_action
         return to_json(
             {**header, "findings": findings, "queues": self._queues, "unknown": self.unknown}
         )
@@ -154,12 +206,16 @@ class Triage:
         ]
         return html_block(*parts, html_table(*self._table()))
 
+    def _verdict(self) -> str:
+        if self.stuck:
+            return f"{counted(self.stuck, 'flow')} cannot finish"
+        if any(problem.status == "unknown" for problem in self._problems):
+            return "what is stuck is unknown"
+        return "no flow is stuck, but something else is" if self.needs_action else "nothing is stuck"
+
     def _paragraphs(self) -> list[list[str]]:
-        verdict = (
-            f"{counted(self.stuck, 'flow')} cannot finish" if self.stuck else "nothing is stuck"
-        )
-        opening = f"In {counted(len(self._queues), 'queue')} on {self.server}, {verdict}."
-        if not self._queues:
+        opening = f"In {counted(len(self._queues), 'queue')} on {self.server}, {self._verdict()}."
+        if not self._queues and not self._problems:
             opening = f"No BullMQ queue was found on {self.server}. Check the URL's database."
         paragraphs = [[opening]]
         paragraphs += (self._lines(n) for n in range(1, len(self._problems) + 1)[:_MOST_PROBLEMS])
@@ -174,17 +230,22 @@ class Triage:
         status = problem.status.capitalize()
         if problem.until is not None:
             status += f" until {datetime.fromtimestamp(problem.until / 1000, UTC):%F %T} UTC"
-        size = counted(problem.jobs, "job")
+        size = f": {counted(problem.jobs, 'job')}" if problem.jobs else ""
         size += f" in {counted(problem.flows, 'flow')}" if problem.flows else ""
         if problem.oldest_age is not None:
             size += f", the oldest added {readable(problem.oldest_age)} ago"
-        lines = [f"{number}. {status} ({problem.kind}): {size}.", problem.message]
+        lines = [f"{number}. {status} ({problem.kind}){size}.", problem.message]
         lines += [f"Chain: {problem.chain}"] if problem.chain else []
         for queue in dict.fromkeys(root.queue for root in problem.roots):
             ids = (clipped(root.id) for root in problem.roots if root.queue == queue)
             lines.append(f"Roots in '{clipped(queue)}': {', '.join(ids)}")
         lines.append(f"Remedy: {problem.remedy}")
-        if trial := self._trials.get(number):
+        if (trial := self._trials.get(number)) and trial["mismatch"]:
+            lines.append(
+                f"The copy of '{clipped(trial['root'])}' does not reproduce the problem:"
+                f" {trial['mismatch']}. So it cannot show whether the remedy works."
+            )
+        elif trial:
             tried = f"Tried on a copy of '{clipped(trial['root'])}': after {trial['remedy']},"
             ending = f"the outcome is {trial['outcome']}."
             lines.append(" ".join([tried, ending, *trial["causes_left"][:3]]))
