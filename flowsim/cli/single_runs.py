@@ -95,26 +95,44 @@ def explain(
             "--try", metavar="N", help="For a URL: try finding N's remedy on a simulated copy."
         ),
     ] = None,
+    queues: Annotated[
+        list[str] | None,
+        typer.Option("--queue", metavar="NAME", help="For a URL: report only on this queue."),
+    ] = None,
+    prefix: Annotated[
+        str | None, typer.Option(help="For a URL: report only on the queues with this prefix.")
+    ] = None,
+    ignored: Annotated[
+        list[str] | None,
+        typer.Option("--ignore", metavar="NAME", help="For a URL: do not report on this queue."),
+    ] = None,
 ) -> None:
     """Explain a run, or find what is stuck on a live Redis.
 
     For a scenario it exits as `run` does. A Redis is only read, and the status is 1 if something
     is stuck there and 2 if it cannot be read.
     """
+    for_a_url = "--json, --hung-after, --try, --queue, --prefix and --ignore"
     if "://" not in file:
         if re.fullmatch(r"[\w.-]+:\d+", file) and not Path(file).exists():
             raise InputError(f"there is no such file. For a Redis, write redis://{file}.")
-        if as_json or hung_after or trials:
-            raise InputError("--json, --hung-after and --try are for a Redis URL.")
+        if as_json or hung_after or trials or queues or prefix or ignored:
+            raise InputError(f"{for_a_url} are for a Redis URL.")
         result = invocation.run(file)
         invocation.echo(result.explain())
         invocation.judge(file, result)
         return
     if invocation.run_options_given():
-        raise InputError("a URL takes only --json, --hung-after, --try and --no-progress.")
-    progress = invocation.options["progress"]
-    triage = flowsim.explain(file, hung_after=time_option(hung_after), progress=progress)
-    if triage.stuck:
+        raise InputError(f"a URL takes only --no-progress, {for_a_url}.")
+    triage = flowsim.explain(
+        file,
+        hung_after=time_option(hung_after),
+        queue=queues or (),
+        prefix=prefix,
+        ignore=ignored or (),
+        progress=invocation.options["progress"],
+    )
+    if triage.needs_action:
         invocation.fail()
     for number in trials or ():
         with invocation.reporting():  # the report is still worth printing if this fails
@@ -195,7 +213,13 @@ def capture(
         str | None, typer.Option(metavar="ID", help="For one flow: any of its jobs.")
     ] = None,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="For a model: how far back to go, as in 1d.")
+        str | None,
+        typer.Option(
+            metavar="TIME", help="For a model: where to start, as in 1d or 2026-03-02T14:00Z."
+        ),
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="For a model: where to end. By default, now.")
     ] = None,
     watch: Annotated[
         str | None, typer.Option(metavar="TIME", help="For a model: also watch for this long.")
@@ -228,6 +252,7 @@ def capture(
         prefix=prefix,
         data=data,
         since=time_option(since),
+        until=time_option(until),
         watch=time_option(watch),
         progress=invocation.options["progress"],
     )
@@ -237,8 +262,8 @@ def capture(
             invocation.echo(captured["description"])
     else:
         invocation.write(str(captured).encode())
-    if captured.differing:
-        complain(captured["description"].rpartition("\n")[2])
+    if captured.mismatch:
+        complain(captured.mismatch)
 
 
 @command(only=["allow", "start"])

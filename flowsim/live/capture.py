@@ -88,7 +88,9 @@ def capture(
     if queue is None or job is None:
         raise InputError("name both a queue and a job for one flow, or neither for a model of all.")
     if (since, until, watch) != (None, None, None):
-        raise InputError("`since`, `until` and `watch` are for a model. Leave out the queue and job.")
+        raise InputError(
+            "`since`, `until` and `watch` are for a model. Leave out the queue and job."
+        )
     queue = validate(QueueName, queue, "queue")
     with reading(url, progress) as server:
         jobs, replay = read_replay(server, prefix or DEFAULT_PREFIX, queue, str(job), data=data)

@@ -109,7 +109,7 @@ class LiveQueue:
 
     @property
     def shows_its_workers(self) -> bool:
-        """Whether CLIENT LIST would show any worker. On a cluster, not every client names itself."""
+        """Whether CLIENT LIST shows every worker. On a cluster, some clients give no name."""
         return self.connections is not None and not self.server.is_cluster
 
     @property

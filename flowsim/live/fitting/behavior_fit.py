@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from statistics import median_low
 
 from flowsim.client.codec import Json, from_json, to_json
+from flowsim.live.fitting.censoring import Running, with_the_running
 from flowsim.live.fitting.distributions import fit_times
 from flowsim.live.fitting.past_jobs import Kind, PastJob
-from flowsim.live.fitting.censoring import Running, with_the_running
 from flowsim.live.translation import Assumptions, stored_options
 from flowsim.support.globs import literally
 from flowsim.support.option_names import POLICIES

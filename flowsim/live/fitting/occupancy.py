@@ -31,7 +31,7 @@ def spans_in_stream(source: Source) -> list[Span]:
 def busy_slots(
     source: Source, jobs: Sequence[PastJob], start: int, end: int
 ) -> tuple[Span, float] | None:
-    """The part of a period of which every run is known, and the mean number of slots in use then."""
+    """The part of a period in which every run is known, and the mean slots in use then."""
     if source.events_from is not None and source.events_from < end:
         start, spans = max(start, source.events_from), spans_in_stream(source)
     elif "completed" in source.kept_from:

@@ -1,19 +1,19 @@
 """Runs a fitted model, and compares its latencies and busy slots with those that were observed."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import ceil, isnan
 from statistics import mean
 from typing import NamedTuple
 
-from collections.abc import Iterator, Sequence
-from flowsim.live.fitting.occupancy import Span, busy_slots, time_within
-from flowsim.results.history import History
-from flowsim.results.why.wording import listed
 from flowsim.live.fitting.arrival_fit import without_the_first
+from flowsim.live.fitting.occupancy import Span, busy_slots, time_within
 from flowsim.live.fitting.shapes import descendants
 from flowsim.live.fitting.workload import WorkloadModel
+from flowsim.results.history import History
 from flowsim.results.percentiles import percentile
+from flowsim.results.why.wording import listed
 from flowsim.scenario.running import run
 from flowsim.support.markup import clipped, text_table
 from flowsim.support.times import readable
@@ -134,7 +134,7 @@ def _part_to_compare(model: WorkloadModel) -> tuple[int, int]:
 
 
 def _latencies(history: History, until: int) -> dict[tuple[str, str], list[int]]:
-    """By the root's queue and name. As on the server, flows that finish after `until` are unseen."""
+    """The latencies of the flows that finished by `until`, by the root's queue and name."""
     latencies = defaultdict(list)
     for flow in history.flows:
         if flow.latency is not None and flow.added_at + flow.latency <= until:

@@ -51,7 +51,9 @@ def read_sources(
     for source in sources:
         _read_events(server, source, since)
         active = source.queue.seen.active
-        source.running = {i: j.started_at for i, j in active.items() if j.is_locked and j.started_at}
+        source.running = {
+            i: j.started_at for i, j in active.items() if j.is_locked and j.started_at
+        }
     ids = {source: _kept_ids(server, source, window) for source in sources}
     with server.showing(sum(map(len, ids.values())), "jobs read") as advance:
         for source in sources:

@@ -12,7 +12,7 @@ When = Time | datetime
 
 
 class Window(NamedTuple):
-    """Two times in milliseconds since 1970. `until` is None if it lasts to the end of the reading."""
+    """Two times in milliseconds since 1970. `until` is None if the window ends now."""
 
     since: int
     until: int | None
@@ -35,7 +35,9 @@ def read_bound(given: When | None, name: str) -> int | datetime | None:
 
 def window_at(now: int, since: int | datetime | None, until: int | datetime | None) -> Window:
     def time_of(bound: int | datetime) -> int:
-        return max(round(bound.timestamp() * 1000) if isinstance(bound, datetime) else now - bound, 0)
+        return max(
+            round(bound.timestamp() * 1000) if isinstance(bound, datetime) else now - bound, 0
+        )
 
     start = 0 if since is None else time_of(since)
     end = None if until is None or time_of(until) >= now else time_of(until)

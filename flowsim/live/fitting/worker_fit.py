@@ -95,7 +95,9 @@ class _Starts:
         waits = [(a.start, a.start - a.ready) for a in with_ready_times if a.ready is not None]
         # What every job waits is a slow network, or a difference between clocks.
         least = max(min((wait for _, wait in waits), default=0), 0)
-        self.waits = {start: wait - least for start, wait in sorted(waits) if wait > least + _WAITED}
+        self.waits = {
+            start: wait - least for start, wait in sorted(waits) if wait > least + _WAITED
+        }
 
     def slots(self) -> int | None:
         """The number of slots, or None if they were seldom full.
@@ -131,8 +133,8 @@ class _Starts:
     def _full_windows(self, duration: int, held: set[int]) -> tuple[int, int]:
         """How many windows of this length held jobs back, and how many starts each allowed.
 
-        BullMQ opens a window at the first start after the last window. One was full if a job starts
-        just after it at one of the times in `held`: it had waited, and none had made room by ending.
+        BullMQ opens a window at the first start after the last window. A window was full if the
+        start just after it is in `held`: that job had waited, and no other had made room by ending.
         """
         starts, sizes, full = self._starts, [], Counter[int]()
         first, lateness = 0, max(2 * _WAITED, min(duration // 5, 250))

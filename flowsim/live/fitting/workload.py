@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from math import ceil
 
 from flowsim.client.codec import Json
-from flowsim.live.fitting.arrival_fit import fit_arrivals, mean_arrivals, repeated, written
 from flowsim.live.events import runs
-from flowsim.live.fitting.censoring import Running
-from flowsim.live.fitting.window import Window, date_of
+from flowsim.live.fitting.arrival_fit import fit_arrivals, mean_arrivals, repeated, written
 from flowsim.live.fitting.behavior_fit import fit_behavior, fit_options, match_of
+from flowsim.live.fitting.censoring import Running
 from flowsim.live.fitting.linking import Parentage
 from flowsim.live.fitting.past_jobs import Kind, PastJob, past_jobs
 from flowsim.live.fitting.shapes import Shapes, descendants, split_by_shape
 from flowsim.live.fitting.sources import Source, read_sources
+from flowsim.live.fitting.window import Window, date_of
 from flowsim.live.fitting.worker_fit import fit_workers
 from flowsim.live.live_queues import LiveQueue, LiveQueues
 from flowsim.live.live_server import LiveServer

@@ -14,9 +14,9 @@ from flowsim.live.translation import counted, is_usable_id
 from flowsim.live.triage.ancestry import Ancestry
 from flowsim.live.triage.blockers import Blocker
 from flowsim.live.triage.failed_children import job_row
+from flowsim.live.triage.lookalike_queues import LookalikeQueues
 from flowsim.results.history import label
 from flowsim.results.why.findings import Advice
-from flowsim.results.why.lookalike_queues import LookalikeQueues
 from flowsim.results.why.versions import FIRST_RELEASE
 from flowsim.results.why.wording import quoted
 from flowsim.support.markup import clipped
@@ -242,7 +242,7 @@ class Diagnoses:
             f"{self._lockless(job)} The queue has {connected} connected, but none renews a lock,"
             " waits for jobs or checks for stalls. The cause is unknown: a blocked event loop looks"
             " like this, and so does a suspended process.",
-            "Restart the queue's workers. If a processor blocks the event loop, run it in a sandbox.",
+            "Restart the queue's workers. Run any processor that blocks the loop in a sandbox.",
         )
 
     def _idle_workers(self, job: LiveJob) -> Advice:

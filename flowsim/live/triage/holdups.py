@@ -9,8 +9,8 @@ from flowsim.live.live_queues import SCORES_PER_MILLISECOND
 from flowsim.live.live_server import PAGE
 from flowsim.live.reader import JobReader, LiveJob
 from flowsim.live.translation import counted, is_backing_off
-from flowsim.live.triage.problem import MOST_ROOTS, Problem
 from flowsim.live.triage.ancestry import Ancestry, with_roots
+from flowsim.live.triage.problem import MOST_ROOTS, Problem
 from flowsim.support.markup import clipped
 from flowsim.support.times import UNITS, readable
 
@@ -137,7 +137,7 @@ class Holdups:
 
     def _expired_locks(self) -> Iterator[Problem]:
         ids = [job_id for job_id in self._look.lockless if job_id not in self._health.hung]
-        # A job that finished while the queue was being read also seems to have no lock.
+        # They are read again, since a job that finished during the first look had no lock either.
         if not (ids := [j.id for j in self._read(ids) if j.state == "active" and not j.is_locked]):
             return
         message = (

@@ -8,21 +8,21 @@ from textwrap import fill
 from typing import TYPE_CHECKING, get_args
 
 from flowsim.client.codec import Json, to_json
+from flowsim.client.options import Prefix
 from flowsim.live.health import Health
 from flowsim.live.live_queues import LiveQueue, LiveQueues
-from flowsim.client.options import Prefix
-from flowsim.live.triage.ancestry import Ancestry
-from flowsim.live.triage.diagnoses import Diagnoses
-from flowsim.live.triage.schedulers import Schedulers
-from flowsim.live.triage.scope import Scope
-from flowsim.live.triage.server_state import server_problems, stale_replica
 from flowsim.live.live_server import reading
 from flowsim.live.reader import JobReader
 from flowsim.live.translation import counted
+from flowsim.live.triage.ancestry import Ancestry
 from flowsim.live.triage.blockers import Blockers
+from flowsim.live.triage.diagnoses import Diagnoses
 from flowsim.live.triage.holdups import Holdups
 from flowsim.live.triage.problem import Problem, Status
 from flowsim.live.triage.remedies import try_remedy
+from flowsim.live.triage.schedulers import Schedulers
+from flowsim.live.triage.scope import Scope
+from flowsim.live.triage.server_state import server_problems, stale_replica
 from flowsim.live.triage.stuck import Stuck
 from flowsim.results.result import Result
 from flowsim.support.errors import InputError
@@ -211,7 +211,9 @@ class Triage:
             return f"{counted(self.stuck, 'flow')} cannot finish"
         if any(problem.status == "unknown" for problem in self._problems):
             return "what is stuck is unknown"
-        return "no flow is stuck, but something else is" if self.needs_action else "nothing is stuck"
+        return (
+            "no flow is stuck, but something else is" if self.needs_action else "nothing is stuck"
+        )
 
     def _paragraphs(self) -> list[list[str]]:
         opening = f"In {counted(len(self._queues), 'queue')} on {self.server}, {self._verdict()}."
