@@ -63,7 +63,7 @@ class _Generator(Random):
         return {"max": self.randint(1, 2), "duration": self.time(2500)}
 
     def worker(self, queue):
-        """Which of several idle workers gets a job is a race, so those of a pool are all alike."""
+        """A worker or a pool. A pool's workers are alike, since which one gets a job is a race."""
         pool = self.some(0.3, count=self.randint(2, 3))
         opts = {"concurrency": 1 if pool else self.randint(1, 3)}
         opts |= self.some(0.15, limiter=self.limiter())
@@ -103,4 +103,4 @@ class _Generator(Random):
             when = {"job": job, "becomes": self.choice(STATES), "after": self.time(500)}
             return [action | {"when": when}]
         resume = {"at": at + self.time(), kind: target, "call": "resume"}
-        return [action | {"at": at}, *[resume] * (call == "pause")]
+        return [action | {"at": at}, resume] if call == "pause" else [action | {"at": at}]

@@ -22,7 +22,7 @@ def run_real(source, package=PACKAGE):
 
 
 def observations(result):
-    """All that must agree. Only the order of different jobs' changes in one instant is left out."""
+    """What two runs must agree on: all but the order of different jobs' changes in an instant."""
     record, seen = result.record, defaultdict(list)
     names = [f"{job.queue}/{job.id}" for job in record.jobs]
     for time, job, _, state, _, _, reason, _ in record.transitions:
@@ -34,7 +34,7 @@ def observations(result):
     for row in record.calls:
         value = json.dumps(row.result, sort_keys=True)
         seen[f"{row.target}.{row.call}()"].append((row.time, value, row.error))
-    # flowsim's own worker notes an error as it reports it, which one that dies may never do.
+    # A worker that crashes may do so just before or just after its processor throws.
     crashed = {fault.target for fault in record.faults if fault.fault == "crash"}
     for error in (error for error in record.errors if error.worker not in crashed):
         seen[f"errors of {names[error.job]}"].append((error.attempt, error.error))
@@ -82,14 +82,16 @@ def smallest(scenario, differs):
 
 
 def _parts(scenario):
-    """The path of each part that may go, the large ones first. Without times, events would race."""
+    """The paths of the parts that may be left out, largest first. Times stay, to avoid races."""
     parts, pending = [], [((), scenario)]
-    for path, value in pending:  # grows as it goes
+    for path, value in pending:  # the loop appends each value's own parts
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             if key not in ("at", "after", "args", "duration", "match"):
-                is_last_resort = key == "behaviors" or (
+                gives_durations = key == "behaviors" or (
                     path == ("behaviors",) and "match" not in inner
                 )
-                parts += [(*path, key)] * (not is_last_resort)
-                pending += [((*path, key), inner)] * isinstance(inner, dict | list)
+                if not gives_durations:
+                    parts.append((*path, key))
+                if isinstance(inner, dict | list):
+                    pending.append(((*path, key), inner))
     return parts

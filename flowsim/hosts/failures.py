@@ -23,6 +23,7 @@ def waiting_place(coroutine: object) -> str | None:
 
 
 def stopping_the_run(error: BaseException, time: int, job_id: str) -> BaseException:
+    """Add a note to an error that ends the run, saying when and in which job it was raised."""
     error.add_note(f"It stopped the run at {time} ms, in job {job_id!r}.")
     return error
 

@@ -21,8 +21,8 @@ class Host(Owner, ABC):
     """One life of something that a fault hits as a whole: a worker, or a process.
 
     A host says when it next wakes by setting timers on the run's clock. It sets those of BullMQ's
-    own housekeeping through `Idling`, which may put them off. If it runs processors, it also lists
-    their waits and fails their attempts on request, through `Waits`.
+    own housekeeping through `Idling`, which may put them off. If it runs processors, it reports
+    each call of one to `Attempts`, and their waits to `Waits`.
     """
 
     clock: Clock
@@ -76,6 +76,7 @@ class Host(Owner, ABC):
         """Called when an outage begins. A host whose connections are `Wire`s hears it from them."""
 
     def pause(self, stay_blocked: bool = False) -> None:
+        """Take no more jobs. `stay_blocked` is BullMQ's `doNotWaitActive`."""
         self._refuse("paused")
 
     def set_concurrency(self, concurrency: int) -> None:
@@ -93,7 +94,7 @@ class Host(Owner, ABC):
         self.alive = False
 
     def unfinished_business(self) -> str | None:
-        """A sentence about what its own code still waits for, when nothing more can happen."""
+        """A sentence on what its own code still waits for, asked when nothing more can happen."""
         return None
 
     def unsettled_calls(self) -> list[UnsettledRow]:
@@ -114,6 +115,7 @@ class Host(Owner, ABC):
         return not self.alive
 
     def row(self, queue_key: str, concurrency: int, opts: Mapping[str, Any]) -> WorkerRow:
+        """The record's row for one of its workers."""
         status: Literal["not started", "running", "paused", "closed", "crashed"] = "running"
         if self.closing:
             status = "crashed" if self.has_crashed else "closed"

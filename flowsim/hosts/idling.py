@@ -24,6 +24,7 @@ _LONGEST_ROUND_TRIPS = 1000  # in one round of any housekeeping
 _GIVE_UP_AFTER = 15 * 60_000
 _CHECKS_TO_FIND_A_STALL = 3
 _POLLS_TO_SETTLE = 10
+_NO_EXPIRY, _NO_KEY = -1, -2  # replies of PTTL
 
 
 def next_delayed(engine: Engine, queue: QueueTrace, epoch: int) -> int | None:
@@ -35,7 +36,7 @@ def next_delayed(engine: Engine, queue: QueueTrace, epoch: int) -> int | None:
 
 
 class Chore:
-    """One timer of housekeeping."""
+    """One timer of a worker's housekeeping, which is either on the clock or parked."""
 
     def __init__(
         self, queue: "_QueueIdling", host: str, kind: Kind, delay: int, action: Callable[[], object]
@@ -46,7 +47,7 @@ class Chore:
         self.period = max(delay, 1)  # the length of a round, once its round trips are measured
         self.time = 0
         self.timer: Timer | None = None  # None while it is parked
-        self.silences_others = False  # a stalled check whose last round was not itself silenced
+        self.silences_others = False  # its last stalled check set the `stalled-check` key
         self._queue = queue
         self._action = action
 
@@ -54,7 +55,7 @@ class Chore:
         if self.timer is not None:
             self.timer.cancel()
         elif self.kind == "renewal" and self in self._queue.chores:
-            self._queue.resume()  # its locks are no longer safe
+            self._queue.resume()  # the locks that it kept must be able to lapse again
             return self.cancel()
         self._queue.chores.pop(self, None)
         return None
@@ -81,7 +82,10 @@ class Idling:
     def timer(
         self, queue: QueueTrace, host: str, kind: Kind, delay: int, action: Callable[[], object]
     ) -> Chore:
-        """Call `action` after `delay`, or whole rounds later. `host` is the worker's name."""
+        """Set a real client's timer. If it is parked, it fires some whole rounds after `delay`.
+
+        `host` is the worker's name. A round includes round trips, so its length is measured.
+        """
         return self._of(queue).add(host, kind, delay, action)
 
     def tick(
@@ -93,11 +97,11 @@ class Idling:
         period: int,
         action: Callable[[], object],
     ) -> Chore:
-        """Call `action` at `time`, or whole periods later. It is for a round of known length."""
+        """Set a simulated worker's timer. If it is parked, it fires whole periods after `time`."""
         return self._of(queue).add_tick(host, kind, time, period, action)
 
     def resume(self, queue: QueueTrace) -> None:
-        """Call this before a lock is looked at or changed with no job moving."""
+        """Put a queue's parked timers back, before a lock is read or changed with no job moving."""
         if queue in self._queues:
             self._queues[queue].resume()
 
@@ -106,7 +110,7 @@ class Idling:
         return sum(queue.idle_timers() for queue in self._queues.values())
 
     def resume_all(self) -> None:
-        """Call this before a fault, since it may stop some housekeeping."""
+        """Put all parked timers back, before a fault that may stop some housekeeping."""
         for queue in self._queues:
             queue.changed(self._clock.now)
 
@@ -117,6 +121,8 @@ class Idling:
 
 
 class _QueueIdling:
+    """The chores of one queue's workers, and the rules for when they can be parked."""
+
     def __init__(self, clock: Clock, engine: Engine, queue: QueueTrace) -> None:
         self.clock = clock
         self.chores: dict[Chore, None] = {}
@@ -125,12 +131,14 @@ class _QueueIdling:
         # When each sort of chore was last set, and how long its round takes with its round trips.
         self._last_set: dict[tuple[object, ...], int] = {}
         self._periods: dict[tuple[object, ...], int] = {}
-        self._alarm: Timer | None = None  # shortly before a job is due
-        # Each active job's lock as it was first seen since the queue changed: when it would
-        # lapse, or minus the time at which it was found missing.
-        self._seen_locks: dict[str, int] = {}
+        self._alarm: Timer | None = None  # resumes polls shortly before a job is due
+        # What has been seen of active jobs' locks since the queue last changed, by key: the first
+        # deadline of each, and the time from which each missing one could have been found stalled.
+        self._first_deadlines: dict[str, int] = {}
+        self._missing_since: dict[str, int] = {}
         self._seen_since = -1
-        # The locks that do not lapse while renewal is parked, with their deadlines and renewals.
+        # While renewals are parked, their locks are made persistent. For each: its key, its
+        # deadline then, its renewal, and when that renewal was due.
         self._kept_locks: list[tuple[str, int, Chore, int]] = []
 
     def add(self, host: str, kind: Kind, delay: int, action: Callable[[], object]) -> Chore:
@@ -173,7 +181,7 @@ class _QueueIdling:
         last_check = self._restore_last_check(parked)
         kept, self._kept_locks = self._kept_locks, []
         for key, deadline, renewal, was_due in kept:
-            if self._engine.command("PTTL", key) == -1:
+            if self._engine.command("PTTL", key) == _NO_EXPIRY:
                 self._engine.command("PEXPIRE", key, deadline + renewal.time - was_due - now)
                 # A check marks every active job, and a renewal takes the mark off again.
                 is_marked = last_check > renewal.time - renewal.period
@@ -189,7 +197,7 @@ class _QueueIdling:
         return sum(chore.timer is not None for chore in self.chores)
 
     def _restore_last_check(self, resumed: list[Chore]) -> int:
-        """Silence other workers' checks as the last skipped one would have. Returns its time."""
+        """Set `stalled-check` as the last skipped check would have, and return when that was."""
         check = next((chore for chore in resumed if chore.silences_others), None)
         if check is None:
             return -1
@@ -233,30 +241,33 @@ class _QueueIdling:
         return [chore]
 
     def _idle_locks(self, chore: Chore) -> list[Chore]:
-        """Renewals and stalled checks can be parked if each lock is being renewed or is gone."""
+        """The renewals and stalled checks to park.
+
+        They can be parked if each active job's lock is being renewed in time, or has been missing
+        for so long that no check is going to find the job.
+        """
         now, queue, command = self.clock.now, self._queue, self._engine.command
         if not queue.counts["active"]:
             return [chore]
         if now - queue.changed_at < chore.delay:
             return []
         if self._seen_since != queue.changed_at:
-            self._seen_since, self._seen_locks = queue.changed_at, {}
+            self._seen_since, self._first_deadlines, self._missing_since = queue.changed_at, {}, {}
         chores = [each for each in self.chores if each.kind in _ABOUT_LOCKS]
         renewals = {each.host: each for each in chores if each.kind == "renewal"}
         longest = max((each.delay for each in chores if each.kind != "renewal"), default=0)
         # A worker that has gone may have silenced the others' checks for longer than their rounds.
         is_silenced = command("PTTL", queue.base + "stalled-check") > longest > 0
         to_keep, is_safe = [], True
-        for job in filter(
-            None, map(queue.jobs.get, command("LRANGE", queue.base + "active", 0, -1))
-        ):
+        active = command("LRANGE", queue.base + "active", 0, -1)
+        for job in filter(None, map(queue.jobs.get, active)):
             key = f"{job.key}:lock"
-            if (left := command("PTTL", key)) == -2:
-                if is_silenced or self._seen_locks.get(key, 1) > 0:
-                    self._seen_locks[key] = -now
-                is_safe &= now + self._seen_locks[key] >= _CHECKS_TO_FIND_A_STALL * longest
-            elif left != -1:
-                was_renewed = now + left > self._seen_locks.setdefault(key, now + left)
+            if (left := command("PTTL", key)) == _NO_KEY:
+                if is_silenced or key not in self._missing_since:
+                    self._missing_since[key] = now
+                is_safe &= now - self._missing_since[key] >= _CHECKS_TO_FIND_A_STALL * longest
+            elif left != _NO_EXPIRY:
+                was_renewed = now + left > self._first_deadlines.setdefault(key, now + left)
                 if (renewal := renewals.get(job.worker or "")) and was_renewed:
                     is_safe &= now + left > renewal.time
                     to_keep.append((key, now + left, renewal, renewal.time))

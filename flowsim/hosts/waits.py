@@ -1,6 +1,6 @@
-"""What every host tells of its processors' waits, so that a fault can hit at any of them.
+"""Tracks the points at which processors wait, so that a search can put a fault at any of them.
 
-A host has two duties, and only while `triggers.watches_waits` is true. It lists the waits of each
+A host has two duties, and only while `triggers.watches_waits` is true. It reports each wait of an
 attempt by calling `reached`, and it carries out the orders that `take_order` gives it, such as
 to fail an attempt.
 """
@@ -52,7 +52,7 @@ class Point(NamedTuple):
 
 class Waits:
     def __init__(self, clock: Clock, recorder: Recorder, triggers: Triggers) -> None:
-        self.blind_spots: dict[str, None] = {}  # a clause about any waits that cannot be seen
+        self.blind_spots: dict[str, None] = {}  # descriptions of waits that no host can see
         self._clock = clock
         self._recorder = recorder
         self._triggers = triggers
@@ -63,7 +63,7 @@ class Waits:
         self._wait: Wait | None = None
 
     def list_points(self) -> list[Point]:
-        """A list to which each wait and change of state is added. The run itself is unchanged."""
+        """Return a list to which each later wait and change of state is added."""
         self._points = []
         self._triggers.listen(self._note)
         return self._points
@@ -71,15 +71,16 @@ class Waits:
     def reached(
         self, job: JobTrace, moment: str, wait: Wait | None = None, at_once: bool = False
     ) -> bool:
-        """If this is true, a fault is due, and the host must let the clock take a step.
+        """Report that a processor has reached a moment, and return whether a fault is due.
 
-        Code that cannot be suspended asks for the fault `at_once`.
+        If one is, the host must let the clock take a step. Code that cannot be suspended passes
+        `at_once`, and the fault strikes during this call.
         """
         self._wait = wait
         return self._triggers.notice(job, moment, at_once)
 
     def order(self, job: JobTrace, order: Order) -> None:
-        """Hit the job's attempt as its timer or call ends, or else as its processor returns."""
+        """Order a fault for the job's attempt, as its current wait ends or else as it returns."""
         if job.state != "active":
             raise BullMQError(f"Job {job.id} is not active")
         self._orders[job, job.starts] = order
@@ -92,7 +93,7 @@ class Waits:
         wait, self._wait = self._wait, None
         if job in self._active and job.state != "active":
             self._active.remove(job)
-            # Hosts report this moment only to a trigger, since it costs the run a step.
+            # Hosts report FINISHING only if a trigger waits for it, so it is filled in here.
             if not self._triggers.watches_finishing and not self._has_stalled(job):
                 self._add(job, FINISHING, None)
         if moment == "active":

@@ -115,7 +115,7 @@ class Wires:
         self.server.close()
 
     def use_database(self, database: int) -> None:
-        """The database that holds the queues, and that flowsim's own handles look in."""
+        """Note the database in which a client keeps its queues. All must use the same one."""
         if self._database is None and not self.recorder.jobs:
             self._database = self.server.home_database = database
         if database != (self._database or 0):
@@ -131,7 +131,10 @@ class Wires:
 
 
 class Watchdog:
-    """A timer that goes off a little after a blocking read should have ended, even a parked one."""
+    """A client's timer that abandons a blocking read which has outlasted its timeout.
+
+    While the read's own timeout may be parked, this follows it, so that it stays the later one.
+    """
 
     def __init__(self, clock: Clock, delay: int, action: Callable[[], object]) -> None:
         self._clock = clock
@@ -168,7 +171,7 @@ class Wire:
     ) -> None:
         # A host whose workers share a connection sets these two before each `send`.
         self.host = host  # the worker that gets the jobs that are fetched
-        self.generation = 0  # of the jobs that are added
+        self.generation = 0  # of the jobs that are added; see timing/guard.py
         self.wait_for_jobs: FetchRow | None = None  # while it is blocked on a queue's jobs
         # After so many milliseconds a client gives up on a blocking read, and `on_cut` is called.
         self.read_timeout: int | None = None
@@ -193,17 +196,17 @@ class Wire:
         self._in_flight.append((timer, commands, self.host, self.generation))
 
     def send_now(self, *commands: list[str]) -> None:
-        """For a client that cannot let time pass."""
+        """Send with no latency, for a synchronous client, which cannot let time pass."""
         self._sender = self.host, self.generation
         self.session.send(*commands)
 
     def watchdog(self, delay: int, action: Callable[[], object]) -> "Watchdog":
-        """A client's timer around the blocking read that it is about to send."""
+        """Set the client's watchdog for the blocking read that it is about to send."""
         self._watchdog = Watchdog(self._wires.clock, delay, action)
         return self._watchdog
 
     def close(self) -> None:
-        """What has been sent still arrives."""
+        """Close the connection in good order, so that commands on their way still arrive."""
         if self._in_flight:
             self.session.on_reply = lambda reply: None
             self._wires.clock.at(self._in_flight[-1][0].time + 1, self.drop)
@@ -211,7 +214,7 @@ class Wire:
             self.drop()
 
     def drop(self) -> None:
-        """What is on its way is lost."""
+        """Close the connection at once. Commands on their way are lost."""
         while self._in_flight:
             self._in_flight.pop()[0].cancel()
         self.session.close()
@@ -230,7 +233,7 @@ class Wire:
         rows[self._row] = rows[self._row]._replace(**fields)
 
     def _arrive(self) -> None:
-        """Commands keep their order, even if an instant's timers are shuffled."""
+        """Deliver the oldest commands, so that they keep their order if timers are shuffled."""
         if self._in_flight:
             _, commands, host, generation = self._in_flight.popleft()
             self._sender = host, generation
@@ -278,6 +281,7 @@ class Wire:
         return self._wires.recorder.queues.get(f"{base}:") if is_bullmqs else None
 
     def _record(self, script: Script | None, words: list[str], reply: Reply) -> None:
+        """Hand the writes of a command that has just run to the recorder."""
         wires = self._wires
         recorder, now = wires.recorder, wires.clock.now
         is_bullmqs = script is not None and script.name != USER_SCRIPT
@@ -303,7 +307,7 @@ class Wire:
                 queue.limits_changed(now)
 
     def _note_script(self, name: str, words: list[str], reply: Reply) -> None:
-        """What a script's reply says, where its writes do not."""
+        """Record what only a script's reply shows: a fetch, a rate limit or a refusal."""
         wires, is_refusal = self._wires, type(reply) is int and reply < 0
         has_fetched = name in _FETCHING and type(reply) is list
         if has_fetched or name == "moveToActive":

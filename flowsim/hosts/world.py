@@ -15,7 +15,7 @@ from flowsim.client.job_fields import read_job
 from flowsim.hosts.attempts import Attempts
 from flowsim.hosts.attempts import Injection as Injection  # OLD
 from flowsim.hosts.host import Host
-from flowsim.hosts.progress import showing_progress
+from flowsim.hosts.run_progress import showing_progress
 from flowsim.hosts.waits import Waits
 from flowsim.hosts.wire import Wires
 from flowsim.patching.async_patches import async_patches

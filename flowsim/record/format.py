@@ -1,4 +1,4 @@
-"""All that a run leaves behind: flat and picklable. Rows name a job by its index in `jobs`."""
+"""The Record of a run, and its rows. Rows refer to a job by its index in `Record.jobs`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,12 +20,12 @@ ENDED = (*FINISHED, "removed")
 # no real server. It is far enough back that a timestamp from the real clock can be told apart.
 EPOCH = 1_262_304_000_000
 
-# The target in `calls` of an application's `main`, with what it returned.
+# The host name of a Python application. Its row in `calls` has what `main` returned.
 APP = "(application)"
-# The name in `calls` of the end of a Node command, with its status. One that failed has an error.
+# The `call` of the row in `calls` that has a Node command's exit status, and its error if any.
 EXIT = "exit"
 
-# The rows of `faults` that are planned changes to a pool of workers, and no fault at all.
+# These kinds of row in `faults` are planned changes to a pool of workers, and not real faults.
 ROUTINE = ("scale-up", "scale-down", "deploy-start", "deploy-stop")
 
 # time, job, from, to, worker, attempt, reason, script
@@ -42,6 +42,8 @@ def is_stall(transition: TransitionRow) -> bool:
 
 
 class JobRow(NamedTuple):
+    """A job as it is when the run ends."""
+
     id: str
     name: str
     queue: str
@@ -51,8 +53,8 @@ class JobRow(NamedTuple):
     attempts_made: int
     failed_reason: str | None
     return_json: str | None
-    last_finish: str | None
-    policy: str | None  # its failure policy's option
+    last_finish: str | None  # "completed" or "failed", even if it was retried or removed later
+    policy: str | None  # the option, such as failParentOnFailure, that it was added with
     deferred_failure: str | None  # what it will fail with when a worker fetches it
     options: str = "{}"  # JSON of the options that it was last added with, but for jobId and parent
 
@@ -62,7 +64,7 @@ class JobRow(NamedTuple):
 
 
 class WorkerRow(NamedTuple):
-    """One process. A worker that restarts has several."""
+    """One life of a worker. A worker that restarts has several rows."""
 
     name: str
     queue_key: str
@@ -79,7 +81,7 @@ class DropRow(NamedTuple):
     time: int
     id: str
     cause: Literal["duplicate", "deduplicated", "other-parent", "missing-parent"]
-    existing: int | None
+    existing: int | None  # the job that was there already
     parent: int | None
     parent_key: str | None = None  # as the add gave it, even if there is no such job
 
@@ -286,11 +288,13 @@ class BusyRow(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Record:
+    """Everything that results are made from. It is flat, so that it can be saved and pickled."""
+
     seed: int
-    scripts: str
+    scripts: str  # the BullMQ package whose Lua ran
     outcome: Outcome
     stop_reason: str | None
-    endless: bool
+    endless: bool  # the guard against endless runs stopped it
     end_time: int
     jobs: list[JobRow]
     transitions: Sequence[TransitionRow]
@@ -307,12 +311,12 @@ class Record:
     removals: list[RemovalRow]
     # What each job that ended in waiting-children was waiting for.
     pending: dict[int, list[int]]
-    # How many keys each job whose root has been removed still has in Redis.
+    # For each job whose root has been removed, how many of its keys are still in Redis.
     orphans_keys: dict[int, int]
-    # The blocking reads of an application that outlasted their socket_timeout, in seconds.
+    # By command, the socket_timeout in seconds that cut short an application's blocking read.
     socket_timeouts: dict[str, float]
     # The rest is empty in a result that was saved as version 1.
-    # The addresses that `allow` let the run use, so that it may not repeat.
+    # The allowed addresses that the run used. If there are any, it may not repeat.
     outside: list[str] = field(default_factory=list)
     slots: list[SlotsRow] = field(default_factory=list)
     refusals: list[RefusalRow] = field(default_factory=list)

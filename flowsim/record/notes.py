@@ -1,4 +1,4 @@
-"""What Redis never sees, or sees without a write. Hosts report it here."""
+"""The facts of a run that cannot be derived from the store's writes. Hosts report them here."""
 
 import re
 from collections.abc import Callable
@@ -118,7 +118,7 @@ class Notes:
         self.slots.append(SlotsRow(self._now(), worker, before, after))
 
     def rate_limit(self, queue: QueueTrace, milliseconds: int) -> None:
-        """A worker was told to wait this long, or with 0, that it need not."""
+        """A fetch was told that the rate limit lasts this long. 0 means that none holds."""
         self._recorder.hold(queue, "rate limit", self._now(), self._now() + milliseconds)
 
     def refusal(self, job: JobTrace, script: str, code: int) -> None:
@@ -128,7 +128,10 @@ class Notes:
             self.blocks.append(self._block(job))
 
     def _block(self, parent: JobTrace) -> BlockRow:
-        """Lists only the first children, since a parent may be refused once for each of them."""
+        """The row for a parent that may not complete yet.
+
+        It lists only the first few children, since a parent may be refused once for each child.
+        """
         command, key = self._recorder.engine.command, f"{parent.key}:dependencies"
         children = parent.children or Children()
         likely = (children.jobs[hit.start()] for hit in _MAY_BE_PENDING.finditer(children.hints))

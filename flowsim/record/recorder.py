@@ -47,7 +47,7 @@ _SETTINGS: Final = ("concurrency", "max", "duration")  # fields of a queue's met
 
 
 def _value(parts: tuple[str, ...], name: str) -> str | None:
-    """The value of a field, in names and values that come by turns."""
+    """The value of a field, in a flat sequence of names and values."""
     for index in range(0, len(parts) - 1, 2):
         if parts[index] == name:
             return parts[index + 1]
@@ -69,12 +69,14 @@ def _policy(stored_parent: str) -> str | None:
 
 
 class Recorder:
+    """Follows every queue and job of a run, and keeps the rows that the store's writes imply."""
+
     def __init__(self, engine: Engine, epoch: int) -> None:
         self.engine = engine
         self.epoch = epoch  # the Unix time, in milliseconds, at which the run began
         self.jobs: list[JobTrace] = []
         self.selector = Selector(self.jobs)
-        self.queues: dict[str, QueueTrace] = {}  # by the start that its keys share
+        self.queues: dict[str, QueueTrace] = {}  # by "PREFIX:NAME:"
         self.transitions: Rows[TransitionRow] = Rows(8)
         self.events: Rows[EventRow] = Rows(3)
         self.delays: list[tuple[int, int, int]] = []
@@ -89,7 +91,7 @@ class Recorder:
         self.finished_jobs = 0
         # A host sets these two before its commands run, since Redis cannot tell.
         self.fetcher: str | None = None  # the worker that gets any job that becomes active
-        self.generation = 0  # of any job that is added
+        self.generation = 0  # of any job that is added; see timing/guard.py
         self.on_move: Callable[[JobTrace, str], object] | None = None
         self._log = engine.log
         self._transition_values = self.transitions.values
@@ -98,7 +100,7 @@ class Recorder:
         self._deleted: list[LossRow] = []
         self._unlisted: dict[JobTrace, LossRow] = {}  # their hashes remain, so they may come back
         self._has_failures = False  # within one script
-        self._time: Any = 0  # untyped, as for `JobTrace.row_index`
+        self._time: Any = 0  # untyped, so that compiled code shares one int among rows
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
         self._names: dict[str, str] = {}
         # These are by raw key.
@@ -117,7 +119,11 @@ class Recorder:
         return sorted([*self._deleted, *self._unlisted.values()])
 
     def queue(self, prefix: str, name: str) -> QueueTrace:
-        """Queues are also found by their keys, but then a colon is taken to be the prefix's."""
+        """The trace of a queue, made if it is new.
+
+        Hosts should name their queues here. One that is first met in a key is split at its last
+        colon, which is wrong if its name has one.
+        """
         if (queue := self.queues.get(f"{prefix}:{name}:")) is None:
             queue = QueueTrace(prefix, name)
             base = to_raw(queue.base)
@@ -261,7 +267,7 @@ class Recorder:
     ) -> None:
         added = self.added_jobs
         dropped: DropRow | None = None
-        replacement: str | None = None  # a job that replaces another is named before it is added
+        replacement: str | None = None  # a deduplicated job whose event precedes its `added`
         for key, parts in entries:
             if len(parts) < 4 or parts[0] != "event" or parts[2] != "jobId":
                 continue
@@ -280,7 +286,7 @@ class Recorder:
                 continue
             self._note_event(job, event)
             if event == "waiting" or event == "active" or event == "added":
-                continue  # the commonest, and the state keys tell of them
+                continue  # these moves are read from the state keys
             if event == "completed" or event == "failed":
                 self._finish(job, event, to_text(parts[5]) if len(parts) > 5 else "null")
                 if event == "failed":
@@ -367,7 +373,10 @@ class Recorder:
         return parent
 
     def _note_removal(self, time: int, keys: list[str]) -> None:
-        """Children come in hash order, so each is found half way along what is left of its list."""
+        """Estimate how many list entries a real Redis scans to remove these waiting children.
+
+        They are removed in hash order, so on average each is half way along what is left.
+        """
         jobs = [self.job_at(to_text(key)) for key in keys]
         gone = [job for job in jobs if job is not None and job.state == "waiting"]
         scanned = sum(
@@ -383,7 +392,7 @@ class Recorder:
             self.finished_jobs += 1
         job.finish = state
         job.finish_rank = len(self._transition_values)
-        job.payload = "null" if payload == "null" else payload  # one object for the commonest
+        job.payload = "null" if payload == "null" else payload  # shared, to save memory
         job.reason = payload if state == "failed" else None
 
     def _move(self, job: JobTrace, state: str, time: int, script: str) -> None:

@@ -16,7 +16,7 @@ class Rows(Sequence[Row]):
         self._end: int | None = None
 
     def so_far(self) -> "Rows[Row]":
-        """The rows that there are now. They are not copied, since none ever changes."""
+        """A view of the rows that exist now. Rows never change, so nothing is copied."""
         view: Rows[Row] = Rows(self._width)
         view.values, view._end = self.values, len(self) * self._width
         return view

@@ -93,17 +93,17 @@ def _starting_with(start: str, ordered: list[str]) -> range:
 
 
 def could_mean(reference: str, job_id: str, name: str) -> bool:
-    """For a job that has only just come, so that no other job's id can take precedence."""
+    """Whether a reference fits one job, without asking if it is another job's id."""
     if not is_glob(reference):
         return reference in (job_id, name)
     return any(map(glob(reference), (job_id, name)))
 
 
 class References(Generic[T]):
-    """The reverse index, for jobs that are yet to come: which references does one job fit?
+    """A defaultdict keyed by references, which can find the references that fit a given job.
 
-    Other jobs are unknown here, so a reference fits by id, by name and as a glob alike. Like a
-    defaultdict, it has a value for each reference.
+    Triggers use it for jobs that are yet to be added. Other jobs are unknown here, so a match by
+    id, by name and by glob all count alike.
     """
 
     def __init__(self, new_value: Callable[[], T]) -> None:

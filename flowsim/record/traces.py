@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from flowsim.record.format import STATES
 
-# The collections of its parent that a child may be in.
+# Bits for a parent's collections of children: dependencies, processed, and ignored failures.
 PENDING: Final = 1
 PROCESSED: Final = 2
 IGNORED: Final = 4
@@ -32,7 +32,7 @@ class QueueTrace:
                 listener()
 
     def limits_changed(self, time: int) -> None:
-        """Jobs may be free to start, which workers find out only by polling."""
+        """Note a change of a limit. No marker announces it, so workers find out by polling."""
         self.limits_changed_at = time
         self.changed(time)
 
@@ -66,7 +66,7 @@ class JobTrace:
 
     def __init__(self, index: int, queue: QueueTrace, job_id: str) -> None:
         self.index = index
-        # Compiled code would make a new int for each row, unless it is untyped.
+        # The same number, untyped, so that compiled code shares one int among all the job's rows.
         self.row_index: Any = index
         self.queue = queue
         self.id = job_id
@@ -78,14 +78,14 @@ class JobTrace:
         self.position = 0  # among its parent's children
         self.policy: str | None = None
         self.lives = 0  # how often this id has been added
-        self.generation = 0  # how many processors in a row it took to add this job
+        self.generation = 0  # 0 if the run was given it, or 1 more than the job that added it
         self.starts = 0
         self.last_processed = 0  # the latest start for which a processor was called
         self.attempts_made = 0  # when it was removed; until then its hash has the number
         self.worker: str | None = None
         self.reason: str | None = None  # why it is about to leave `active`
         self.finish: str | None = None  # how it last finished
-        self.finish_rank = 0
+        self.finish_rank = 0  # orders jobs by when they last finished
         self.payload: str | None = None  # the last finish's JSON value or failure reason
 
     @property
@@ -103,9 +103,10 @@ class JobTrace:
 
 
 class Children:
-    """All that were ever attached to a parent, in order.
+    """The jobs that were ever attached to one parent, in order.
 
-    Each has bits for the parent's collections that it may be in, so paging can skip the rest.
+    Each has a byte in `hints`, with a bit for each of the parent's collections that it may be in.
+    Paging through one collection can then skip the other children without asking the store.
     """
 
     __slots__ = ("hints", "jobs")

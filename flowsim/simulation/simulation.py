@@ -1,4 +1,4 @@
-"""The step-by-step interface."""
+"""Simulation, with which users build a run and step through it."""
 
 import inspect
 from collections import Counter
@@ -229,7 +229,7 @@ class Simulation:
         return job
 
     def result(self) -> Result:
-        """What has happened so far."""
+        """The Result of what has happened so far."""
         with collecting_rarely():
             return result_of(self.world)
 

@@ -17,13 +17,14 @@ from flowsim.support.passwords import without_passwords
 from flowsim.support.times import readable
 
 _KEY_ENDINGS = ("", ":logs", ":dependencies", ":processed", ":failed", ":unsuccessful")
-# Older versions of BullMQ spell out the name of the first.
+# `attemptsMade` is the name of `atm` in older versions of BullMQ.
 _STORED_FIELDS = ("atm", "attemptsMade", "failedReason", "returnvalue", "defa")
 _SCHEDULER_FIELDS = ("every", "pattern", "limit", "ic", "startDate", "endDate", "offset", "tz")
 
 
 @lru_cache(maxsize=256)
 def _job_options(stored: str) -> str:
+    """The JSON of a job's stored options as a user gives them, without `jobId` and `parent`."""
     options: Json = from_json(to_text(stored))
     options.pop("jobId", None)
     options.pop("parent", None)
@@ -46,7 +47,7 @@ def result_of(world: World, scenario: Json | None = None, replay: str = "") -> R
 
 
 def _failed_before_reuse(record: Record) -> bool:
-    """A job's row has only the latest use of its id, but each use of a root's id is a flow."""
+    """Whether a flow failed whose root's id was then used again, which its JobRow cannot show."""
     return bool(record.reuses) and any(flow.state == "failed" for flow in History(record).flows)
 
 
@@ -146,7 +147,7 @@ def _record(world: World) -> Record:
 
 
 def _uncalled(world: World, is_over: bool) -> list[UncalledRow]:
-    """A job that is still active counts only once the run is over, as its call may yet come."""
+    """The starts with no call of a processor. An active job counts only if the run is over."""
     rows = list(world.recorder.uncalled)
     for queue in world.recorder.queues.values():
         if is_over and queue.counts["active"]:
@@ -188,8 +189,9 @@ def _pending(connection: Connection) -> dict[int, list[int]]:
 
 
 def _orphans_keys(connection: Connection) -> dict[int, int]:
+    """Count the keys that are left of each job below a root that has been removed."""
     below = [job for job in connection.recorder.jobs if job.state == "removed" and not job.parent]
-    for job in below:  # grows as it goes
+    for job in below:  # the loop appends each job's children
         if job.children is not None:
             below += dict.fromkeys(child for child in job.children.jobs if child.parent is job)
     left = [job for job in below if job.state != "removed"]

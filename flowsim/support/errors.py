@@ -1,6 +1,6 @@
 """The exceptions that flowsim raises, and those that processors raise to steer a job."""
 
-# A note on an error that came from `main`.
+# The note that is added to an exception from an application's `main`.
 APP_RAISED = "The application raised this, which ended the run."
 
 

@@ -1,4 +1,4 @@
-"""A scenario with its trees as a flat list, since JSON and pickle recurse on depth."""
+"""Turns a scenario's job trees into a flat list and back, since JSON and pickle recurse."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def _map_trees(scenario: Json, convert: Any) -> Json:
 
 
 def flatten(scenario: Json) -> Json:
-    """Each node is in `nodes` once, and is named everywhere else by its index."""
+    """The scenario with each job listed once under `nodes`, and replaced elsewhere by its index."""
     nodes: list[Json] = []
     indexes: dict[int, int] = {}
 
@@ -25,7 +25,7 @@ def flatten(scenario: Json) -> Json:
         return [indexes[id(node)] for node in some]
 
     flat = _map_trees(scenario, to_indexes)
-    # The list grows as it goes.
+    # `to_indexes` appends each node's children to `nodes`, so this loop reaches every job.
     return flat | {
         "nodes": [{**node, "children": to_indexes(node.get("children", []))} for node in nodes]
     }

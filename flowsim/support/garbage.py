@@ -9,7 +9,7 @@ _ALLOCATIONS_PER_COLLECTION = 300_000
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """A run's rows stay alive, so frequent collections would scan them and find nothing."""
+    """Raise the collector's thresholds for a block. Scanning a run's rows frees nothing."""
     thresholds = gc.get_threshold()
     if thresholds[0] in (0, _ALLOCATIONS_PER_COLLECTION):  # off, or another run has set it
         yield

@@ -28,7 +28,10 @@ def after_exit(function: Callable[..., object], *args: str | int) -> Callable[[]
 
 @cache
 def _pipe_to_janitor(_process_id: int) -> int:
-    """The chores go through a pipe, where other users cannot see a password in them."""
+    """Start the janitor, once for each process, and return the pipe to it.
+
+    Chores may hold passwords, which other users could see on a command line but not in a pipe.
+    """
     reading, writing = os.pipe()
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-P", __file__]

@@ -15,12 +15,13 @@ def printable(text: str) -> str:
 
 
 def clipped(text: str, width: int = 100) -> str:
+    """Make text printable, hide its passwords, and cut off its end to fit the width."""
     text = without_passwords(text)  # first, since a URL that is cut short is not recognised
     return printable(text if len(text) <= width else text[: width - 1] + "…")
 
 
 def shortened(name: str, width: int) -> str:
-    """Cut out the middle, since long names often differ only at the end."""
+    """Shorten a name by cutting out its middle, since long names often differ at the end."""
     name = without_passwords(name)
     if len(name) <= width:
         return printable(name)
@@ -35,7 +36,7 @@ def text_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def html_block(*parts: str) -> str:
-    """For a notebook, which would otherwise take text between dollar signs for mathematics."""
+    """Wrap HTML so that a notebook does not typeset text between dollar signs as mathematics."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
@@ -48,5 +49,7 @@ def html_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         start = f'<{tag} style="text-align:left">'
         return "".join(f"{start}{escape(clipped(str(cell), 300))}</{tag}>" for cell in cells)
 
-    lines = [line("th", heading)] * bool(heading) + [line("td", row) for row in rows]
+    lines = [line("td", row) for row in rows]
+    if heading:
+        lines.insert(0, line("th", heading))
     return f"<table>{''.join(f'<tr>{each}</tr>' for each in lines)}</table>"

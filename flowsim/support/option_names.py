@@ -54,7 +54,7 @@ WORKER_OPTIONS: _Names = {
 
 
 def ignored_job_options(opts: Mapping[str, Any]) -> list[str]:
-    """Names such as `timeout` or `backoff.maxDelay`. `opts` may be in its stored form."""
+    """The options that BullMQ ignores, such as `backoff.maxDelay`. Stored names are accepted."""
     return _ignored({STORED_NAMES.get(name, name): opts[name] for name in opts}, JOB_OPTIONS)
 
 

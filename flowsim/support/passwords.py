@@ -6,8 +6,9 @@ from pathlib import Path
 
 from flowsim.support.errors import InputError
 
-# A Path collapses two slashes into one, and people leave characters such as / and @ unescaped in
-# a password, so all is hidden up to the last @. No match crosses a quote, which keeps JSON valid.
+# One slash after the scheme is accepted, since a Path collapses two into one. People leave / and @
+# unescaped in passwords, so everything up to the last @ is hidden. No match crosses a double
+# quote, so masking JSON leaves it valid.
 _IN_AUTHORITY = re.compile(
     r'((?:redis|valkey|unix)[\w+]{0,12}(?::/+|//)(?:[^\s:/@"]{0,200}:)?)[^\s"]{1,1000}@',
     re.IGNORECASE,
@@ -23,7 +24,7 @@ def without_passwords(text: str) -> str:
 
 
 def file_path(given: str | os.PathLike[str]) -> Path:
-    """Refuses a URL, which would otherwise be quoted in errors or become a folder's name."""
+    """A user's path as a Path. A URL is refused, or its password could end up in a file name."""
     if is_url(given):
         raise InputError(
             "got a URL where a path belongs. To run on a Redis server, give its URL as --engine"

@@ -17,9 +17,9 @@ def progress_bar(total: int, what: str, disable: bool = False, **options: Any) -
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # or tqdm leaves a thread behind
+        monitor_interval = 0  # otherwise tqdm leaves a thread running
 
-    Bar.set_lock(RLock())  # its default starts up multiprocessing
+    Bar.set_lock(RLock())  # the default lock would start multiprocessing's helper process
     return Bar(
         total=total,
         leave=False,

@@ -13,7 +13,7 @@ from typing import Any, Final
 
 _NORMAL: Final = NormalDist()
 
-# The seed of a Simulation that is given none. A study sets it while a user's function builds one.
+# The seed for a Simulation that is made without one. A study sets it around a user's builder.
 DEFAULT_SEED = ContextVar("DEFAULT_SEED", default=0)
 
 
@@ -24,6 +24,7 @@ def draw(seed: int, purpose: str) -> float:
 
 
 def draw_for_start(seed: int, job_key: str, start: int, purpose: str) -> float:
+    """A draw that belongs to one start of one job."""
     return draw(seed, f"{purpose}\n{start}\n{job_key}")
 
 

@@ -19,7 +19,7 @@ def next_tick(origin: int, period: int, earliest: int) -> int:
 
 
 class Timer:
-    """Lighter than a SimPy event, and so quicker for the timers that each job sets."""
+    """An action that is set for a time. It is cheaper than a SimPy event, and can be cancelled."""
 
     __slots__ = ("action", "clock", "time", "weight")
 
@@ -39,7 +39,7 @@ class Timer:
             self.clock.pending -= self.weight
 
     def unref(self) -> None:
-        """As in Node, it then fires only if something else keeps the run alive until its time."""
+        """Stop this timer from keeping the run alive, as in Node. It fires if the run lasts."""
         self.set_weight(0)
 
     def set_weight(self, weight: int) -> None:
@@ -80,7 +80,7 @@ _ORDINARY: Final[int] = NORMAL
 
 
 class Clock:
-    """Timers for one instant fire in the order in which they were set."""
+    """Virtual time and its timers. Those for one instant fire in the order they were set."""
 
     def __init__(
         self,
@@ -89,8 +89,10 @@ class Clock:
         advance: Callable[[float, Callable[[], bool] | None], bool],
         as_user_code: Callable[[Callable[[], object]], object],
     ) -> None:
-        """`on_advance` hears each new time. `advance` runs the whole simulation for `env.run`, and
-        `as_user_code` runs one step of a user's SimPy process.
+        """Make a clock at time 0.
+
+        `on_advance` is called with each new time. `advance` runs the whole simulation for
+        `env.run`, and `as_user_code` runs one step of a user's SimPy process.
         """
         self.epoch = epoch  # the Unix time, in milliseconds, at which `now` is 0
         self.now = 0
@@ -98,8 +100,8 @@ class Clock:
         self.pending = 0  # timers and events that keep the run alive
         self.is_stopping = False  # ends `run` after the current step
         self.needed_ticks: dict[Tick, Callable[[], bool]] = {}
-        # Since users' code was last called: the milliseconds for which it has kept its thread
-        # busy, and how often it has slept and read the clock.
+        # What the running piece of users' code has done so far: for how many milliseconds it has
+        # blocked its thread, and how often it has called time.sleep and read the clock.
         self.blocked_for = 0.0
         self.sleeps = 0
         self.reads = 0
@@ -109,7 +111,7 @@ class Clock:
         self._as_user_code = as_user_code
         self._on_advance = on_advance
         self._queue = self.env.queue
-        self._due: deque[Timer] = deque()  # set for this very instant, and so spared the heap
+        self._due: deque[Timer] = deque()  # timers with no delay, which skip the heap
         self._urgent: deque[Timer] = deque()
         self._chance: Random | None = None
         self._set_before_shuffle = 0
@@ -129,7 +131,7 @@ class Clock:
     def every(
         self, period: int, action: Callable[[], object], is_needed: Callable[[], bool] | None = None
     ) -> Tick:
-        """When nothing else is left, `is_needed` is asked whether the next tick should come."""
+        """Repeat an action. It keeps the run alive only while `is_needed()` is true."""
         tick = Tick(self, period, action)
         if is_needed is not None:
             self.needed_ticks[tick] = is_needed
@@ -143,11 +145,12 @@ class Clock:
         self._error, self.is_stopping = self._error or error, True
 
     def take_blocked_time(self) -> int:
+        """Return how long users' code has blocked its thread, and start the count afresh."""
         blocked, self.blocked_for, self.sleeps, self.reads = self.blocked_for, 0.0, 0, 0
         return ceil(blocked - 0.001)
 
     def next(self, action: Callable[[], object]) -> None:
-        """Act before all ordinary timers."""
+        """Call `action` in this instant, ahead of all ordinary timers."""
         self.pending += 1
         self._urgent.append(Timer(self, self.now, action))
 
@@ -157,7 +160,7 @@ class Clock:
         self._set_before_shuffle = len(self._due)
 
     def oldest_waiting(self) -> float:
-        """The number of the longest-standing timer or event. `env.numbers` counts them."""
+        """The serial number, from `env.numbers`, of the oldest timer that keeps the run alive."""
         return min(
             (
                 number
@@ -170,7 +173,7 @@ class Clock:
     def run(self, last: float, done: Callable[[], bool] | None, to_the_last: bool) -> bool:
         """Fire timers until none is left by the time `last`. Returns True once `done()` holds.
 
-        With `to_the_last`, even those fire that do not keep a run alive.
+        With `to_the_last`, timers that do not keep a run alive fire too, up to `last`.
         """
         try:
             is_done = self._run(last, done, to_the_last)
@@ -218,7 +221,7 @@ class Clock:
         self._on_advance(time)
 
     def clear(self) -> None:
-        """Forget all that was to happen, since it refers to users' objects."""
+        """Drop all timers, so that the users' objects they refer to can be freed."""
         self._queue.clear()
         self._due.clear()
         self._urgent.clear()

@@ -34,7 +34,7 @@ class Environment(simpy.Environment):
     def schedule(
         self, event: simpy.Event, priority: EventPriority = NORMAL, delay: float = 0
     ) -> None:
-        """A fraction of a millisecond rounds up."""
+        """Put an event on the clock, rounding its delay up to a whole millisecond."""
         if delay != inf:
             self.clock.pending += 1
             super().schedule(event, priority, ceil(round(delay, 6)))

@@ -6,8 +6,9 @@ from flowsim.record.recorder import Recorder
 from flowsim.record.traces import JobTrace
 from flowsim.timing.clock import Clock
 
-# How many starts of jobs are allowed while no job finishes for the first time. Work is counted in
-# wake-ups of processors: a start counts as 10 of those, and a start of a much retried job as 50.
+# The guard has three limits, and `patience` scales each. The first is on processors: how many
+# starts of jobs are allowed while no job finishes for the first time. Work is counted in wake-ups
+# of processors. A start counts as 10 of those, and a start of a much retried job as 50.
 _IDLE_STARTS: Final = 100_000
 _IDLE_STARTS_PER_OPEN_JOB: Final = 100
 _START: Final = 10
@@ -15,23 +16,26 @@ _LATE_START: Final = 50
 _MANY_STARTS: Final = 100
 _CHECK_EVERY: Final = 10_000
 
-# How many jobs users' code may add. Each counts as its generation: 1 if a given job's processor
-# added it, 2 if that job's did, and so on. So a wide fan-out passes, and recursion is caught early.
+# The second is on the jobs that users' code adds. Each counts as its generation. The jobs that the
+# run was given are generation 0, those that their processors add are generation 1, and so on. So a
+# wide fan-out passes, and endless recursion is caught early.
 _OFFSPRING: Final = 1_000_000
 _OFFSPRING_PER_GIVEN_JOB: Final = 100
 _HEAVIEST_GENERATION: Final = 25
 
-# Code outside processors is reviewed after this much effort, where one callback counts as 1. It
-# is stopped if no job moved meanwhile, and the run is waiting for nothing else.
+# The third is on code outside processors. It is reviewed after this much effort, where a callback
+# counts as 1. The run is stopped if no job moved meanwhile and no older timer is still to fire.
 _EFFORT_PER_REVIEW: Final = 100_000
 _REVIEWS_IN_ONE_INSTANT: Final = 10
 _LONG_WAITS: Final = 100  # long timers that may fire with no effect, while other code polls
 
 
 class Guard:
+    """Stops the clock, and gives a `verdict`, when users' code runs on and gets nowhere."""
+
     def __init__(self, recorder: Recorder, clock: Clock, patience: float) -> None:
         self.verdict: str | None = None  # why the run was stopped
-        # The host that was stopped for polling with nothing left to happen, if that was all.
+        # The host whose polling stopped the run, if nothing else was left to happen.
         self.polled_in_vain: str | None = None
         self.has_horizon = False  # it runs until a set time, so passing time is progress
         self._recorder = recorder
@@ -48,7 +52,7 @@ class Guard:
         self._effort = 0  # by other code
         self._last_review: tuple[int, int, int, int] = (-1, 0, 0, 0)
         self._reviews_in_instant = 0
-        self._awaited = -1.0
+        self._awaited = -1.0  # the oldest timer at the last review
         self._long_waits = 0
 
     def reset(self) -> None:
@@ -74,7 +78,7 @@ class Guard:
         self._add_work(1)
 
     def code_woke(self, effort: int = 1, host: str | None = None) -> None:
-        """For code outside any processor: an application, a callback or a SimPy process."""
+        """Count a step outside processors: of an application, a callback or a SimPy process."""
         if not self._effort:
             self._begin_review()
         self._effort += effort

@@ -9,7 +9,10 @@ from types import FrameType
 
 @contextmanager
 def deferring_ctrl_c(ask_to_stop: Callable[[], None]) -> Iterator[None]:
-    """The first Ctrl-C is raised on leaving. A second is raised at once, for a step that hangs."""
+    """Hold back Ctrl-C until the block ends, and call `ask_to_stop` so that it ends soon.
+
+    A second Ctrl-C is raised at once, in case a step hangs.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

@@ -15,19 +15,19 @@ GAVE_UP = (
 
 
 def _gap_before(retry: int) -> int:
-    """BullMQ's default `retryStrategy`."""
+    """The milliseconds before a retry, by BullMQ's default `retryStrategy`."""
     return min(max(int(exp(min(retry, _LEVELS_OFF))), 1000), _LONGEST_RETRY_GAP)
 
 
 class Network:
-    """One client's view. Clients that are cut off together, and never frozen, can share one."""
+    """One client's view of outages. Clients that are never frozen can share one."""
 
     def __init__(self, clock: Clock, latency: int) -> None:
         self.latency = latency
-        self.down_until = 0  # when Redis is back, which clients find out later
+        self.down_until = 0  # when Redis is back; a client finds out at its next retry
         self.reconnects_at = 0
         self._clock = clock
-        self._retry = 0, 0  # the time and number of one, from which the later ones follow
+        self._retry = 0, 0  # the time and number of a retry; later ones follow from it
 
     @property
     def is_down(self) -> bool:
@@ -45,7 +45,7 @@ class Network:
         return next_tick(first, (_MOST_RETRIES + 1) * _LONGEST_RETRY_GAP, sent_at + 1)
 
     def cut(self, duration: int, noticed_at: int = 0) -> None:
-        """Clients are back at their first retry after the outage, and resend what they queued."""
+        """Begin an outage. The client reconnects at its first retry after the end of it."""
         now = self._clock.now
         if not self.is_down:
             self._retry = max(now, noticed_at) + _gap_before(1), 1
@@ -53,7 +53,7 @@ class Network:
         self.reconnects_at, _ = self._first_retry(self.down_until)
 
     def hold_retries(self, until: int) -> None:
-        """A frozen client's next retry waits for the thaw."""
+        """Put off the next retry until this time, since the client is frozen."""
         if self.is_down:
             time, number = self._first_retry(self._clock.now)
             self._retry = max(time, until), number

@@ -14,7 +14,7 @@ from flowsim.timing.clock import Clock
 
 # Not a state: the processor has returned or raised, and Redis has not been told yet.
 FINISHING = "finishing"
-# Moments in a processor's own code. It has begun to wait, and its call has not taken effect:
+# Three moments in a processor's own code. It has begun to wait, and its call has had no effect yet:
 BEFORE_WAIT = "before-wait"
 # The timer has ended or the call has taken effect, and the code has not gone on yet:
 AFTER_WAIT = "after-wait"
@@ -48,6 +48,8 @@ class _Counter:
 
 
 class _ByParent:
+    """The counters for one job pattern, by the pattern that the job's parent must fit."""
+
     def __init__(self) -> None:
         self.any_parent = _Counter()
         self.some_parent = References(_Counter)
@@ -63,7 +65,7 @@ class Triggers:
         self._recorder = recorder
         self.watches_finishing = self.watches_waits = False
         self._listener: Callable[[JobTrace, str], None] | None = None
-        # By state, queue, job and parent, so that a move costs the same however many are set.
+        # Indexed by state, queue, job and parent, so that more triggers do not slow a move.
         self._by_state: dict[str, dict[str | None, References[_ByParent]]] = {}
         self._numbers = count()
 
@@ -90,12 +92,12 @@ class Triggers:
         self.watches_waits = True
 
     def listen(self, listener: Callable[[JobTrace, str], None]) -> None:
-        """Hear of every change of state and every wait."""
+        """Call `listener` at every change of a job's state, and at every wait of a processor."""
         self._listener, self.watches_waits = listener, True
         self._recorder.on_move = self.notice
 
     def notice(self, job: JobTrace, state: str, at_once: bool = False) -> bool:
-        """Returns whether any trigger went off."""
+        """Set off the triggers that fit this job and moment, and return whether any did."""
         if self._listener is not None:
             self._listener(job, state)
         if state not in self._by_state:

@@ -106,7 +106,7 @@ def test_help_and_plain_runs_import_no_pandas():
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_a_long_run_shows_progress_on_a_terminal_only(sim, monkeypatch, capsys, is_terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    monkeypatch.setattr("flowsim.hosts.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("flowsim.hosts.run_progress._QUIET_SECONDS", 0)
     sim.world._progress = True
     sim.queue("q").addBulk([{"name": "x"}] * 2000)
     sim.add_worker("q")

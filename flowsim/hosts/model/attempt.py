@@ -41,7 +41,7 @@ class Runner(Protocol):
 
 
 class Attempt:
-    """Work on an attempt ends with one call of `complete` or `fail`, now or later."""
+    """A job in a simulated worker's slot. Its work ends with one call of `complete` or `fail`."""
 
     __slots__ = ("job", "lease", "open", "timer", "worker")
 
@@ -66,6 +66,7 @@ class Attempt:
         self.worker.round_trip(partial(self.resume, then), self.fail)
 
     def resume(self, work: Callable[["Attempt"], None]) -> None:
+        """Do the next piece of work now, or when the worker thaws."""
         if self.worker.frozen:
             self.worker.hold(partial(self.resume, work))
             return
@@ -96,4 +97,5 @@ class Attempt:
         self.worker.fail(self, error, stack)
 
 
+# What a worker does with each job: a user's processor, or a scenario's behavior.
 Work = Callable[[Attempt], None]

@@ -32,13 +32,13 @@ class ConnectedHost(Host):
         self.name = name
         self.clock = world.clock
         self.connection = world.connection
-        self.network = Network(world.clock, world.network.latency)  # it retries on its own timer
+        self.network = Network(world.clock, world.network.latency)  # each has its own retries
         self.started = self.paused = self.closing = self.frozen = False
         self.alive = True
         self.waits_out_outages = False  # as with `maxRetriesPerRequest: null`
         self._wake_up: Timer | None = None  # set while it is frozen or cut off
         self._lost_touch_at = self.frozen_until = 0
-        self.first_connects_at = 0  # Node builds no command until then
+        self.first_connects_at = 0  # Node takes no timestamp for a command before this
         self._held: list[Callable[[], None]] = []
 
     @abstractmethod
@@ -60,7 +60,7 @@ class ConnectedHost(Host):
         self._wait_for_touch()
 
     def lose_redis(self) -> None:
-        """One that has not started has no connection yet. It calls this when it starts."""
+        """Follow the outage, if there is one. A worker also calls this as it starts."""
         if self.started and (left := self.world.network.down_until - self.clock.now) > 0:
             self.network.cut(left, noticed_at=self.frozen_until)
             self._wait_for_touch()

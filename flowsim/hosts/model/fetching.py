@@ -15,7 +15,7 @@ from flowsim.client.processing import (
 from flowsim.hosts.model.attempt import Attempt
 from flowsim.hosts.model.connected import ConnectedHost
 from flowsim.hosts.model.crew import Crew
-from flowsim.hosts.model.marker import LONGEST_BLOCK, Marker, Wait
+from flowsim.hosts.model.marker import LONGEST_BLOCK, IdleWait, Marker
 from flowsim.hosts.world import World
 from flowsim.timing.network import Network
 
@@ -23,7 +23,10 @@ _NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its bl
 
 
 class FetchingHost(ConnectedHost):
-    """Each round trip to Redis is an event of its own, so workers take turns within an instant."""
+    """The part of a simulated worker that gets jobs. Its fields follow those of Node's Worker.
+
+    Each round trip to Redis is an event of its own, so workers take turns within an instant.
+    """
 
     def __init__(
         self, world: World, name: str, opts: Json, calls: Processing[Job], marker: Marker
@@ -38,16 +41,16 @@ class FetchingHost(ConnectedHost):
         self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
         self._fetching = False
         self._fetch_sent_at = 0
-        # Node starts no job while it awaits a fetch. It does not await a blocking read if it has
-        # a job, or if it has just awaited a fetch that found none.
+        # Whether Node's loop is awaiting the fetch in flight, and so can start no job meanwhile.
+        # It does not await a blocking read if it has a job, or if the last fetch found none.
         self._loop_waits = False
-        self._blocked: Wait | None = None
-        self._limited: Wait | None = None
-        self._drained = False
-        self._block_until = 0
+        self._blocked: IdleWait | None = None
+        self._limited: IdleWait | None = None
+        self._drained = False  # the last fetch found no job
+        self._block_until = 0  # when the next delayed job is due, or 0
         self._limit_until = 0
         self._paused_at = 0
-        self._can_block_at = 0
+        self._can_block_at = 0  # when its blocking connection is open again
 
     @abstractmethod
     def _new_attempt(self, job: Job) -> Attempt:
@@ -55,7 +58,7 @@ class FetchingHost(ConnectedHost):
 
     @abstractmethod
     def _start(self, attempt: Attempt) -> None:
-        """Run it."""
+        """Run the job's processor."""
 
     def _stop_fetching(self, stay_blocked: bool) -> None:
         if not self.paused:
@@ -98,7 +101,7 @@ class FetchingHost(ConnectedHost):
         self._start_fetched()
         if limited and not self._fetching and not (self._limited or self.closing):
             period = self.opts["maximumRateLimitDelay"]
-            self._limited = Wait(self.clock.now, self._limit_until, period, self._limit_over)
+            self._limited = IdleWait(self.clock.now, self._limit_until, period, self._limit_over)
             self._marker.sleep_out_limit(self._limited)
 
     def _start_fetched(self) -> None:
@@ -118,24 +121,25 @@ class FetchingHost(ConnectedHost):
         elif blocks:
             period = max(round(self.opts["drainDelay"] * 1000), 1)
             until = now + LONGEST_BLOCK if self._block_until == _NEVER else self._block_until
-            self._blocked = Wait(now, until, period, self._unblock)
+            self._blocked = IdleWait(now, until, period, self._unblock)
             self._block_until = 0
             self._marker.block(self._blocked)
         else:
             self._move_to_active()
         self._fill_slots()
 
-    def _time_out(self, wait: Wait) -> None:
+    def _time_out(self, wait: IdleWait) -> None:
         if self._blocked is wait and self.paused:
             self._marker.leave(wait)
             self._unblock(None)
 
     def _unblock(self, marker_time: int | None) -> None:
+        """End the blocking read, with the time that the marker names, or None at a timeout."""
         assert self._blocked is not None
         until, self._blocked = self._blocked.until, None
         is_due = marker_time is None and until == self.clock.now
         if until <= self.clock.now:
-            until = 0  # a poll that was left out would have cleared it
+            until = 0  # a poll that was skipped would have reset it
         self._block_until = min(marker_time, until or marker_time) if marker_time else 0
         if self._block_until > self.clock.now:
             self._fill_slots()
@@ -147,6 +151,7 @@ class FetchingHost(ConnectedHost):
             self.round_trip(self._fetch_announced)
 
     def _fetch_announced(self) -> None:
+        """Make the fetch that follows a blocking read."""
         self._fetching = False
         if not self.closing or not self._was_paused_when_sent:
             self._move_to_active()
@@ -161,7 +166,7 @@ class FetchingHost(ConnectedHost):
 
     @property
     def _was_paused_when_sent(self) -> bool:
-        """For the call that is arriving, which an outage or latency may have held up."""
+        """Whether the worker was paused already when it sent the call that is now arriving."""
         return self.paused and self._paused_at <= self.connection.epoch_ms - self.clock.epoch
 
     def _limit_over(self, _marker_time: int | None) -> None:
@@ -187,7 +192,7 @@ class FetchingHost(ConnectedHost):
         return slots_in_use <= self.slots and not self._was_paused_when_sent
 
     def _slot_freed(self, fetched: Fetched[Job] | None) -> None:
-        """`fetched` is what the script that freed it brought back."""
+        """Go on after an attempt. `fetched` is the next job, if its last script asked for one."""
         if not self._fetching:
             self._loop_waits = False
         if fetched is not None:

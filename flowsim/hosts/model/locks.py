@@ -38,11 +38,13 @@ class Lease:
         self.token = token
         self.start = job.starts
         self.taken_at = self.set_at = now
-        self.expiry = expiry  # without renewal
+        self.expiry = expiry  # when it lapses if it is not renewed
         self.for_ever = for_ever
 
 
 class Locks:
+    """Keeps a worker's locks without renewing them, by working out what renewal would do."""
+
     def __init__(
         self, clock: Clock, calls: Processing, stalls: StallChecks, opts: Mapping[str, Any]
     ) -> None:
@@ -101,7 +103,7 @@ class Locks:
             self._stalls.forget(lease.job)
 
     def _next_renewal(self, lease: Lease) -> int:
-        """Each tick renews the locks that are at least one period old."""
+        """When a lock is next renewed. Each tick renews those that are at least a period old."""
         earliest = max(lease.taken_at + self._period, lease.set_at + 1)
         return next_tick(self.timer_started_at, self._period, earliest)
 
@@ -114,7 +116,7 @@ class Locks:
 
 
 class RenewedLocks(Locks):
-    """Makes each renewal, since an application's workers see what is really in the store."""
+    """Locks that are really renewed, since an application's workers can see their expiries."""
 
     def __init__(
         self,

@@ -15,10 +15,11 @@ LONGEST_BLOCK = 10_000
 _WATCHDOG_GRACE = 1000
 
 
-class Wait:
-    """A worker's wait, which ends at `until` unless that is 0.
+class IdleWait:
+    """An idle worker's blocking read, or its sleep during a rate limit.
 
-    `wake` gets the time that the marker names, or None after a poll.
+    It began at `since`, polls each `period`, and ends at `until` unless that is 0. `wake` gets
+    the time that the marker names, or None after a poll.
     """
 
     __slots__ = ("cut_read", "period", "since", "until", "wake")
@@ -42,8 +43,8 @@ class Wait:
         return next_tick((self.until or self.since) + self.period, self.period, earliest)
 
     def interrupt(self, now: int, reconnects_at: int) -> None:
-        """A read that an outage cuts is sent again whole, unless Node's watchdog ends it first."""
-        if self.since <= now:  # or it has been cut already
+        """Follow an outage. ioredis resends the read in full, but Node's watchdog may end it."""
+        if self.since <= now:  # otherwise it has been cut already
             end = self.next_poll_when_blocked(now)
             length = self.period if end > self.until else (end - self.since - 1) % LONGEST_BLOCK + 1
             self.cut_read = length, end
@@ -60,25 +61,27 @@ class Wait:
 
 
 class Marker:
+    """Pops one queue's marker for its blocked workers, and plans the next poll that matters."""
+
     def __init__(self, clock: Clock, link: QueueLink) -> None:
         self._clock = clock
         self._link = link
         self._trace = link.trace
-        self._blocked: dict[Wait, None] = {}  # longest blocked first, as Redis serves them
-        # By `since`, `until` and `period`: many workers meet a limit together.
-        self._limited: dict[tuple[int, int, int], dict[Wait, None]] = {}
+        self._blocked: dict[IdleWait, None] = {}  # longest blocked first, as Redis serves them
+        # Grouped by `terms`, since many workers meet a rate limit at the same moment.
+        self._limited: dict[tuple[int, int, int], dict[IdleWait, None]] = {}
         self._review_due = False
         self._poll: Timer | None = None
 
-    def block(self, wait: Wait) -> None:
+    def block(self, wait: IdleWait) -> None:
         self._blocked[wait] = None
         self._review_soon()
 
-    def sleep_out_limit(self, wait: Wait) -> None:
+    def sleep_out_limit(self, wait: IdleWait) -> None:
         self._limited.setdefault(wait.terms, {})[wait] = None
         self._review_soon()
 
-    def leave(self, wait: Wait) -> None:
+    def leave(self, wait: IdleWait) -> None:
         self._blocked.pop(wait, None)
         if wait in (alike := self._limited.get(wait.terms, {})):
             del alike[wait]
@@ -86,7 +89,7 @@ class Marker:
                 del self._limited[wait.terms]
         self._review_soon()
 
-    def interrupt(self, wait: Wait, reconnects_at: int) -> None:
+    def interrupt(self, wait: IdleWait, reconnects_at: int) -> None:
         wait.interrupt(self._clock.now, reconnects_at)
         self._review_soon()
 
@@ -107,11 +110,11 @@ class Marker:
             self._trace.on_next_change[self._review_soon] = None
             self._plan_poll()
 
-    def _wake(self, waits: list[Wait], marker_time: int | None) -> None:
+    def _wake(self, waits: list[IdleWait], marker_time: int | None) -> None:
         for wait in waits:
             if wait in self._blocked or wait in self._limited.get(wait.terms, ()):
                 wait.wake(marker_time)
-                self.leave(wait)  # second, so that the next review follows the worker's fetch
+                self.leave(wait)  # after the wake, so that the next review follows the fetch
 
     def _plan_poll(self) -> None:
         counts, now = self._trace.counts, self._clock.now
@@ -129,15 +132,17 @@ class Marker:
         if polls:
             time = min(polls.values())
             waits = [wait for wait in polls if polls[wait] == time]
-            self._poll = self._clock.at(time, lambda: self._wake(self._with_the_like(waits), None))
+            self._poll = self._clock.at(
+                time, lambda: self._wake(self._with_their_groups(waits), None)
+            )
 
-    def _with_the_like(self, waits: list[Wait]) -> list[Wait]:
+    def _with_their_groups(self, waits: list[IdleWait]) -> list[IdleWait]:
         groups = (
             [wait] if wait in self._blocked else self._limited.get(wait.terms, ()) for wait in waits
         )
         return [wait for group in groups for wait in group]
 
-    def _blocked_polls(self, ready: bool, due: int | None) -> dict[Wait, int]:
+    def _blocked_polls(self, ready: bool, due: int | None) -> dict[IdleWait, int]:
         link, earliest = self._link, self._clock.now
         expecting = (wait for wait in reversed(self._blocked) if wait.until == due)
         if not ready and due is not None and (wait := next(expecting, None)):

@@ -17,6 +17,8 @@ from flowsim.timing.clock import Clock, Timer, next_tick
 
 @dataclass(eq=False)
 class Checker:
+    """One worker's stalled check, which is due at `since` and then each `interval`."""
+
     worker: str
     since: int
     interval: int
@@ -24,7 +26,7 @@ class Checker:
 
 
 class StallChecks:
-    """By itself this checks nothing."""
+    """How a queue's stalled checks are run. This base class runs none."""
 
     def join(self, checker: Checker) -> None:
         """Start a worker's checks."""
@@ -36,7 +38,7 @@ class StallChecks:
         """Watch an active job whose lock is not being renewed."""
 
     def forget(self, job: JobTrace) -> None:
-        """The job's lock is safe again, or has been released."""
+        """Stop watching a job, whose lock is renewed again or has been released."""
 
 
 class EveryStallCheck(StallChecks):
@@ -65,6 +67,8 @@ class EveryStallCheck(StallChecks):
 
 
 class StallWatch(StallChecks):
+    """Runs a check only when it could find a stalled job, and counts off the others."""
+
     def __init__(self, clock: Clock, link: QueueLink) -> None:
         self._clock = clock
         self._link = link
@@ -73,7 +77,7 @@ class StallWatch(StallChecks):
         self._last_check = -1
         self._quiet_until = 0
         self._at_risk: dict[JobTrace, tuple[int, int]] = {}  # last renewal and expiry
-        self._first_expiry = 0  # or earlier
+        self._first_expiry = 0  # of the locks at risk; it may be too early, but never too late
         self._timer: Timer | None = None
 
     def join(self, checker: Checker) -> None:

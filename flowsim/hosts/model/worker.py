@@ -42,6 +42,8 @@ _DEFAULTS = {
 
 
 class SimulatedWorker(FetchingHost):
+    """One life of a worker from a scenario or from `add_worker`."""
+
     def __init__(self, world: World, name: str, queue: str, opts: Json, work: Work) -> None:
         opts = {**_DEFAULTS, **opts}
         link = world.connection.link(queue, opts["prefix"])
@@ -286,7 +288,7 @@ class SimulatedWorker(FetchingHost):
         self._free_slot(attempt, fetched)
 
     def _let_go(self, attempt: Attempt, error: BaseException) -> None:
-        """The failure never reached Redis, so the job stays active until it stalls."""
+        """Give up on a failure that never reached Redis. The job stays active until it stalls."""
         self._note_event("error", str(error))
         self._note_error(attempt, str(error))
         self._free_slot(attempt, None)

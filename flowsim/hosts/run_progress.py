@@ -18,7 +18,7 @@ def showing_progress(connection: Connection) -> Iterator[None]:
     bar: Any = None
 
     def pulse() -> None:
-        """tqdm's own pacing would go by virtual time in an application."""
+        """Update the bar if it is due. tqdm's own timing would read the virtual clock."""
         nonlocal bar, due
         if monotonic() < due:
             return
