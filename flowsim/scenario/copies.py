@@ -109,10 +109,13 @@ def _expand(
             if not (count or suffix or template["children"] or "chain" in template):
                 made.append(template)
                 continue
-            shared = not count or id(template) not in differing
-            for own in [suffix] if shared else (f"{suffix}-{n}" for n in range(1, count + 1)):
+            if count and id(template) in differing:
+                suffixes, repeats = [f"{suffix}-{n}" for n in range(1, count + 1)], 1
+            else:  # one object serves for all the copies
+                suffixes, repeats = [suffix], count or 1
+            for own in suffixes:
                 head, children = _chain(template, own)
-                made += [head] * (count or 1) if shared else [head]
+                made += [head] * repeats
                 if template["children"]:
                     pending.append((template["children"], children, own))
     return top

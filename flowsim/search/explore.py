@@ -19,8 +19,8 @@ from flowsim.search.search import MOST_FINDS, Bounds, Search
 from flowsim.search.shrinking import Shrinker
 from flowsim.search.trials import FAILED_EXIT, Trials
 from flowsim.simulation.simulation import App
+from flowsim.studies.answers import caveats_of
 from flowsim.studies.builders import is_builder
-from flowsim.studies.caveats import caveats_of
 from flowsim.studies.parallel import INTERRUPTED
 from flowsim.studies.setup import Builder, Setup, read_for_study
 from flowsim.support.errors import InputError

@@ -1,10 +1,14 @@
 """Spreads runs over processes, so that the answer is the same for any number of them."""
 
+import os
+import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from typing import Generic, TypeVar
 
 import cloudpickle
@@ -58,7 +62,8 @@ def run_all(
         _process_count(function, asked, _is_worth_spreading(work, has_user_code)),
         return_as="generator_unordered",
     )
-    tasks = (delayed(_guarded)(function, number, item) for number, item in enumerate(items))
+    study = os.getpid()
+    tasks = (delayed(_guarded)(function, *numbered, study) for numbered in enumerate(items))
     done, stopped_by = [], None
     bar = progress_bar(len(items), f"runs ({label})", delay=1, disable=label is None)
     with bar, warnings.catch_warnings(), collecting_rarely():
@@ -106,8 +111,24 @@ def _process_count(function: object, asked: int | None, is_worth_spreading: bool
     return count
 
 
-def _guarded(function: Callable[[T], R], number: int, item: T) -> tuple[int, R | None, str | None]:
+@cache
+def _exit_with(study: int) -> None:
+    """Ends this worker process if the study's process is killed. joblib would leave it running."""
+
+    def watch() -> None:
+        while os.getppid() == study:
+            time.sleep(1)
+        os._exit(1)
+
+    if os.getppid() == study:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _guarded(
+    function: Callable[[T], R], number: int, item: T, study: int
+) -> tuple[int, R | None, str | None]:
     """The item's position, with what its run returned or else the first line of its error."""
+    _exit_with(study)
     try:
         return number, function(item), None
     except Exception as error:

@@ -9,11 +9,10 @@ from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.scenario.running import Options, Source, finished
 from flowsim.simulation.simulation import Simulation
-from flowsim.studies.caveats import caveats_of
+from flowsim.studies.answers import Answer, Table, caveats_of
 from flowsim.studies.children import POLICY_CHOICES, choose_children, give_policy, make_fail
 from flowsim.studies.setup import Builder, Setup, read_for_study
 from flowsim.support.errors import InputError
-from flowsim.support.markup import html_block, html_table, html_text, text_table
 from flowsim.support.times import readable
 
 if TYPE_CHECKING:
@@ -25,12 +24,11 @@ _SEEN = {"processed": "completed", "ignored": "failed", "unprocessed": "pending"
 _COLUMNS = ("policy", "outcome", "end_time", "root_finished_at", "wasted_work", "parent_saw")
 
 
-class Comparison:
+class Comparison(Answer):
     """How a scenario ends under each failure policy. `results` has the Result for each."""
 
     def __init__(self, results: dict[str, Result], sights: dict[str, str]) -> None:
         self.results = results
-        self._caveats = caveats_of(results["default"].scenario)
         self._rows: list[tuple[Any, ...]] = []
         for policy, result in results.items():
             history = result.history
@@ -51,19 +49,13 @@ class Comparison:
 
         return policies(self._rows, ax)
 
-    def __repr__(self) -> str:
-        return "\n\n".join([text_table(*self._readable()), *self._caveats])
-
-    def _repr_html_(self) -> str:
-        caveats = (html_text("p", caveat) for caveat in self._caveats)
-        return html_block(html_table(*self._readable()), *caveats)
-
-    def _readable(self) -> tuple[list[str], list[list[str]]]:
+    def _shown(self) -> tuple[Table, list[str]]:
         rows = [
             [policy, outcome, *("never" if t is None else readable(t) for t in times), saw]
             for policy, outcome, *times, saw in self._rows
         ]
-        return [column.replace("_", " ") for column in _COLUMNS], rows
+        heading = [column.replace("_", " ") for column in _COLUMNS]
+        return (heading, rows), caveats_of(self.results["default"].scenario)
 
 
 def compare(

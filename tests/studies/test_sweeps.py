@@ -227,6 +227,22 @@ def test_a_process_that_dies_is_reported():
     assert lines[1].startswith("A process died")
 
 
+@pytest.mark.slow
+def test_worker_processes_end_when_the_study_is_killed():
+    code = (
+        "import os, time; from flowsim.studies.parallel import run_all\n"
+        "run = lambda n: (print(os.getpid(), flush=True), time.sleep(100))\n"
+        "run_all(run, range(2), 0, 2, None)"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as study:
+        try:
+            assert all(study.stdout.readline() for _ in range(2))
+        finally:
+            study.kill()
+        study.communicate(timeout=30)  # the workers hold the pipe open for as long as they live
+
+
 def model(workers=1, policy=None, seed=0):
     sim = flowsim.Simulation(seed=seed)
     leaves = [{"name": "leaf", "queueName": "q", "opts": policy or {}}] * 12

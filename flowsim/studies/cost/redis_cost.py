@@ -9,11 +9,10 @@ from flowsim.results.why.limits import blocking_time
 from flowsim.scenario.running import Options, Source, finished
 from flowsim.simulation.simulation import Simulation
 from flowsim.store.memory import MemoryEngine
-from flowsim.studies.caveats import caveats_of
+from flowsim.studies.answers import Answer, Table, caveats_of
 from flowsim.studies.cost.on_server import ServerCost, measure_on_server
 from flowsim.studies.setup import Setup, read_for_study
 from flowsim.support.errors import InputError
-from flowsim.support.markup import html_block, html_table, html_text, text_table
 from flowsim.support.times import readable
 
 # Adding up sizes is slow, so it is done once in every `keys / 200` scripts. A peak is then missed
@@ -36,7 +35,7 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class RedisCost:
+class RedisCost(Answer):
     """What a run costs Redis.
 
     `peak_stored_bytes` is the text of keys and values. `peak_memory` is an estimate of what Redis 7
@@ -53,13 +52,9 @@ class RedisCost:
     measured: ServerCost | None = None
     caveats: Sequence[str] = ()
 
-    def __repr__(self) -> str:
+    def _shown(self) -> tuple[Table, Sequence[str]]:
         first, *rest = self._rows()
-        return "\n\n".join([text_table(first, rest), *self.caveats])
-
-    def _repr_html_(self) -> str:
-        caveats = (html_text("p", caveat) for caveat in self.caveats)
-        return html_block(html_table((), self._rows()), *caveats)
+        return (first, rest), self.caveats
 
     def _rows(self) -> list[tuple[str, str]]:
         call = self.heaviest

@@ -12,7 +12,7 @@ from flowsim.results.percentiles import percentile
 from flowsim.results.why.critical_path import CriticalPaths
 from flowsim.scenario.running import Options, Source
 from flowsim.scenario.schema import MAX_WORKERS
-from flowsim.studies.caveats import WHAT_INTERVALS_COVER
+from flowsim.studies.answers import WHAT_INTERVALS_COVER, Answer
 from flowsim.studies.setup import Builder, read_for_study
 from flowsim.studies.sweeps.estimates import Variant
 from flowsim.studies.sweeps.measures import total
@@ -21,7 +21,7 @@ from flowsim.studies.sweeps.runs import VariantRunner
 from flowsim.studies.sweeps.tables import Metric, Sweep, overload, shown
 from flowsim.support.errors import InputError
 from flowsim.support.flat import Json
-from flowsim.support.markup import clipped, html_block, html_text
+from flowsim.support.markup import clipped
 from flowsim.support.times import Time, readable
 from flowsim.support.validation import validate
 
@@ -37,7 +37,7 @@ _percent = partial(shown, "share")
 
 
 @dataclass(frozen=True, repr=False)
-class Capacity:
+class Capacity(Answer):
     """How few workers meet a deadline.
 
     `workers` is None if no number is enough. `tried` has the runs of each number that was tried.
@@ -57,11 +57,8 @@ class Capacity:
         metric = "latency_p50" if self._share <= 0.5 else metric
         return mark_deadline(self.tried.plot(metric, ax=ax), self._deadline)
 
-    def __repr__(self) -> str:
-        return "\n\n".join(self._paragraphs)
-
-    def _repr_html_(self) -> str:
-        return html_block(*(html_text("p", paragraph) for paragraph in self._paragraphs))
+    def _shown(self) -> tuple[None, list[str]]:
+        return None, self._paragraphs
 
 
 def fewest_workers(

@@ -12,7 +12,7 @@ from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.checks import check_scenario
 from flowsim.scenario.running import Options
 from flowsim.simulation.simulation import Simulation
-from flowsim.studies.caveats import caveats_of
+from flowsim.studies.answers import caveats_of
 from flowsim.studies.parallel import run_all
 from flowsim.studies.setup import Builder, Setup, backoff_strategies
 from flowsim.studies.sweeps.chances import chances_in

@@ -9,11 +9,11 @@ import pandas as pd
 
 from flowsim.results.folding import stem
 from flowsim.results.percentiles import percentile
-from flowsim.studies.caveats import WHAT_INTERVALS_COVER
+from flowsim.studies.answers import WHAT_INTERVALS_COVER, Answer, Table, as_text
 from flowsim.studies.sweeps.estimates import LATENCIES, QUEUE_METRICS, SHARES, Estimates, Variant
 from flowsim.studies.sweeps.measures import Measures
 from flowsim.support.flat import Json
-from flowsim.support.markup import clipped, html_block, html_table, html_text, text_table
+from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 from flowsim.support.validation import validate
 
@@ -56,7 +56,7 @@ def overload(variant: Variant) -> str:
     return f"the work that arrives for '{clipped(name)}' needs {ratio:.0%} of its workers' time"
 
 
-class Sweep:
+class Sweep(Answer):
     """A sweep's figures, as tables and plots. `stopped_by` says why any runs are missing."""
 
     def __init__(
@@ -127,14 +127,10 @@ class Sweep:
     def text(self, by: str | None = None, *, with_caveats: bool = True) -> str:
         """The table as the command prints it: for the whole, by "queue" or by "flow"."""
         caveats = self._caveats if with_caveats else []
-        return "\n\n".join([text_table(*self._readable(by)), *self._notes(), *caveats])
+        return as_text(self._readable(by), [*self._notes(), *caveats])
 
-    def __repr__(self) -> str:
-        return self.text()
-
-    def _repr_html_(self) -> str:
-        notes = (html_text("p", note) for note in [*self._notes(), *self._caveats])
-        return html_block(html_table(*self._readable(None)), *notes)
+    def _shown(self) -> tuple[Table, list[str]]:
+        return self._readable(None), [*self._notes(), *self._caveats]
 
     def _all_runs(self) -> list[Measures]:
         return [run for variant in self._variants for run in variant.runs.values()]
@@ -164,7 +160,7 @@ class Sweep:
             **{name: getattr(flows, name) / max(flows.flows, 1) for name in SHARES},
         }
 
-    def _readable(self, by: str | None) -> tuple[list[str], list[list[str]]]:
+    def _readable(self, by: str | None) -> Table:
         table = self.table if by is None else self.queues if by == "queue" else self.flows
         keys = [*table.columns[: len(self._parameters) + (0 if by is None else 1)]]
         figures = [name for name in table.columns if f"{name}_low" in table.columns]
