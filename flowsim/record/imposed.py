@@ -44,9 +44,10 @@ class ImposedFailures:
     def script_ended(self, script: str) -> None:
         failed_child = {each.job.parent: each.job.index for each in self._failed_now}
         for job, reason in self._deferred_now:
-            child = failed_child.get(job)
-            is_stall = script == STALLED_CHECK and child is None
-            self._deferrals[job] = _Deferral(reason, "stalled" if is_stall else "child", child)
+            if job in failed_child:
+                self._deferrals[job] = _Deferral(reason, "child", failed_child[job])
+            elif script == STALLED_CHECK:
+                self._deferrals[job] = _Deferral(reason, "stalled", None)
         for job, position, before in self._failed_now:
             deferral = self._deferrals.pop(job, None)
             if before != "active":
