@@ -419,4 +419,5 @@ def test_studies_report_a_lost_job():
     }
     found = flowsim.sweep(scenario, seeds=2)
     assert (list(found.runs.outcome), "2 runs lost jobs" in repr(found)) == (["lost"] * 2, True)
+    assert found.table[["lost", "stuck", "failed"]].values.tolist() == [[1, 0, 0]]
     assert flowsim.fewest_workers(scenario, "1s", seeds=1).workers is None

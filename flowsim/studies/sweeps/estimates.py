@@ -15,7 +15,7 @@ from flowsim.studies.sweeps.measures import FlowCounts, Measures, total
 from flowsim.support.flat import Json
 
 LATENCIES = {"latency_p50": 0.5, "latency_p95": 0.95, "latency_p99": 0.99}
-SHARES = ("stuck", "failed", "open")
+SHARES = ("stuck", "failed", "open", "lost")
 _WAITS = {"wait_p50": 0.5, "wait_p95": 0.95}
 _QUEUE_MEANS = ("throughput", "peak_backlog", "backlog", "worker_time")
 QUEUE_METRICS = ("utilisation", *_WAITS, *_QUEUE_MEANS)
@@ -119,7 +119,7 @@ def _of_flows(runs: Sequence[FlowCounts], rare_flows: float) -> Estimates:
     )
     flows = [run.flows for run in runs]
     shares = {
-        name: intervals.share([getattr(run, name) for run in runs], flows, rare_flows)
+        name: intervals.share([run.states[name] for run in runs], flows, rare_flows)
         for name in SHARES
     }
     return dict(zip(LATENCIES, latencies, strict=True)) | shares

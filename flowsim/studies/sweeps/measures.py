@@ -1,7 +1,7 @@
 """The figures of one run, small enough to send between processes and to keep for every run."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import nan
@@ -13,20 +13,18 @@ from flowsim.results.queue_figures import QueueFigures, queue_figures
 
 @dataclass(slots=True)
 class FlowCounts:
-    flows: int = 0
-    stuck: int = 0
-    failed: int = 0
-    open: int = 0
+    states: Counter[str] = field(default_factory=Counter)
     latencies: "array[int]" = field(default_factory=lambda: array("q"))  # of those that completed
+
+    @property
+    def flows(self) -> int:
+        return self.states.total()
 
 
 def total(parts: Iterable[FlowCounts]) -> FlowCounts:
     whole = FlowCounts()
     for part in parts:
-        whole.flows += part.flows
-        whole.stuck += part.stuck
-        whole.failed += part.failed
-        whole.open += part.open
+        whole.states.update(part.states)
         whole.latencies += part.latencies
     return whole
 
@@ -60,10 +58,7 @@ def measure(history: History, warmup: int) -> Measures:
     for flow in history.flows:
         if flow.added_at >= warmup:
             counts = by_name[flow.name]
-            counts.flows += 1
-            counts.stuck += flow.state == "stuck"
-            counts.failed += flow.state == "failed"
-            counts.open += flow.state == "open"
+            counts.states[flow.state] += 1
             if flow.state == "completed" and flow.latency is not None:
                 counts.latencies.append(flow.latency)
     queues = queue_figures(history, (warmup, record.end_time)) if warmup <= record.end_time else []

@@ -30,6 +30,7 @@ Metric = Literal[
     "stuck",
     "failed",
     "open",
+    "lost",
 ]
 METRICS: tuple[Metric, ...] = get_args(Metric)
 _MOST_ROWS_SHOWN = 100
@@ -157,14 +158,14 @@ class Sweep(Answer):
             **{"flows": flows.flows, "throughput": run.throughput},
             "utilisation": run.utilisation(self._sized_queues),
             **{name: percentile(latencies, part) for name, part in LATENCIES.items()},
-            **{name: getattr(flows, name) / max(flows.flows, 1) for name in SHARES},
+            **{name: flows.states[name] / max(flows.flows, 1) for name in SHARES},
         }
 
     def _readable(self, by: str | None) -> Table:
         table = self.table if by is None else self.queues if by == "queue" else self.flows
         keys = [*table.columns[: len(self._parameters) + (0 if by is None else 1)]]
         figures = [name for name in table.columns if f"{name}_low" in table.columns]
-        metrics = [name for name in figures if name != "open" or table["open"].any()]
+        metrics = [name for name in figures if name not in ("open", "lost") or table[name].any()]
         rows = [
             [clipped(str(row[name]), 40) for name in keys]
             + [shown(name, row[name]) for name in metrics]
