@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 from flowsim.record.format import (
@@ -134,9 +133,15 @@ class Notes:
         """
         command, key = self._recorder.engine.command, f"{parent.key}:dependencies"
         children = parent.children or Children()
-        likely = (children.jobs[hit.start()] for hit in _MAY_BE_PENDING.finditer(children.hints))
-        pending = (child for child in likely if command("SISMEMBER", key, child.key))
-        first = sorted((child.index, child.state or "") for child in islice(pending, _MOST_LISTED))
+        first: list[tuple[int, str]] = []
+        # A loop that stops early, since mypyc would run a generator expression to its end.
+        for hit in _MAY_BE_PENDING.finditer(children.hints):
+            child = children.jobs[hit.start()]
+            if command("SISMEMBER", key, child.key):
+                first.append((child.index, child.state or ""))
+                if len(first) == _MOST_LISTED:
+                    break
+        first.sort()
         return BlockRow(self._now(), parent.index, first, command("SCARD", key) - len(first))
 
     def refused_add(self, queue: QueueTrace, label: str, parent_key: str | None, code: int) -> None:
