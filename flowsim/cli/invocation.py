@@ -16,7 +16,7 @@ from flowsim.cli import root
 from flowsim.cli.user_functions import import_function, import_processors
 from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.markup import printable
-from flowsim.support.passwords import file_path, without_passwords
+from flowsim.support.passwords import file_path, is_url, without_passwords
 from flowsim.support.signals import interrupt_on_stop_signals
 
 if TYPE_CHECKING:
@@ -223,10 +223,12 @@ class Invocation:
             with redirect_stdout(sys.stderr):
                 yield
         except InputError as error:
-            is_named = not file or "://" in file or str(error).startswith(str(Path(file)))
+            # A URL is never put before the message, since it may hold a password.
+            has_no_name = not file or "://" in file or is_url(file)
+            is_named = str(error).startswith(str(Path(file)))
             notes = getattr(error, "__notes__", [])
             for line in " ".join([str(error), *notes]).split("\n"):  # one for each mistake
-                complain(line if is_named else f"{file}: {line}")
+                complain(line if has_no_name or is_named else f"{file}: {line}")
             self.status = BAD_INPUT
         except Exception as error:
             if isinstance(error, AssertionError | ExceptionGroup):
