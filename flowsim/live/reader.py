@@ -83,6 +83,16 @@ def is_lost(job: LiveJob) -> bool:
     return job.state == "removed" and job.listed_in == "dependencies"
 
 
+def parents_among(lost: Sequence[LiveJob]) -> list[LiveJob]:
+    """Those of these lost jobs that have left a trace of being parents."""
+    if not lost:
+        return []
+    ask_all = lost[0].queue.server.ask_all
+    listed = ask_all(("ZSCORE", job.queue.base + "waiting-children", job.id) for job in lost)
+    kept = ask_all(("EXISTS", *(f"{job.key}:{name}" for name in _COLLECTIONS)) for job in lost)
+    return [job for job, score, n in zip(lost, listed, kept, strict=True) if n or score is not None]
+
+
 def by_queue(jobs: Iterable[LiveJob]) -> dict[LiveQueue, list[LiveJob]]:
     groups = defaultdict(list)
     for job in jobs:

@@ -16,11 +16,14 @@ import flowsim
 from flowsim.cli import app
 from flowsim.live.fitting import sources
 from flowsim.live.fitting.arrival_fit import fit_arrivals
+from flowsim.live.fitting.censoring import Running, with_the_running
 from flowsim.live.fitting.distributions import fit_counts, fit_times
+from flowsim.live.fitting.workload import WorkloadModel
 from flowsim.store.private_server import private_server
 from flowsim.support.times import milliseconds
 
 HOUR = 3_600_000
+LONG_AGO = 1_600_000_000_000
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +166,135 @@ def test_python_workers_are_counted_though_none_waits_for_a_job(redis_program, h
     with private_server() as url:
         (entry,) = asyncio.run(capture_while_busy(url))["workers"]
     assert (entry["count"], entry["opts"]["concurrency"]) == (3, 2)
+
+
+def traffic(*flows, slots=5, behaviors=(), **worker):
+    workers = [{"queueName": "q", "opts": {"concurrency": slots, **worker}}]
+    scenario = {"flows": list(flows), "workers": workers, "behaviors": list(behaviors)}
+    return flowsim.load(scenario, progress=False)
+
+
+def stream(name, arrivals, **opts):
+    opts = {"removeOnComplete": True, **opts}
+    return {"name": name, "queueName": "q", "arrivals": arrivals, "opts": opts}
+
+
+def keep_last_events(url, count):
+    with redis.Redis.from_url(url) as client:
+        client.hset("bull:q:meta", "opts.maxLenEvents", count)
+        client.xtrim("bull:q:events", count, approximate=False)
+
+
+def busy_slots(model):
+    result = flowsim.run(model, progress=False)
+    return result.queues.busy_time.sum() / result.flows.added_at.max()
+
+
+@pytest.mark.usefixtures("redis_program")
+@pytest.mark.parametrize("long_name", ["job", "export"])
+def test_jobs_that_outlast_the_history_keep_their_slots(long_name):
+    """By Little's law, 10/s of 100 ms and one in 3 s of a minute hold 1 + 20 slots."""
+    short = stream("job", {"rate": "10/s", "for": "2m"})
+    every = "3s" if long_name == "job" else "30s"  # so that no export is added within the history
+    long = stream(long_name, {"every": every, "for": "91s" if long_name == "export" else "2m"})
+    long["opts"]["jobId"] = "long"
+    long["arrivals"]["batch"] = 1 if long_name == "job" else 10
+    behaviors = [{"match": {"jobId": "long*"}, "duration": "1m"}, {"duration": 100}]
+    with on_a_server(traffic(short, long, slots=99, behaviors=behaviors), "105s") as url:
+        keep_last_events(url, 400)
+        model = flowsim.capture(url, progress=False)
+    assert busy_slots(model) == pytest.approx(21, rel=0.2)
+    (row,) = model.busy_slots.itertuples()
+    assert row.observed == pytest.approx(21, abs=1)
+    assert "caveats" not in model
+    assert milliseconds(model["arrivals"]["job"]["for"]) > 5 * 60_000
+
+
+@pytest.mark.usefixtures("redis_program")
+def test_the_check_sees_slots_that_the_model_lacks(monkeypatch):
+    monkeypatch.setattr(WorkloadModel, "_add_long_jobs", lambda *_: False)
+    flows = stream("job", {"rate": "10/s", "for": "1m"}), {"name": "long", "queueName": "q"}
+    behaviors = [{"match": {"name": "long"}, "duration": "1h"}, {"duration": 100}]
+    with on_a_server(traffic(*flows, behaviors=behaviors), "1m") as url:
+        keep_last_events(url, 400)
+        model = flowsim.capture(url, progress=False)
+    (caveat,) = model["caveats"]
+    assert "does not fit the busy slots of queue 'q'" in caveat
+    assert caveat in str(flowsim.fewest_workers(model, "1h", seeds=2, processes=1))
+
+
+@pytest.mark.usefixtures("redis_program")
+def test_jobs_that_wait_longer_than_the_history_still_take_time():
+    flow = stream("job", {"rate": "10/s", "for": "1m"}, delay=30_000)
+    with on_a_server(traffic(flow, behaviors=[{"duration": 200}]), "1m") as url:
+        keep_last_events(url, 400)
+        (behavior,) = flowsim.capture(url, progress=False)["behaviors"]
+    assert behavior["duration"] == 200
+
+
+def write_events(url, jobs):
+    """Each job is its id and the times at which it was added, was due, and started."""
+    events = []
+    for job_id, added, due, start in jobs:
+        ready = {"event": "delayed", "delay": LONG_AGO + due} if due else {"event": "waiting"}
+        steps = [(added, {"event": "added", "name": "tick"}), (added, ready)]
+        steps += [(start, {"event": "active"}), (start + 5, {"event": "completed"})]
+        events += [(time, {"jobId": job_id, **fields}) for time, fields in steps]
+    with redis.Redis.from_url(url) as client:
+        client.hset("bull:q:meta", "opts.maxLenEvents", 10_000)
+        for number, (time, fields) in enumerate(sorted(events, key=lambda event: event[0])):
+            client.xadd("bull:q:events", fields, f"{LONG_AGO + time}-{number}")
+
+
+@pytest.mark.usefixtures("redis_program")
+@pytest.mark.parametrize("every", [300, 500, 1000])
+@pytest.mark.parametrize("source", ["scheduler", "slow network"])
+def test_a_regular_beat_is_not_a_limiter(every, source):
+    """Redis wakes a worker for a delayed job up to 100 ms late."""
+    random, beats = np.random.default_rng(every), range(every, 100 * every, every)
+    late = [(t, t + 30 + int(random.integers(70))) for t in beats]
+    with private_server() as url:
+        if source == "scheduler":
+            write_events(url, [(f"repeat:s:{t}", t - every, t, start) for t, start in late])
+        else:
+            write_events(url, [(t, t, None, t + 90) for t in beats])
+        model = flowsim.capture(url, progress=False)
+    assert "limiter" not in model["workers"][0]["opts"]
+    flows = len(flowsim.run(model | {"load": 3}).flows)
+    assert flows == pytest.approx(99 if source == "scheduler" else 297, abs=3)
+
+
+@pytest.mark.usefixtures("redis_program")
+@pytest.mark.parametrize("keeps_jobs", [True, False])
+def test_a_window_fits_the_peak_alone(keeps_jobs, monkeypatch):
+    monkeypatch.setattr(sources, "_MOST_JOBS_IN_A_STATE", 400)
+    monkeypatch.setattr(sources, "_MOST_JOBS_AFTER_THE_WINDOW", 20)
+    rates = {"0h": "60/h", "1h": "300/h", "2h": "100/h"}
+    flow = stream("job", {"rate": rates, "for": "6h"}, removeOnComplete=not keeps_jobs)
+    behaviors = [{"duration": "1s"}, {"at": "1h", "for": "1h", "duration": "5s"}]
+    with on_a_server(traffic(flow, behaviors=behaviors), "6h") as url:
+        if keeps_jobs:
+            keep_last_events(url, 10)
+        model = flowsim.capture(url, since="5h", until="4h", progress=False)
+        dates = ["--since", "2010-01-01T01:00", "--until", "2010-01-01T03:00+01:00"]
+        assert CliRunner().invoke(app, ["capture", url, *dates]).stdout == str(model)
+        for wrong, hint in ("--since=1h", "earlier"), ("--since=2010-13-01", "date and time"):
+            assert hint in CliRunner().invoke(app, ["capture", url, wrong, "--until=2h"]).stderr
+    assert model["behaviors"][0]["duration"] == pytest.approx(5000, rel=0.01)
+    assert busy_slots(model) == pytest.approx(300 * 5 / 3600, rel=0.2)
+    assert "caveats" not in model
+
+
+def test_running_attempts_do_not_shorten_the_durations():
+    random = np.random.default_rng(4)
+    starts, lengths = random.uniform(-20_000, 1000, 42_000), random.exponential(1000, 42_000)
+    is_running = starts + lengths > 1000
+    seen = lengths[(starts >= 0) & ~is_running].tolist()
+    ages = (1000 - starts[(starts >= 0) & is_running]).tolist()
+    running = Running(ages, int(sum((starts < 0) & is_running)), 1000)
+    times, shares = with_the_running(seen, [1] * len(seen), running)
+    assert mean(seen) < 400
+    assert np.average(times, weights=shares) == pytest.approx(1000, rel=0.05)
 
 
 def test_a_rate_that_changes_over_the_day():

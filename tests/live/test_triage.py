@@ -51,6 +51,7 @@ def production(stack, library, url, *cluster):
         client.zrem("{a}:steps:delayed", "lost-1")
         (hung,) = client.lrange("{a}:hanging:active", 0, -1)
         client.hincrby(b"{a}:hanging:" + hung, "processedOn", -2 * HOUR)
+        client.hincrby("{a}:dying:orphaned-1", "processedOn", -2 * HOUR)
         client.hincrby("{a}:roots:failed-1", "timestamp", -3 * HOUR)
     return url
 
@@ -90,8 +91,9 @@ def test_a_wait_says_when_it_ends(triage):
 )
 def test_each_remedy_frees_a_copy(triage, number):
     result = triage.try_remedy(rows(triage).index(EXPECTED[number]) + 1)
-    assert result.outcome == "completed"
-    assert f"Tried on a copy of '{EXPECTED[number][4][0]}'" in str(triage)
+    root = EXPECTED[number][4][0]
+    assert result.jobs.set_index("job_id").state[root] == "completed"
+    assert re.search(f"Tried on a copy of '{root}'[^.]*completed", str(triage))
 
 
 def test_the_command_is_a_monitor_that_only_reads(url):
@@ -130,6 +132,8 @@ def test_bullmq_5_on_a_cluster_with_tls(tmp_path):
     with ExitStack() as stack:
         url = stack.enter_context(cluster_with_tls(tmp_path))
         assert_is_triaged_and_captured(production(stack, "bullmq5", url, tmp_path / "cert.pem"))
+        queues = flowsim.explain(url, queue=["roots", "emails"], progress=False).queues
+        assert list(queues.connected) == [1, 1]  # though each has a connection to both nodes
         with pytest.raises(flowsim.InputError, match="ssl_ca_certs"):
             flowsim.explain(url.partition("?")[0])
 

@@ -29,16 +29,19 @@ def fit_times(values: Sequence[float], weights: Sequence[float] | None = None) -
         named += [{"distribution": "uniform", "min": round(mean - half), "max": round(mean + half)}]
     if 3 * stddev < mean:
         named += [{"distribution": "normal", **moments}]
-    observed = np.interp(_SHARES, np.cumsum(masses) - masses / 2, times)
-
-    def distance(distribution: Json) -> float:
-        return float(np.abs(observed - [quantile(distribution, s) for s in _SHARES]).mean())
-
-    # A small sample differs from the distribution that it came from by about this much.
-    sampling_error = 1.3 * stddev / sqrt(len(times))
-    best = min(named, key=distance)
-    is_close = distance(best) <= max(_CLOSE_ENOUGH * mean, sampling_error)
-    return best if is_close else _samples(times, masses)
+    ranks = np.cumsum(masses) - masses / 2
+    observed = np.interp(_SHARES, ranks, times)
+    best, quantiles = min(
+        ((each, np.array([quantile(each, share) for share in _SHARES])) for each in named),
+        key=lambda pair: np.abs(pair[1] - observed).mean(),
+    )
+    # A small sample differs from the distribution that it came from, in its values and its ranks.
+    chance = 1.3 / sqrt(len(times))
+    is_close = np.abs(quantiles - observed).mean() <= max(_CLOSE_ENOUGH * mean, chance * stddev)
+    # A few very long values make that test easy to pass, so the usual ones must fit too.
+    low, high = (np.interp(0.5 + side * chance, ranks, times) for side in (-1, 1))
+    has_the_median = 0.9 * low <= quantile(best, 0.5) <= 1.1 * high
+    return best if is_close and has_the_median else _samples(times, masses)
 
 
 def fit_counts(values: Sequence[int]) -> int | Json:

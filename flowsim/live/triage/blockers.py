@@ -14,7 +14,7 @@ from typing import Literal
 from flowsim.live.health import Health, confirm_all
 from flowsim.live.live_queues import LiveQueue
 from flowsim.live.live_server import PAGE, pages
-from flowsim.live.reader import JobReader, LiveJob
+from flowsim.live.reader import JobReader, LiveJob, parents_among
 from flowsim.record.format import ENDED
 
 Reason = Literal[
@@ -48,6 +48,7 @@ class Blockers:
         self.parents: dict[str, None] = {}  # the keys of the jobs in waiting-children
         # The parent of each pending child that is a parent itself, or is gone. Both are keys.
         self.listed_by: dict[str, str] = {}
+        self.lost_parents: set[str] = set()  # the keys of jobs that are gone, and had children
         self._found: list[Blocker] = []
         self._children_held: Counter[LiveQueue] = Counter()
 
@@ -72,6 +73,8 @@ class Blockers:
             for suspects in pages(self._found):
                 confirmed += self._still_blocking(suspects)
                 advance(len(suspects))
+        lost = [each.job for each in confirmed if each.reason in ("removed", "hollow")]
+        self.lost_parents.update(job.key for job in parents_among(lost))
         return confirmed
 
     def _check_parents(self, own_queue: LiveQueue, parent_ids: Sequence[str]) -> None:

@@ -45,9 +45,10 @@ def _queue_of(job: LiveJob) -> str:
 
 class Diagnoses:
     def __init__(
-        self, ancestry: Ancestry, health: Mapping[LiveQueue, Health], parents: Collection[str]
+        self, ancestry: Ancestry, health: Mapping[LiveQueue, Health], lost_parents: Collection[str]
     ) -> None:
-        self._parent_of, self._health, self._parents = ancestry.parent_of, health, parents
+        self._parent_of, self._health = ancestry.parent_of, health
+        self._lost_parents = lost_parents
 
     def kind_of(self, blocker: Blocker) -> tuple[str, object] | None:
         """The kind of finding, and whatever else must be equal for two jobs to share one.
@@ -104,7 +105,7 @@ class Diagnoses:
         return is_older or job.queue.duplicated_at.get(job.id, 0) >= failed_at > 0
 
     def _can_be_added_again(self, job: LiveJob) -> bool:
-        return is_usable_id(job.id) and job.key not in self._parents
+        return is_usable_id(job.id) and job.key not in self._lost_parents
 
     def _failed(self, job: LiveJob) -> str:
         return f"{name_of(job)} failed with {quoted(job.fields.get('failedReason'))}"

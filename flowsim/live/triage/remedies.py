@@ -6,7 +6,7 @@ from typing import NamedTuple
 from flowsim.client.codec import Json
 from flowsim.live.capture import read_replay
 from flowsim.live.live_server import reading
-from flowsim.live.reader import LiveJob, is_lost
+from flowsim.live.reader import LiveJob, is_lost, parents_among
 from flowsim.live.replay import FlowReplay, prefix_option
 from flowsim.live.translation import is_failed_by_a_child, is_usable_id
 from flowsim.live.triage.problem import Problem
@@ -34,6 +34,9 @@ def try_remedy(url: str, problem: Problem) -> Trial:
         raise InputError(f"there is no remedy to try for {problem.kind}. {problem.remedy}")
     with reading(url) as server:
         jobs, replay = read_replay(server, *problem.roots[0], ages=False)
+        lost = [job for job in jobs if is_lost(job)] if problem.kind == "lost-child" else []
+        if parents_among(lost) or not all(is_usable_id(job.id) for job in lost):
+            raise InputError(f"the lost child cannot be added again. {problem.remedy}")
     scenario = {k: v for k, v in replay.scenario.items() if k not in ("until", "expect")}
     if problem.kind in _RESTART:
         scenario["behaviors"] = [*scenario["behaviors"], *_hangs(problem, jobs, replay)]
@@ -76,8 +79,6 @@ def _apply(problem: Problem, jobs: Sequence[LiveJob], replay: FlowReplay, scenar
         for parent in jobs:
             adopted = {"parent": {"id": replay.ids[parent], "queue": parent.queue.key}}
             for job in filter(is_lost, parent.children):
-                if not is_usable_id(job.id) or job.children:
-                    raise InputError(f"there is no remedy to try for this child. {problem.remedy}")
                 node = {"name": "added again", "queueName": job.queue.name, "at": at}
                 opts = {"jobId": replay.ids[job], **adopted}
                 scenario["flows"].append({**node, **prefix_option(job.queue), "opts": opts})

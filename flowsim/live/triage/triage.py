@@ -98,7 +98,7 @@ def _find(
     ancestry.climb({blocker.job: blocker.parent for blocker in found})
     if not scope.is_everything:
         found = [b for b in found if any(job.queue in scope for job in ancestry.lineage(b.job))]
-    stuck = Stuck(reader, ancestry, Diagnoses(ancestry, health, blockers.parents), found)
+    stuck = Stuck(reader, ancestry, Diagnoses(ancestry, health, blockers.lost_parents), found)
     healthy = (each for each in health.values() if each.queue in scope and not each.trouble)
     others = [problem for each in healthy for problem in Holdups(reader, ancestry, each).find()]
     others.sort(key=lambda problem: -problem.jobs)
@@ -168,10 +168,19 @@ class Triage:
             raise InputError(f"there is no finding {number}, since the triage has {count:,}.")
         problem = self._problems[number - 1]
         remedy, result, mismatch = try_remedy(self._url, problem)
-        causes = [finding.message for finding in result.explain().found if finding.roots]
-        trial: Json = {"root": problem.roots[0].id, "remedy": remedy, "outcome": result.outcome}
-        trial |= {"causes_left": causes, "reproduced": mismatch is None, "mismatch": mismatch}
-        self._trials[number] = trial
+        # A lost child that was added again leaves the run `lost`, though every job completes.
+        is_mended = result.outcome == "lost" and all(
+            flow.state == "completed" for flow in result.history.flows
+        )
+        causes = [] if is_mended else [f.message for f in result.explain().found if f.roots]
+        self._trials[number] = {
+            "root": problem.roots[0].id,
+            "remedy": remedy,
+            "outcome": "completed" if is_mended else result.outcome,
+            "causes_left": causes,
+            "reproduced": mismatch is None,
+            "mismatch": mismatch,
+        }
         return result
 
     def to_json(self) -> str:

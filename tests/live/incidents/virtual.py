@@ -9,7 +9,6 @@ import redis
 from incidents.servers import READER
 
 from flowsim.live.live_server import LiveServer
-from flowsim.record.format import EPOCH
 from flowsim.store.private_server import private_server
 
 
@@ -38,7 +37,7 @@ def on_a_server(sim, until, workers=None):
     """
     with sim:
         sim.run_until(until)
-        ask, now = sim.world.connection.engine.command, EPOCH + sim.now
+        ask, now = sim.world.connection.engine.command, sim.result().record.start + sim.now
         commands = [command for key in ask("KEYS", "*") for command in _writes(ask, key)]
     with private_server(READER) as url, ExitStack() as stack:
         with redis.Redis.from_url(url) as client, client.pipeline(transaction=False) as pipeline:
