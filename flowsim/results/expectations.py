@@ -37,8 +37,8 @@ class Unmet(NamedTuple):
 def unmet_expectations(expect: Json, history: History, as_test: bool = False) -> list[Unmet]:
     """Checks a run against `expect`.
 
-    With `as_test`, an endless run fails too. So does a stuck run or a failed application, if
-    nothing is expected.
+    With `as_test`, an endless run fails too. So does a stuck or lost run, or a failed application,
+    if nothing is expected.
     """
     record, unmet = history.record, list(_Judge(expect, history).unmet())
     if as_test and record.endless:
@@ -46,6 +46,8 @@ def unmet_expectations(expect: Json, history: History, as_test: bool = False) ->
     if as_test and not expect:
         if record.outcome == "stuck":
             unmet.append(Unmet(("outcome",), "no flow should end stuck, but the outcome is stuck"))
+        elif record.outcome == "lost":
+            unmet.append(Unmet(("outcome",), "no job should be lost, but the outcome is lost"))
         for failure in record.failed_exits:
             unmet.append(Unmet(("calls",), f"no application should fail, but {failure}"))
     return unmet

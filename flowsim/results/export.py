@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from flowsim.record.format import Record
+from flowsim.record.format import EPOCH, Record
 from flowsim.support.errors import InputError
 from flowsim.support.passwords import file_path, without_passwords
 from flowsim.support.signals import holding_stop_signals
+from flowsim.support.times import start_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,6 +33,7 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
             "outcome": record.outcome,
             "stopReason": record.stop_reason,
             "endTime": record.end_time,
+            **_unrepeatable(record),
             "jobs": [
                 {
                     "id": job.id,
@@ -64,6 +66,17 @@ def json_line(record: Record, heading: Mapping[str, str]) -> bytes:
         }
     )
     return without_passwords(line.decode()).encode()
+
+
+def _unrepeatable(record: Record) -> dict[str, object]:
+    """The keys that a run has only if its seed is not enough to repeat it."""
+    keys = {
+        "start": None if record.start == EPOCH else start_text(record.start),
+        "outside": record.outside,
+        "slowedBy": record.slowed_by,
+        "raced": record.raced,
+    }
+    return {key: value for key, value in keys.items() if value}
 
 
 def check_outputs(overwrite: bool, *paths: Path | None) -> None:

@@ -61,6 +61,7 @@ class Stint(NamedTuple):
     result: str  # the state that it went to, or `active`
     reason: str | None  # the error that it ended with, or `stalled`
     position: int  # of its end, in `Record.transitions`
+    attempt: int  # which start of the job it was
     stalled: bool  # a stalled check took the job from its worker
 
 
@@ -105,16 +106,18 @@ class History:
     def stints(self) -> list[Stint]:
         """Every start of a job, in the order in which they ended."""
         rows, stints = self.record.transitions, []
-        running: dict[int, tuple[str, int]] = {}
-        for position, (time, job, before, state, worker, _, reason, script) in enumerate(rows):
+        running: dict[int, tuple[str, int, int]] = {}
+        for position, (time, job, before, state, worker, attempt, why, script) in enumerate(rows):
             if before == "active":
+                owner, start, number = running.pop(job)
                 stalled = script == STALLED_CHECK
-                stints.append(Stint(job, *running.pop(job), time, state, reason, position, stalled))
+                stints.append(Stint(job, owner, start, time, state, why, position, number, stalled))
             if state == "active":
-                running[job] = worker or "", time
+                running[job] = worker or "", time, attempt
+        end = self.record.end_time
         return stints + [
-            Stint(job, *began, self.record.end_time, "active", None, len(rows), False)
-            for job, began in running.items()
+            Stint(job, owner, start, end, "active", None, len(rows), number, False)
+            for job, (owner, start, number) in running.items()
         ]
 
     def column(self, name: str) -> list[Any]:

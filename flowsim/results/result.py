@@ -19,7 +19,7 @@ from flowsim.support.flat import Json
 from flowsim.support.garbage import collecting_rarely
 from flowsim.support.markup import html_block, html_text
 from flowsim.support.passwords import file_path
-from flowsim.support.times import Time
+from flowsim.support.times import Time, start_text
 from flowsim.support.validation import validate
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ class Result:
         self.stop_reason = record.stop_reason
         self.end_time = record.end_time
         self.seed = record.seed
+        self.start = start_text(record.start)  # as `start=` takes it
         self.scripts = record.scripts
         self.scenario = scenario
         self._replay = replay  # a command that runs it again
@@ -121,7 +122,7 @@ class Result:
         """Raise AssertionError unless the run meets these expectations.
 
         The keywords are as in a file's `expect`. With none, it checks the scenario's own
-        `expect`, or else that no flow ended stuck.
+        `expect`, or else that the outcome is neither `stuck` nor `lost`.
         """
         __tracebackhide__ = True
         own = (self.scenario or {}).get("expect", {})

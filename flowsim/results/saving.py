@@ -9,6 +9,7 @@ import orjson
 from flowsim.record.format import FINISHED, STATES, Record
 from flowsim.record.rows import Rows
 from flowsim.results.expect_model import Expect
+from flowsim.results.stored_reasons import with_inferred_failures
 from flowsim.support.errors import InputError
 from flowsim.support.flat import Json, flatten, unflatten
 from flowsim.support.option_names import POLICIES
@@ -16,7 +17,8 @@ from flowsim.support.passwords import without_passwords
 from flowsim.support.validation import adapter
 
 FORMAT = "flowsim result"
-VERSION = 2  # version 1 lacks the checksum, and the fields of Record that have defaults
+# Version 1 has no checksum. Each version lacks some later fields of Record, which have defaults.
+VERSION = 3
 
 
 def _plain(value: object) -> Any:
@@ -78,7 +80,7 @@ def decode_file(data: bytes) -> tuple[Record, Json | None]:
         document = orjson.loads(data.removeprefix(b"\xef\xbb\xbf"))
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise InputError("this is not a saved result. Give a file that `save` wrote.")
-        if document["version"] not in (1, VERSION):
+        if document["version"] not in range(1, VERSION + 1):
             raise InputError(
                 f"it has format version {document['version']!r}, and this flowsim reads"
                 f" versions up to {VERSION}. Upgrade flowsim."
@@ -89,6 +91,8 @@ def decode_file(data: bytes) -> tuple[Record, Json | None]:
         record, scenario = _contents(document)
         if not has_checksum:
             _check_version_1(record, scenario)
+        if document["version"] < 3:
+            record = with_inferred_failures(record)
         return record, scenario
     except InputError:
         raise

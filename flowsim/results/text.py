@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import orjson
 
-from flowsim.record.format import ENDED, CallRow, FaultRow, JobRow, Record
+from flowsim.record.format import ENDED, EPOCH, CallRow, FaultRow, JobRow, Record
 from flowsim.results.folding import Group, fold
 from flowsim.results.history import History, label
 from flowsim.support.markup import clipped, printable, shortened
-from flowsim.support.times import readable
+from flowsim.support.times import readable, start_text
 
 _MOST_TREE_LINES = 60
 _MOST_CALLS = 12
@@ -26,13 +26,14 @@ def headline(record: Record) -> str:
 
 
 def outside_note(record: Record) -> list[str]:
-    """Lines about whatever was real in the run, and so may keep it from repeating."""
+    """Lines about what else decided the run, besides its scenario and seed."""
+    lines = [] if record.start == EPOCH else [f"The clock started at {start_text(record.start)}."]
     sentences = [
         (record.outside, "The result depended on {}, outside the simulation"),
         (record.slowed_by, "The clock was slowed to real time by {}"),
         (record.raced, "The run could have changed with the order in which real work ended ({})"),
     ]
-    return [
+    return lines + [
         f"{sentence.format(clipped(', '.join(things), 200))}, so it may not repeat."
         for things, sentence in sentences
         if things

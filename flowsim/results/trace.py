@@ -26,7 +26,6 @@ class _Slice(NamedTuple):
     start: int  # in nanoseconds
     end: int
     stint: Stint
-    attempt: int
 
 
 def trace_json(history: History) -> bytes:
@@ -79,7 +78,7 @@ class _Trace:
             start, end = instants[began], instants[stint.position]
             if (crash := history.busy_until(stint)) < stint.end:
                 end = max(crash * _NANOSECONDS, start + _GAP)
-            yield _Slice(start, end, stint, history.transition(began).attempt)
+            yield _Slice(start, end, stint)
 
     def events(self) -> Iterator[_Event]:
         for key, pid in self._pids.items():
@@ -99,9 +98,9 @@ class _Trace:
         return {"pid": pid, "tid": tid, "ts": _microseconds(nanoseconds)}
 
     def _attempts(self) -> Iterator[_Event]:
-        for index, (start, end, stint, attempt) in enumerate(self._slices):
+        for index, (start, end, stint) in enumerate(self._slices):
             job = self._history.jobs[stint.job]
-            details = {"id": job.id, "attempt": attempt, "became": stint.result}
+            details = {"id": job.id, "attempt": stint.attempt, "became": stint.result}
             if stint.reason is not None:
                 details["reason"] = stint.reason
             yield {
@@ -118,7 +117,7 @@ class _Trace:
         slices, attempts_of = self._slices, defaultdict(list)
         for index, each in enumerate(slices):
             attempts_of[each.stint.job].append(index)
-        for index, (_, end, stint, _) in enumerate(slices):
+        for index, (_, end, stint) in enumerate(slices):
             parent = self._history.jobs[stint.job].parent
             if parent is None or stint.result not in ("completed", "failed"):
                 continue

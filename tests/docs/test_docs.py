@@ -72,7 +72,8 @@ def test_the_readmes_node_application_prints_what_it_shows(project, monkeypatch)
     Path("app.js").write_text(code, "utf-8")
     with socket.create_server(("127.0.0.1", 0)) as server:
         monkeypatch.setenv("REDIS_URL", f"redis://127.0.0.1:{server.getsockname()[1]}")
-        assert f"app.js\n\n{flowsim.run('app.js')}\n" == shown
+        (start,) = re.findall(r"The clock started at (\S+)\.", shown) or [None]
+        assert f"app.js\n\n{flowsim.run('app.js', start=start or '2010-01-01')}\n" == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

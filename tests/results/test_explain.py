@@ -202,7 +202,7 @@ def test_a_move_by_an_operator_is_not_put_down_to_the_processor():
     scenario = {"flows": [job("a")], "workers": WORKERS, "behaviors": [{"duration": 100}]}
     result = flowsim.run({**scenario, "actions": [move]})
     assert "delayed" in list(result.timeline.to_state)
-    assert_finds(result, [])
+    assert_finds(result, [("worker-error", "Missing lock")])
 
 
 def test_a_run_that_used_a_real_server_says_so():

@@ -60,7 +60,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         (lambda text: text[:200], "damaged"),
         (lambda text: text.replace('"seed":0', '"seed":5'), "edited"),
         (lambda text: "[]", "not a saved result"),
-        (lambda text: text.replace('"version":2', '"version":3'), "version 3.*Upgrade"),
+        (lambda text: text.replace('"version":3', '"version":4'), "version 4.*Upgrade"),
         (lambda text: text.replace('"transitions":[[0,0', '"transitions":[[0,7'), "damaged"),
         (lambda text: json.dumps({**json.loads(text), "record": {}}), "damaged"),
     ],

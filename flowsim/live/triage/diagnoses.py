@@ -14,9 +14,9 @@ from flowsim.live.translation import counted, is_usable_id
 from flowsim.live.triage.ancestry import Ancestry
 from flowsim.live.triage.blockers import Blocker
 from flowsim.live.triage.failed_children import job_row
-from flowsim.live.triage.lookalike_queues import LookalikeQueues
 from flowsim.results.history import label
 from flowsim.results.why.findings import Advice
+from flowsim.results.why.lookalike_queues import LookalikeQueues
 from flowsim.results.why.versions import FIRST_RELEASE
 from flowsim.results.why.wording import quoted
 from flowsim.support.markup import clipped

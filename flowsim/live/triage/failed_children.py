@@ -8,6 +8,7 @@ from flowsim.live.events import FAILED_BY_A_CHILD
 from flowsim.live.reader import JobReader, LiveJob
 from flowsim.record.format import FINISHED, JobRow, Record
 from flowsim.results.history import History
+from flowsim.results.stored_reasons import with_inferred_failures
 from flowsim.results.why.causes import Causes
 from flowsim.results.why.findings import Findings
 from flowsim.results.why.versions import FIRST_RELEASE
@@ -26,7 +27,8 @@ def explain_failures(
     for version, group in by_version.items():
         links = {child: parent_of[child] for child in group} | _origins(reader, group)
         jobs = list(dict.fromkeys([*(parent_of[child] for child in group), *links]))
-        history = History(_record(jobs, links, {parent_of[child] for child in group}, version))
+        record = _record(jobs, links, {parent_of[child] for child in group}, version)
+        history = History(with_inferred_failures(record))
         findings = Findings(history)
         Causes(history, findings).find()
         for finding in findings.causes_first():

@@ -4,11 +4,11 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import compress, pairwise
 
 from flowsim.record.format import FINISHED, DropRow
+from flowsim.results.why.evidence import PENDING_CHILDREN
 from flowsim.results.why.findings import Advice, Findings
-from flowsim.results.why.processor_mistakes import failed_for_pending_children
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
@@ -25,6 +25,8 @@ def find_add_mistakes(findings: Findings) -> None:
 def _children_added_by_each_attempt(findings: Findings) -> None:
     """Processors that added children, failed or stalled, and then added the same ones again."""
     run, history = findings.run, findings.run.history
+    if not history.forest.children:
+        return
 
     def describe(parent: int, child: int) -> Advice:
         return (
@@ -35,9 +37,7 @@ def _children_added_by_each_attempt(findings: Findings) -> None:
             " start. Or give every child a jobId that is the same each time.",
         )
 
-    interrupted = {
-        job for _, job, _, _, _, _, reason, _ in run.record.transitions if reason is not None
-    }
+    interrupted = set(compress(history.column("job"), history.column("reason")))
     for parent in sorted(interrupted & history.forest.children.keys()):
         own = history.positions[parent]
         # The children that each attempt added, by the index in `own` of the attempt's end.
@@ -65,7 +65,7 @@ class _Adds:
     def find(self) -> None:
         run, explained = self._run, self._children_added_twice()
         for number, drop in enumerate(run.record.drops):
-            if self._was_added_later(drop):
+            if self._was_added_later(drop) or self._is_a_schedulers(drop):
                 continue
             if drop.cause == "duplicate" and (drop.time, drop.existing) in explained:
                 continue
@@ -86,6 +86,11 @@ class _Adds:
             return False
         holder = self._run.jobs[drop.existing]
         return drop.id != holder.id and f"{holder.queue}:{drop.id}" in self._by_unprefixed_key
+
+    def _is_a_schedulers(self, drop: DropRow) -> bool:
+        """A scheduler's job has an id made from its time, so that each time gets only one job."""
+        is_duplicate = drop.cause == "duplicate" and drop.existing is not None
+        return is_duplicate and "repeat" in self._run.options(drop.existing or 0)
 
     def _left_its_parent_stuck(self, drop: DropRow) -> bool:
         pending = None if drop.parent is None else self._run.record.pending.get(drop.parent)
@@ -122,7 +127,7 @@ class _Adds:
         run, findings = self._run, self._findings
         duplicated: dict[int | None, int] = {}
         explained: set[tuple[int, int | None]] = set()
-        added, blocked = set[int](), {block.job for block in run.record.blocks}
+        added = set[int]()
         for time, job, event in run.record.events:
             if event == "duplicated":
                 duplicated[job] = time
@@ -132,7 +137,7 @@ class _Adds:
                     describe = partial(self._added_twice, time, parent, job, job in added)
                     finding = findings.add("added-twice", job in added, job, describe)
                     explained.add((time, parent))
-                    if parent in blocked and failed_for_pending_children(run, parent):
+                    if run.failed_on_refusal(parent, PENDING_CHILDREN):
                         findings.first_mistakes[parent] = finding
                 added.add(job)
         return explained
@@ -167,10 +172,9 @@ class _Adds:
             return message, "Set parent.queue to the parent job's queueQualifiedName."
 
         finding = self._findings.add("parent-without-prefix", parent.queue_key, meant, describe)
-        if (
-            "Missing key for parent" in (parent.failed_reason or "")
-            and parent.last_finish == "failed"
-        ):
+        # The add was refused, and the text confirms that the parent's processor failed with that.
+        has_failed = parent.last_finish == "failed"
+        if has_failed and "Missing key for parent" in (parent.failed_reason or ""):
             self._findings.first_mistakes[meant] = finding
 
     def _dropped(self, drop: DropRow) -> Advice:

@@ -5,10 +5,15 @@ from functools import cached_property, partial
 
 from flowsim.record.format import ENDED, DropRow
 from flowsim.results.history import History
+from flowsim.results.why.active_jobs import ActiveJobs
+from flowsim.results.why.evidence import FAILED_CHILDREN
 from flowsim.results.why.failed_jobs import note_failure
 from flowsim.results.why.findings import Advice, Finding, Findings
-from flowsim.results.why.idle_jobs import IdleJobs
+from flowsim.results.why.lost_jobs import how_it_was_lost, prevention
+from flowsim.results.why.ready_jobs import ReadyJobs
 from flowsim.results.why.wording import quoted
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
 
 
 def find_causes(findings: Findings) -> None:
@@ -21,9 +26,13 @@ class Causes:
         self._record = history.record
         self._jobs = history.jobs
         self._findings = findings
-        self._idle = IdleJobs(findings)
+        self._run = findings.run
+        self._ready, self._active = ReadyJobs(findings), ActiveJobs(findings)
         self._seen: set[int] = set()
         self._refused = {d.parent: d for d in self._record.drops if d.existing is not None}
+        self._added_twice = {
+            d.existing: d.time for d in self._record.drops if d.cause == "duplicate"
+        }
 
     def find(self) -> None:
         for index in self._history.forest.top_down:
@@ -51,7 +60,7 @@ class Causes:
                     describe = partial(self._circle, top, index)
                     yield self._findings.add("circular-wait", None, index, describe), index
             elif state not in ENDED:
-                if finding := self._idle.note(index):
+                if finding := (self._active if state == "active" else self._ready).note(index):
                     yield finding, index
             elif children := self._children_to_blame(index):
                 reached += children
@@ -70,7 +79,9 @@ class Causes:
             yield add("never-released", drop is None, parent, describe), parent
         for child, state in zip(pending, states, strict=True):
             if state == "removed":
-                yield add("lost-child", None, child, partial(self._lost, child, parent)), child
+                loss = self._run.losses.get(child)
+                group = loss and loss.command, _is_custom_id(self._jobs[child].id)
+                yield add("lost-child", group, child, partial(self._lost, child, parent)), child
             elif state == "failed":
                 yield self._failed_child(child, parent)
 
@@ -99,22 +110,41 @@ class Causes:
         origin, findings = child, self._findings
         while (below := self._children_to_blame(origin)) and self._jobs[below[0]].state in ENDED:
             origin = below[0]
-        if self._jobs[child].policy:
-            describe = partial(self._added_again, child, origin, parent)
-            return findings.add("failed-again", None, child, describe), origin
+        if policy := self._jobs[child].policy:
+            if self._was_added_after_failing(child):
+                describe = partial(self._added_again, child, origin, parent)
+                return findings.add("failed-again", None, child, describe), origin
+            describe = partial(self._policy_did_not_act, child, policy, parent)
+            return findings.add("failed-child", policy, child, describe), origin
         mistake = findings.first_mistakes.get(origin)
         return mistake or note_failure(findings, origin, child, parent), origin
 
+    def _was_added_after_failing(self, job: int) -> bool:
+        added_at = self._added_twice.get(job)
+        return added_at is not None and added_at >= self._history.last_change(job).time
+
     def _children_to_blame(self, index: int) -> list[int]:
-        job, forest = self._jobs[index], self._history.forest
-        reason, children = job.failed_reason or "", forest.children.get(index, [])
-        if reason.startswith("child "):
-            keys = ((i, f"{self._jobs[i].queue_key}:{self._jobs[i].id}") for i in children)
-            return [i for i, key in keys if reason == f"child {key} failed"]
-        if "has at least one failed child" in reason:
+        """The children whose failure BullMQ failed this job for."""
+        if (imposed := self._run.imposed(index)) is not None:
+            # The child's id may since have been added again, under another parent.
+            child, depth = imposed.child, self._history.forest.depth
+            if child is None or self._jobs[child].parent != index or not depth[child]:
+                return []
+            return [child]
+        if self._run.failed_on_refusal(index, FAILED_CHILDREN):
+            children = self._history.forest.children.get(index, [])
             fatal = [i for i in children if self._jobs[i].policy == "failParentOnFailure"]
             return [i for i in fatal if self._jobs[i].last_finish == "failed"]
         return []
+
+    def _policy_did_not_act(self, child: int, policy: str, parent: int) -> Advice:
+        name, version = self._history.name, self._run.version
+        why = "The cause is unknown." if version.has(policy) else f"{version} ignores {policy}."
+        return (
+            f"{name(child)} failed with {quoted(self._jobs[child].failed_reason)} and has {policy},"
+            f" yet {name(parent)} still waits for it. {why}",
+            "To free the parent now, retry or remove the child.",
+        )
 
     def _added_again(self, child: int, origin: int, parent: int) -> Advice:
         name = self._history.name
@@ -148,7 +178,7 @@ class Causes:
         name = self._history.name
         message = f"{name(parent)} waits for children, but none is left to release it."
         if drop is None or drop.existing is None:
-            return message, "Remove the parent and add its flow again."
+            return f"{message} The cause is unknown.", "Remove the parent and add its flow again."
         return (
             f"{message} {name(drop.existing)} was left from an earlier flow, and BullMQ did not"
             " attach it to this one.",
@@ -157,9 +187,29 @@ class Causes:
 
     def _lost(self, child: int, parent: int) -> Advice:
         name = self._history.name
-        return (
+        message = (
             f"{name(child)} is gone from Redis but is still a dependency of {name(parent)}, which"
-            " waits for ever.",
-            "Add the child again with the same jobId and parent, or remove the flow. Then find"
-            " what deletes BullMQ's keys, and check that Redis's maxmemory-policy is noeviction.",
+            " waits for ever."
         )
+        remedy = "Add the child again with the same jobId and parent, or remove the flow."
+        if not _is_custom_id(self._jobs[child].id):
+            remedy = "Remove the flow and add it again."
+        if (loss := self._run.losses.get(child)) is not None:
+            return (
+                f"{message} It was lost when {how_it_was_lost(loss)}.",
+                f"{remedy} {prevention(loss)}",
+            )
+        if self._history.positions[child]:
+            removal = self._history.last_change(child)
+            when = readable(removal.time)
+            return f"{message} It was removed at {when} by {clipped(removal.script)}.", remedy
+        return (
+            message,
+            f"{remedy} Then find what deletes BullMQ's keys, and check that Redis's"
+            " maxmemory-policy is noeviction.",
+        )
+
+
+def _is_custom_id(job_id: str) -> bool:
+    """Whether BullMQ accepts this as a `jobId`. It refuses its own counter's ids, and colons."""
+    return not job_id.isdigit() and ":" not in job_id

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from flowsim.record.format import ENDED, ResourceWaitRow, TransitionRow, is_stall
 from flowsim.results.history import History
-from flowsim.results.why.waiting import Waits
+from flowsim.results.why.waiting import WaitCauses
 
 RESOURCE = "waiting for a resource"
 _READY = "ready"  # a wait that has not been split by its causes yet
@@ -28,7 +28,7 @@ class CriticalPaths:
     def __init__(self, history: History) -> None:
         self._history = history
         self._rows = history.record.transitions
-        self._waits = Waits(history)
+        self._waits = WaitCauses(history)
         self._delays: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for time, job, due in history.record.delays:
             self._delays[job].append((time, due))

@@ -2,17 +2,37 @@
 
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import orjson
 
-from flowsim.record.format import WorkerRow
+from flowsim.record.format import (
+    BusyRow,
+    FaultRow,
+    ImposedFailureRow,
+    LossRow,
+    UnsettledRow,
+    WorkerEventRow,
+    WorkerRow,
+)
 from flowsim.results.history import History, Transition
 from flowsim.results.why.versions import Version
+from flowsim.results.why.waiting import WaitCauses
 from flowsim.support.markup import clipped
+from flowsim.support.times import readable
 
 Options = dict[str, Any]
+_Row = TypeVar("_Row")
+
+# The errors that BullMQ throws for some of its scripts' refusals, by a part of their message.
+PENDING_CHILDREN = -4, "has pending dependencies"
+LOCK_MISMATCH = -6, "Lock mismatch"
+FAILED_CHILDREN = -9, "has at least one failed child"
+
+_LONGEST_RECONNECTION = 20_000  # the most that BullMQ's `retryStrategy` waits
 
 
 class Evidence:
@@ -24,11 +44,14 @@ class Evidence:
         self.jobs = history.jobs
         self.name = history.name
         self.version = Version(history.record.scripts)
+        self.waits = WaitCauses(history)
+        self.outages = [fault for fault in self.record.faults if fault.fault == "outage"]
+        self.fetches = {(row.worker, row.queue_key): row for row in self.record.fetches}
         self.workers: dict[str, list[WorkerRow]] = defaultdict(list)
-        self._lives: dict[str, list[WorkerRow]] = defaultdict(list)
+        self._lives: dict[tuple[str | None, str], list[WorkerRow]] = defaultdict(list)
         for worker in sorted(self.record.workers, key=_start):
             self.workers[worker.queue_key].append(worker)
-            self._lives[worker.name].append(worker)
+            self._lives[worker.name, worker.queue_key].append(worker)
         self._parsed: dict[str, Options] = {}
 
     def parsed(self, options: str) -> Options:
@@ -44,15 +67,72 @@ class Evidence:
         attempts = self.options(job).get("attempts")
         return max(int(attempts), 1) if isinstance(attempts, int | float) else 1
 
-    def worker_at(self, name: str | None, time: int) -> WorkerRow | None:
+    def worker_at(self, name: str | None, queue_key: str, time: int) -> WorkerRow | None:
         """The worker that had this name at this time. A worker keeps its name when it restarts."""
-        lives = self._lives.get(name or "", [])
+        lives = self._lives.get((name, queue_key), [])
         started = bisect_right(lives, time, key=_start)
         return lives[started - 1] if started else None
 
-    def worker_options(self, name: str | None, time: int) -> Options:
-        worker = self.worker_at(name, time)
+    def worker_options(self, name: str | None, job: int, time: int) -> Options:
+        worker = self.worker_at(name, self.jobs[job].queue_key, time)
         return {} if worker is None else self.parsed(worker.options)
+
+    def has_lasted(self, since: int, long_enough: int) -> bool:
+        """Whether something that began then, and still holds, is more than a passing state.
+
+        It always is in a run that ended by itself, since nothing more can happen there.
+        """
+        return self.record.outcome != "unfinished" or self.record.end_time - since > long_enough
+
+    def reconnection_deadline(self, outage: FaultRow) -> int:
+        return (outage.until or outage.time) + _LONGEST_RECONNECTION
+
+    def reconnected_by(self, host: str | None) -> int:
+        """When the host was back in touch with Redis after the last outage, or should have been."""
+        if not self.outages:
+            return 0
+        outage = max(self.outages, key=self.reconnection_deadline)
+        deadline, opened = self.reconnection_deadline(outage), self._openings.get(host, [])
+        return max((time for time in opened if outage.time < time <= deadline), default=deadline)
+
+    def ready_at(self, job: int) -> int:
+        """Since when a job that is waiting or delayed could have been started."""
+        since = self.history.last_change(job).time
+        return max(since, self._due.get(job, 0)) if self.jobs[job].state == "delayed" else since
+
+    def overdue(self, job: int) -> str:
+        """Says since when a job could have been started."""
+        since = readable(self.ready_at(job))
+        if self.jobs[job].state == "delayed":
+            return f"{self.name(job)} was due at {since} and is still delayed"
+        return f"{self.name(job)} has been waiting since {since}"
+
+    def imposed(self, job: int) -> ImposedFailureRow | None:
+        """The job's last finish, if that was a failure that BullMQ decided on by itself."""
+        row = self._last_imposed.get(job)
+        if row is None or self.history.last_finish(job) not in (row.position, None):
+            return None
+        return row
+
+    def imposed_cause(self, job: int) -> str | None:
+        row = self.imposed(job)
+        return None if row is None else row.cause
+
+    def failed_on_refusal(self, job: int, refusal: tuple[int, str]) -> bool:
+        """Whether BullMQ refused a call in the job's last attempt, and the job failed with that.
+
+        The text only confirms the recorded refusal, since a processor may catch one and go on.
+        """
+        (code, words), row = refusal, self.jobs[job]
+        refused_at = self._last_refusals.get((job, code))
+        if (
+            refused_at is None
+            or row.last_finish != "failed"
+            or words not in (row.failed_reason or "")
+        ):
+            return False
+        starts = [change.time for change in self.history.changes(job) if change.state == "active"]
+        return refused_at >= max(starts, default=0)
 
     def change_at(self, job: int, time: int) -> Transition | None:
         """The job's last change up to and including this time."""
@@ -64,6 +144,66 @@ class Evidence:
         """The job's queue, in words."""
         row = self.jobs[job]
         return f"queue '{clipped(row.queue if row.prefix == 'bull' else row.queue_key)}'"
+
+    @cached_property
+    def worker_events(self) -> dict[tuple[str, str], list[WorkerEventRow]]:
+        """By worker and queue."""
+        return grouped(self.record.worker_events, attrgetter("worker", "queue_key"))
+
+    @cached_property
+    def processors_of(self) -> dict[tuple[str, str], list[UnsettledRow]]:
+        """The processors that are still running, by worker and queue."""
+        running = (row for row in self.record.unsettled if row.call == "processor")
+        return grouped(running, attrgetter("host", "queue_key"))
+
+    @cached_property
+    def blocked_spans(self) -> dict[str, list[BusyRow]]:
+        """By host."""
+        return grouped(self.history.blocked_spans, attrgetter("host"))
+
+    @cached_property
+    def losses(self) -> dict[int, LossRow]:
+        """The losses of the jobs that have not been added again, or moved, since."""
+        last = {loss.job: loss for loss in self.record.losses}
+        return {
+            job: loss
+            for job, loss in last.items()
+            if self.history.last_change(job).time <= loss.time
+            and self.jobs[job].state in ("removed", loss.state)
+        }
+
+    @cached_property
+    def uncalled(self) -> set[tuple[int, int]]:
+        """The job and attempt of each start for which no processor was called."""
+        return set(self.record.uncalled)
+
+    @cached_property
+    def last_scheduled(self) -> dict[tuple[str, str], int]:
+        """The last job of each scheduler, by its queue and its id without the time at the end."""
+        return {
+            (job.queue_key, job.id.rpartition(":")[0]): index
+            for index, job in enumerate(self.jobs)
+            if "repeat" in self.options(index)
+        }
+
+    @cached_property
+    def _due(self) -> dict[int, int]:
+        return {job: due for _, job, due in self.record.delays}
+
+    @cached_property
+    def _openings(self) -> dict[str | None, list[int]]:
+        by_host = grouped(self.record.connections, attrgetter("host"))
+        return {host: [row.opened_at for row in rows] for host, rows in by_host.items()}
+
+    @cached_property
+    def _last_imposed(self) -> dict[int, ImposedFailureRow]:
+        return {row.job: row for row in self.record.imposed_failures}
+
+    @cached_property
+    def _last_refusals(self) -> dict[tuple[int, int], int]:
+        """By job and error code. Format version 1 has only `blocks`."""
+        blocks = {(row.job, PENDING_CHILDREN[0]): row.time for row in self.record.blocks}
+        return blocks | {(row.job, row.code): row.time for row in self.record.refusals}
 
     @cached_property
     def unrecoverable(self) -> set[int]:
@@ -79,6 +219,14 @@ class Evidence:
     def rate_limit_starts(self) -> set[tuple[str, int]]:
         """The queue and time at which each rate limit began."""
         return {(h.queue_key, h.start) for h in self.record.holds if h.cause == "rate limit"}
+
+
+def grouped(rows: Iterable[_Row], key: Callable[[_Row], Any]) -> dict[Any, list[_Row]]:
+    """The rows of each key, in order. A key with no rows gives an empty list."""
+    groups: dict[Any, list[_Row]] = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
 
 
 def _start(worker: WorkerRow) -> int:

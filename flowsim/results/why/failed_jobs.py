@@ -8,8 +8,6 @@ from flowsim.results.why.findings import Advice, Finding, Findings, Kind
 from flowsim.results.why.wording import error_pattern, listed, quoted, sentences
 from flowsim.support.times import readable
 
-STALLED = "job stalled more than allowable limit"
-_STARTED_TOO_OFTEN = "job started more than allowable limit"
 POLICIES = (
     *("failParentOnFailure", "ignoreDependencyOnFailure"),
     *("removeDependencyOnFailure", "continueParentOnFailure"),
@@ -23,12 +21,18 @@ def note_failure(findings: Findings, origin: int, last: int, waiting: int | None
     """
     run = findings.run
     job = run.jobs[origin]
-    kind: Kind = "stalled-too-often" if job.failed_reason == STALLED else "failure"
+    kind: Kind = "stalled-too-often" if run.imposed_cause(origin) == "stalled" else "failure"
     kind = kind if waiting is None else "failed-child"
     climbed_to_attempts = origin != last and run.attempts(job.parent or 0) > 1
     circumstances = job.state, origin == last, climbed_to_attempts, _about_retries(run, origin)
     group = job.queue_key, error_pattern(job), circumstances
-    describe = partial(_describe, run, origin, last, waiting)
+
+    def describe() -> Advice:
+        message, remedy = _describe(run, origin, last, waiting)
+        if run.imposed_cause(origin) == "stalled" and origin in findings.stall_causes:
+            message += f" About its last stall: {findings.stall_causes[origin]()}"
+        return message, remedy
+
     finding = findings.add(kind, group, origin if waiting is None else last, describe)
     finding.note_error(job.failed_reason)
     return finding
@@ -86,7 +90,7 @@ def _describe(run: Evidence, origin: int, last: int, waiting: int | None) -> Adv
         )
     lenient = next(filter(run.version.has, POLICIES[1:3]), None)
     optional = f"If the flow can do without it, give it {lenient} in place of failParentOnFailure."
-    is_users_error = run.jobs[origin].failed_reason not in (STALLED, _STARTED_TOO_OFTEN)
+    is_users_error = run.imposed(origin) is None
     return message, sentences(
         "Fix the error." if is_users_error else "",
         fix,
@@ -119,7 +123,7 @@ def _what_happened(run: Evidence, origin: int, last: int, waiting: int | None) -
     name, job = run.name, run.jobs[origin]
     tries = f" after {job.attempts_made:,} attempts" if job.attempts_made > 1 else ""
     failed = f"failed{tries if waiting is None else ''} with {quoted(job.failed_reason)}"
-    if job.failed_reason == STALLED:
+    if run.imposed_cause(origin) == "stalled":
         failed = "stalled more often than maxStalledCount allows"
     if waiting is None:
         if origin == last:
@@ -134,18 +138,20 @@ def _what_happened(run: Evidence, origin: int, last: int, waiting: int | None) -
 def _about_retries(run: Evidence, index: int) -> tuple[str, str]:
     """A note on why retries did not save the job, and a remedy. Either may be empty."""
     job, options, attempts = run.jobs[index], run.options(index), run.attempts(index)
-    if job.failed_reason == STALLED:
+    if run.imposed_cause(index) == "stalled":
         note = "Its attempts do not cover stalls, which BullMQ counts separately."
         return (
             note if attempts > 1 else "",
             "Find what stops the worker while it runs this job, or raise the workers'"
             " maxStalledCount.",
         )
-    if job.failed_reason == _STARTED_TOO_OFTEN:
+    if run.imposed_cause(index) == "started too often":
         return (
             "Every start counts towards maxStartedAttempts, even one that only resumes the job.",
             "Raise the workers' maxStartedAttempts.",
         )
+    if run.imposed(index) is not None:
+        return "", ""  # a child failed it, so attempts would not help
     if index in run.unrecoverable:
         note = "That was an UnrecoverableError, so it was not retried."
         return note if attempts > 1 else "", ""

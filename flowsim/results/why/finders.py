@@ -20,14 +20,19 @@ from flowsim.results.why.causes import find_causes
 from flowsim.results.why.failed_jobs import find_earlier_failures
 from flowsim.results.why.findings import Finding, Findings
 from flowsim.results.why.limits import find_limits
+from flowsim.results.why.lost_jobs import find_lost_jobs
 from flowsim.results.why.lost_locks import find_lost_locks
 from flowsim.results.why.option_mistakes import find_option_mistakes
 from flowsim.results.why.processor_mistakes import find_processor_mistakes
 from flowsim.results.why.removals import find_removals
+from flowsim.results.why.schedulers import find_scheduler_faults
+from flowsim.results.why.silent_workers import find_deaf_workers, find_worker_errors
+from flowsim.results.why.unsettled_calls import find_unsettled_calls
 from flowsim.results.why.wasted_work import find_work_after_failure
 
 FINDERS: list[Callable[[Findings], None]] = [
     # These note `Findings.first_mistakes`, which `find_causes` blames in place of their symptoms.
+    find_lost_jobs,
     find_add_mistakes,
     find_processor_mistakes,
     find_lost_locks,
@@ -36,9 +41,13 @@ FINDERS: list[Callable[[Findings], None]] = [
     find_causes,
     find_earlier_failures,
     # Warnings
+    find_deaf_workers,
+    find_scheduler_faults,
+    find_unsettled_calls,
     find_work_after_failure,
     find_removals,
     find_limits,
+    find_worker_errors,
 ]
 
 

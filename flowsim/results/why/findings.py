@@ -30,6 +30,16 @@ Kind = Literal[
     "circular-wait",
     "lost-child",
     "never-released",
+    "resource-wait",
+    "unknown-cause",
+    # What stopped or vanished
+    "lost-job",
+    "stopped-fetching",
+    "never-settled",
+    "dead-scheduler",
+    "doubled-scheduler",
+    "stranded-by-close",
+    "worker-error",
     # Mistakes in a processor
     "moved-without-error",
     "error-without-move",
@@ -108,6 +118,8 @@ class Findings:
         self.first_mistakes: dict[int, Finding] = {}
         # The errors such as DelayedError that processors threw without having moved their job.
         self.unmoved: list[SignalRow] = []
+        # For a job that stalled, a function that says what is known of why it last did.
+        self.stall_causes: dict[int, Callable[[], str]] = {}
         self._found: dict[tuple[str, Hashable], Finding] = {}
 
     def add(
@@ -123,6 +135,9 @@ class Findings:
         finding = self._found[kind, group]
         finding.jobs[job] = None
         return finding
+
+    def has(self, kind: Kind, group: Hashable) -> bool:
+        return (kind, group) in self._found
 
     def jobs_with(self, *kinds: Kind) -> set[Hashable]:
         return {job for found in self._found.values() if found.kind in kinds for job in found.jobs}

@@ -1,27 +1,34 @@
 """Finds out why each job lost its lock, since a stall is only the symptom of that."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
+from operator import attrgetter
+from typing import NamedTuple, TypeVar
 
-from flowsim.record.format import ErrorRow, FaultRow, RefusalRow, SignalRow
+from flowsim.record.format import BusyRow, ErrorRow, FaultRow, RefusalRow, SignalRow, WorkerEventRow
 from flowsim.results.history import Stint
-from flowsim.results.why.evidence import Options
-from flowsim.results.why.failed_jobs import STALLED
+from flowsim.results.why.circumstances import cause_unknown
+from flowsim.results.why.evidence import Options, grouped
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.processor_mistakes import describe_unmoved
 from flowsim.results.why.wasted_work import repeated_jobs
-from flowsim.results.why.wording import quoted, sentences
+from flowsim.results.why.wording import at_place, quoted, sentences
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
-_DEFAULT_LOCK_DURATION = 30_000
+_DEFAULT_INTERVAL = 30_000  # BullMQ's, for both `lockDuration` and `stalledInterval`
 _IDEMPOTENT = "A job can always run twice, so also make the processor idempotent."
 
-_JobRow = TypeVar("_JobRow", SignalRow, ErrorRow, RefusalRow)
-_Row = TypeVar("_Row", SignalRow, ErrorRow, RefusalRow, FaultRow)
+_Row = TypeVar("_Row", SignalRow, ErrorRow, RefusalRow, FaultRow, WorkerEventRow)
+
+
+class _Interruption(NamedTuple):
+    """Something that kept a worker from renewing its locks."""
+
+    time: int
+    what: str  # "crash", "close", "outage" or "block"
+    block: BusyRow | None = None
 
 
 def find_lost_locks(findings: Findings) -> None:
@@ -34,16 +41,11 @@ class _LostLocks:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._run = run = findings.run
-        errors = run.record.errors
-        self._unmoved = _by_job(findings.unmoved)
-        self._backoff_errors = _by_job(e for e in errors if "Unknown backoff strategy" in e.error)
-        self._refusals = _by_job(run.record.refusals)
+        self._unmoved = grouped(findings.unmoved, attrgetter("job"))
+        self._errors = grouped(run.record.errors, attrgetter("job"))
+        self._refusals = grouped(run.record.refusals, attrgetter("job"))
+        self._faults = grouped(run.record.faults, attrgetter("target", "fault"))
         self._repeated = repeated_jobs(run.history)
-        self._outages = [fault for fault in run.record.faults if fault.fault == "outage"]
-        self._faults: dict[str, list[FaultRow]] = defaultdict(list)
-        for fault in run.record.faults:
-            if fault.fault in ("crash", "close", "freeze"):
-                self._faults[fault.target].append(fault)
 
     def find(self) -> None:
         run = self._run
@@ -54,56 +56,115 @@ class _LostLocks:
                 continue
             if finding := self._mistake(stint):
                 is_stuck = is_active and run.record.outcome != "unfinished"
-                if is_stuck or run.jobs[stint.job].failed_reason == STALLED:
+                if is_stuck or run.imposed_cause(stint.job) == "stalled":
                     self._findings.first_mistakes.setdefault(stint.job, finding)
-            elif not is_active and stint.job in self._repeated:
-                unexplained.setdefault(stint.job, stint)
+            elif not is_active:
+                self._findings.stall_causes[stint.job] = partial(self._why_it_stalled, stint)
+                if self._repeated.get(stint.job, -1) == stint.end:
+                    unexplained.setdefault(stint.job, stint)
         for job, stint in unexplained.items():
-            fault = self._fault(stint)
-            group = run.jobs[job].queue_key, fault and fault.fault
-            self._findings.add("ran-twice", group, job, partial(self._ran_twice, stint, fault))
+            cause = self._interruption(stint)
+            group = run.jobs[job].queue_key, cause and cause.what
+            self._findings.add("ran-twice", group, job, partial(self._ran_twice, stint, cause))
 
     def _mistake(self, stint: Stint) -> Finding | None:
         run, job = self._run, stint.job
         add, queue = self._findings.add, run.jobs[job].queue_key
-        if signals := _during(self._unmoved.get(job, ()), stint):
+        if signals := _during(self._unmoved[job], stint):
             signal = signals[0]
             describe = partial(describe_unmoved, run, signal, self._consequence(stint))
             return add("error-without-move", (queue, signal.signal), job, describe)
-        if errors := _during(self._backoff_errors.get(job, ()), stint):
-            return add("unknown-backoff", queue, job, partial(self._no_strategy, stint, errors[0]))
-        if stint.result == "active" and not _during(self._refusals.get(job, ()), stint):
+        if error := self._backoff_error(stint):
+            return add("unknown-backoff", queue, job, partial(self._no_strategy, stint, error))
+        if close := self._close_before_fetch(stint):
+            return add("stranded-by-close", queue, job, partial(self._stranded, stint, close))
+        if stint.result == "active" and not _during(self._refusals[job], stint):
             return None  # nothing shows that its lock is lost
-        options, fault = run.worker_options(stint.worker, stint.start), self._fault(stint)
-        held_for = (stint.end if fault is None else fault.time) - stint.start
+        options, cause = self._options(stint), self._interruption(stint)
+        held_for = (stint.end if cause is None else cause.time) - stint.start
         if _never_renews(options) and held_for >= _lock_duration(options):
             return add("lock-not-renewed", queue, job, partial(self._not_renewed, stint, options))
-        if fault is not None and fault.fault == "freeze":
-            return add("blocked-event-loop", queue, job, partial(self._blocked, stint, fault))
+        if cause is not None and cause.block is not None:
+            return add("blocked-event-loop", queue, job, partial(self._blocked, stint, cause.block))
         return None
 
-    def _fault(self, stint: Stint) -> FaultRow | None:
-        """The first fault that was enough to lose the lock, or else the longest interruption."""
-        worker = self._run.worker_at(stint.worker, stint.start)
-        options = self._run.worker_options(stint.worker, stint.start)
-        faults = [
-            *_during(self._faults.get(stint.worker, ()), stint),
-            *_during(self._outages, stint),
+    def _options(self, stint: Stint) -> Options:
+        return self._run.worker_options(stint.worker, stint.job, stint.start)
+
+    def _events(self, stint: Stint) -> list[WorkerEventRow]:
+        return self._run.worker_events[stint.worker, self._run.jobs[stint.job].queue_key]
+
+    def _backoff_error(self, stint: Stint) -> str | None:
+        """BullMQ's complaint about the job's custom backoff type, if it made one."""
+        backoff = self._run.options(stint.job).get("backoff")
+        kind = backoff.get("type") if isinstance(backoff, dict) else None
+        errors = _during(self._errors[stint.job], stint)
+        if kind in (None, "fixed", "exponential") or not errors:
+            return None
+        texts = [row.error or "" for row in _during(self._events(stint), stint)]
+        texts += [row.error for row in errors[1:]]  # the first is the processor's own
+        return next((text for text in texts if f"Unknown backoff strategy {kind}" in text), None)
+
+    def _close_before_fetch(self, stint: Stint) -> WorkerEventRow | None:
+        """The call of close() on a worker that then got this job, and never processed it."""
+        run = self._run
+        worker = run.worker_at(stint.worker, run.jobs[stint.job].queue_key, stint.start)
+        if worker is None or (stint.job, stint.attempt) not in run.uncalled:
+            return None
+        if worker.status != "closed" or (worker.stopped_at or 0) > stint.end:
+            return None
+        closes = (row for row in self._events(stint) if row.event == "close")
+        return next((c for c in closes if (worker.started_at or 0) <= c.time <= stint.start), None)
+
+    def _interruption(self, stint: Stint) -> _Interruption | None:
+        """The first thing that happened to the worker which the lock could not have outlasted.
+
+        Failing that, one that a half-spent lock could not have, if the stall came soon after it.
+        """
+        run, options = self._run, self._options(stint)
+        duration = _lock_duration(options)
+        recovery = 2 * int(options.get("stalledInterval") or _DEFAULT_INTERVAL)
+        # Each has its length, and the time by which the worker was back in touch.
+        spans = [
+            (_Interruption(row.time, "outage"), _length(row), run.reconnection_deadline(row))
+            for row in _during(run.outages, stint)
         ]
-        if worker is None or worker.status != "crashed":  # a close that is not forced keeps locks
-            faults = [fault for fault in faults if fault.fault != "close"]
-        slack = _lock_duration(options) - _renew_time(options)
-        enough = [fault for fault in faults if fault.until is None or _length(fault) >= slack]
-        if enough:
-            return min(enough, key=lambda fault: fault.time)
-        return max(faults, key=_length, default=None)
+        spans += [
+            (_Interruption(max(row.start, stint.start), "block", row), row.end - row.start, row.end)
+            for row in run.blocked_spans[stint.worker]
+            if row.start < stint.end and row.end > stint.start
+        ]
+        certain = [cause for cause, length, _ in spans if length >= duration]
+        if stop := self._stop(stint):
+            certain.append(stop)
+        likely = [
+            cause
+            for cause, length, back in spans
+            if length >= duration - _renew_time(options)
+            and (stint.result == "active" or stint.end <= back + recovery)
+        ]
+        return min(certain or likely, key=attrgetter("time"), default=None)
+
+    def _stop(self, stint: Stint) -> _Interruption | None:
+        """The end of the stint's worker, if that came while the job was active."""
+        worker = self._run.worker_at(stint.worker, self._run.jobs[stint.job].queue_key, stint.start)
+        if worker is None or worker.stopped_at is None:
+            return None
+        time = worker.stopped_at
+        if time < stint.start or (stint.stalled and time >= stint.end):
+            return None
+        if worker.status == "closed" and self._run.processors_of[worker.name, worker.queue_key]:
+            return None  # it still waits for its jobs, and renews their locks
+        crashes = _during(self._faults[worker.name, "crash"], stint)
+        was_closed = worker.status == "closed" or _during(self._faults[worker.name, "close"], stint)
+        return _Interruption(time, "close" if was_closed and not crashes else "crash")
 
     def _consequence(self, stint: Stint) -> str:
         run = self._run
         if stint.result == "active":
             return "It is still active, and no worker is running it."
         stalled = f"It stalled at {readable(stint.end)}"
-        if run.jobs[stint.job].failed_reason == STALLED:
+        if run.imposed_cause(stint.job) == "stalled":
             return sentences(
                 f"{stalled}, and failed when it had stalled more than maxStalledCount allows.",
                 "Its attempts do not cover stalls." if run.attempts(stint.job) > 1 else "",
@@ -112,10 +173,10 @@ class _LostLocks:
             return f"{stalled}, and ran again from the start."
         return f"{stalled}."
 
-    def _no_strategy(self, stint: Stint, error: ErrorRow) -> Advice:
+    def _no_strategy(self, stint: Stint, error: str) -> Advice:
         return (
             f"{self._run.name(stint.job)} has a custom backoff type that its worker does not know"
-            f" ({quoted(error.error)}), so the worker could neither retry nor fail it."
+            f" ({quoted(error)}), so the worker could neither retry nor fail it."
             f" {self._consequence(stint)}",
             "Give every worker on the queue settings.backoffStrategy, or use the backoff type"
             " fixed or exponential.",
@@ -132,50 +193,62 @@ class _LostLocks:
             f"{remedy}, or raise lockDuration above the time of the longest job.",
         )
 
-    def _blocked(self, stint: Stint, freeze: FaultRow) -> Advice:
-        duration = _lock_duration(self._run.worker_options(stint.worker, stint.start))
+    def _stranded(self, stint: Stint, close: WorkerEventRow) -> Advice:
         return (
-            f"The event loop of '{clipped(stint.worker)}' was blocked for"
-            f" {readable(_length(freeze))} from {readable(freeze.time)}, so it could not renew the"
-            f" lock on {self._run.name(stint.job)} (lockDuration is {readable(duration)})."
-            f" {self._consequence(stint)}",
-            "Move blocking work off the event loop, into another thread or process (in Node, a"
-            " sandboxed processor), or break it up with awaits. Failing that, raise lockDuration"
-            f" above {readable(2 * _length(freeze))}, since a lock may be half spent when the"
-            " block begins.",
+            f"close() was called on '{clipped(stint.worker)}' at {readable(close.time)}. A fetch"
+            f" that was already under way then gave it {self._run.name(stint.job)}, which it never"
+            f" passed to its processor. {self._consequence(stint)}",
+            "Upgrade BullMQ, or await the worker's pause() before you close it. Keep"
+            " maxStalledCount above 0, so that another worker can take such a job.",
         )
 
-    def _ran_twice(self, stint: Stint, fault: FaultRow | None) -> Advice:
+    def _blocked(self, stint: Stint, block: BusyRow) -> Advice:
+        run, length = self._run, block.end - block.start
+        culprit = "" if block.job is None else f" by the processor of {run.name(block.job)}"
+        return (
+            f"The event loop of '{clipped(stint.worker)}' was blocked for {readable(length)} from"
+            f" {readable(block.start)}{culprit}{at_place(block.place)}, so it could not renew the"
+            f" lock on {run.name(stint.job)} (lockDuration is"
+            f" {readable(_lock_duration(self._options(stint)))}). {self._consequence(stint)}",
+            "Move blocking work off the event loop, into another thread or process (in Node, a"
+            " sandboxed processor), or break it up with awaits. Failing that, raise lockDuration"
+            f" above {readable(2 * length)}, since a lock may be half spent when the block begins.",
+        )
+
+    def _why_it_stalled(self, stint: Stint) -> str:
+        run, worker, cause = self._run, clipped(stint.worker), self._interruption(stint)
+        if cause is None:
+            queue = run.jobs[stint.job].queue_key
+            return cause_unknown(run, stint.worker, queue, stint.start, stint.end)
+        when = readable(cause.time)
+        if cause.what == "outage":
+            return f"Its lock could not be renewed while Redis was unreachable, from {when}."
+        if cause.what == "close":
+            return f"Its worker '{worker}' was closed at {when}, with the job unfinished."
+        return f"Its worker '{worker}' died at {when}."
+
+    def _ran_twice(self, stint: Stint, cause: _Interruption | None) -> Advice:
         message = (
             f"{self._run.name(stint.job)} stalled at {readable(stint.end)}, and ran again from the"
-            " start."
+            f" start. {self._why_it_stalled(stint)}"
         )
-        if fault is None:
+        if cause is None:
             return message, f"Find why the worker stopped renewing its lock. {_IDEMPOTENT}"
-        when = readable(fault.time)
-        if fault.fault == "outage":
+        if cause.what == "outage":
             return (
-                f"{message} Its lock expired while Redis was unreachable, from {when}.",
+                message,
                 "Raise lockDuration to more than twice the time that an outage and the"
                 f" reconnection after it may take. {_IDEMPOTENT}",
             )
-        how = "was closed by force" if fault.fault == "close" else "died"
         return (
-            f"{message} Its worker '{clipped(stint.worker)}' {how} at {when}.",
+            message,
             sentences(
-                "Find why the worker died." if fault.fault == "crash" else "",
+                "Find why the worker died." if cause.what == "crash" else "",
                 "When you stop a worker on purpose, await its close() without force, so that"
                 " active jobs finish.",
                 _IDEMPOTENT,
             ),
         )
-
-
-def _by_job(rows: Iterable[_JobRow]) -> dict[int, list[_JobRow]]:
-    by_job: dict[int, list[_JobRow]] = defaultdict(list)
-    for row in rows:
-        by_job[row.job].append(row)
-    return by_job
 
 
 def _during(rows: Sequence[_Row], stint: Stint) -> Sequence[_Row]:
@@ -193,7 +266,7 @@ def _length(fault: FaultRow) -> int:
 
 
 def _lock_duration(options: Options) -> int:
-    return int(options.get("lockDuration") or _DEFAULT_LOCK_DURATION)
+    return int(options.get("lockDuration") or _DEFAULT_INTERVAL)
 
 
 def _renew_time(options: Options) -> int:

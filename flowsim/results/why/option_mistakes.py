@@ -40,7 +40,9 @@ def _ignored_options(findings: Findings) -> None:
         return _describe_ignored(run, run.name(job), option)
 
     by_options = {o: ignored(o, ignored_job_options) for o in {job.options for job in run.jobs}}
-    for index, job in enumerate(run.jobs):
+    affected = [index for index, job in enumerate(run.jobs) if by_options[job.options]]
+    for index in affected:
+        job = run.jobs[index]
         for option in by_options[job.options]:
             describe = partial(describe_job, index, option)
             finding = findings.add("ignored-option", option, index, describe)
@@ -96,7 +98,7 @@ def _unused_defaults(findings: Findings) -> None:
         return
     for index, job in enumerate(run.jobs):
         defaults, options = run.record.queue_defaults.get(job.queue_key), run.options(index)
-        if not defaults or not options:
+        if not defaults or not options or "repeat" in options:
             continue
         # BullMQ fills in `attempts: 0` and, in some clients, `delay: 0`.
         unset = [
@@ -116,8 +118,7 @@ def _unused_defaults(findings: Findings) -> None:
 def _would_have_mattered(run: Evidence, index: int, option: str) -> bool:
     job = run.jobs[index]
     if option in _ABOUT_RETRIES:
-        was_not_retried = (job.failed_reason or "").startswith(("child ", "job stalled"))
-        failed = job.last_finish == "failed" and not was_not_retried
+        failed = job.last_finish == "failed" and run.imposed(index) is None
         return (failed and index not in run.unrecoverable) or job.attempts_made > 1
     if option in POLICIES:
         return job.last_finish == "failed" and job.parent is not None and not job.policy
@@ -144,7 +145,9 @@ def _missing_limiters(findings: Findings) -> None:
             holds[hold.queue_key].append(hold)
     options = ((w.name, run.parsed(w.options)) for queue in holds for w in run.workers[queue])
     unlimited = {name for name, known in options if known and not known.get("limiter")}
-    if not unlimited or any(call.call == "setGlobalRateLimit" for call in run.record.calls):
+    # Every worker obeys a global rate limit. Older saved results show one only among their calls.
+    is_global = any(row.name == "max" for row in run.record.settings)
+    if not unlimited or is_global or any(c.call == "setGlobalRateLimit" for c in run.record.calls):
         return
     set_by: dict[tuple[str, int], str | None] = {}  # who threw RateLimitError, by queue and time
     for time, job, before, state, worker, _, _, script in run.record.transitions:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from flowsim.record.format import ENDED, STALLED_CHECK, BlockRow, RefusalRow, SignalRow
-from flowsim.results.why.evidence import Evidence
+from flowsim.results.why.evidence import LOCK_MISMATCH, PENDING_CHILDREN, Evidence
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.wording import quoted, sentences
 from flowsim.support.times import readable
@@ -25,7 +25,6 @@ _MOVES = {
 _METHODS = {move.error: move.method for move in _MOVES.values()}
 _FINISHING_SCRIPTS = ("moveToFinished", "retryJob", "moveToDelayed")
 _RETRYING_SCRIPTS = ("reprocessJob", "moveJobsToWait")
-_LOCK_MISMATCH = -6
 _NO_LONGER_HELD = (-1, -2, -3)  # the job is gone, has no lock, or is not active
 # Rows of different tables at one instant are taken in this order.
 _CHANGED, _SIGNALLED, _REFUSED = range(3)
@@ -127,7 +126,7 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
     """Notes the mistake, if any, behind a refusal that follows no stall and no move."""
     run, job = findings.run, refusal.job
     row, change = run.jobs[job], run.change_at(job, refusal.time)
-    if refusal.code == _LOCK_MISMATCH and refusal.script in _MOVES:
+    if refusal.code == LOCK_MISMATCH[0] and refusal.script in _MOVES:
         method = _MOVES[refusal.script].method
         advice = (
             f"{method} was called on {run.name(job)} at {readable(refusal.time)} with a token that"
@@ -135,7 +134,7 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
             f"Pass {method} the token that the processor gets as its second argument.",
         )
         finding = findings.add("wrong-token", (row.queue_key, method), job, lambda: advice)
-        if row.last_finish == "failed" and "Lock mismatch" in (row.failed_reason or ""):
+        if run.failed_on_refusal(job, LOCK_MISMATCH):
             findings.first_mistakes.setdefault(job, finding)
         return True
     if change is None or change.state not in ENDED or change.script != "moveToFinished":
@@ -154,10 +153,10 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
         return True
     if refusal.code in _NO_LONGER_HELD and refusal.script in _FINISHING_SCRIPTS:
         advice = (
-            f"{run.name(job)} was finished by a call to moveToCompleted or moveToFailed while its"
-            " processor ran. The worker then tried to finish it too, and BullMQ refused.",
-            "Leave finishing to the worker: return a value to complete the job, and throw an"
-            " error to fail it.",
+            f"{run.name(job)} was finished by a call to moveToCompleted or moveToFailed at"
+            f" {readable(change.time)}, and BullMQ refused a second attempt to finish it.",
+            "If your code calls either, leave finishing to the worker: return a value to complete"
+            " the job, and throw an error to fail it.",
         )
         findings.add("finished-by-hand", row.queue_key, job, lambda: advice)
         return True
@@ -197,23 +196,26 @@ def _early_returns(findings: Findings) -> None:
         finding = findings.add("pending-sibling", (job.queue_key, why), block.job, describe)
         if len(finding.jobs) == 1:
             finding.involved += [child for child, _ in block.pending[:3]]
-        if failed_for_pending_children(run, block.job):
+        if job.state in ENDED and run.failed_on_refusal(block.job, PENDING_CHILDREN):
             findings.first_mistakes[block.job] = finding
 
 
-def failed_for_pending_children(run: Evidence, job: int) -> bool:
-    row = run.jobs[job]
-    return row.state in ENDED and "has pending dependencies" in (row.failed_reason or "")
-
-
 def _why_started_early(run: Evidence, block: BlockRow) -> str:
-    children = (run.jobs[child] for child in run.history.forest.children.get(block.job, ()))
-    if any(c.policy == "continueParentOnFailure" and c.last_finish == "failed" for c in children):
-        return "continued"
-    changes = run.history.changes(block.job)
-    if any(row.script in _RETRYING_SCRIPTS and row.time <= block.time for row in changes):
+    """Why a parent was running while a child was pending, if the record shows it."""
+    history = run.history
+    for child in history.forest.children.get(block.job, ()):
+        if run.jobs[child].policy == "continueParentOnFailure" and any(
+            row.state == "failed" and row.time <= block.time for row in history.changes(child)
+        ):
+            return "continued"
+    earlier = [row for row in history.changes(block.job) if row.time <= block.time]
+    if any(row.script in _RETRYING_SCRIPTS for row in earlier):
         return "retried"
-    return "added"
+    first_start = min((row.time for row in earlier if row.state == "active"), default=0)
+    adds = (
+        row for child, _ in block.pending for row in history.changes(child) if row.before is None
+    )
+    return "added" if any(row.time >= first_start for row in adds) else "unknown"
 
 
 def _describe_early_return(run: Evidence, block: BlockRow, why: str) -> Advice:
@@ -234,6 +236,8 @@ def _describe_early_return(run: Evidence, block: BlockRow, why: str) -> Advice:
         "Before the parent returns, call moveToWaitingChildren, and throw WaitingChildrenError if"
         " it returns true. The parent starts again when its children are done"
     )
+    if why == "unknown":
+        return message, f"{wait}."
     if why == "added":
         return message, f"{wait}, so note in its data that it has already added them."
     spared = run.version.has("removeUnprocessedChildren") and any(s == "active" for _, s in first)

@@ -37,6 +37,8 @@ def _releases(findings: Findings) -> None:
             "To cancel a flow, call remove() on its root, which removes all of its jobs.",
         )
 
+    if "removed" not in run.history.column("state"):
+        return
     unnoticed: dict[int | None, list[int]] = defaultdict(list)
     lost_a_child: set[tuple[int, int | None]] = set()
     moved_parents = []
@@ -65,7 +67,7 @@ def _retention(run: Evidence, job: int) -> object:
     if option in options:
         return options[option]
     finish = run.history.last_change(job)
-    return run.worker_options(finish.worker, finish.time).get(option)
+    return run.worker_options(finish.worker, job, finish.time).get(option)
 
 
 def _leftovers(findings: Findings) -> None:

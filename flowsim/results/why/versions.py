@@ -7,6 +7,7 @@ FIRST_RELEASE = {
     "removeDependencyOnFailure": (4, 4),
     "ignoreDependencyOnFailure": (5, 2),
     "setGlobalConcurrency": (5, 9),
+    "removeJobScheduler": (5, 16),
     "deduplication": (5, 17),
     "continueParentOnFailure": (5, 47),
     "removeUnprocessedChildren": (5, 48),

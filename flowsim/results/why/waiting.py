@@ -28,7 +28,7 @@ _QUEUE_WIDE = (PAUSED, OUTAGE, RATE_LIMIT)
 _WORKERS_BEST_FIRST = (UNKNOWN, NO_FREE_SLOT, BLOCKED, WORKERS_PAUSED)
 
 
-class Wait(NamedTuple):
+class WaitSpan(NamedTuple):
     start: int
     end: int
     cause: str
@@ -58,15 +58,18 @@ class QueueWaits:
                 self._causes.append(cause)
 
     @property
-    def last(self) -> Wait:
+    def last(self) -> WaitSpan:
         """The cause that holds when the run ends, which may have begun at that instant."""
-        return Wait(self._starts[-1], self._end_time, self._causes[-1])
+        start = self._starts[-1]
+        return WaitSpan(start, max(start, self._end_time), self._causes[-1])
 
-    def between(self, start: int, end: int) -> Iterator[Wait]:
+    def between(self, start: int, end: int) -> Iterator[WaitSpan]:
         first = bisect_right(self._starts, start) - 1
         for index in range(first, bisect_left(self._starts, end)):
             following = self._starts[index + 1] if index + 1 < len(self._starts) else end
-            yield Wait(max(self._starts[index], start), min(following, end), self._causes[index])
+            yield WaitSpan(
+                max(self._starts[index], start), min(following, end), self._causes[index]
+            )
 
     def totals(self, start: int, end: int) -> list[tuple[str, int]]:
         """The time that `between` gives each cause, found without visiting each span."""
@@ -88,8 +91,8 @@ class QueueWaits:
         }
 
 
-class Waits:
-    """Gives the `QueueWaits` of any queue: `Waits(history)[queue_key]`."""
+class WaitCauses:
+    """Gives the `QueueWaits` of any queue: `WaitCauses(history)[queue_key]`."""
 
     def __init__(self, history: History) -> None:
         self._history = history
@@ -99,7 +102,9 @@ class Waits:
         if queue_key not in self._queues:
             end_time = self._history.record.end_time
             changes = self._changes[None] + self._changes[queue_key]
-            changes = [change for change in changes if change.time <= end_time]
+            # Otherwise the clock ran on after the last job moved, and `last` should show that.
+            if self._history.record.outcome == "unfinished":
+                changes = [change for change in changes if change.time <= end_time]
             self._queues[queue_key] = QueueWaits(changes, end_time)
         return self._queues[queue_key]
 

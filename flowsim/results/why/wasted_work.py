@@ -1,24 +1,26 @@
 """Work that was done twice, or done in vain."""
 
 from flowsim.results.history import History
-from flowsim.results.why.evidence import Evidence
+from flowsim.results.why.evidence import PENDING_CHILDREN, Evidence
 from flowsim.results.why.findings import Advice, Findings
-from flowsim.results.why.processor_mistakes import failed_for_pending_children
 from flowsim.support.times import readable
-
-# What a worker fails a job with in place of running it.
-_NOT_RUN = ("child ", "job stalled more than", "job started more than")
 
 
 def repeated_jobs(history: History) -> dict[int, int]:
     """The jobs whose processor ran again after a stall, with the time of the first stall."""
-    stalled, repeated = dict[int, int](), dict[int, int]()
-    if history.has_stalls:
-        for stint in history.stints:
-            if stint.job in stalled and not (stint.reason or "").startswith(_NOT_RUN):
-                repeated[stint.job] = stalled[stint.job]
-            if stint.stalled:
-                stalled.setdefault(stint.job, stint.end)
+    if not history.has_stalls:
+        return {}
+    imposed = {row.position for row in history.record.imposed_failures}
+    uncalled = set(history.record.uncalled)
+    # A job that is fetched with getNextJob is never passed to a processor, and still runs. So a
+    # start is a repeat only of a stalled one that was handled in the same way.
+    stalls, repeated = dict[tuple[int, bool], int](), dict[int, int]()
+    for stint in history.stints:
+        kind = stint.job, (stint.job, stint.attempt) in uncalled
+        if kind in stalls and (stint.stalled or stint.position not in imposed):
+            repeated.setdefault(stint.job, stalls[kind])
+        if stint.stalled:
+            stalls.setdefault(kind, stint.end)
     return repeated
 
 
@@ -42,10 +44,13 @@ def find_work_after_failure(findings: Findings) -> None:
         if before == "failed" and state != "removed"
     }
     excused = retried | run.unrecoverable
+    imposed = {row.position for row in run.record.imposed_failures}
     late = []
     for stint in history.stints:
         root = history.forest.root[stint.job]
         if root in failed_at and stint.position > failed_at[root] and stint.job not in excused:
+            if not stint.stalled and stint.position in imposed:
+                continue  # BullMQ failed it without running it
             time, _, before, *_ = run.record.transitions[failed_at[root]]
             # Older versions fail a parent in its child's own script, just ahead of the child.
             is_over = stint.position < len(run.record.transitions)
@@ -80,4 +85,6 @@ def find_work_after_failure(findings: Findings) -> None:
 def _left_its_own_children(run: Evidence, root: int) -> bool:
     """Whether the root failed only because it returned before its children had finished."""
     children = (run.jobs[child] for child in run.history.forest.children.get(root, ()))
-    return failed_for_pending_children(run, root) and all(c.state != "failed" for c in children)
+    return run.failed_on_refusal(root, PENDING_CHILDREN) and all(
+        c.state != "failed" for c in children
+    )

@@ -4,13 +4,22 @@ A case takes the name of a fix, or None for the run with the mistake. Its decora
 each fix, the words of the remedy that the fix follows.
 """
 
-from remedies import applications, limits, options, processors, silent_effects, stuck_flows
+from remedies import (
+    applications,
+    limits,
+    node_applications,
+    options,
+    processors,
+    silent_effects,
+    stuck_flows,
+)
 from remedies.cases import CASES
 
 __all__ = [
     "CASES",
     "applications",
     "limits",
+    "node_applications",
     "options",
     "processors",
     "silent_effects",

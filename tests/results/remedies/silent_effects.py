@@ -12,6 +12,7 @@ from remedies.cases import (
     at,
     call,
     run,
+    run_app,
     shows,
     worker,
 )
@@ -76,7 +77,7 @@ def siblings_of_a_fatal_failure(fix):
     return run(flow, behaviors=FAILS_ONCE, processor=process, actions=remove), {"failure"}
 
 
-@shows("ran-twice", "Its worker 'w' was closed by force", close="await its close() without force")
+@shows("ran-twice", "Its worker 'w' was closed at 1s", close="await its close() without force")
 def a_worker_stopped_abruptly(fix):
     workers, close = (
         [worker(), worker(name="new", at="2s")],
@@ -109,3 +110,36 @@ def a_cleaned_parent(fix):
     clean = call(500, "clean", 0, 100, "waiting-children", queue="q")
     action = call(500, "remove", job="p") if fix else clean
     return run(job("p", job("c")), behaviors=FAILS_ONCE, actions=[action])
+
+
+@shows("lost-job", "'c' was lost while it was delayed", "evicted", policy="noeviction")
+def an_evicted_job(fix):
+    return run(job("c", delay=1000), actions=[] if fix else [call(500, "evict", "c")])
+
+
+@shows("lost-job", "while it was active", "FLUSHALL", remove="remove jobs only through BullMQ")
+def a_flush(fix):
+    async def program(flows, queue, redis):
+        await flows.add(job("c"))
+        await asyncio.sleep(0.05)
+        await (queue.obliterate(force=True) if fix else redis.flushall())
+
+    return run_app(program), {"worker-error"}
+
+
+@shows("lost-job", "its queue no longer lists it", remove="remove jobs only through BullMQ")
+def a_deleted_list(fix):
+    async def program(flows, queue, redis):
+        await flows.add(job("c", delay=1000))
+        if fix:
+            await queue.remove("c")
+        else:
+            await redis.delete("bull:q:delayed")
+
+    return run_app(program)
+
+
+@shows("worker-error", "Missing lock", stop="fix what they report")
+def a_job_moved_from_under_its_worker(fix):
+    move = [] if fix else [call(50, "moveToDelayed", 0, job="c")]
+    return run(job("c"), behaviors=TAKES_10S, actions=move)

@@ -3,6 +3,7 @@
 import asyncio
 
 import bullmq
+import simpy
 from helpers import job
 
 import flowsim
@@ -212,6 +213,28 @@ def a_parent_that_awaits_its_child(fix):
     return run(job("p"), processor=process)
 
 
+@shows(
+    "resource-wait",
+    *("Resource(capacity=2)", "stuck_flows.py:", "held by 'a' and 'b'", "deadlocked"),
+    more="more capacity",
+)
+def each_job_holds_one_connection_and_wants_another(fix):
+    sim = flowsim.Simulation()
+    pool = simpy.Resource(sim.env, capacity=3 if fix else 2)
+
+    async def transfer(job):
+        with pool.request() as first:
+            await first
+            await sim.env.timeout(10)
+            with pool.request() as second:
+                await second
+
+    for name in "ab":
+        sim.add_flow(job(name))
+    sim.add_worker("q", transfer, {"concurrency": 2})
+    return sim.run()
+
+
 @shows("other-parent", "'c' already belonged to 'p'", ids="ids of their own")
 def a_child_of_two_parents(fix):
     return run(job("p", job("c")), job("p2", job("c2" if fix else "c")))
@@ -234,7 +257,7 @@ def an_evicted_child(fix):
         elif fix == "remove":
             await queue.remove("p")
 
-    return run_app(program)
+    return run_app(program), {"lost-job"}
 
 
 @shows("never-released", "'c' was left from an earlier flow", again="the parent and the old child")

@@ -1,0 +1,54 @@
+"""Jobs that vanished from Redis without BullMQ removing them."""
+
+from functools import partial
+
+from flowsim.record.format import LossRow
+from flowsim.results.why.evidence import Evidence
+from flowsim.results.why.findings import Advice, Findings
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
+
+_HOW = {
+    "eviction": "Redis evicted its key",
+    "expiry": "its key expired",
+    "user_script": "a Lua script that is not BullMQ's deleted it",
+}
+
+
+def find_lost_jobs(findings: Findings) -> None:
+    run = findings.run
+    awaited = {child for children in run.record.pending.values() for child in children}
+    for loss in run.record.losses:
+        job, is_still_lost = run.jobs[loss.job], run.losses.get(loss.job) is loss
+        if is_still_lost and job.state == "removed" and loss.job in awaited:
+            continue  # `causes.py` reports it, with the parent that waits for it
+        finding = findings.add("lost-job", loss.command, loss.job, partial(_describe, run, loss))
+        if job.state != "removed" and is_still_lost:
+            findings.first_mistakes[loss.job] = finding
+        elif job.parent is None:
+            findings.blame(finding, loss.job, loss.job)
+
+
+def how_it_was_lost(loss: LossRow) -> str:
+    how = _HOW.get(loss.command, f"the command {clipped(loss.command.upper())} deleted it")
+    return f"{how} at {readable(loss.time)}"
+
+
+def prevention(loss: LossRow) -> str:
+    if loss.command == "eviction":
+        return "Set Redis's maxmemory-policy to noeviction."
+    if loss.command == "expiry":
+        return "Set no time to live on BullMQ's keys."
+    return "Keep whatever did that away from BullMQ's keys, and remove jobs only through BullMQ."
+
+
+def _describe(run: Evidence, loss: LossRow) -> Advice:
+    job = run.jobs[loss.job]
+    message = f"{run.name(loss.job)} was lost while it was {loss.state}: {how_it_was_lost(loss)}."
+    if job.state != "removed" and run.losses.get(loss.job) is loss:
+        return (
+            f"{message} Its hash is still there, but its queue no longer lists it.",
+            f"{prevention(loss)} Remove the job and add it again.",
+        )
+    again = "Upsert its scheduler" if "repeat" in run.options(loss.job) else "Add the job"
+    return message, f"{prevention(loss)} {again} again if its work is still needed."

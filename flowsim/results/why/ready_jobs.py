@@ -1,0 +1,148 @@
+"""Says why a job that is waiting, or delayed, is not started."""
+
+from functools import cached_property, partial
+
+from flowsim.results.why import waiting
+from flowsim.results.why.findings import Advice, Finding, Findings, Kind
+from flowsim.results.why.limits import note_socket_timeout
+from flowsim.results.why.lookalike_queues import LookalikeQueues
+from flowsim.results.why.silent_workers import note_silent_worker, silent_worker
+from flowsim.results.why.wording import quoted
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
+
+# In a run that was stopped, a pause or a gap between workers counts once it has lasted this long.
+_LONG_STOP = 60_000
+_REVIVALS = {
+    "paused": "call resume() on the paused worker",
+    "not started": "call run() on the worker, which has autorun set to false",
+}
+
+
+class ReadyJobs:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._run = run = findings.run
+        self._pauses = {hold.queue_key: hold for hold in run.record.holds if hold.end is None}
+        self._statuses = {
+            key: {w.status for w in rows} for key, rows in run.workers.items() if rows
+        }
+        self._lookalikes = LookalikeQueues(self._statuses)
+
+    def note(self, job: int) -> Finding | None:
+        """The job's finding, or None if the run was stopped while it could still go on."""
+        run, row = self._run, self._run.jobs[job]
+        queue, add = row.queue_key, self._findings.add
+        kind: Kind
+        if queue not in self._statuses:
+            kind = "lazy-failure" if row.deferred_failure else "no-worker"
+            return add(kind, queue, job, partial(self._no_worker, job))
+        wait = run.waits[queue].last
+        is_over = run.record.outcome != "unfinished"
+        is_full = wait.cause in (waiting.GLOBAL_CONCURRENCY, waiting.NO_FREE_SLOT)
+        if is_full and "running" in self._statuses[queue]:
+            describe = partial(self._full_queue, job, wait.cause)
+            return add("queue-full", queue, job, describe) if is_over else None
+        if not is_over and wait.cause in (waiting.RATE_LIMIT, waiting.OUTAGE, waiting.BLOCKED):
+            return None
+        ready_at = run.ready_at(job)
+        since = max(ready_at, wait.start)
+        if queue in self._pauses:
+            kind, describe = "paused-queue", partial(self._paused_queue, job)
+        elif self._timed_out(queue, ready_at):
+            return note_socket_timeout(self._findings, job)
+        elif fetch := silent_worker(run, queue, since):
+            return note_silent_worker(self._findings, fetch, job)
+        elif statuses := self._stopped_statuses(queue, wait.cause):
+            kind = "crashed-worker" if statuses == ["crashed"] else "workers-stopped"
+            describe = partial(self._stopped_workers, job, statuses)
+        else:
+            kind, describe = "unknown-cause", partial(self._unexplained, job)
+            since = max(since, self._last_starts.get(queue, 0), run.reconnected_by(None))
+        return add(kind, queue, job, describe) if run.has_lasted(since, _LONG_STOP) else None
+
+    @cached_property
+    def _last_starts(self) -> dict[str, int]:
+        """When a job last started in each queue."""
+        return {
+            self._run.jobs[job].queue_key: time
+            for time, job, _, state, *_ in self._run.record.transitions
+            if state == "active"
+        }
+
+    def _timed_out(self, queue: str, ready_at: int) -> bool:
+        """Whether a worker that was up when the job was due had its wait for jobs time out."""
+        run = self._run
+        if not run.record.socket_timeouts or not run.has_lasted(ready_at, _LONG_STOP):
+            return False
+        workers = (worker for worker in run.workers[queue] if worker.status != "paused")
+        return any(worker.stopped_at is None or worker.stopped_at > ready_at for worker in workers)
+
+    def _stopped_statuses(self, queue: str, cause: str) -> list[str]:
+        """What each of the queue's workers is, if none of them is taking jobs."""
+        others: list[str] = sorted(self._statuses[queue] - {"running"})
+        if "running" not in self._statuses[queue]:
+            return others
+        # A worker's status changes only when its close() or pause() has returned.
+        if cause == waiting.NO_LIVE_WORKER:
+            return [*others, "closing"]
+        return sorted({*others, "paused"}) if cause == waiting.WORKERS_PAUSED else []
+
+    def _no_worker(self, index: int) -> Advice:
+        run, job = self._run, self._run.jobs[index]
+        if job.deferred_failure:
+            return (
+                f"{run.name(index)} is due to fail with {quoted(job.deferred_failure)}, but only a"
+                f" worker can fail it, and {run.queue(index)} has none.",
+                "Run a worker on the parent's queue, even if it has nothing else to do.",
+            )
+        message = f"{run.name(index)} is in {run.queue(index)}, which has no worker."
+        other = self._lookalikes.of(job.queue_key)
+        if other is None:
+            return message, "Start a worker on that queue."
+        part = "prefix" if other.endswith(f":{job.queue}") else "queue name"
+        return (
+            f"{message} Its full name is '{clipped(job.queue_key)}', and there are workers on"
+            f" '{clipped(other)}'.",
+            f"If these are meant to be one queue, give the job and the workers the same {part}."
+            " Otherwise start a worker on it.",
+        )
+
+    def _paused_queue(self, job: int) -> Advice:
+        run = self._run
+        message = f"{run.name(job)} is in {run.queue(job)}, which is paused."
+        paused_at = self._pauses[run.jobs[job].queue_key].start
+        calls = run.record.calls
+        if any((row.call, row.time) == ("obliterate", paused_at) and row.error for row in calls):
+            message += " obliterate pauses a queue, and leaves it paused when it is refused."
+        return message, "Call resume() on the queue."
+
+    def _full_queue(self, job: int, cause: str) -> Advice:
+        run, queue = self._run, self._run.jobs[job].queue_key
+        message = f"{run.name(job)} is in {run.queue(job)}, which never has a free slot."
+        if cause == waiting.NO_FREE_SLOT:
+            return message, "End the jobs that hold the slots, or raise the workers' concurrency."
+        *_, limit = (
+            s for s in run.record.settings if (s.queue_key, s.name) == (queue, "concurrency")
+        )
+        return (
+            f"{message} Its global concurrency was set to {limit.value or 0:,} at"
+            f" {readable(limit.time)}, and that many jobs are active.",
+            "Raise the limit with setGlobalConcurrency.",
+        )
+
+    def _stopped_workers(self, job: int, statuses: list[str]) -> Advice:
+        run = self._run
+        revival = next((_REVIVALS[s] for s in statuses if s in _REVIVALS), "start a new worker")
+        return (
+            f"{run.name(job)} is in {run.queue(job)}, whose workers are {' or '.join(statuses)}.",
+            f"To get the queue going, {revival}.",
+        )
+
+    def _unexplained(self, job: int) -> Advice:
+        run = self._run
+        return (
+            f"{run.overdue(job)}, although {run.queue(job)} has a running worker. The cause is"
+            " unknown.",
+            "Check the queue's limits, and what holds the workers' slots. Then try a new worker.",
+        )

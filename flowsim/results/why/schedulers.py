@@ -1,0 +1,108 @@
+"""Job schedulers that have no next job, or more than one."""
+
+from functools import partial
+
+from flowsim.record.format import SchedulerRow
+from flowsim.results.history import READY
+from flowsim.results.why.evidence import Evidence
+from flowsim.results.why.findings import Advice, Findings
+from flowsim.results.why.wording import listed, sentences
+from flowsim.support.markup import clipped
+from flowsim.support.times import readable
+
+# A worker adds the next job just after it has fetched the last, and an upsert may take two steps.
+_TIME_TO_ADD_NEXT = 1000
+
+
+def find_scheduler_faults(findings: Findings) -> None:
+    run = findings.run
+    for scheduler in run.record.schedulers:
+        # A job that has started before is being retried, and is not the next one.
+        upcoming = [
+            job
+            for job in scheduler.jobs
+            if run.jobs[job].state in (*READY, "delayed")
+            and not run.history.last_change(job).attempt
+        ]
+        group = scheduler.queue_key, scheduler.id
+        if len(upcoming) > 1:
+            for job in upcoming:
+                describe = partial(_describe_doubled, run, scheduler, upcoming)
+                findings.add("doubled-scheduler", group, job, describe)
+        elif not upcoming and (last := _last_job(run, scheduler)) is not None:
+            is_settled = run.has_lasted(run.history.last_change(last).time, _TIME_TO_ADD_NEXT)
+            is_due = run.jobs[last].state in (*READY, "delayed") and _is_new_use(run, last)
+            if is_settled and not is_due and not _may_have_ended(run, scheduler, last):
+                describe = partial(_describe_dead, run, scheduler, last)
+                findings.add("dead-scheduler", group, last, describe)
+
+
+def _is_new_use(run: Evidence, job: int) -> bool:
+    """Whether the job has not started since its id was last added. `attempt` counts every use."""
+    for change in reversed(list(run.history.changes(job))):
+        if change.state == "active" or change.before is None:
+            return change.before is None
+    return False
+
+
+def _last_job(run: Evidence, scheduler: SchedulerRow) -> int | None:
+    """The last job that the scheduler made, even if that has been removed."""
+    by_id = run.last_scheduled.get((scheduler.queue_key, f"repeat:{scheduler.id}"))
+    return max([*scheduler.jobs, *([] if by_id is None else [by_id])], default=None)
+
+
+def _may_have_ended(run: Evidence, scheduler: SchedulerRow, last: int) -> bool:
+    """Whether its `limit` or its `endDate` may be why it has no next job."""
+    repeat = run.options(last).get("repeat")
+    settings = (repeat if isinstance(repeat, dict) else {}) | scheduler.fields
+    made = max(float(settings.get("ic") or 0), float(settings.get("count") or 0))
+    if settings.get("limit") and made >= float(settings["limit"]):
+        return True
+    end_date, every = str(settings.get("endDate") or ""), settings.get("every")
+    if end_date.isdigit() and every:
+        latest = max(scheduler.next_at, run.history.last_change(last).time)
+        return run.record.start + latest + float(every) > int(end_date)
+    return bool(end_date)
+
+
+def _title(scheduler: SchedulerRow) -> str:
+    queue = clipped(scheduler.queue_key.removeprefix("bull:"))
+    return f"The job scheduler '{clipped(scheduler.id)}' of queue '{queue}'"
+
+
+def _describe_dead(run: Evidence, scheduler: SchedulerRow, last: int) -> Advice:
+    change = run.history.last_change(last)
+    drops = [drop for drop in run.record.drops if drop.existing == last]
+    if drops:
+        why = (
+            f"Adding its next job at {readable(drops[-1].time)} made none, since"
+            f" {run.name(last)} had the same id."
+        )
+    elif change.state == "removed" and run.jobs[last].last_finish is None:
+        why = f"{run.name(last)} was removed at {readable(change.time)}, before it had finished."
+    else:
+        why = (
+            f"Its last job, {run.name(last)}, became {change.state} at {readable(change.time)}."
+            " The cause is unknown."
+        )
+    revive, stop = "Upsert the scheduler", "removeJobScheduler"
+    if not run.version.has(stop):
+        revive, stop = "Add the repeatable job", "removeRepeatable"
+    return (
+        sentences(
+            f"{_title(scheduler)} exists, but has no next job. Each job adds the next when it"
+            " starts, so the scheduler will make no more.",
+            why,
+        ),
+        f"{revive} again once the time of its last job has passed. To stop a scheduler, call"
+        f" {stop}, and leave its jobs alone.",
+    )
+
+
+def _describe_doubled(run: Evidence, scheduler: SchedulerRow, upcoming: list[int]) -> Advice:
+    names = [f"{run.name(job)} ({run.jobs[job].state})" for job in upcoming[:3]]
+    return (
+        f"{_title(scheduler)} should have one next job, and has {len(upcoming):,}, such as"
+        f" {listed(names)}. The cause is unknown.",
+        "Remove the jobs that should not run. If BullMQ's own calls made them, upgrade BullMQ.",
+    )

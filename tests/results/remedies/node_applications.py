@@ -1,0 +1,116 @@
+"""Workers, calls and schedulers that stop, in applications on Node's own BullMQ."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from helpers import ROOT
+
+import flowsim
+from remedies.cases import call, shows
+
+_PROGRAM = """
+const { setTimeout: sleep } = require('node:timers/promises');
+const { Queue, QueueEvents, Worker } = require(%r);
+const connection = { host: 'redis.invalid' };
+const quiet = (emitter) => emitter.on('error', () => {});
+const queue = quiet(new Queue('q', { connection }));
+const fix = %r;
+(async () => { %s })();
+"""
+
+
+def run_node(code, fix, package="bullmq", **scenario):
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "app.js")
+        file.write_text(_PROGRAM % (str(ROOT / "node_modules" / package), fix or "", code))
+        return flowsim.run(scenario, node=f"app=node {file}", progress=False, start="2025-01-01")
+
+
+def a_worker_that_gives_up_reconnecting(fix, **scenario):
+    code = """
+    const options = { connection: { ...connection, retryStrategy: () => null } };
+    quiet(new Worker('q', async () => {}, options));
+    setInterval(() => {}, 1000);
+    """
+    restart = [call("20s", "restart", worker="app")] if fix else []
+    return run_node(code, fix, actions=[call("3s", "outage", "2s"), *restart], **scenario)
+
+
+@shows(
+    "stopped-fetching",
+    *("has room", "'c' has been waiting since 10s", "cause is unknown", "from 3s to 5s"),
+    restart="Restart the worker's process",
+)
+def a_worker_that_stopped_fetching(fix):
+    flows = [{"name": "c", "queueName": "q", "at": "10s"}]
+    return a_worker_that_gives_up_reconnecting(fix, flows=flows)
+
+
+@shows("stopped-fetching", "was due at 12s", restart="Restart the worker's process")
+def an_overdue_job_in_a_run_that_was_stopped(fix):
+    flows = [{"name": "c", "queueName": "q", "at": "10s", "opts": {"delay": "2s"}}]
+    return a_worker_that_gives_up_reconnecting(fix, flows=flows, until="1m")
+
+
+@shows("never-settled", "waitUntilFinished", "app.js:", "was removed at 1", ttl="a ttl")
+def waiting_for_a_job_that_was_removed(fix):
+    code = """
+    const events = new QueueEvents('q', { connection });
+    const job = await queue.add('c', {}, { delay: 3000 });
+    setTimeout(() => job.remove(), 1000);
+    await job.waitUntilFinished(events, fix ? 5000 : undefined).catch(() => {});
+    """
+    return run_node(code, fix)
+
+
+@shows("dead-scheduler", "'tick'", "before it had finished", again="Upsert the scheduler again")
+def a_scheduler_that_was_removed_and_upserted(fix):
+    code = """
+    new Worker('q', async () => {}, { connection });
+    const upsert = () => queue.upsertJobScheduler('tick', { every: 3000 });
+    await sleep(200);
+    await upsert();
+    await sleep(800);
+    await queue.removeJobScheduler('tick');
+    await upsert();
+    await sleep(3000);
+    if (fix) await upsert();
+    """
+    return run_node(code, fix, "bullmq5.34", until="20s")
+
+
+@shows("doubled-scheduler", "'tick'", "has 2", remove="Remove the jobs that should not run")
+def a_scheduler_whose_job_was_promoted(fix):
+    code = """
+    const worker = new Worker('q', async () => {}, { connection });
+    await worker.pause();
+    const first = await queue.upsertJobScheduler('tick', { pattern: '0 9 * * *' });
+    await first.promote();
+    await queue.upsertJobScheduler('tick', { pattern: '0 10 * * *' });
+    if (fix) await queue.remove(first.id);
+    """
+    return run_node(code, fix, "bullmq5.34", until="10s")
+
+
+@shows("stranded-by-close", "'b #2'", "never passed", upgrade="Upgrade BullMQ")
+def a_close_while_a_finish_is_on_its_way(fix):
+    code = """
+    const options = { connection, lockDuration: 2000, stalledInterval: 1000 };
+    await queue.addBulk([{ name: 'a', data: {} }, { name: 'b', data: {} }]);
+    const replace = () => old.close().then(() => new Worker('q', async () => {}, options));
+    const old = new Worker('q', async (job) => {
+      await sleep(200);
+      if (job.name === 'a') setTimeout(replace, 1);
+    }, options);
+    """
+    return run_node(code, fix, "bullmq" if fix else "bullmq5.34", latency=5)
+
+
+@shows("unknown-cause", "no processor was called", "cause is unknown", finish="also finishes it")
+def a_job_that_was_fetched_by_hand(fix):
+    code = """
+    await queue.add('c', {});
+    const job = await new Worker('q', null, { connection }).getNextJob('t');
+    if (fix) await job.moveToCompleted(null, 't', false);
+    """
+    return run_node(code, fix)
