@@ -1,6 +1,7 @@
 """What `explain` says, against what each recording's own description says happened."""
 
 import asyncio
+import json
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
@@ -12,7 +13,6 @@ from strategies import scenarios
 
 import flowsim
 from flowsim.results.history import History
-from flowsim.results.text import summary
 from flowsim.results.why.critical_path import CriticalPaths
 from flowsim.results.why.explanation import Explanation
 
@@ -205,12 +205,17 @@ def test_a_move_by_an_operator_is_not_put_down_to_the_processor():
     assert_finds(result, [("worker-error", "Missing lock")])
 
 
-def test_a_run_that_used_a_real_server_says_so():
-    record = flowsim.run({"flows": [job("a")], "workers": WORKERS}).record
-    history = History(replace(record, outside=["db.invalid:5432"]))
-    for text in (repr(Explanation(history)), summary(history, [], [])):
-        assert "depended on db.invalid:5432" in text
-    assert "depended on" not in repr(Explanation(History(record)))
+@pytest.mark.parametrize(
+    ("field", "key"), [("outside", "outside"), ("slowed_by", "slowedBy"), ("raced", "raced")]
+)
+def test_a_run_that_may_not_repeat_says_why(field, key):
+    plain = flowsim.run({"flows": [job("a")], "workers": WORKERS})
+    result = flowsim.Result(replace(plain.record, **{field: ["db.invalid:5432"]}))
+    for text in (str(result), repr(result.explain())):
+        assert "db.invalid:5432" in text
+        assert "may not repeat" in " ".join(text.split())
+    assert json.loads(result.to_json())[key] == ["db.invalid:5432"]
+    assert "repeat" not in repr(plain.explain())
 
 
 def test_a_failure_is_told_after_its_id_was_used_again():
@@ -294,6 +299,89 @@ def test_the_bottleneck_is_that_of_the_slowest_flows():
         "behaviors": [{"match": {"name": "slow"}, "duration": 200}, {"duration": 100}],
     }
     assert flowsim.run(scenario).explain().bottleneck == ("rare", "running", 200, 1, 5)
+
+
+@pytest.mark.parametrize(
+    ("actions", "phase", "duration"),
+    [
+        # Two jobs of a second each, added at 100 ms, for a worker with two slots.
+        ([{"queue": "q", "call": "setGlobalConcurrency", "args": [1]}], "global concurrency", 1000),
+        ([{"worker": "w", "call": "freeze", "args": [700]}], "blocked event loop", 600),
+        (
+            [{"worker": "w", "call": "crash"}, {"at": 900, "worker": "w", "call": "restart"}],
+            "no live worker",
+            800,
+        ),
+        (
+            [{"worker": "w", "call": "pause"}, {"at": 500, "worker": "w", "call": "resume"}],
+            "workers paused",
+            400,
+        ),
+    ],
+)
+def test_why_a_job_waited(actions, phase, duration):
+    scenario = {
+        "flows": [{"name": "a", "queueName": "q", "count": 2, "at": 100}],
+        "workers": [{"queueName": "q", "name": "w", "opts": {"concurrency": 2}}],
+        "behaviors": [{"duration": 1000}],
+        "actions": actions,
+    }
+    path = flowsim.run(scenario).explain().critical_path
+    assert path[["phase", "duration"]].values.tolist() == [[phase, duration], ["running", 1000]]
+
+
+def test_the_critical_path_goes_through_the_child_that_released_the_parent():
+    """The parent removes the delayed child in the same millisecond as the other one fails."""
+    flow = job("trip", job("flight", continueParentOnFailure=True), job("hotel", delay="1h"))
+    behaviors = [
+        {"match": {"name": "flight"}, "duration": 50, "fail": "sold out"},
+        {"match": {"name": "trip"}, "calls": ["removeUnprocessedChildren"]},
+    ]
+    path = flowsim.run({"flows": [flow], "workers": WORKERS, "behaviors": behaviors}).explain()
+    assert path.critical_path[["name", "phase"]].values.tolist() == [["flight", "running"]]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "stalled",
+        "job stalled more than allowable limit",
+        "job started more than allowable limit",
+        "child bull:q:c failed",
+        "Job p has at least one failed child",
+        "Job p has pending dependencies",
+        "Unknown backoff strategy fixed",
+    ],
+)
+def test_a_processors_error_never_passes_for_an_event(error):
+    flow = job("p", job("c", ignoreDependencyOnFailure=True), attempts=2)
+    result = flowsim.run({"flows": [flow], "workers": WORKERS, "behaviors": [{"fail": error}]})
+    assert_finds(result, [("failure", f"'p' failed after 2 attempts with \"{error}\".")])
+    assert result.explain().found[0].remedy.startswith("Fix the error.")
+    assert result.flows.stalled[0] == 0
+    result.expect(repeats=0)
+
+
+def test_a_fault_that_was_too_short_to_lose_a_lock_is_not_blamed(sim):
+    """The lock is deleted by hand. The freeze is only something that was seen."""
+
+    async def process(job):
+        if not job.stalledCounter:
+            sim.world.connection.link("q", "bull").command("DEL", "a:lock")
+            await asyncio.sleep(100)
+
+    sim.add_flow(job("a"))
+    worker = sim.add_worker("q", process, {"concurrency": 2})
+    sim.at(10, lambda: worker.freeze(50))
+    assert_finds(sim.run(), [("ran-twice", "cause is unknown", "blocked for 50ms from 10ms")])
+
+
+def test_a_start_other_than_the_fixed_one_is_shown():
+    scenario = {"flows": [job("a")], "workers": WORKERS}
+    result = flowsim.run(scenario, start="2025-03-30T01:59:00+01:00")
+    for text in (result.start, result.to_json(), str(result), repr(result.explain())):
+        assert "2025-03-30T00:59:00Z" in text
+    assert "start" not in flowsim.run(scenario).to_json() + str(flowsim.run(scenario))
 
 
 def test_a_long_chain_is_shortened():

@@ -38,6 +38,19 @@ def test_format_version_1_opens():
     assert "'hotel' was still active" in repr(result.explain())
 
 
+def test_format_version_2_opens_and_gains_no_findings():
+    """The file must never be changed. Its run was stopped under a global concurrency limit."""
+    result = flowsim.load_result(ROOT / "tests" / "saved" / "version-2.result.json")
+    assert (result.outcome, result.start, len(result.jobs)) == ("unfinished", "2010-01-01", 7)
+    failure, stall = result.explain().found
+    assert (
+        "'leaf' failed with \"no\", and failParentOnFailure took that up to 'top'"
+        in failure.message
+    )
+    assert stall.kind == "stalled-too-often"
+    assert result.flows.state.tolist() == ["failed", "failed", "open", "open", "open"]
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path, result = tmp_path / "r", flowsim.run(CRASH)
     path.write_text("old")

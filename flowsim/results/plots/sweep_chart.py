@@ -94,7 +94,7 @@ def _x_axis(ax: Axes, along: "pd.Series[float] | pd.Series[str]") -> "pd.Series[
 def _y_axis(ax: Axes, metric: str, top: float) -> None:
     if metric == "throughput":
         ax.set_ylabel("jobs completed a second")
-    elif metric in ("utilisation", "stuck", "failed", "open"):
+    elif metric in ("utilisation", "stuck", "failed", "open", "lost"):
         ax.yaxis.set_major_formatter(PercentFormatter(1))
         ax.set_ylabel("slots in use" if metric == "utilisation" else "share of flows")
     else:

@@ -12,6 +12,7 @@ from flowsim.results.why.wording import at_place, listed
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
+_MISSING_LOCK = -2  # BullMQ's error code
 _START_A_WORKER = "Start a worker on that queue, and have workers restarted when they die."
 
 
@@ -22,7 +23,7 @@ class ActiveJobs:
         self._processors = {row.job: row for row in run.record.unsettled if row.call == "processor"}
         self._waits = {row.job: row for row in run.record.resource_waits if row.end is None}
         refusals = run.record.refusals
-        self._refused_at = {row.job: row.time for row in refusals if row.script == "moveToFinished"}
+        self._refused_at = {row.job: row.time for row in refusals if row.code == _MISSING_LOCK}
 
     def note(self, job: int) -> Finding | None:
         """The job's finding, or None if the run was stopped while it could still go on."""

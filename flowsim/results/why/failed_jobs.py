@@ -30,7 +30,7 @@ def note_failure(findings: Findings, origin: int, last: int, waiting: int | None
     def describe() -> Advice:
         message, remedy = _describe(run, origin, last, waiting)
         if run.imposed_cause(origin) == "stalled" and origin in findings.stall_causes:
-            message += f" About its last stall: {findings.stall_causes[origin]()}"
+            message += f" {findings.stall_causes[origin]()}"
         return message, remedy
 
     finding = findings.add(kind, group, origin if waiting is None else last, describe)

@@ -59,7 +59,7 @@ class _LostLocks:
                 if is_stuck or run.imposed_cause(stint.job) == "stalled":
                     self._findings.first_mistakes.setdefault(stint.job, finding)
             elif not is_active:
-                self._findings.stall_causes[stint.job] = partial(self._why_it_stalled, stint)
+                self._findings.stall_causes[stint.job] = partial(self._last_stall, stint)
                 if self._repeated.get(stint.job, -1) == stint.end:
                     unexplained.setdefault(stint.job, stint)
         for job, stint in unexplained.items():
@@ -214,6 +214,10 @@ class _LostLocks:
             " sandboxed processor), or break it up with awaits. Failing that, raise lockDuration"
             f" above {readable(2 * length)}, since a lock may be half spent when the block begins.",
         )
+
+    def _last_stall(self, stint: Stint) -> str:
+        when = f"{self._run.name(stint.job)} last stalled at {readable(stint.end)}."
+        return f"{when} {self._why_it_stalled(stint)}"
 
     def _why_it_stalled(self, stint: Stint) -> str:
         run, worker, cause = self._run, clipped(stint.worker), self._interruption(stint)

@@ -27,6 +27,7 @@ class ReadyJobs:
         self._statuses = {
             key: {w.status for w in rows} for key, rows in run.workers.items() if rows
         }
+        self._fetched = {row.queue_key for row in run.record.fetches}
         self._lookalikes = LookalikeQueues(self._statuses)
 
     def note(self, job: int) -> Finding | None:
@@ -56,6 +57,8 @@ class ReadyJobs:
         elif statuses := self._stopped_statuses(queue, wait.cause):
             kind = "crashed-worker" if statuses == ["crashed"] else "workers-stopped"
             describe = partial(self._stopped_workers, job, statuses)
+        elif not is_over and queue not in self._fetched:
+            return None  # with no record of what its workers ask for, it may be a plain backlog
         else:
             kind, describe = "unknown-cause", partial(self._unexplained, job)
             since = max(since, self._last_starts.get(queue, 0), run.reconnected_by(None))

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from functools import partial
 
-from flowsim.record.format import FINISHED
+from flowsim.record.format import ENDED, FINISHED
+from flowsim.results.history import Transition
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.support.times import readable
@@ -39,7 +40,7 @@ def _releases(findings: Findings) -> None:
 
     if "removed" not in run.history.column("state"):
         return
-    unnoticed: dict[int | None, list[int]] = defaultdict(list)
+    unnoticed: dict[int | None, list[tuple[int, int]]] = defaultdict(list)
     lost_a_child: set[tuple[int, int | None]] = set()
     moved_parents = []
     for time, job, before, state, _, _, _, script in run.record.transitions:
@@ -48,17 +49,28 @@ def _releases(findings: Findings) -> None:
                 lost_a_child.add((time, jobs[job].parent))
             if before == "waiting-children":
                 moved_parents.append((time, job, _CLEARING_CALLS[script], state))
-        elif before == "failed" and script == "moveToFinished" and not jobs[job].policy:
-            unnoticed[jobs[job].parent].append(job)
+        elif (before, state, script) == ("failed", "removed", "moveToFinished") and not jobs[
+            job
+        ].policy:
+            unnoticed[jobs[job].parent].append((time, job))
     for time, job, call, state in moved_parents:
         if (time, job) in lost_a_child and (state != "removed" or call != "obliterate"):
             findings.add("cleared-children", (call, state), job, partial(cleared, job, call, state))
     for parent, children in unnoticed.items():
-        if parent is None or jobs[parent].state == "waiting-children":
+        if parent is None:
             continue
-        for child in children:
-            describe = partial(removed, child, parent)
-            findings.add("removed-on-fail", jobs[child].queue_key, child, describe)
+        changes = run.history.changes(parent)
+        released_at = max((row.time for row in changes if _is_release(row)), default=-1)
+        for time, child in children:
+            if time <= released_at and jobs[child].state == "removed":
+                describe = partial(removed, child, parent)
+                findings.add("removed-on-fail", jobs[child].queue_key, child, describe)
+
+
+def _is_release(change: Transition) -> bool:
+    """Whether a parent went on: it stopped waiting for children, or completed."""
+    is_ready = change.before == "waiting-children" and change.state not in ENDED
+    return is_ready or change.state == "completed"
 
 
 def _retention(run: Evidence, job: int) -> object:
