@@ -22,6 +22,7 @@ COMPILED = [
     "client/processing.py",
     "client/refusals.py",
     "client/trees.py",
+    "hosts/attempts.py",
     "hosts/idling.py",
     "hosts/model/attempt.py",
     "hosts/model/connected.py",

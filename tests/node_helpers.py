@@ -12,8 +12,9 @@ const { setTimeout: sleep } = require('node:timers/promises');
 const { FlowProducer, Queue, QueueEvents, Worker } = require(process.env.BULLMQ ?? 'bullmq');
 const connection = { host: 'redis.invalid' };
 """
+START = "2010-01-01"
 SAY = """\
-const START = 1262304000000;
+const START = Date.parse("2010-01-01");
 const say = (...values) => console.log(`> ${JSON.stringify(values)}`);
 """
 
@@ -30,7 +31,7 @@ class Project:
 
     def run(self, code, scenario=None, *, bullmq=True, **options):
         node = self.write("app.js", code, bullmq=bullmq)
-        return flowsim.run(scenario or {}, node=node, progress=False, **options)
+        return flowsim.run(scenario or {}, node=node, progress=False, **{"start": START, **options})
 
     def said(self):
         """The arguments of each call of `say` since this was last asked."""

@@ -15,6 +15,7 @@ JAVASCRIPT = Path(__file__).parent / "js"
 SCRIPT_ENDINGS = (".js", ".cjs", ".mjs")
 TYPESCRIPT_ENDINGS = (".ts", ".cts", ".mts")
 
+_OLDEST_NODE = 20
 _NAME = re.compile(r"\s*([\w.-]+)=")
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")
 # These ignore Node's options, so they would reach a real Redis.
@@ -41,7 +42,7 @@ def script_command(file: str | os.PathLike[str]) -> str:
 
 
 def read_commands(given: Iterable[str | os.PathLike[str]]) -> list[NodeCommand]:
-    """A command without a name is called after its script, with a number if that is taken."""
+    """Read each command. One with no name is called after its script, numbered if need be."""
     parts = [
         _split(text) if isinstance(text, str) else ("", script_command(text)) for text in given
     ]
@@ -81,6 +82,11 @@ def _split(text: str) -> tuple[str, str]:
 def _default_name(line: str) -> str:
     scripts = list(filter(is_script, shlex.split(line)))
     return Path(scripts[-1]).stem if scripts else "node"
+
+
+def check_version(version: str) -> None:
+    if int(version.partition(".")[0]) < _OLDEST_NODE:
+        raise InputError(f"this is Node {version}. Install Node {_OLDEST_NODE} or later.")
 
 
 def check_for_node() -> None:

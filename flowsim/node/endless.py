@@ -5,8 +5,8 @@ from collections.abc import Iterable, Set
 from flowsim.hosts.world import World
 from flowsim.timing.clock import Timer
 
-# What a turn counts as with the guard, for which one call of a Python function is 1. While a
-# processor is running, an interval may be something that it waits for, so it gets longer.
+# How much a turn counts with the guard, where one call of a Python function counts 1. An interval
+# that fires beside a running processor counts less, since the processor may be waiting for it.
 _EFFORT_OF_A_TURN = 10
 _EFFORT_BESIDE_A_PROCESSOR = 1
 # Jobs that repeat for ever are given this many starts, in case the application ends by itself.
@@ -42,7 +42,7 @@ class EndlessWatch:
                 self._stop(f"{self._name} keeps adding jobs on a timer")
 
     def count_repeats(self, starts: int, timers: Iterable[Timer]) -> None:
-        """`timers` are the application's own, oldest first."""
+        """Stop the run if jobs repeat for ever. `timers` are the application's, oldest first."""
         if starts >= (self._reviews + 1) * _REPEATS_PER_REVIEW * self._patience:
             oldest = next(iter(timers), None)
             is_waiting = oldest is not None and (not self._reviews or oldest is self._oldest_timer)

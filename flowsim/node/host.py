@@ -8,15 +8,19 @@ from typing import NamedTuple
 
 from flowsim.hosts.host import Host
 from flowsim.hosts.world import World
+from flowsim.node.channel import Channel
 from flowsim.node.commands import NodeCommand
 from flowsim.node.endless import EndlessWatch
+from flowsim.node.messages.turns import NewChild, Signal, Spawned, Welcome
+from flowsim.node.policy import NetworkPolicy
 from flowsim.node.process import NodeProcess, has_exited
-from flowsim.node.program import Channel, Program
+from flowsim.node.program import Program
+from flowsim.node.real_work import NodeRealWork
 from flowsim.node.sockets import Sockets
 from flowsim.node.timers import Timers
 from flowsim.node.waits import NodeWaits
 from flowsim.node.workers import NodeWorker, Workers, without_own_frames
-from flowsim.record.format import EXIT, WorkerRow
+from flowsim.record.format import EXIT, UnsettledRow, WorkerRow
 from flowsim.support.errors import InputError
 from flowsim.support.times import readable
 
@@ -31,8 +35,9 @@ class _Parts(NamedTuple):
 
 
 class NodeHost(Host):
-    # A test runner deals with failed assertions, and with tests that go on for too long.
-    is_test = False
+    """One run of a Node command, from its start until it exits or is killed."""
+
+    is_test = False  # a test runner deals with failed assertions and endless tests itself
     is_application = True
 
     def __init__(self, world: World, command: NodeCommand, patience: float, life: int = 0) -> None:
@@ -49,14 +54,15 @@ class NodeHost(Host):
         self._was_killed = False
         self._failure: str | None = None
         self._endless = EndlessWatch(world, self.name, patience)
-        world.has_application = True
+        self._policy = NetworkPolicy(world, self.name, self.refuse)
+        self._real_work = NodeRealWork(world, self)
 
     # Faults
 
     def start(self) -> None:
         if not self.started and self.alive:
             self.started, self.started_at = True, self.clock.now
-            self.program = Program(self.name, self._is_interrupted)
+            self.program = self.new_program()
             self.program.launch(self._command.line)
             self._run_next_process()
 
@@ -69,7 +75,7 @@ class NodeHost(Host):
         if self.main is None:
             self._stop()
         else:
-            self.main.post("signal", "SIGTERM")
+            self.main.post(Signal("SIGTERM"))
 
     def thaw(self) -> None:
         if self.main is not None:
@@ -95,8 +101,11 @@ class NodeHost(Host):
     def rows(self) -> list[WorkerRow]:
         return [self._row(w) for parts in self._parts.values() for w in parts.workers.all.values()]
 
+    def unsettled_calls(self) -> list[UnsettledRow]:
+        return [row for parts in self._parts.values() for row in parts.workers.calls.values()]
+
     def after_advancing(self) -> None:
-        """Some I/O can be told from a Redis connection only once nothing more can happen."""
+        """Refuse any socket that never wrote. Until now it might have been a Redis client's."""
         if self.alive and self.program is not None:
             self.program.check_for_strays()
             for parts in () if self.clock.pending else self._parts.values():
@@ -116,10 +125,14 @@ class NodeHost(Host):
         return row._replace(
             started_at=worker.started_at,
             stopped_at=self.stopped_at if worker.stopped_at is None else worker.stopped_at,
-            status=status or ("running" if self.alive else row.status),  # type: ignore[arg-type]
+            status=status or ("running" if self.alive else row.status),
         )
 
     # Its processes
+
+    def new_program(self) -> Program:
+        self.clock.pacing.sources.append(self._real_work)
+        return Program(self.name, self._is_interrupted, self._policy.answer)
 
     def refuse(self, error: InputError) -> None:
         raise error
@@ -127,22 +140,24 @@ class NodeHost(Host):
     def join(self, channel: Channel, parent: NodeProcess | None = None, number: int = 0) -> None:
         """Take a process that has said hello into the run, and give it its first turn."""
         process = NodeProcess(self, channel, parent, number)
-        workers = Workers(process, stops_on_assertions=not self.is_test)
-        sockets = Sockets(process, self.refuse)
+        workers = Workers(process, self, stops_on_assertions=not self.is_test)
+        sockets = Sockets(process, self._policy)
         timers = Timers(process, workers.queue_of, sockets.wire_of)
         self._parts[process] = _Parts(sockets, timers, workers)
-        process.handlers["child"] = lambda: next(self._process_numbers)
+        self._real_work.follow(process)
+        process.on(NewChild, lambda _: next(self._process_numbers))
         process.before_exit = partial(self._before_exit, process)
         if parent is None:
             self.main, number = process, next(self._process_numbers)
         else:
             parent.children[number] = process
-        self.welcome(process, f"{self.world.seed} {self.name} {self._life} {number}")
+        seed = f"{self.world.seed} {self.name} {self._life} {number}"
+        self.welcome(process, Welcome(epoch=self.clock.epoch, now=self.clock.now, seed=seed))
 
-    def welcome(self, process: NodeProcess, seed: str) -> None:
+    def welcome(self, process: NodeProcess, basics: Welcome) -> None:
         if watches := self.world.triggers.watches_waits:
             NodeWaits(process)
-        process.begin(seed=seed, injects=self.world.inject is not None, watches=watches)
+        process.begin(basics | {"injects": self.world.attempts.injects, "watches": watches})
 
     def adopt(self, parent: NodeProcess, number: int, has_ended: Callable[[], bool]) -> None:
         assert self.program is not None
@@ -151,7 +166,9 @@ class NodeHost(Host):
 
     def took_turn(self, process: NodeProcess) -> None:
         timers, workers = self._parts[process].timers, self._parts[process].workers
-        self._endless.count_turn(self.is_busy, timers.fired)
+        self._real_work.note_turn(process)
+        if not self._real_work.is_busy:  # timers that fire meanwhile do not poll in vain
+            self._endless.count_turn(self.is_busy, timers.fired)
         timers.fired.clear()
         if not self.is_test:
             self._endless.count_repeats(workers.repeats, timers.own.values())
@@ -162,17 +179,16 @@ class NodeHost(Host):
         self._run_next_process()
 
     def _before_exit(self, process: NodeProcess) -> None:
-        """Children that it has only just started die with it, and never join."""
+        """End the children that it has only just started, which have not joined yet."""
         assert self.program is not None
-        for action in process.actions:
-            if action[:1] == ["spawned"]:
-                if channel := self.program.accept(partial(has_exited, action[2]), action[1]):
-                    channel.close()
-                action.clear()
+        for spawned in [action for action in process.actions if isinstance(action, Spawned)]:
+            if channel := self.program.accept(partial(has_exited, spawned.pid), spawned.child):
+                channel.close()
+            process.actions.remove(spawned)
         self.program.check_for_strays()
 
     def _run_next_process(self) -> None:
-        """A command such as `node migrate.js && node main.js` runs one after another."""
+        """Wait for the command's next process, as in `node a.js && node b.js`, or for its end."""
         program = self.program
         assert program is not None
         if channel := program.accept(lambda: program.status is not None):
@@ -192,7 +208,9 @@ class NodeHost(Host):
         ending = f"was ended by {_signal(status)}" if status < 0 else f"exited with status {status}"
         if not is_as_asked:
             self._failure = f"{self.name} {ending} at {readable(self.clock.now)}."
-        error = self._failure and self._failure + f" Its output ends:\n{output}" * bool(output)
+        error = self._failure
+        if error and output:
+            error += f" Its output ends:\n{output}"
         self.world.notes.call(self.name, EXIT, status, error)
 
     def _is_interrupted(self) -> bool:
@@ -206,9 +224,11 @@ class NodeHost(Host):
             self.main = None
         if self.program is not None:
             self.program.kill()
+        if self._real_work in self.clock.pacing.sources:
+            self.clock.pacing.sources.remove(self._real_work)
 
 
 def _signal(status: int) -> str | None:
-    """A shell or a launcher turns the signal that ended its child into a status."""
+    """The signal that ended a command, if any. A shell reports one as 128 plus its number."""
     number = -status if status < 0 else status - 128
     return signal.Signals(number).name if number in set(signal.Signals) else None

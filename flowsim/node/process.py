@@ -9,15 +9,19 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import psutil
 
 from flowsim.hosts.world import World
-from flowsim.node.program import Channel
+from flowsim.node.channel import Messenger
+from flowsim.node.messages import turns
+from flowsim.node.messages.base import Event, Message, decode, encode
+from flowsim.node.messages.network import Data
 from flowsim.timing.clock import Timer
 
-Handlers = dict[str, Callable[..., Any]]
+_Message = TypeVar("_Message", bound=Message)
+_FROM_A_CHILD = (turns.ChildPosted, turns.ChildPrinted)
 
 
 class ProcessHost(Protocol):
@@ -36,7 +40,7 @@ class NodeProcess:
     def __init__(
         self,
         host: ProcessHost,
-        channel: Channel,
+        channel: Messenger,
         parent: "NodeProcess | None" = None,
         number: int = 0,
     ) -> None:
@@ -45,53 +49,65 @@ class NodeProcess:
         self.number = number  # among its parent's children
         self.children: dict[int, NodeProcess] = {}
         self.has_ended = False
-        # The other parts of the host add the actions and questions that they deal with.
-        self.handlers: Handlers = {
-            "busy": self._stay_busy,
-            "continue": lambda: self._clock.after(1, partial(self.post, "continue")),
-            "spawned": self._adopt_child,
-            "message": self._pass_message,
-            "output": partial(self._tell_parent, "child-output"),
-            "disconnect": lambda child: self._tell_child(child, "disconnect"),
-            "kill": self._pass_signal,
-            "exited": self._exited,
-        }
-        # Each is called when the process ends, with whether what it has written is lost.
+        # Each is called when the process ends, with whether it was killed.
         self.on_end: list[Callable[[bool], None]] = []
         self.before_exit: Callable[[], None] = lambda: None
-        self.actions: deque[list[Any]] = deque()  # reported, and not yet carried out
+        self.actions: deque[Message] = deque()  # reported, and not yet carried out
+        self.real_work: turns.RealWorkStatus | None = None  # as of its last report
         self._channel = channel
         self._clock = host.world.clock
-        self._events: list[list[Any]] = []
+        self._handlers: dict[type[Message], Callable[[Any], object]] = {}
+        self._events: list[Event] = []
         self._next_step: Timer | None = None
         self._is_paused = False  # in the middle of its actions
         self._is_acting = False
-        self._previous_action: list[Any] = []
+        self._previous_action: Message | None = None
+        self.on(turns.Spinning, lambda _: self._clock.after(1, partial(self.post, turns.Resume())))
+        self.on(turns.Spawned, self._adopt_child)
+        self.on(turns.Post, self._pass_message)
+        self.on(turns.Print, self._pass_output)
+        self.on(turns.Disconnect, lambda m: self._tell_child(m.child, turns.ParentDisconnected()))
+        self.on(turns.Kill, self._pass_signal)
+        self.on(turns.Exited, self._exited)
 
-    def begin(self, **welcome: Any) -> None:
+    def on(self, kind: type[_Message], handler: Callable[[_Message], object]) -> None:
+        """Say what to do with one kind of action, or how to answer one kind of question."""
+        self._handlers[kind] = handler
+
+    def begin(self, welcome: turns.Welcome) -> None:
         """Answer its hello, which lets it run its main script."""
-        self._channel.send({"now": self._clock.epoch + self._clock.now, **welcome})
+        self._channel.send(welcome)
         self._finish_turn()
 
-    def post(self, *event: Any) -> None:
+    def post(self, event: Event) -> None:
         """Give it an event in its next turn, which is at this instant unless it is held up."""
-        self._events.append(list(event))
+        self._events.append(event)
         self.wake()
 
     def post_data(self, socket: int, data: str) -> None:
-        events = self._events
-        if events and events[-1][0] == "data" and events[-1][1] == socket:
-            events[-1][2].append(data)
+        last = self._events[-1] if self._events else None
+        if isinstance(last, Data) and last.socket == socket:
+            last.parts.append(data)
         else:
-            self.post("data", socket, [data])
+            self.post(Data(socket, [data]))
 
     def wake(self) -> None:
         if self._next_step is None and not self._is_acting and not self.has_ended:
             self._next_step = self._clock.after(0, self._step)
 
-    def neighbouring_actions(self) -> list[list[Any]]:
+    @property
+    def is_held_up(self) -> bool:
+        """Whether it can take no turn until virtual time has passed."""
+        return self._is_paused or (self.parent is None and self.host.frozen)
+
+    def take_turn_now(self, event: Event) -> None:
+        """Give it a turn at once, between two steps of the clock."""
+        self._events.append(event)
+        self._give_turn()
+
+    def neighbouring_actions(self) -> list[Message | None]:
         """The actions just before and after the one that is being carried out."""
-        return [self._previous_action, self.actions[0] if self.actions else []]
+        return [self._previous_action, self.actions[0] if self.actions else None]
 
     def pause_until(self, time: int) -> None:
         """Hold its remaining actions until then. Timers that are set for then already go first."""
@@ -99,11 +115,11 @@ class NodeProcess:
         self._next_step = self._clock.at(time, self._step)
 
     def put_timers_first(self) -> None:
-        """A real event loop that has been held up runs its timers before it reads its sockets."""
-        self._events.sort(key=lambda event: event[0] not in ("timer", "child-exit"))
+        """Order its events as Node does after a hold-up: timers come before sockets."""
+        self._events.sort(key=lambda event: not isinstance(event, turns.Fire | turns.ChildExited))
 
     def kill(self) -> None:
-        """It kills itself when its channel closes."""
+        """Close its channel, on which it kills itself."""
         self._end(is_killed=True)
 
     def _step(self) -> None:
@@ -115,18 +131,25 @@ class NodeProcess:
             self._act()
             self.put_timers_first()
         elif self._events:
-            events, self._events = self._events, []
-            self._channel.send([self._clock.epoch + self._clock.now, events])
-            self._finish_turn()
+            self._give_turn()
+
+    def _give_turn(self) -> None:
+        events, self._events = self._events, []
+        self._channel.send(turns.Turn(now=self._clock.now, events=list(map(encode, events))))
+        self._finish_turn()
 
     def _finish_turn(self) -> None:
-        while (message := self._channel.receive()) and message[0] not in ("report", "exit"):
-            self._channel.send(self.handlers[message[0]](*message[1:]))
-        if message:
-            self.actions.extend(message[1])
-        if not message or message[0] == "exit":
+        message = self._channel.receive()
+        while message is not None and not isinstance(message, turns.Report | turns.LastReport):
+            self._channel.send(self._handlers[type(message)](message))
+            message = self._channel.receive()
+        if message is not None:
+            self.actions.extend(map(decode, filter(None, message.actions)))
+        if isinstance(message, turns.Report):
+            self.real_work = message.real
+        else:
             self._let_exit()
-            self.actions.append(["exited"])
+            self.actions.append(turns.Exited())
         self.host.took_turn(self)
         self._act()
 
@@ -139,13 +162,13 @@ class NodeProcess:
         self._channel.receive()
 
     def _act(self) -> None:
-        actions, handlers = self.actions, self.handlers
-        self._is_acting, self._previous_action = True, []
+        actions, handlers = self.actions, self._handlers
+        self._is_acting, self._previous_action = True, None
         try:
             while actions and not self._is_paused:
-                if action := actions.popleft():
-                    handlers[action[0]](*action[1:])
-                    self._previous_action = action
+                action = actions.popleft()
+                handlers[type(action)](action)
+                self._previous_action = action
         finally:
             self._is_acting = False
             if actions and not self._is_paused:  # an error has stopped the run, which may go on
@@ -153,11 +176,7 @@ class NodeProcess:
             elif self._events:
                 self.wake()
 
-    def _stay_busy(self, until: int) -> None:
-        self.host.world.wires.idling.resume_all()  # it renews no locks meanwhile
-        self.pause_until(until - self._clock.epoch)
-
-    def _exited(self) -> None:
+    def _exited(self, _action: turns.Exited) -> None:
         self._end(is_killed=False)
         if self.parent is None:
             self.host.main_ended()
@@ -182,40 +201,46 @@ class NodeProcess:
     # Child processes and threads
 
     def hear_of_exit(self, child: int) -> None:
-        """The real exit may reach it as soon as it runs, so this goes before other events."""
-        last_words = [e for e in self._events if e[0].startswith("child-") and e[1] == child]
-        others = [e for e in self._events if not (e[0].startswith("child-") and e[1] == child)]
-        self._events = [*last_words, ["child-exit", child], *others]
+        """Tell it that a child has exited, after that child's last words and before all else.
+
+        The real exit may reach the process as soon as it runs.
+        """
+        last_words: list[Event] = []
+        others: list[Event] = []
+        for event in self._events:
+            is_the_childs = isinstance(event, _FROM_A_CHILD) and event.child == child
+            (last_words if is_the_childs else others).append(event)
+        self._events = [*last_words, turns.ChildExited(child), *others]
         self.wake()
 
-    def _adopt_child(self, number: int, pid: int | None) -> None:
-        self.host.adopt(self, number, partial(has_exited, pid))
-        if number not in self.children and not self.has_ended:
-            self.hear_of_exit(number)
+    def _adopt_child(self, spawned: turns.Spawned) -> None:
+        self.host.adopt(self, spawned.child, partial(has_exited, spawned.pid))
+        if spawned.child not in self.children and not self.has_ended:
+            self.hear_of_exit(spawned.child)
 
-    def _tell_parent(self, event: str, *details: Any) -> None:
-        if self.parent is not None:
-            self.parent.post(event, self.number, *details)
-
-    def _tell_child(self, number: int, *event: Any) -> None:
+    def _tell_child(self, number: int, event: Event) -> None:
         if number in self.children:
-            self.children[number].post(*event)
+            self.children[number].post(event)
 
-    def _pass_message(self, child: int | None, message: str) -> None:
-        if child is None:
-            self._tell_parent("child-message", message)
-        else:
-            self._tell_child(child, "message", message)
+    def _pass_message(self, post: turns.Post) -> None:
+        if post.child is not None:
+            self._tell_child(post.child, turns.ParentPosted(post.data))
+        elif self.parent is not None:
+            self.parent.post(turns.ChildPosted(self.number, post.data))
 
-    def _pass_signal(self, child: int | None, signal: str) -> None:
-        if child is None:
-            self.post("signal", signal)
+    def _pass_output(self, output: turns.Print) -> None:
+        if self.parent is not None:
+            self.parent.post(turns.ChildPrinted(self.number, output.stream, output.data))
+
+    def _pass_signal(self, kill: turns.Kill) -> None:
+        if kill.child is None:
+            self.post(turns.Signal(kill.signal))
         else:
-            self._tell_child(child, "signal", signal)
+            self._tell_child(kill.child, turns.Signal(kill.signal))
 
 
 def has_exited(pid: int | None) -> bool:
-    """A thread has no pid, and always gets as far as its hello."""
+    """Whether a child has exited. A thread has no pid, and always gets as far as its hello."""
     with suppress(psutil.NoSuchProcess):
         return pid is not None and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     return True

@@ -1,19 +1,23 @@
-"""The sockets of Node processes. Each leads to the simulated Redis, to a server that a process of
-the run has opened, or to a real address that has been allowed. Any other stops the run.
+"""The sockets of a Node process.
+
+Each leads to the simulated Redis, to a server that a process of the run has opened, or to a real
+address that has been allowed. Any other stops the run.
 """
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from ipaddress import ip_address
 from itertools import count
-from typing import Any
 
 from flowsim.hosts.wire import Wire
-from flowsim.hosts.world import World
+from flowsim.hosts.world import Service, World
+from flowsim.node.messages import network
+from flowsim.node.messages.base import Event
+from flowsim.node.messages.network import Place
+from flowsim.node.policy import NetworkPolicy, needs_no_lookup, place_of, written
 from flowsim.node.process import NodeProcess
-from flowsim.patching.allowed import SUBPROCESS, same_address
+from flowsim.patching.allowed import same_address
 from flowsim.store.base import Reply
 from flowsim.store.resp import encode_reply, parse_commands
 from flowsim.support.errors import InputError
@@ -21,19 +25,18 @@ from flowsim.support.errors import InputError
 _REDIS_COMMAND = re.compile(r"\*(\d+\r\n|\d*\r?$)")
 _NOT_ONE_SERVER = frozenset(["CLUSTER", "cluster", "SENTINEL", "sentinel"])
 _FIRST_FREE_PORT = 49152
-_GENERATION = 4  # of the jobs that are added, so that the guard counts them
-
-Place = int | str  # where a server listens: a port, or the path of a Unix socket
+_GENERATION = 4  # how heavily the guard against endless runs counts each job that Node adds
 
 
-@dataclass
-class Addresses:
-    """What all the Node processes of a run have in common."""
+class _Addresses(Service):
+    """The servers and the Redis addresses that all the Node processes of a run have in common."""
 
-    # None once a server has stopped listening, so that connecting to it is simply refused.
-    servers: dict[Place, "Sockets | None"] = field(default_factory=dict)
-    redis: set[str] = field(default_factory=set)
-    numbers: "count[int]" = field(default_factory=lambda: count(1))
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
+        # None once a server has stopped listening, so that connecting to it is simply refused.
+        self.servers: dict[Place, Sockets | None] = {}
+        self.redis: set[str] = set()
+        self.numbers = count(1)
 
 
 @dataclass(eq=False)
@@ -42,79 +45,69 @@ class _Socket:
     number: int
     address: str  # in the one spelling that each server has
     written: str  # as the application spells it
-    is_redis: bool = False  # False while it is unknown too, which it is until the first write
+    is_redis: bool = False  # for an unknown client, this is False until its first write
     place: Place | None = None  # of the server of this run that it leads to
     peer: "_Socket | None" = None
     wire: Wire | None = None
     unparsed: str = ""
     is_open: bool = False
 
-    def post(self, event: str, *details: Any) -> None:
+    def post(self, event: Event) -> None:
         if not self.owner.process.has_ended:
-            self.owner.process.post(event, self.number, *details)
+            self.owner.process.post(event)
+
+    def post_end(self) -> None:
+        self.post(network.Ended(self.number))
 
 
 class Sockets:
-    def __init__(self, process: NodeProcess, refuse: Callable[[InputError], None]) -> None:
+    def __init__(self, process: NodeProcess, policy: NetworkPolicy) -> None:
         self.process = process
         self.world: World = process.host.world
         self.open: dict[int, _Socket] = {}
-        self._refuse = refuse
-        self._addresses: Addresses = self.world.shared.setdefault(Addresses, Addresses())
+        self._policy = policy
+        self._addresses = self.world.service(_Addresses)
         process.on_end.append(self._close_all)
-        process.handlers |= {
-            "route": self._route,
-            "may-reach": self._may_reach,
-            "is-simulated": self._is_simulated,
-            "listen": self._listen,
-            "unlisten": self._unlisten,
-            "connect": self._connect,
-            "write": self._write,
-            "end": self._end,
-            "close": self._close,
-            "allowed-redis": self._refuse_allowed_redis,
-            "cluster": self._refuse_several_servers,
-            "program": lambda: self.world.notes.outside.setdefault(SUBPROCESS),
-        }
+        process.on(network.Route, self._route)
+        process.on(network.MayReach, policy.judge)
+        process.on(network.IsRedisHost, self._is_redis_host)
+        process.on(network.UsesCluster, lambda _: self._refuse_several_servers())
+        process.on(network.Listen, lambda question: self._listen(question.place))
+        process.on(network.Unlisten, lambda question: self._unlisten(question.place))
+        process.on(network.Connect, lambda action: self._connect(action.socket))
+        process.on(network.Write, lambda action: self._write(action.socket, action.data))
+        process.on(network.End, lambda action: self._end(action.socket))
+        process.on(network.Close, lambda action: self._close(action.socket))
 
     def wire_of(self, number: int) -> Wire | None:
         return self.open[number].wire if number in self.open else None
 
     def check_for_silent_sockets(self) -> None:
-        """One that has never written is waiting for a greeting, as MySQL's and SMTP's do."""
+        """Refuse each socket that has never written. It awaits a greeting, as MySQL's does."""
         for socket in list(self.open.values()):
             self._refuse_if_silent(socket)
 
     # Questions
 
-    def _route(self, host: str, port: int | None, is_redis: bool) -> dict[str, Any]:
-        address, shared = same_address(host, port), self._addresses
-        socket = _Socket(self, next(shared.numbers), address, _written(host, port))
-        socket.is_redis = is_redis or address in shared.redis
-        place = host if port is None else port if address.startswith("localhost:") else None
-        if place in shared.servers and not socket.is_redis:
+    def _route(self, asked: network.Route) -> network.Destination:
+        """A socket that leads nowhere else is taken for a Redis client's, until it writes."""
+        host, port, shared = asked.host, asked.port, self._addresses
+        address, place = same_address(host, port), place_of(host, port)
+        socket = _Socket(self, next(shared.numbers), address, written(host, port))
+        socket.is_redis = asked.is_redis or address in shared.redis
+        if not socket.is_redis and place in shared.servers:
             socket.place = place
-        elif not socket.is_redis and self.world.outside.entry_used_for(address):
-            return {"to": "real", "id": socket.number}
+        elif not socket.is_redis and self._policy.allows(host, port):
+            is_launchers = port is None and self._policy.is_own_server(host, port)
+            return {"to": "launcher" if is_launchers else "real", "socket": socket.number}
         self.open[socket.number] = socket
-        return {"to": "redis" if socket.place is None else "server", "id": socket.number}
+        return {"to": "redis" if socket.place is None else "server", "socket": socket.number}
 
-    def _may_reach(self, host: str, port: int | None) -> bool:
-        """For a datagram, or with no port, for looking up a name."""
-        outside = self.world.outside
-        if port is not None and outside.entry_used_for(same_address(host, port)):
-            return True
-        name = same_address(str(host), "")
-        if port is None and (_needs_no_lookup(name) or outside.allowed.has_host(host)):
-            return True
-        self._refuse_network(_written(host, port or "PORT"))
-        return False
-
-    def _is_simulated(self, host: str) -> bool:
+    def _is_redis_host(self, asked: network.IsRedisHost) -> bool:
         """Whether a name is that of a Redis, or of a connection that may yet prove to be one."""
         known = [*self._addresses.redis, *(socket.address for socket in self.open.values())]
-        name = same_address(host, "")
-        return not _needs_no_lookup(name) and any(address.startswith(name) for address in known)
+        start = same_address(asked.host, "")
+        return not needs_no_lookup(asked.host) and any(each.startswith(start) for each in known)
 
     def _listen(self, place: Place) -> Place | None:
         servers = self._addresses.servers
@@ -136,12 +129,14 @@ class Sockets:
         if (socket := self.open.get(number)) is None or not socket.is_open:
             return
         if socket.peer is not None:
-            self.world.clock.after(0, partial(socket.peer.post, "data", [data]))
+            self.world.clock.after(
+                0, partial(socket.peer.post, network.Data(socket.peer.number, [data]))
+            )
             return
         if socket.wire is None:
             if not _REDIS_COMMAND.match(data):
                 socket.is_open = False
-                self._refuse_network(socket.written)
+                self._policy.refuse_network(socket.written)
                 return
             if not self._reach_redis(socket):
                 self._hang_up(socket)
@@ -157,7 +152,7 @@ class Sockets:
         if (socket := self.open.get(number)) is None:
             return
         if socket.peer is not None:
-            self.world.clock.after(0, partial(socket.peer.post, "ended"))
+            self.world.clock.after(0, socket.peer.post_end)
         else:
             self._refuse_if_silent(socket)
             self._after_round_trip(partial(self._hang_up, socket))
@@ -175,7 +170,7 @@ class Sockets:
 
     def lose_peer(self, socket: _Socket) -> None:
         socket.is_open = False
-        socket.post("ended")
+        socket.post_end()
 
     def _close_all(self, is_killed: bool) -> None:
         servers = self._addresses.servers
@@ -195,7 +190,7 @@ class Sockets:
             socket.is_open = self._reach_server(socket, socket.place)
         else:
             socket.is_open = not socket.is_redis or self._reach_redis(socket)
-        socket.post(*(["connected"] if socket.is_open else ["failed", "ECONNREFUSED", "connect"]))
+        socket.post((network.Connected if socket.is_open else network.Refused)(socket.number))
 
     def _reach_server(self, socket: _Socket, place: Place) -> bool:
         if (server := self._addresses.servers[place]) is None:
@@ -205,7 +200,7 @@ class Sockets:
             server, number, socket.address, socket.written, peer=socket, is_open=True
         )
         server.open[number] = socket.peer
-        server.process.post("accepted", place, number)
+        server.process.post(network.Accepted(place, number))
         return True
 
     def _reach_redis(self, socket: _Socket) -> bool:
@@ -222,7 +217,7 @@ class Sockets:
                 socket.address, name, on_reply, partial(self._hang_up, socket)
             )
         except InputError as error:
-            self._refuse(error)
+            self._policy.stop(error)
             return False
         if wire is not None:
             socket.wire, wire.generation = wire, _GENERATION
@@ -232,7 +227,7 @@ class Sockets:
         if socket.wire is not None:
             socket.wire.close()
         socket.is_open = False
-        socket.post("ended")
+        socket.post_end()
 
     # Refusals
 
@@ -240,40 +235,10 @@ class Sockets:
         if socket.is_open and not socket.is_redis and socket.peer is None:
             socket.is_open = False
             if socket.address not in self._addresses.redis:
-                self._refuse_network(socket.written)
-
-    def _refuse_network(self, address: str) -> None:
-        self._refuse(
-            InputError(
-                f"{self.process.host.name} uses the network ({address}), outside virtual time. Put"
-                f" a made-up answer in its place, or let it happen with --allow {address}."
-            )
-        )
+                self._policy.refuse_network(socket.written)
 
     def _refuse_several_servers(self) -> None:
-        self._refuse(
-            InputError(
-                f"{self.process.host.name} uses Redis Cluster or Sentinel, and flowsim simulates"
-                " one plain server. Give it a host and a port for this run."
-            )
+        self._policy.refuse(
+            "uses Redis Cluster or Sentinel, and flowsim simulates one plain server. Give it a host"
+            " and a port for this run."
         )
-
-    def _refuse_allowed_redis(self, host: str, port: int | None) -> None:
-        address = _written(host, port)
-        self._refuse(
-            InputError(
-                f"{self.process.host.name} uses {address} as a Redis, and flowsim sends no command"
-                f" to a real one. Leave out --allow {address}."
-            )
-        )
-
-
-def _written(host: str, port: int | str | None) -> str:
-    return host if port is None else f"{host}:{port}"
-
-
-def _needs_no_lookup(name_and_colon: str) -> bool:
-    try:
-        return name_and_colon == "localhost:" or bool(ip_address(name_and_colon[:-1]))
-    except ValueError:
-        return False

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
-from flowsim.hosts.idling import Chore, Kind
+from flowsim.hosts.idling import Chore
 from flowsim.hosts.wire import Watchdog, Wire
+from flowsim.node.messages.network import Write
+from flowsim.node.messages.turns import ClearTimer, Fire, SetTimer
 from flowsim.node.process import NodeProcess
 from flowsim.record.traces import QueueTrace
 from flowsim.timing.clock import Timer
@@ -34,27 +36,21 @@ class Timers:
         self._queue_of_worker = queue_of_worker
         self._wire_of_socket = wire_of_socket
         process.on_end.append(self._clear_all)
-        process.handlers |= {
-            "timer": self._set,
-            "interval": self._set_interval,
-            "clear": self._clear,
-        }
+        process.on(SetTimer, self.set)
+        process.on(ClearTimer, lambda action: self._clear(action.timer))
 
-    def _set(self, number: int, due: int, kind: Kind | None = None, worker: int = 0) -> None:
-        world = self._world
-        delay, fire = due - world.clock.epoch - world.clock.now, partial(self._fire, number)
-        if kind is not None:
-            queue, name = self._queue_of_worker(worker), self._process.host.name
-            self._chores[number] = world.wires.idling.timer(queue, name, kind, max(delay, 0), fire)
-        elif (wire := self._wire_watched(delay)) is not None:
+    def set(self, timer: SetTimer) -> None:
+        world, number = self._world, timer.timer
+        delay = timer.due - world.clock.now
+        fire = partial(self._fire, number, "interval" if timer.repeats else "timeout")
+        if timer.chore is not None:
+            queue, name = self._queue_of_worker(timer.worker), self._process.host.name
+            idling = world.wires.idling
+            self._chores[number] = idling.timer(queue, name, timer.chore, max(delay, 0), fire)
+        elif not timer.repeats and (wire := self._wire_watched(delay)) is not None:
             self._chores[number] = wire.watchdog(delay, fire)
         else:
-            self.own[number] = world.clock.at(due - world.clock.epoch, fire)
-
-    def _set_interval(self, number: int, due: int) -> None:
-        self.own[number] = self._world.clock.at(
-            due - self._world.clock.epoch, partial(self._fire, number, "interval")
-        )
+            self.own[number] = world.clock.at(timer.due, fire)
 
     def _clear(self, number: int) -> None:
         if (timer := self.own.pop(number, None) or self._chores.pop(number, None)) is not None:
@@ -64,28 +60,32 @@ class Timers:
         for number in [*self.own, *self._chores]:
             self._clear(number)
 
-    def _fire(self, number: int, sort: Literal["timeout", "interval"] = "timeout") -> None:
+    def _fire(self, number: int, sort: Literal["timeout", "interval"]) -> None:
         if self.own.pop(number, None) is None:
             del self._chores[number]
         else:
             self.fired.add(sort)
-        self._process.post("timer", number)
+        self._process.post(Fire(number))
 
     def _wire_watched(self, delay: int) -> Wire | None:
-        """A watchdog is set just before or after its blocking read, and lasts a little longer."""
+        """The wire whose blocking read this timer guards, if it is one of BullMQ's watchdogs.
+
+        A watchdog is set just before or after its read, and lasts a little longer.
+        """
         if delay >= _WATCHDOG_MARGIN:
             for action in self._process.neighbouring_actions():
-                timeout = _timeout_of_read(action)
+                if not isinstance(action, Write):
+                    continue
+                timeout = _timeout_of_read(action.data)
                 if timeout is not None and abs(timeout + _WATCHDOG_MARGIN - delay) <= 1:
-                    return self._wire_of_socket(action[1])
+                    return self._wire_of_socket(action.socket)
         return None
 
 
-def _timeout_of_read(action: list[Any]) -> float | None:
-    """In milliseconds, if this action sends a blocking read."""
-    if action[:1] == ["write"]:
-        if found := _WAIT_FOR_JOB.search(action[2]):
-            return float(found[2]) * 1000
-        if found := _WAIT_FOR_EVENTS.search(action[2]):
-            return float(found[1])
+def _timeout_of_read(data: str) -> float | None:
+    """The timeout, in milliseconds, of the blocking read in these bytes, if there is one."""
+    if found := _WAIT_FOR_JOB.search(data):
+        return float(found[2]) * 1000
+    if found := _WAIT_FOR_EVENTS.search(data):
+        return float(found[1])
     return None

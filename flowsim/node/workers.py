@@ -1,25 +1,17 @@
 """What a Node process reports of its BullMQ workers and their processors. See `js/bullmq.cjs`."""
 
-import re
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Literal
 
 from flowsim.client.codec import Json
+from flowsim.hosts.attempts import Injection, OpenAttempt, Thrown
+from flowsim.hosts.host import Host
 from flowsim.node.commands import JAVASCRIPT
+from flowsim.node.messages import bullmq
+from flowsim.node.messages.turns import Spend
 from flowsim.node.process import NodeProcess
-from flowsim.record.traces import JobTrace, QueueTrace
-from flowsim.support.errors import RateLimitError
-from flowsim.timing.triggers import FINISHING
-
-_LIBRARY_FRAME = re.compile(r"node:|/node_modules/|\(<anonymous>\)")
-_STEERING_ERRORS = ("DelayedError", "WaitingChildrenError", "WaitingError", "RateLimitError")
-
-
-class NodeError(TypedDict):
-    name: str
-    message: str
-    stack: str
-    isAssertion: bool
+from flowsim.record.format import UnsettledRow
+from flowsim.record.traces import QueueTrace
 
 
 @dataclass
@@ -28,118 +20,139 @@ class NodeWorker:
     opts: Json
     started_at: int
     stopped_at: int | None = None
-    status: str | None = None  # None while it follows its process
+    status: Literal["paused", "closed", "crashed"] | None = None  # None if it is its process's
 
 
 class Workers:
-    def __init__(self, process: NodeProcess, stops_on_assertions: bool) -> None:
+    def __init__(self, process: NodeProcess, host: Host, stops_on_assertions: bool) -> None:
         self.all: dict[int, NodeWorker] = {}
-        self.attempts: dict[int, tuple[NodeWorker, JobTrace, int]] = {}  # that are running
+        self.calls: dict[int, UnsettledRow] = {}  # of the application, which have not settled
         self.repeats = 0  # starts of jobs that are repeated with no end
+        self._attempts: dict[int, tuple[NodeWorker, OpenAttempt]] = {}
         self._process = process
+        self._host = host
         self._world = process.host.world
-        self._name = process.host.name
         self._stops_on_assertions = stops_on_assertions
         process.on_end.append(self._process_ended)
-        process.handlers |= {
-            "scripts": self._learn_scripts,
-            "queue": self._add_queue,
-            "worker": self._add,
-            "status": self._set_status,
-            "concurrency": self._set_concurrency,
-            "inject": self._inject,
-            "processing": self._attempt_began,
-            "processed": self._attempt_ended,
-            "assertion": self._assertion_failed,
-        }
+        process.on(bullmq.ScriptsLoaded, self._learn_scripts)
+        process.on(bullmq.QueueMade, self._add_queue)
+        process.on(bullmq.WorkerStarted, self._add_worker)
+        process.on(bullmq.WorkerDid, self._note_event)
+        process.on(bullmq.WorkerCrashed, self._note_crash)
+        process.on(bullmq.ConcurrencyChanged, self._set_concurrency)
+        process.on(bullmq.CallBegan, self._call_began)
+        process.on(bullmq.CallEnded, lambda action: self.calls.pop(action.call, None))
+        process.on(bullmq.BehaviorFor, self._behavior_for)
+        process.on(bullmq.AttemptBegan, self._attempt_began)
+        process.on(bullmq.AttemptEnded, self._attempt_ended)
+        process.on(bullmq.AssertionFailed, lambda action: self._assertion_failed(action.error))
+        process.on(Spend, self._stay_busy)
 
     @property
     def is_busy(self) -> bool:
-        """A worker that was crashed, or closed by force, has abandoned its attempts."""
-        return any(worker.stopped_at is None for worker, _, _ in self.attempts.values())
+        return bool(self._attempts)
 
     def queue_of(self, worker: int) -> QueueTrace:
         return self.all[worker].queue
 
-    def _learn_scripts(self, names: dict[str, str], version: str | None) -> None:
-        self._world.wires.script_names |= names
-        self._world.scripts_origin = f"bullmq {version or 'of unknown version'} (npm)"
+    def _learn_scripts(self, loaded: bullmq.ScriptsLoaded) -> None:
+        origin = f"bullmq {loaded.version or 'of unknown version'} (npm)"
+        self._world.wires.learn_scripts(loaded.names, origin)
 
-    def _add_queue(self, name: str, prefix: str, defaults: Json | None) -> None:
-        """A queue's keys alone do not tell where a prefix with a colon ends."""
-        self._world.recorder.queue(prefix, name)
-        if defaults:
-            self._world.notes.queue_defaults[f"{prefix}:{name}"] = defaults
+    def _add_queue(self, made: bullmq.QueueMade) -> None:
+        """Register a queue, since its keys alone do not tell where a prefix with a colon ends."""
+        queue = self._world.recorder.queue(made.prefix, made.name)
+        if made.defaults:
+            self._world.notes.queue_defaults[queue.qualified_name] = made.defaults
 
-    def _add(self, number: int, name: str, prefix: str, opts: Json) -> None:
-        queue = self._world.recorder.queue(prefix, name)
-        self.all[number] = NodeWorker(queue, opts, self._world.clock.now)
+    def _add_worker(self, started: bullmq.WorkerStarted) -> None:
+        queue = self._world.recorder.queue(started.prefix, started.queue)
+        self.all[started.worker] = NodeWorker(queue, started.opts, self._world.clock.now)
 
-    def _set_status(self, number: int, event: str) -> None:
-        worker, now = self.all[number], self._world.clock.now
-        worker.queue.changed(now)
-        if event == "crashed":
-            self._world.note_fault(self._name, "crash")
-        if worker.stopped_at is None:
-            worker.status = None if event == "resumed" else event
-            worker.stopped_at = now if event in ("closed", "crashed") else None
+    def _note_event(self, did: bullmq.WorkerDid) -> None:
+        worker = self.all[did.worker]
+        if worker.stopped_at is not None:
+            return
+        self._world.notes.worker_event(self._host.name, worker.queue, did.event, did.error)
+        if did.event == "closed":
+            self._stop(worker, "closed")
+        elif did.event in ("paused", "resumed"):
+            worker.status = "paused" if did.event == "paused" else None
+            worker.queue.changed(self._world.clock.now)
 
-    def _set_concurrency(self, number: int, concurrency: int) -> None:
-        opts = self.all[number].opts
-        self._world.notes.concurrency(self._name, opts["concurrency"], concurrency)
-        opts["concurrency"] = concurrency
+    def _note_crash(self, crashed: bullmq.WorkerCrashed) -> None:
+        self._world.note_fault(self._host.name, "crash")
+        if self.all[crashed.worker].stopped_at is None:
+            self._stop(self.all[crashed.worker], "crashed")
+
+    def _stop(self, worker: NodeWorker, status: Literal["closed", "crashed"]) -> None:
+        worker.status, worker.stopped_at = status, self._world.clock.now
+        worker.queue.changed(self._world.clock.now)
+        for number, (owner, attempt) in list(self._attempts.items()):
+            if owner is worker:
+                self._world.attempts.abandon(attempt)
+                del self._attempts[number]
+
+    def _set_concurrency(self, change: bullmq.ConcurrencyChanged) -> None:
+        opts = self.all[change.worker].opts
+        self._world.notes.concurrency(self._host.name, opts["concurrency"], change.concurrency)
+        opts["concurrency"] = change.concurrency
 
     def _process_ended(self, _is_killed: bool) -> None:
-        for worker, _, _ in self.attempts.values():
-            worker.queue.changed(self._world.clock.now)  # its locks are no longer renewed
+        for worker, attempt in self._attempts.values():
+            self._world.attempts.abandon(attempt)
             worker.status = worker.status or "crashed"
-        self.attempts.clear()
+        self._attempts.clear()
+        self.calls.clear()
 
-    def _inject(self, prefix: str, queue: str, job_id: str, attempts_made: int) -> list[Any]:
-        job = self._world.recorder.queue(prefix, queue).jobs.get(job_id)
-        inject = self._world.inject
-        return list(inject(job, attempts_made)) if job and inject else [0, None, False]
+    def _call_began(self, call: bullmq.CallBegan) -> None:
+        world = self._world
+        job = call.job_id and world.recorder.job_at(f"{call.queue_key}:{call.job_id}")
+        details = call.method, call.queue_key, job.index if job else None, call.place
+        self.calls[call.call] = UnsettledRow(world.clock.now, self._host.name, *details)
 
-    def _attempt_began(self, attempt: int, number: int, job_id: str, repeats: bool) -> None:
-        worker = self.all[number]
-        self.repeats += repeats
-        if (job := worker.queue.jobs.get(job_id)) is not None:
-            self.attempts[attempt] = worker, job, job.starts
-            self._world.guard.job_started(job)
+    def _stay_busy(self, spend: Spend) -> None:
+        jobs = [attempt.job for _, attempt in self._attempts.values()]
+        only_job = jobs[0] if len(jobs) == 1 else None
+        self._world.notes.busy(self._host.name, spend.until, only_job, spend.place)
+        self._world.resume_housekeeping()  # it renews no locks meanwhile
+        self._process.pause_until(spend.until)
 
-    def _attempt_ended(self, attempt: int, error: NodeError | None) -> None:
-        if attempt not in self.attempts:
-            return
-        world, (worker, job, start) = self._world, self.attempts.pop(attempt)
-        worker.queue.changed(world.clock.now)  # its lock is no longer renewed
-        if error is not None:
-            self._note_error(job, start, error)
-        if world.triggers.watches_finishing:
-            world.triggers.notice(job, FINISHING)
-            self._process.pause_until(world.clock.now)
-
-    def _note_error(self, job: JobTrace, start: int, error: NodeError) -> None:
-        notes = self._world.notes
-        if error["isAssertion"]:
-            self._assertion_failed(error, f", in job {job.id!r}")
-        name = (
-            "RateLimitError"
-            if error["message"] == RateLimitError.default_message
-            else error["name"]
+    def _behavior_for(self, question: bullmq.BehaviorFor) -> bullmq.Behavior:
+        key, attempts = question.job, self._world.attempts
+        job = self._world.recorder.queue(key["prefix"], key["queue"]).jobs.get(key["id"])
+        duration, error, is_final = (
+            attempts.injection(job, question.attempts_made) if job else Injection()
         )
-        if name not in _STEERING_ERRORS:
-            notes.error(
-                job, self._name, start, error["message"], without_own_frames(error["stack"]) or None
-            )
-        if name in (*_STEERING_ERRORS, "UnrecoverableError"):
-            notes.signal(job, self._name, name)
+        return bullmq.Behavior(duration=duration, error=error, is_unrecoverable=is_final)
 
-    def _assertion_failed(self, error: NodeError, where: str = "") -> None:
+    def _attempt_began(self, began: bullmq.AttemptBegan) -> None:
+        worker = self.all[began.worker]
+        if began.repeats:
+            self.repeats += 1
+        job = worker.queue.jobs.get(began.job_id)
+        if job is not None and worker.stopped_at is None:
+            self._attempts[began.attempt] = worker, self._world.attempts.begin(job, self._host)
+
+    def _attempt_ended(self, ended: bullmq.AttemptEnded) -> None:
+        if ended.attempt not in self._attempts:
+            return
+        _, attempt = self._attempts.pop(ended.attempt)
+        thrown = None
+        if (error := ended.error) is not None:
+            if error["is_assertion"]:
+                self._assertion_failed(error, f", in job {attempt.job.id!r}")
+            stack = without_own_frames(error["stack"]) or None
+            thrown = Thrown((error["name"],), error["message"], stack)
+        if self._world.attempts.end(attempt, thrown):
+            self._process.pause_until(self._world.clock.now)
+
+    def _assertion_failed(self, error: bullmq.NodeError, where: str = "") -> None:
         if self._stops_on_assertions:
             failure = AssertionError(error["message"])
-            for line in without_own_frames(error["stack"]).splitlines():
-                if line.startswith("    at ") and not _LIBRARY_FRAME.search(line):
-                    failure.add_note(line)
+            vars(failure)["flowsim_place"] = next(iter(error["own_frames"]), "").strip()
+            for line in error["own_frames"]:
+                failure.add_note(line)
             failure.add_note(f"It stopped the run at {self._world.clock.now} ms{where}.")
             self._world.stop_run(failure)
 

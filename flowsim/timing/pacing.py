@@ -12,7 +12,9 @@ SECONDS_OF_GRACE = 0.5
 # After this long with no sign of life, real work is no longer waited for.
 SECONDS_OF_SILENCE = 120
 
-_SECONDS_FOR_EACH_LOOK = 0.002
+# How long one look for news may take.
+_SECONDS_FOR_ONE_SOURCE = 0.05
+_SECONDS_FOR_EACH_OF_SEVERAL = 0.002
 
 
 class RealWork(Protocol):
@@ -55,9 +57,11 @@ class Pacing:
             if self._waiting_since[0] != now:
                 self._waiting_since = now, real_now
             left = self._waiting_since[1] + (next_time - now) / 1000 - real_now
-            if left <= 0:
+            longest = _SECONDS_FOR_ONE_SOURCE if len(busy) == 1 else _SECONDS_FOR_EACH_OF_SEVERAL
+            news = [source.look(min(max(left, 0), longest)) for source in busy]
+            if left <= 0:  # whatever the news, so that chatter cannot hold the clock for ever
                 self.slowed_by |= {work: None for source in busy for work in source.in_progress()}
                 return False
-            if any(source.look(min(left, _SECONDS_FOR_EACH_LOOK)) for source in busy):
+            if any(news):
                 return True
         return False

@@ -312,7 +312,7 @@ def test_a_failed_assertion_stops_the_run(project, code):
 
 def test_a_process_that_fails_is_reported_with_its_output(project):
     result = project.run("setTimeout(() => { throw new Error('boom'); }, 500);", bullmq=False)
-    ((time, target, call, status, error),) = result.record.calls
+    ((time, target, call, status, error, *_),) = result.record.calls
     assert (time, target, call, status) == (500, "app", "exit", 1)
     assert "Error: boom" in error
     assert result.stop_reason == "app exited with status 1 at 500ms."

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from node_helpers import START
 from typer.testing import CliRunner
 
 import flowsim
@@ -26,9 +27,9 @@ def test_names_and_variables(project):
 
 def test_output_passes_through_and_leaves_json_alone(project):
     project.write("my app.js", TICK, bullmq=False)
-    plain = cli("run", "my app.js", "--until", "90s")
+    plain = cli("run", "my app.js", "--start", START, "--until", "90s")
     assert (plain.exit_code, plain.stdout.splitlines()[0]) == (0, "> [60000]")
-    as_json = cli("run", "--node", "node 'my app.js'", "--until", "90s", "--json")
+    as_json = cli("run", "--node", "node 'my app.js'", "--start", START, "--until", "90s", "--json")
     assert (json.loads(as_json.stdout)["endTime"], as_json.stderr) == (90_000, "> [60000]\n")
 
 

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 from helpers import ROOT
+from node_helpers import START
 
 import flowsim
 
@@ -115,11 +116,14 @@ def test_other_network_io_is_refused(project, listener, code):
     assert received(listener) is None
 
 
-def test_an_unknown_redis_client_sends_nothing_to_an_allowed_address(project, listener):
-    port = listener.getsockname()[1]
-    code = rf"require('node:net').connect({port}, '127.0.0.1').write('*1\r\n$4\r\nPING\r\n');"
-    with pytest.raises(flowsim.InputError, match="as a Redis"):
-        project.run(code, bullmq=False, allow=[f"127.0.0.1:{port}"])
+def test_an_unknown_redis_client_on_an_allowed_host_gets_the_simulated_redis(project, listener):
+    code = rf"""
+        const socket = require('node:net').connect({listener.getsockname()[1]}, '127.0.0.1');
+        socket.on('data', (reply) => say(String(reply)) || socket.end());
+        socket.write('*1\r\n$4\r\nPING\r\n');
+    """
+    project.run(code, bullmq=False, allow=["127.0.0.1"])
+    assert project.said() == [["+PONG\r\n"]]
     assert not received(listener)
 
 
@@ -165,7 +169,7 @@ def test_one_process_can_call_the_server_of_another(project, listener):
         project.write("api.js", api, bullmq=False),
         project.write("c.js", client, bullmq=False),
     ]
-    flowsim.run({}, node=commands, progress=False)
+    flowsim.run({}, node=commands, start=START, progress=False)
     assert project.said() == [["/x", 60_001]]
 
 

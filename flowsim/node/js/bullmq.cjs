@@ -4,18 +4,23 @@
 const { createHash } = require('node:crypto');
 const EventEmitter = require('node:events');
 const { readFileSync } = require('node:fs');
-const { callStack, observe, observeProperty, override, patch } = require('./patching.cjs');
+const { onNewEmitter } = require('./network/redis-clients.cjs');
+const { isOwn } = require('./own-code.cjs');
+const { observe, observeProperty, override } = require('./patching.cjs');
+const { runningAttempts } = require('./real/companion.cjs');
+const { stackText } = require('./stacks.cjs');
 const { sleep } = require('./timers.cjs');
 const { ask, lastAction, state, tell } = require('./turns.cjs');
+const { reportCall } = require('./unsettled.cjs');
 
 // A worker stores each of its own timers, or the function that clears it, as soon as it is set.
-const TIMER_PROPERTIES = {
+const TIMER_PROPERTIES = /** @type {const} */ ({
   extendLocksTimer: 'renewal',
   lockRenewalTimer: 'renewal',
   stalledCheckTimer: 'stalled check',
   stalledCheckStopper: 'stalled check',
-};
-const WORKER_STATUSES = new Set(['paused', 'resumed', 'closed']);
+});
+const WORKER_EVENTS = /** @type {const} */ (['paused', 'resumed', 'closed', 'error']);
 const PACKAGE_FOLDER = /(\/[^\n(]*)\/(?:dist\/(?:cjs|esm)|src)\/classes\/redis-connection/;
 
 /** @type {WeakMap<object, number>} */
@@ -43,19 +48,28 @@ function describeError(error) {
     name: text(error?.name),
     message: text(message),
     stack: text(error?.stack),
-    isAssertion,
+    is_assertion: isAssertion,
+    own_frames: isAssertion ? framesOf(error).filter(isOwn) : [],
   };
+}
+
+/** Returns the lines of an error's stack that come after its message. @param {any} error */
+function framesOf({ message, stack }) {
+  const text = String(stack ?? '');
+  const start = Math.max(text.indexOf(message), 0) + String(message).length;
+  return text.slice(start).split('\n').slice(1);
 }
 
 /** @param {unknown} error */
 function reportIfAssertion(error) {
   const description = describeError(error);
-  if (description.isAssertion) tell('assertion', description);
+  if (description.is_assertion) tell('AssertionFailed', { error: description });
 }
 
-/** @param {any} worker */
+/** Tells Python of a worker, the first time. Returns its number. @param {any} worker */
 function announce(worker) {
-  if (workerIds.has(worker)) return;
+  const known = workerIds.get(worker);
+  if (known) return known;
   const id = ++workerCount;
   workerIds.set(worker, id);
   const options = Object.entries(worker.opts).filter(([name, value]) => {
@@ -64,8 +78,10 @@ function announce(worker) {
   const [slotsOwner, slots] =
     '_concurrency' in worker ? [worker, '_concurrency'] : [worker.opts, 'concurrency'];
   const all = { ...Object.fromEntries(options), concurrency: slotsOwner[slots] };
-  tell('worker', id, worker.name, prefixOf(worker), all);
-  observeProperty(slotsOwner, slots, (concurrency) => tell('concurrency', id, concurrency));
+  tell('WorkerStarted', { worker: id, prefix: prefixOf(worker), queue: worker.name, opts: all });
+  observeProperty(slotsOwner, slots, (concurrency) => {
+    tell('ConcurrencyChanged', { worker: id, concurrency });
+  });
   for (const [name, kind] of Object.entries(TIMER_PROPERTIES)) {
     const owner = name === 'lockRenewalTimer' ? (worker.lockManager ?? {}) : worker;
     observeProperty(owner, name, (value) => value && labelTimer(kind, id));
@@ -74,18 +90,19 @@ function announce(worker) {
   const { delay } = worker;
   override(worker, 'delay', (/** @type {number} */ time, /** @type {unknown} */ controller) => {
     const waiting = delay.call(worker, time, controller);
-    if (controller && worker.limitUntil - state.now > time) labelTimer('poll', id);
+    if (controller && worker.limitUntil - state.epoch - state.now > time) labelTimer('poll', id);
     return waiting;
   });
+  return id;
 }
 
 /**
  * Says that the timer that has just been set is housekeeping, unless a test has faked it.
- * @param {string} kind @param {number} worker
+ * @param {'renewal' | 'stalled check' | 'poll'} chore @param {number} worker
  */
-function labelTimer(kind, worker) {
-  const action = lastAction();
-  if (action?.[0] === 'timer' && action.length === 3) action.push(kind, worker);
+function labelTimer(chore, worker) {
+  const timer = lastAction('SetTimer');
+  if (timer && !timer.repeats && !timer.chore) Object.assign(timer, { chore, worker });
 }
 
 /**
@@ -93,9 +110,11 @@ function labelTimer(kind, worker) {
  * @param {any} worker @param {any} job @param {() => unknown} process
  */
 function afterBehavior(worker, job, process) {
-  // Before version 5, BullMQ counted an attempt as made when it began.
-  const made = job.attemptsMade - ('attemptsStarted' in job ? 0 : 1);
-  const [duration, message, isFinal] = ask('inject', prefixOf(worker), worker.name, job.id, made);
+  const behavior = ask('BehaviorFor', {
+    job: keyOf(worker, job),
+    attempts_made: attemptsMade(job),
+  });
+  const { duration, error: message, is_unrecoverable: isFinal } = behavior;
   if (duration === 0 && message === null) return process();
   return (duration > 0 ? sleep(duration) : Promise.resolve()).then(() => {
     if (message === null) return process();
@@ -110,18 +129,18 @@ function afterBehavior(worker, job, process) {
 function attempt(worker, job, process) {
   const id = ++attemptCount;
   const { repeat } = job.opts;
-  const succeeded = () => tell('processed', id, null);
+  /** @param {import('./messages').NodeError | null} error */
+  function end(error) {
+    runningAttempts.delete(id);
+    tell('AttemptEnded', { attempt: id, error });
+  }
+  const succeeded = () => end(null);
   const failed = (/** @type {unknown} */ error) => {
-    tell('processed', id, error === processing.LET_GO ? null : describeError(error));
+    end(error === processing.LET_GO ? null : describeError(error));
   };
-  announce(worker);
-  tell(
-    'processing',
-    id,
-    workerIds.get(worker),
-    job.id,
-    !!repeat && !repeat.limit && !repeat.endDate,
-  );
+  const repeats = !!repeat && !repeat.limit && !repeat.endDate;
+  tell('AttemptBegan', { attempt: id, worker: announce(worker), job_id: job.id, repeats });
+  runningAttempts.add(id);
   try {
     // BullMQ gets the processor's own promise, so that it goes on no later than it would.
     const result = Promise.resolve(processing.around(worker, process));
@@ -138,6 +157,14 @@ function observeWorker(worker, injects) {
   const prototype = Object.getPrototypeOf(worker);
   observe(worker, 'run', () => announce(worker));
   observe(worker, 'getNextJob', () => announce(worker));
+  for (const event of /** @type {const} */ (['pause', 'resume', 'close'])) {
+    override(worker, event, (/** @type {unknown[]} */ ...args) => {
+      const id = workerIds.get(worker);
+      if (id) tell('WorkerDid', { worker: id, event });
+      const call = () => prototype[event].apply(worker, args);
+      return reportCall(`Worker.${event}`, qualifiedName(worker), null, call);
+    });
+  }
   override(worker, 'callProcessJob', (/** @type {any[]} */ ...args) => {
     const call = () => prototype.callProcessJob.apply(worker, args);
     const process = () => processing.watch(worker, args[0], call);
@@ -150,39 +177,78 @@ function observeWorker(worker, injects) {
 }
 
 /**
- * BullMQ catches an error in a listener, and passes it straight to EventEmitter as an 'error'
- * event. To see that, we get between the two classes.
+ * Sees the events of BullMQ's objects, by putting a class between theirs and EventEmitter. BullMQ
+ * catches an error in a listener and emits it straight on EventEmitter, so no higher place would do.
  * @param {object} queueBase Its prototype.
  */
 function observeEvents(queueBase) {
   const between = Object.create(EventEmitter.prototype);
   /** @this {EventEmitter} @param {string} event @param {unknown[]} args */
   between.emit = function (event, ...args) {
+    const [worker, known] = [workerIds.get(this), WORKER_EVENTS.find((name) => name === event)];
     if (event === 'error') reportIfAssertion(args[0]);
-    else if (WORKER_STATUSES.has(event) && workerIds.has(this)) {
-      tell('status', workerIds.get(this), event);
+    if (worker && known) {
+      const error = event === 'error' ? describeError(args[0]).message : null;
+      tell('WorkerDid', { worker, event: known, error });
     }
     return EventEmitter.prototype.emit.call(this, event, ...args);
   };
   Object.setPrototypeOf(queueBase, between);
 }
 
+/** @param {any} Job BullMQ's class. */
+function observeWaitsForJobs(Job) {
+  const waitUntilFinished = Job?.prototype.waitUntilFinished;
+  if (!waitUntilFinished) return;
+  /** @this {any} @param {unknown[]} args */
+  Job.prototype.waitUntilFinished = function (...args) {
+    const call = () => waitUntilFinished.apply(this, args);
+    return reportCall('Job.waitUntilFinished', qualifiedName(this.queue), this.id ?? null, call);
+  };
+}
+
 /** @param {any} emitter A Queue, Worker or QueueEvents. */
 function observeQueueBase(emitter) {
   let base = emitter;
   while (!Object.hasOwn(base, 'checkConnectionError')) base = Object.getPrototypeOf(base);
-  if (!knownClasses.has(base)) observeEvents(base);
+  if (!knownClasses.has(base)) {
+    observeEvents(base);
+    observeWaitsForJobs(emitter.Job);
+  }
   knownClasses.add(base);
+  if (!('callProcessJob' in emitter)) {
+    const method = 'consumeEvents' in emitter ? 'QueueEvents.close' : 'Queue.close';
+    override(emitter, 'close', (/** @type {unknown[]} */ ...args) => {
+      const call = () => Object.getPrototypeOf(emitter).close.apply(emitter, args);
+      return reportCall(method, qualifiedName(emitter), null, call);
+    });
+  }
   // Its constructor has not run yet.
   queueMicrotask(() => {
     const defaults = emitter.opts?.defaultJobOptions ?? null;
-    if (emitter.keys) tell('queue', String(emitter.name), prefixOf(emitter), defaults);
+    if (!emitter.keys) return;
+    tell('QueueMade', { prefix: prefixOf(emitter), name: String(emitter.name), defaults });
   });
 }
 
 /** @param {any} queue @returns {string} */
 function prefixOf(queue) {
   return queue.opts.prefix ?? 'bull';
+}
+
+/** @param {any} queue */
+function qualifiedName(queue) {
+  return queue?.opts ? `${prefixOf(queue)}:${queue.name}` : null;
+}
+
+/** @param {any} worker @param {any} job @returns {import('./messages').JobKey} */
+function keyOf(worker, job) {
+  return { prefix: prefixOf(worker), queue: worker.name, id: job.id };
+}
+
+/** Before version 5, BullMQ counted an attempt as made when it began. @param {any} job */
+function attemptsMade(job) {
+  return job.attemptsMade - ('attemptsStarted' in job ? 0 : 1);
 }
 
 /** @param {any} connection One of BullMQ's RedisConnections. */
@@ -196,26 +262,25 @@ function announceScripts(connection) {
     names[createHash('sha1').update(lua).digest('hex')] = name.split(':')[0];
   };
   connection.loadCommands.call({ _client: { defineCommand }, opts: {} });
-  const folder = PACKAGE_FOLDER.exec(callStack())?.[1].replace(/^\/+/, '/');
+  const folder = PACKAGE_FOLDER.exec(stackText(14))?.[1].replace(/^\/+/, '/');
   const version = folder && JSON.parse(readFileSync(`${folder}/package.json`, 'utf8')).version;
   // Bundled code has no folder, but later versions know their own number once constructed.
-  const action = tell('scripts', names, version ?? null);
-  if (!version) queueMicrotask(() => action.splice(2, 1, connection.packageVersion ?? null));
+  const loaded = { names, version: version ?? null };
+  tell('ScriptsLoaded', loaded);
+  queueMicrotask(() => {
+    loaded.version ??= connection.packageVersion ?? null;
+  });
 }
 
 /** @param {boolean} injects Whether the scenario has behaviors. */
 function install(injects) {
-  // The constructor of every EventEmitter calls this.
-  patch(EventEmitter, 'init', (init) => {
-    /** @this {any} @param {unknown[]} args */
-    return function (...args) {
-      init.apply(this, args);
-      if ('loadCommands' in this && 'reconnect' in this) announceScripts(this);
-      if ('refreshSlotsCache' in this) ask('cluster'); // ioredis's, before it looks up its nodes
-      if ('checkConnectionError' in this) observeQueueBase(this);
-      if ('callProcessJob' in this) observeWorker(this, injects);
-    };
+  onNewEmitter((emitter) => {
+    if ('loadCommands' in emitter && 'reconnect' in emitter) announceScripts(emitter);
+    // This is ioredis's Cluster, which is refused before it looks up its nodes.
+    if ('refreshSlotsCache' in emitter) ask('UsesCluster', {});
+    if ('checkConnectionError' in emitter) observeQueueBase(emitter);
+    if ('callProcessJob' in emitter) observeWorker(emitter, injects);
   });
 }
 
-module.exports = { install, prefixOf, processing, reportIfAssertion, workerIds };
+module.exports = { install, attemptsMade, keyOf, processing, reportIfAssertion, workerIds };

@@ -7,6 +7,13 @@ const { connect } = net.Socket.prototype;
 const { parse, stringify } = JSON;
 const NEWLINE = 10;
 
+/**
+ * Sends a question and waits for Python's answer.
+ * @typedef {<Name extends keyof import('./messages').Questions>(
+ *   name: Name, fields: import('./messages').Questions[Name]
+ * ) => import('./messages').Answers[Name]} Ask
+ */
+
 class Channel {
   #socket = new net.Socket();
   #buffer = Buffer.allocUnsafe(1 << 16);
@@ -28,18 +35,9 @@ class Channel {
     this.#onLost = onLost;
   }
 
-  /** @param {object} details */
-  hello(details) {
-    return this.exchange(['hello', { node: process.versions.node, ...details }]);
-  }
-
-  /**
-   * Sends a message and waits for Python's answer.
-   * @param {unknown[]} message
-   * @returns {any}
-   */
-  exchange(message) {
-    const bytes = Buffer.from(`${stringify(message)}\n`);
+  /** @type {Ask} */
+  ask = (name, fields) => {
+    const bytes = Buffer.from(`${stringify([name, fields])}\n`);
     for (let sent = 0; sent < bytes.length; ) {
       sent += this.#transfer(() => writeSync(this.#descriptor, bytes, sent));
     }
@@ -50,7 +48,7 @@ class Channel {
       size += this.#transfer(() => readSync(this.#descriptor, this.#buffer, size, room, null));
     } while (this.#buffer[size - 1] !== NEWLINE);
     return parse(this.#buffer.toString('utf8', 0, size));
-  }
+  };
 
   close() {
     this.#socket.destroy();

@@ -1,19 +1,21 @@
 // A child that is Node, and a thread that runs a sandboxed processor, join the run. Their
 // messages, output and signals go through Python, so that they arrive in a fixed order.
-// Any other program runs on the real clock, and virtual time stands still until it exits.
+// Any other program or thread stays outside it, on the real clock: see `real/programs.cjs`.
 const { ChildProcess } = require('node:child_process');
 const { basename } = require('node:path');
 const v8 = require('node:v8');
 const workerThreads = require('node:worker_threads');
-const { patch } = require('./patching.cjs');
-const realWork = require('./real-work.cjs');
-const { SETTINGS, environmentFor } = require('./settings.cjs');
-const { ask, handlers, keepingAlive, spend, tell } = require('./turns.cjs');
+const { passOnToBlockingCalls, spawnOptions, threadOptions } = require('./inheriting.cjs');
+const { onRestore, patch } = require('./patching.cjs');
+const { handlesOf, setAside } = require('./real/handles.cjs');
+const { beforeEachEvent, followProgram, followThread } = require('./real/programs.cjs');
+const realWork = require('./real/work.cjs');
+const { ask, on, spend, tell } = require('./turns.cjs');
 
-const BUILD_TOOL = /esbuild$/;
+const OUTSIDE = { isOutside: true };
 const SANDBOX_THREAD = /main-worker\.js$/;
 
-/** @type {Map<number, { child: any, isGone: boolean }>} */
+/** @type {Map<number, { child: any, isGone: boolean, onGone: () => void }>} */
 const children = new Map();
 let hasOutsideThreads = false;
 /** In a child, another module replaces these two functions, to see its messages. */
@@ -43,7 +45,7 @@ function unpack(packed) {
 function sender(to, isStructured) {
   return (/** @type {unknown} */ message, /** @type {unknown[]} */ ...rest) => {
     if (to === null) withParent.sending(message);
-    tell('message', to, pack(message, isStructured));
+    tell('Post', { child: to, data: pack(message, isStructured) });
     const callback = rest.at(-1);
     if (typeof callback === 'function') process.nextTick(callback, null);
     return true;
@@ -56,63 +58,42 @@ function sender(to, isStructured) {
  * @param {string} lastEvent What the child emits when it has really ended.
  */
 function adopt(child, id, lastEvent) {
-  const entry = { child, isGone: false };
+  const entry = { child, isGone: false, onGone() {} };
   children.set(id, entry);
-  keepingAlive.add(child);
-  // BullMQ removes every listener of a child that exits, so this cannot be one.
-  const { emit } = child;
-  child.emit = (/** @type {string} */ event, /** @type {unknown[]} */ ...args) => {
-    if (event === lastEvent || event === 'error') entry.isGone = true;
-    if (entry.isGone) keepingAlive.delete(child);
-    return emit.call(child, event, ...args);
-  };
+  const releases = handlesOf(child).map((handle) => setAside(handle));
+  beforeEachEvent(child, (event) => {
+    if (event !== lastEvent && event !== 'error') return;
+    for (const release of releases.splice(0)) release();
+    entry.isGone = true;
+    entry.onGone();
+  });
 }
 
 /** @param {any} child @param {any} options @param {Function} spawn */
 function spawnNode(child, options, spawn) {
-  const id = ask('child');
+  const id = ask('NewChild', {});
   const { stdio = 'pipe' } = options;
   const isPiped = [1, 2].map(
     (fd) => ((Array.isArray(stdio) ? stdio[fd] : stdio) ?? 'pipe') === 'pipe',
   );
   const isStructured = options.serialization === 'advanced';
-  const env = Object.fromEntries(
-    options.envPairs.map((/** @type {string} */ pair) => pair.split(/=(.*)/s, 2)),
-  );
-  const own = environmentFor(env, { child: id, isPiped, isStructured });
-  const envPairs = Object.entries(own).map((pair) => pair.join('='));
-  const failure = spawn.call(child, { ...options, envPairs, detached: false });
+  const failure = spawn.call(child, spawnOptions(options, { child: id, isPiped, isStructured }));
   if (child.pid === undefined) return failure;
   adopt(child, id, 'close');
-  tell('spawned', id, child.pid);
+  tell('Spawned', { child: id, pid: child.pid });
   if (child.send) {
     child.send = sender(id, isStructured);
     const { disconnect } = child;
     child.disconnect = () => {
       disconnect.call(child);
-      tell('disconnect', id);
+      tell('Disconnect', { child: id });
     };
   }
   child.kill = (signal = 'SIGTERM') => {
-    tell('kill', id, signal);
+    tell('Kill', { child: id, signal });
     child.killed = true;
     return true;
   };
-  return failure;
-}
-
-/** @param {any} child @param {any} options @param {Function} spawn */
-function spawnOther(child, options, spawn) {
-  const failure = spawn.call(child, { ...options, detached: false });
-  if (!BUILD_TOOL.test(options.file)) tell('program');
-  // Nobody waits for a program that has no listener. A service such as esbuild's is referenced
-  // only while it is working.
-  const isRunning = () => {
-    const isAwaited = child.listenerCount('exit') > 0 || child.listenerCount('close') > 1;
-    return (isAwaited || child.stdout?.readableFlowing) && (child._handle?.hasRef() ?? true);
-  };
-  realWork.checks.add(isRunning);
-  child.once('close', () => realWork.checks.delete(isRunning));
   return failure;
 }
 
@@ -121,47 +102,53 @@ function joiningThreads(Thread) {
   return class Worker extends Thread {
     /** @param {string | URL} file @param {workerThreads.WorkerOptions} options */
     constructor(file, options = {}) {
-      const id = SANDBOX_THREAD.test(String(file)) ? ask('child') : null;
-      const env = typeof options.env === 'object' ? options.env : process.env;
-      const role = { child: id, isPiped: [true, true], isStructured: true };
-      const execArgv = [...(options.execArgv ?? process.execArgv), '--require', SETTINGS.preload];
-      super(file, id === null ? options : { ...options, execArgv, env: environmentFor(env, role) });
+      const id = SANDBOX_THREAD.test(String(file)) ? ask('NewChild', {}) : null;
+      const role = id === null ? OUTSIDE : { child: id, isPiped: [true, true], isStructured: true };
+      super(file, threadOptions(options, role));
       if (id === null) {
         hasOutsideThreads = true;
+        followThread(this);
         return;
       }
       adopt(this, id, 'exit');
       this.postMessage = sender(id, true);
       this.terminate = () => {
-        tell('kill', id, 'SIGKILL');
+        tell('Kill', { child: id, signal: 'SIGKILL' });
         return new Promise((resolve) => this.once('exit', resolve));
       };
-      realWork.ignorePortsOf(this);
-      tell('spawned', id, null);
+      tell('Spawned', { child: id, pid: null });
     }
   };
 }
 
-handlers['child-message'] = (id, packed) => children.get(id)?.child.emit('message', unpack(packed));
-handlers['child-output'] = (id, name, bytes) => {
-  children.get(id)?.child[name].push(Buffer.from(bytes, 'latin1'));
-};
-handlers['child-exit'] = (id) => {
-  const entry = children.get(id);
-  children.delete(id);
-  const isEnding = () => entry?.isGone === false || !realWork.checks.delete(isEnding);
-  realWork.checks.add(isEnding);
-};
+on('ChildPosted', ({ child, data }) => children.get(child)?.child.emit('message', unpack(data)));
+on('ChildPrinted', ({ child, stream, data }) => {
+  children.get(child)?.child[stream].push(Buffer.from(data, 'latin1'));
+});
+on('ChildExited', ({ child }) => {
+  const entry = children.get(child);
+  children.delete(child);
+  if (entry && !entry.isGone) entry.onGone = realWork.hold();
+});
 
 function install() {
   patch(ChildProcess.prototype, 'spawn', (spawn) => {
     /** @this {ChildProcess} @param {any} options */
     return function (options) {
       const isNode = options.file === process.execPath || basename(options.file) === 'node';
-      return (isNode ? spawnNode : spawnOther)(this, options, spawn);
+      if (isNode) return spawnNode(this, options, spawn);
+      const failure = spawn.call(this, spawnOptions(options, OUTSIDE));
+      if (this.pid !== undefined) followProgram(this);
+      return failure;
     };
   });
   patch(workerThreads, 'Worker', joiningThreads);
+  passOnToBlockingCalls(OUTSIDE);
+  // The channel to its own parent is open for as long as the process lives.
+  for (const handle of [...handlesOf(process), workerThreads.parentPort ?? []].flat()) {
+    const giveBack = setAside(handle);
+    onRestore(() => giveBack(true));
+  }
   // With no other thread to wake it, a wait with a timeout is a way to block the event loop.
   patch(Atomics, 'wait', (wait) => (/** @type {any[]} */ ...args) => {
     const [array, index, value, timeout] = args;
@@ -173,26 +160,30 @@ function install() {
 }
 
 /**
- * The child's side. Its parent is not running while it is, so a real pipe could fill up for ever.
+ * Sends a child's messages and output through Python. A real pipe could fill up for ever, since
+ * the parent does not run while the child does.
  * @param {{ isPiped: boolean[], isStructured: boolean }} role
  */
 function connectToParent({ isPiped, isStructured }) {
   /** @type {any} */
   const parent = workerThreads.parentPort ?? process;
   const name = workerThreads.parentPort ? 'postMessage' : 'send';
+  const handles = handlesOf(process);
   if (parent[name]) parent[name] = sender(null, isStructured);
-  handlers.message = (packed) => {
-    const message = unpack(packed);
+  on('ParentPosted', ({ data }) => {
+    const message = unpack(data);
     withParent.receiving(message, () => parent.emit('message', message));
-  };
-  handlers.disconnect = () => process.connected && process.once('disconnect', realWork.hold());
+  });
+  on('ParentDisconnected', () => process.connected && process.once('disconnect', realWork.hold()));
+  // Node closes the channel without unreferencing it.
+  process.once('disconnect', () => handles.forEach((handle) => void handle.unref()));
   for (const [index, stream] of /** @type {const} */ (['stdout', 'stderr']).entries()) {
     if (!isPiped[index]) continue;
     Object.assign(process[stream], {
       _writev: null,
       /** @param {any} chunk @param {BufferEncoding} encoding @param {() => void} done */
       _write(chunk, encoding, done) {
-        tell('output', stream, Buffer.from(chunk, encoding).toString('latin1'));
+        tell('Print', { stream, data: Buffer.from(chunk, encoding).toString('latin1') });
         done();
       },
     });

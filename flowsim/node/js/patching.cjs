@@ -17,6 +17,31 @@ function patch(owner, name, replace) {
   undoings.push(() => (before ? Object.defineProperty(owner, name, before) : delete owner[name]));
 }
 
+/**
+ * Makes each read of `owner[name]` give what `replace` makes of the value that it had before.
+ * @param {any} owner
+ * @param {string} name
+ * @param {(original: any, self: any) => unknown} replace
+ */
+function patchGetter(owner, name, replace) {
+  const before = Object.getOwnPropertyDescriptor(owner, name);
+  Object.defineProperty(owner, name, {
+    configurable: true,
+    get() {
+      return replace(before?.get ? before.get.call(this) : before?.value, this);
+    },
+    set(value) {
+      override(this, name, value);
+    },
+  });
+  undoings.push(() => (before ? Object.defineProperty(owner, name, before) : delete owner[name]));
+}
+
+/** @param {() => void} undo */
+function onRestore(undo) {
+  undoings.push(undo);
+}
+
 function restoreAll() {
   for (const undo of undoings.splice(0).reverse()) undo();
 }
@@ -62,13 +87,4 @@ function observeProperty(object, name, after) {
   });
 }
 
-/** The current call stack as text, however the application has set up its own stack traces. */
-function callStack(frames = 12) {
-  const { stackTraceLimit, prepareStackTrace } = Error;
-  Object.assign(Error, { stackTraceLimit: frames, prepareStackTrace: undefined });
-  const { stack = '' } = new Error();
-  Object.assign(Error, { stackTraceLimit, prepareStackTrace });
-  return stack;
-}
-
-module.exports = { patch, restoreAll, override, observe, observeProperty, callStack };
+module.exports = { patch, patchGetter, onRestore, restoreAll, override, observe, observeProperty };

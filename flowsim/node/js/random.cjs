@@ -1,5 +1,6 @@
 // Makes Math.random and random ids follow the run's seed.
 const crypto = require('node:crypto');
+const { now } = require('./clock.cjs');
 const { patch } = require('./patching.cjs');
 
 const BLOCK = Buffer.alloc(4096);
@@ -45,9 +46,11 @@ function install(global, seed) {
     return (scratch.readUIntLE(0, 6) * 32 + (scratch[6] & 31)) / 2 ** 53;
   }
 
-  function randomUUID() {
+  /** @param {4 | 7} version Version 7 begins with the time. */
+  function uuid(version) {
     fill(scratch);
-    scratch[6] = (scratch[6] & 0x0f) | 0x40; // version 4
+    if (version === 7) scratch.writeUIntBE(now(), 0, 6);
+    scratch[6] = (scratch[6] & 0x0f) | (version << 4);
     scratch[8] = (scratch[8] & 0x3f) | 0x80; // the standard variant
     return scratch.toString('hex').replace(/(.{8})(.{4})(.{4})(.{4})/, '$1-$2-$3-$4-');
   }
@@ -67,9 +70,11 @@ function install(global, seed) {
     return low + Math.floor(random() * (high - low));
   }
 
+  const randomUUID = () => uuid(4);
   const randomBytes = (/** @type {number} */ size) => randomFill(Buffer.alloc(size));
   patch(global.Math, 'random', () => random);
   patch(crypto, 'randomUUID', () => randomUUID);
+  if ('randomUUIDv7' in crypto) patch(crypto, 'randomUUIDv7', () => () => uuid(7));
   patch(crypto, 'randomFillSync', () => randomFill);
   patch(crypto, 'randomFill', () => withOptionalCallback(randomFill));
   patch(crypto, 'randomBytes', () => withOptionalCallback(randomBytes));

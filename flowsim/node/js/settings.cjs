@@ -6,30 +6,37 @@ const VARIABLE = 'FLOWSIM_NODE';
 /**
  * @typedef {object} Role
  * @property {boolean} [isOutside] It was started by the application, and does not join the run.
- * @property {number | null} [child] Its number, if it was started by the application and joins.
+ * @property {number} [child] Its number, if it was started by the application and joins.
  * @property {boolean[]} [isPiped] Whether its parent reads its stdout, and its stderr.
  * @property {boolean} [isStructured] Whether its messages are cloned, instead of sent as JSON.
  */
 
-/** @type {Role & { socket: string, preload: string }} */
+/** @type {Role & { folder: string, preload: string }} `../program.py` makes the folder. */
 const SETTINGS = {
   ...JSON.parse(process.env[VARIABLE] ?? '{}'),
   preload: path.join(__dirname, 'preload.cjs'),
 };
 
+function channelPath() {
+  return path.join(SETTINGS.folder, 'channel');
+}
+
 /**
- * An environment in which Node loads flowsim first.
+ * Returns an environment in which Node loads flowsim first. A shell command may replace
+ * NODE_OPTIONS, so the first `node` on the PATH is a script that puts flowsim back.
  * @param {NodeJS.ProcessEnv} env
  * @param {Role} role
  */
 function environmentFor(env, role) {
   const option = `--require ${JSON.stringify(SETTINGS.preload)}`;
-  const { NODE_OPTIONS = '' } = env;
+  const bin = path.join(SETTINGS.folder, 'bin');
+  const { NODE_OPTIONS = '', PATH = '/usr/bin:/bin' } = env;
   return {
     ...env,
     NODE_OPTIONS: NODE_OPTIONS.includes(option) ? NODE_OPTIONS : `${option} ${NODE_OPTIONS}`,
-    [VARIABLE]: JSON.stringify({ socket: SETTINGS.socket, ...role }),
+    PATH: [bin, ...PATH.split(':').filter((folder) => folder !== bin)].join(':'),
+    [VARIABLE]: JSON.stringify({ folder: SETTINGS.folder, ...role }),
   };
 }
 
-module.exports = { SETTINGS, environmentFor };
+module.exports = { SETTINGS, channelPath, environmentFor };

@@ -6,27 +6,27 @@ require('node:child_process');
 const bullmq = require('./bullmq.cjs');
 const children = require('./children.cjs');
 const clock = require('./clock.cjs');
-const network = require('./network.cjs');
+const routing = require('./network/routing.cjs');
+const servers = require('./network/servers.cjs');
 const random = require('./random.cjs');
-const realWork = require('./real-work.cjs');
 const timers = require('./timers.cjs');
 const turns = require('./turns.cjs');
 
 /**
  * @param {typeof globalThis} global The one that the application sees. jest makes its own.
  * @param {import('./channel.cjs').Channel} channel
- * @param {{ now: number, seed: string, injects: boolean, watches?: boolean }} welcome Python's answer.
+ * @param {import('./messages').Welcome} welcome
  */
-function takeOver(global, channel, { now, seed, injects, watches }) {
-  turns.start(channel, now);
-  realWork.install();
+function takeOver(global, channel, welcome) {
+  turns.start(channel, welcome);
   clock.install(global);
   timers.install(global);
-  random.install(global, seed);
-  network.install();
+  random.install(global, welcome.seed);
+  routing.install();
+  servers.install();
   children.install();
-  bullmq.install(injects);
-  if (watches) require('./waits.cjs').install(global);
+  bullmq.install(welcome.injects ?? false);
+  if (welcome.watches) require('./faults/waits.cjs').install(global);
   syncBuiltinESMExports();
 }
 

@@ -4,7 +4,8 @@ const timers = require('node:timers');
 const timersPromises = require('node:timers/promises');
 const { promisify } = require('node:util');
 const { patch } = require('./patching.cjs');
-const { handlers, keepingAlive, state, tell } = require('./turns.cjs');
+const { keepingAlive } = require('./real/handles.cjs');
+const { on, state, tell } = require('./turns.cjs');
 
 const LONGEST_DELAY = 2 ** 31 - 1;
 
@@ -12,12 +13,13 @@ const LONGEST_DELAY = 2 ** 31 - 1;
 const waiting = new Map();
 /** @type {Map<number, Timeout>} Timers whose number the application has asked for. */
 const known = new Map();
-/** @type {{ mayFire: () => boolean }} Asked in the async context of the timer. */
-const filter = { mayFire: () => true };
+/** @type {{ ownerOfTimer: () => { isDead: boolean } | undefined }} A dead owner's never fires. */
+const hooks = { ownerOfTimer: () => undefined };
 let numbers = 0;
 
 class Timeout {
   #context = new AsyncResource('Timeout');
+  #owner = hooks.ownerOfTimer();
   #callback;
   #repeats;
   #isReferenced = true;
@@ -39,7 +41,7 @@ class Timeout {
       const error = new TypeError('The "callback" argument must be of type function.');
       throw Object.assign(error, { code: 'ERR_INVALID_ARG_TYPE' });
     }
-    this.#callback = () => filter.mayFire() && callback.apply(this, args);
+    this.#callback = () => callback.apply(this, args);
     this.#repeats = repeats;
     const asked = Number(delay);
     this._idleTimeout = asked >= 1 && asked <= LONGEST_DELAY ? Math.trunc(asked) : 1;
@@ -56,11 +58,8 @@ class Timeout {
     [this.#number, this.#turn] = [++numbers, state.turn];
     waiting.set(this.#number, this);
     if (this.#isReferenced) keepingAlive.add(this);
-    this.#action = tell(
-      this.#repeats ? 'interval' : 'timer',
-      this.#number,
-      state.now + this._idleTimeout,
-    );
+    const due = state.now + this._idleTimeout;
+    this.#action = tell('SetTimer', { timer: this.#number, due, repeats: this.#repeats });
     return this;
   }
 
@@ -99,6 +98,7 @@ class Timeout {
   fire() {
     waiting.delete(this.#number);
     keepingAlive.delete(this);
+    if (this.#owner?.isDead) return;
     if (this.#repeats) this.refresh();
     else known.delete(this.#id);
     this.#context.runInAsyncScope(this.#callback);
@@ -109,11 +109,11 @@ class Timeout {
     if (!waiting.delete(this.#number)) return;
     // Python need not hear of a timer that is set and cleared in one turn.
     if (this.#turn === state.turn) this.#action.length = 0;
-    else tell('clear', this.#number);
+    else tell('ClearTimer', { timer: this.#number });
   }
 }
 
-handlers.timer = (/** @type {number} */ number) => waiting.get(number)?.fire();
+on('Fire', ({ timer }) => waiting.get(timer)?.fire());
 
 /** @param {Function} clearReal */
 function clearing(clearReal) {
@@ -187,7 +187,10 @@ function install(global) {
   patch(timersPromises.scheduler, 'wait', () => {
     return (/** @type {number} */ delay, options = {}) => sleep(delay, undefined, options);
   });
-  patch(global.AbortSignal, 'timeout', () => timeoutSignal);
+  patch(global.AbortSignal, 'timeout', (timeout) => (/** @type {number} */ delay) => {
+    // Node's own function throws the right error for any other delay.
+    return delay === delay >>> 0 ? timeoutSignal(delay) : timeout(delay);
+  });
 }
 
-module.exports = { install, setTimeout, sleep, filter };
+module.exports = { install, setTimeout, setInterval, clearing, sleep, hooks };

@@ -1,22 +1,28 @@
 // Takes turns with Python. In its turn the process handles the events that Python gave it, one
-// at a time, each until nothing is left to do. Then it reports what it did and waits.
+// at a time, each until it is idle. Then it reports what it did, and waits.
+//
+// The process is idle when Node is about to exit, which it announces with 'beforeExit'. So work of
+// any kind holds the clock, with no list of kinds. `real/work.cjs` deals with the things that
+// would keep Node from ever getting there.
 const { setImmediate, setInterval, setTimeout, clearTimeout } = require('node:timers');
 const { AsyncResource } = require('node:async_hooks');
-const realWork = require('./real-work.cjs');
+const { ownLines } = require('./own-code.cjs');
+const { onRestore, patch } = require('./patching.cjs');
+const { keepingAlive } = require('./real/handles.cjs');
+const hidden = require('./real/hidden.cjs');
+const realWork = require('./real/work.cjs');
 
 // Code that waits by calling setImmediate again and again takes a millisecond for this many calls.
 const IMMEDIATES_PER_MILLISECOND = 1000;
-// Most real work is over within this many rounds of the event loop. After that, we sleep.
-const ROUNDS_BEFORE_SLEEPING = 100;
 
-/** @typedef {[name: string, ...details: any[]]} Message */
+/** @typedef {import('./messages').Events} Events */
+/** @typedef {import('./messages').Actions} Actions */
+/** @typedef {{ [Name in keyof Actions]: [Name, Actions[Name]] }[keyof Actions]} Action */
 
-/** @type {Record<string, (...details: any[]) => void>} What to do for each kind of event. */
-const handlers = { continue() {} };
-/** @type {Set<unknown>} The virtual timers, sockets and servers that keep the process alive. */
-const keepingAlive = new Set();
 const state = {
-  /** The time, in milliseconds since 1970. */
+  /** The Unix time, in milliseconds, at which the run began. */
+  epoch: 0,
+  /** Milliseconds since then. */
   now: 0,
   /** How many reports have been sent. */
   turn: 0,
@@ -26,60 +32,95 @@ const state = {
 
 // An event must not inherit the AsyncLocalStorage of whichever code happened to run last.
 const noContext = new AsyncResource('flowsim');
+/** @type {Map<string, (fields: any) => void>} */
+const handlers = new Map();
 /** @type {import('./channel.cjs').Channel | undefined} */
 let channel;
-/** @type {Message[]} */
+/** @type {(Action | [])[]} An action that has been taken back is empty. */
 let actions = [];
-/** @type {Message[]} The next event is the last. */
+/** @type {[keyof Events, object][]} The next event is the last. */
 let events = [];
-/** @type {NodeJS.Timeout | undefined} */
-let sleep;
-let isScheduled = false;
-let isResting = false;
-let immediates = 0;
-let roundsWaited = 0;
+/** @type {NodeJS.Timeout | undefined} Keeps Node from exiting while it waits for real work. */
+let nap;
+let patientUntil = 0; // the real time until which Python waits for news of real work
+let rounds = 0; // of the event loop, since the last step
+let isDispatching = false;
+let isExiting = false;
+/** @type {((mayStillAct: boolean) => void) | undefined} Set while Python has nothing more to give. */
+let whileResting;
+
+/**
+ * Says what to do with each event of one kind.
+ * @template {keyof Events} Name
+ * @param {Name} name @param {(fields: Events[Name]) => void} handler
+ */
+function on(name, handler) {
+  handlers.set(name, handler);
+}
+
+on('Resume', () => {});
+on('AwaitRealWork', ({ milliseconds }) => {
+  patientUntil = realWork.realNow() + milliseconds;
+  realWork.askForNotifications();
+});
 
 /**
  * @param {import('./channel.cjs').Channel} toPython
- * @param {number} now
+ * @param {import('./messages').Welcome} welcome
  */
-function start(toPython, now) {
+function start(toPython, { epoch, now }) {
   channel = toPython;
-  state.now = now;
-  schedule();
+  Object.assign(state, { epoch, now });
+  realWork.hooks.changed = wake;
+  realWork.hooks.raced = (names) => tell('Raced', { names });
+  patch(process, 'emit', (emit) => (/** @type {string} */ event, /** @type {any[]} */ ...args) => {
+    if (event !== 'beforeExit' || !channel) return emit.call(process, event, ...args);
+    hidden.noteIdle();
+    isExiting = step();
+    return isExiting && emit.call(process, event, ...args);
+  });
+  // Neither of these keeps Node from exiting, so they run only while something else does.
+  const looks = setInterval(() => hidden.look() && step(), hidden.LOOK_EVERY).unref();
+  onRestore(() => clearTimeout(looks));
+  countRound();
 }
 
 /** Sends the last report. */
 function finish() {
   const last = channel;
   channel = undefined;
-  last?.exchange(['exit', actions]);
+  clearTimeout(nap);
+  last?.ask('LastReport', { actions });
   return last;
 }
 
 /**
- * Adds an action to this turn's report.
- * @param {Message} action
+ * Adds an action to this turn's report. It may be changed or emptied until the turn ends.
+ * @template {keyof Actions} Name
+ * @param {Name} name @param {Actions[Name]} fields
  */
-function tell(...action) {
+function tell(name, fields) {
+  const action = /** @type {Action} */ ([name, fields]);
   actions.push(action);
   state.clockReads = 0;
-  isResting = false;
-  schedule();
+  whileResting = undefined;
+  wake();
   return action;
 }
 
-/** The latest action of this turn, which may still be changed. */
-function lastAction() {
-  return actions.at(-1);
+/**
+ * Returns the fields of this turn's latest action, if it is of this kind.
+ * @template {keyof Actions} Name
+ * @param {Name} name @returns {Actions[Name] | undefined}
+ */
+function lastAction(name) {
+  const last = /** @type {any} */ (actions.at(-1));
+  return last?.[0] === name ? last[1] : undefined;
 }
 
-/**
- * Asks Python something that cannot wait for the end of the turn.
- * @param {Message} question
- */
-function ask(...question) {
-  return channel?.exchange(question);
+/** @type {import('./channel.cjs').Ask} */
+function ask(name, fields) {
+  return /** @type {any} */ (channel?.ask(name, fields));
 }
 
 /**
@@ -88,99 +129,103 @@ function ask(...question) {
  */
 function spend(duration) {
   state.now += duration;
-  const last = lastAction();
-  if (last?.[0] === 'busy') last[1] = state.now;
-  else actions.push(['busy', state.now]);
-  schedule();
-}
-
-/** Stops taking turns until there is something to report. Python has nothing more to give. */
-function rest() {
-  isResting = actions.length === 0;
-}
-
-function isAtRest() {
-  return isResting && !realWork.pending();
-}
-
-function schedule() {
-  if (!isScheduled && channel) {
-    isScheduled = true;
-    stopSleeping();
-    setImmediate(step);
-  }
+  const last = lastAction('Spend');
+  if (last) last.until = state.now;
+  else actions.push(['Spend', { until: state.now, place: ownLines()[0] ?? null }]);
+  whileResting = undefined;
 }
 
 /**
- * Nothing virtual keeps the process alive, so Node exits unless something real does. An
- * unreferenced timer may fire once more as the event loop ends, but an immediate after it cannot.
+ * Stops taking turns until there is something to report.
+ * @param {(mayStillAct: boolean) => void} onIdle Called now and then meanwhile, when Node is idle.
  */
-function stepIfStillAlive() {
-  const probe = () => sleep === waker && step(false);
-  const waker = setInterval(() => setImmediate(probe).unref(), 1).unref();
-  sleep = waker;
+function rest(onIdle) {
+  if (actions.length === 0) whileResting = onIdle;
 }
 
-function stopSleeping() {
-  clearTimeout(sleep);
-  sleep = undefined;
+/** Something has changed, so take the next step as soon as the process is idle again. */
+function wake() {
+  if (isExiting) {
+    // The application's own 'beforeExit' listener may have found it more to do.
+    isExiting = false;
+    process.nextTick(() => keepingAlive.size > 0 && setImmediate(() => {}));
+  } else if (nap) {
+    clearTimeout(nap);
+    nap = undefined;
+    setImmediate(stepIfNeverIdle); // which also keeps Node from exiting, if 'beforeExit' is running
+  }
+}
+
+function takeNap() {
+  const left = patientUntil - realWork.realNow();
+  nap = setTimeout(wake, left > 0 ? Math.min(left, hidden.LOOK_EVERY) : hidden.LOOK_EVERY);
+  if (hidden.isHolding())
+    nap.unref(); // so that 'beforeExit' tells when the hidden work ends
+  else nap.ref(); // a test runner's timers are made unreferenced
+}
+
+function stepIfNeverIdle() {
+  if (hidden.isHolding()) setImmediate(() => (hidden.isInMidStep() ? stepIfNeverIdle() : step()));
+}
+
+function countRound() {
+  if (!channel) return;
+  setImmediate(countRound).unref();
+  if (++rounds < IMMEDIATES_PER_MILLISECOND) return;
+  rounds = 0;
+  if (!hidden.isSpinning() || realWork.holdsTheClock()) return;
+  hidden.noteIdle();
+  if (events.length === 0) tell('Spinning', {});
+  step();
 }
 
 /** Hands the turn to Python, and takes the events that it gives for the next. */
 function report() {
   const done = actions;
   actions = [];
+  patientUntil = 0;
   state.turn++;
-  const [now, news] = /** @type {NonNullable<typeof channel>} */ (channel).exchange([
-    'report',
-    done,
-  ]);
-  state.now = now;
-  events = events.length > 0 ? [...news.reverse(), ...events] : news.reverse();
+  const turn = ask('Report', { actions: done, real: realWork.status() });
+  state.now = turn.now;
+  events = events.length > 0 ? [...turn.events.reverse(), ...events] : turn.events.reverse();
 }
 
-/** Reports in the middle of the application's code, which may be killed or frozen right there. */
-function reportNow() {
-  report();
-  schedule();
-}
-
-function step(mayExit = true) {
-  isScheduled = false;
-  stopSleeping();
-  if (!channel) return;
-  const pending = realWork.pending();
-  if (pending === 'work') {
-    if (++roundsWaited < ROUNDS_BEFORE_SLEEPING) schedule();
-    else sleep = setTimeout(step, 1);
-    return;
+/** Handles the next event, or reports, or waits. Returns true if the process may exit instead. */
+function step() {
+  if (!channel || isDispatching) return false;
+  rounds = 0;
+  clearTimeout(nap);
+  nap = undefined;
+  if (events.length === 0 && keepingAlive.size === 0 && !hidden.keepsNodeAlive()) return true;
+  if (realWork.holdsTheClock() || (events.length === 0 && hasNothingToReport())) takeNap();
+  else {
+    if (events.length === 0) report();
+    dispatch();
   }
-  roundsWaited = 0;
-  if (pending === 'immediate' && ++immediates < IMMEDIATES_PER_MILLISECOND) return schedule();
-  immediates = 0;
-  if (events.length === 0) {
-    if (pending) tell('continue');
-    else if (isResting) return;
-    else if (mayExit && keepingAlive.size === 0) return stepIfStillAlive();
-    report();
-  }
-  const [name, ...details] = /** @type {Message} */ (events.pop());
-  state.clockReads = 0;
-  schedule(); // first, since the handler may throw
-  noContext.runInAsyncScope(handlers[name], undefined, ...details);
+  return false;
 }
 
-module.exports = {
-  handlers,
-  keepingAlive,
-  state,
-  start,
-  finish,
-  tell,
-  lastAction,
-  ask,
-  reportNow,
-  spend,
-  rest,
-  isAtRest,
-};
+function hasNothingToReport() {
+  if (whileResting) {
+    whileResting(realWork.mayStillAct());
+    return true;
+  }
+  return actions.length === 0 && realWork.realNow() < patientUntil && realWork.isBusy();
+}
+
+/** Timers that are due together all fire before any immediate that they set, as in Node. */
+function dispatch() {
+  const batch = events.splice(-1);
+  while (batch[0][0] === 'Fire' && events.at(-1)?.[0] === 'Fire') batch.push(...events.splice(-1));
+  isDispatching = true;
+  for (const [index, [name, fields]] of batch.entries()) {
+    noContext.runInAsyncScope(setImmediate, undefined, () => {
+      state.clockReads = 0;
+      isDispatching = index < batch.length - 1;
+      if (!isDispatching) stepIfNeverIdle();
+      handlers.get(name)?.(fields);
+    });
+  }
+}
+
+module.exports = { state, on, start, finish, tell, lastAction, ask, report, spend, rest };

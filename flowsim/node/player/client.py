@@ -10,6 +10,7 @@ from flowsim.client.javascript import stringify, well_formed
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.world import World
+from flowsim.node.messages.player import Begin
 from flowsim.node.player.actor import Actor, Stage
 from flowsim.node.player.flows import flow_rows
 from flowsim.node.player.worker import PlayedWorker
@@ -18,7 +19,7 @@ from flowsim.support.errors import InputError
 
 
 class PlayedClient:
-    """Its own calls share one connection, which is opened before anything else happens."""
+    """The scenario's own client. Its calls share one connection, which is opened first of all."""
 
     name = "scenario"
     frozen = False
@@ -29,15 +30,17 @@ class PlayedClient:
         self._actor = Actor(self._stage, self)
         self._queues: dict[tuple[str, str], int] = {}
         self._producer = next(self._stage.numbers)
+        self._actor.post(Begin(world.clock.epoch))
         self._actor.request("openProducer", self._producer)
 
     def took_turn(self, process: NodeProcess) -> None:
-        """Its turns follow from the scenario, so they cannot be endless."""
+        """Count nothing: its turns follow from the scenario, so they cannot be endless."""
 
     def new_worker(self, name: str | None, queue: str, opts: Json, work: Work) -> Host:
         world = self.world
         name = world.check_host_name(name or world.free_worker_name(queue, opts))
-        worker = world.hosts[name] = PlayedWorker(self._stage, name, queue, opts, work)
+        worker = PlayedWorker(self._stage, name, queue, opts, work)
+        world.add_host(worker)
         self._queue(opts.get("prefix", DEFAULT_PREFIX), queue)
         return worker
 
@@ -58,15 +61,17 @@ class PlayedClient:
 
     def call_queue(self, prefix: str, queue: str, name: str, args: list[Any]) -> None:
         request = self._queue(prefix, queue), name, stringify(args)
-        self._actor.request("callQueue", *request, then=partial(self._note, queue, name))
+        note = partial(self._note, self.world.notes.position, queue, name)
+        self._actor.request("callQueue", *request, then=note)
 
     def call_job(self, reference: str, queue: str | None, name: str, args: list[Any]) -> None:
         world = self.world
+        position = world.notes.position
 
         def note(found: list[Any] | None, error: str | None) -> None:
             if error is None and not found:
                 error = f"Job {reference} has been removed"
-            self._note(reference, name, found[0] if found else None, error)
+            self._note(position, reference, name, found[0] if found else None, error)
 
         try:
             job = world.find_job(reference, queue)
@@ -97,5 +102,5 @@ class PlayedClient:
             self._actor.request("openQueue", self._queues[key], self._producer, *key)
         return self._queues[key]
 
-    def _note(self, target: str, name: str, value: Any, error: str | None) -> None:
-        self.world.notes.call(well_formed(target), name, with_valid_text(value), error)
+    def _note(self, position: int, target: str, name: str, value: Any, error: str | None) -> None:
+        self.world.notes.call(well_formed(target), name, with_valid_text(value), error, position)

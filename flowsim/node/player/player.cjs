@@ -1,11 +1,13 @@
 // Makes the calls of a scenario on the BullMQ package that the first argument names. All the
 // scenario's workers live in this process. Python gives each turn to one of them, so it can
 // crash or freeze one by leaving it out.
+const { attemptsMade } = require('../js/bullmq.cjs');
+const { keepingAlive } = require('../js/real/handles.cjs');
 const { SETTINGS } = require('../js/settings.cjs');
-const { ask, handlers, keepingAlive, tell } = require('../js/turns.cjs');
+const { ask, on, state, tell } = require('../js/turns.cjs');
 
 // Every socket is virtual. Nothing listens at this path either.
-const CONNECTION = { path: `${SETTINGS.socket}.redis` };
+const CONNECTION = { path: `${SETTINGS.folder}/redis` };
 // JSON has no `undefined`, so a null argument stands for it, except in these.
 const TAKE_DATA = ['add', 'updateData', 'updateJobProgress', 'updateProgress'];
 
@@ -17,10 +19,10 @@ const objects = new Map();
 const processors = new Map();
 /** @type {WeakMap<object, any>} By worker, the FlowProducer that its processors use. */
 const producers = new WeakMap();
-/** @type {WeakMap<object, number>} By job whose processor has ended, which start that was. */
+/** @type {WeakMap<object, number>} For a job whose processor has ended, which start that was. */
 const starts = new WeakMap();
 const thrown = new WeakSet(); // the errors that processors have thrown
-const refusals = new WeakSet(); // of failures, which BullMQ may then try to fail the job with
+const refusals = new WeakSet(); // errors from moveToFailed, which BullMQ may pass to it again
 let jobCount = 0;
 
 /** @param {any} emitter */
@@ -50,7 +52,7 @@ function flowsOf(rows) {
   for (const [parent, id, text, data] of rows) {
     const node = { opts: {}, ...JSON.parse(text), data: data === null ? {} : JSON.parse(data) };
     for (const name in node.opts) node.opts[name] ??= undefined;
-    // In place of a random UUID. Like that, it is not stored among the job's options.
+    // This takes the place of a random UUID, which is not stored among the job's options either.
     if (!node.opts.jobId)
       Object.defineProperty(node.opts, 'jobId', { value: id, enumerable: false });
     nodes.push(node);
@@ -63,8 +65,7 @@ function flowsOf(rows) {
 /** @param {any} job */
 function processJob(job) {
   objects.set(--jobCount, job);
-  // Before version 5, BullMQ counted an attempt as made when it began.
-  tell('attempt', jobCount, job.id, job.attemptsMade - ('attemptsStarted' in job ? 0 : 1));
+  tell('Processing', { job: jobCount, job_id: job.id, attempts_made: attemptsMade(job) });
   return new Promise((resolve, reject) => processors.set(job, { resolve, reject }));
 }
 
@@ -124,15 +125,18 @@ const requests = {
   },
 };
 
-handlers.request = (/** @type {number} */ number, /** @type {string} */ name, ...args) => {
-  Promise.resolve(requests[name](...args)).then(
-    (value) => tell('outcome', number, JSON.stringify(value ?? null), null),
-    (error) => tell('outcome', number, 'null', messageOf(error)),
-  );
-};
+on('Begin', ({ epoch }) => {
+  state.epoch = epoch;
+});
 
-/** `text` is a JSON value, or else the message of an error of this `kind`. */
-handlers.finish = (number, start, text, kind) => {
+on('Request', ({ request, name, args }) => {
+  Promise.resolve(requests[name](...args)).then(
+    (value) => tell('Settled', { request, value: JSON.stringify(value ?? null), error: null }),
+    (error) => tell('Settled', { request, value: 'null', error: messageOf(error) }),
+  );
+});
+
+on('Finish', ({ job: number, start, text, error_class: kind }) => {
   const job = objects.get(number);
   starts.set(job, start);
   const processor = processors.get(job);
@@ -143,21 +147,21 @@ handlers.finish = (number, start, text, kind) => {
   thrown.add(error);
   // A real stack would put flowsim's own paths into the result.
   processor?.reject(Object.assign(error, { stack: `${error.name}: ${text}` }));
-};
+});
 
-/** Lets go of a finished run. Its objects get no more events, so they never run again. */
-handlers.reset = () => {
+// The objects of a finished run get no more events, so they never run again.
+on('Reset', () => {
   for (const each of /** @type {Set<any>} */ (keepingAlive)) each.close?.();
   for (const collection of [keepingAlive, objects, processors]) collection.clear();
   keepingAlive.add(objects);
-};
+});
 
 /** Jitter uses flowsim's draw, so that one seed gives the same delays on every version. */
 function drawJitterInPython() {
   const { calculate } = bullmq.Backoffs;
   bullmq.Backoffs.calculate = (/** @type {any[]} */ ...args) => {
     const { random } = Math;
-    Math.random = () => ask('jitter', args[3].id);
+    Math.random = () => ask('Jitter', { job_id: args[3].id });
     try {
       return calculate(...args);
     } finally {
@@ -172,24 +176,29 @@ function watchFailures() {
   /** @this {any} @param {any} error @param {unknown[]} rest */
   bullmq.Job.prototype.moveToFailed = function (error, ...rest) {
     const start = starts.get(this) ?? null;
-    if (!thrown.has(error) && !refusals.has(error))
-      tell('failing', this.id, messageOf(error), start, start === null);
+    /** @param {unknown} reason @param {boolean} skips_processor */
+    const report = (reason, skips_processor) => {
+      const message = messageOf(reason);
+      tell('WorkerFailedJob', { job_id: this.id, message, start, skips_processor });
+    };
+    if (!thrown.has(error) && !refusals.has(error)) report(error, start === null);
     const moved = moveToFailed.call(this, error, ...rest);
     moved.catch((/** @type {any} */ refusal) => {
       refusals.add(refusal);
-      if (messageOf(refusal) !== messageOf(error))
-        tell('failing', this.id, messageOf(refusal), start, false);
+      if (messageOf(refusal) !== messageOf(error)) report(refusal, false);
     });
     return moved;
   };
 }
 
 keepingAlive.add(objects);
-process.on('unhandledRejection', (error) => tell('unhandled', messageOf(error)));
+process.on('unhandledRejection', (error) =>
+  tell('UnhandledRejection', { message: messageOf(error) }),
+);
 try {
   bullmq = require(process.argv[2]);
   drawJitterInPython();
   watchFailures();
 } catch (error) {
-  tell('broken', messageOf(error).split('\n')[0]);
+  tell('CannotLoad', { message: messageOf(error).split('\n')[0] });
 }

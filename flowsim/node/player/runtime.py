@@ -5,9 +5,12 @@ import shlex
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from flowsim.node.channel import Channel
 from flowsim.node.commands import check_for_node
+from flowsim.node.messages.base import Message, decode, encode
+from flowsim.node.messages.player import CannotLoad, Reset
+from flowsim.node.messages.turns import LastReport, Report, Turn, Welcome
 from flowsim.node.program import Program
 from flowsim.record.format import EPOCH
 from flowsim.support.errors import InputError
@@ -33,36 +36,38 @@ class Runtime:
         if channel is None:
             raise self._lost()
         self._channel = channel
-        self.send({"now": EPOCH, "seed": "", "injects": False})
-        for kind, *details in filter(None, self.receive()[1]):
-            if kind == "broken":
+        self.send(Welcome(epoch=EPOCH, now=0, seed=""))
+        report = self.receive()
+        assert isinstance(report, Report)
+        for action in map(decode, filter(None, report.actions)):
+            if isinstance(action, CannotLoad):
                 self._kill()
                 raise InputError(
-                    f"Node cannot load {package}: {details[0]}. Give a copy that is installed with"
-                    " its dependencies, such as node_modules/bullmq."
+                    f"Node cannot load {package}: {action.message}. Give a copy that is installed"
+                    " with its dependencies, such as node_modules/bullmq."
                 )
 
     def send(self, message: object) -> None:
         self._is_in_a_turn = True
         self._channel.send(message)
 
-    def receive(self) -> Any:
+    def receive(self) -> Message:
         message = self._channel.receive()
-        if not message or message[0] == "exit":
+        if message is None or isinstance(message, LastReport):
             raise self._lost()
-        self._is_in_a_turn = message[0] != "report"
+        self._is_in_a_turn = not isinstance(message, Report)
         return message
 
     def close(self) -> None:
-        """One actor has ended, and the others go on."""
+        """Do nothing, since other actors use the process after one has ended."""
 
     def release(self) -> None:
-        """The run is over."""
+        """Keep the process for the next run, now that this one is over."""
         self._interrupts.clear()
         if self._is_in_a_turn or not self._kill.alive:  # it was interrupted
             self._kill()
             return
-        self.send([EPOCH, [["reset"]]])
+        self.send(Turn(now=0, events=[encode(Reset())]))
         self.receive()
         _kept.append(self)
         del _kept[:-_MOST_KEPT]
@@ -86,7 +91,7 @@ class Runtime:
 _kept: list[Runtime] = []
 
 
-def _kill(owner: int, program: Program, channel: Any) -> None:
+def _kill(owner: int, program: Program, channel: Channel | None) -> None:
     if os.getpid() == owner:
         program.kill()
         if channel is not None:

@@ -1,26 +1,28 @@
 """A scenario's worker that is a real BullMQ Worker. Its processor does what Python says."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 from flowsim.client.codec import Json, with_valid_text
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job import Job
+from flowsim.hosts.attempts import Thrown
 from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Runner, Work
 from flowsim.hosts.model.locks import Lease
+from flowsim.node.messages.bullmq import WorkerDid
+from flowsim.node.messages.player import Finish, Jitter, Processing, WorkerFailedJob
+from flowsim.node.messages.turns import SetTimer
 from flowsim.node.player.actor import Actor, OnOutcome, Stage
 from flowsim.node.player.flows import flow_rows
 from flowsim.node.process import NodeProcess
 from flowsim.record.format import WorkerRow
 from flowsim.support.errors import BullMQError, InputError, WaitingChildrenError
 from flowsim.timing.chance import draw_for_start
-from flowsim.timing.triggers import FINISHING
 
 # Before 5.0, a worker that expects a delayed job within 50 ms asks for it again and again. With no
-# latency that time would never pass, so after this many turns in vain a millisecond does.
+# latency that time would never come, so a millisecond passes after this many fruitless turns.
 _TURNS_IN_ONE_INSTANT = 24
 _TURNS_WHILE_SPINNING = 5
 _A_MOMENT = 0.001
@@ -46,12 +48,11 @@ class PlayedWorker(Host):
         self._turns_left = 0
         self._spun_at = -2
         self._actor = Actor(stage, self, self._link.trace)
-        self._actor.handlers |= {
-            "attempt": self._begin,
-            "failing": self._note_own_failure,
-            "jitter": self._jitter,
-            "timer": partial(_with_late_renewals, self._actor.handlers["timer"]),
-        }
+        self._actor.on(Processing, self._begin)
+        self._actor.on(WorkerFailedJob, self._note_own_failure)
+        self._actor.on(WorkerDid, self._note_event)
+        self._actor.on(Jitter, self._jitter)
+        self._actor.on(SetTimer, self._set_timer)
 
     # Life cycle
 
@@ -84,6 +85,8 @@ class PlayedWorker(Host):
         for attempt in self._attempts:
             if attempt.timer is not None:
                 attempt.timer.cancel()
+            if attempt.open is not None:
+                self.world.attempts.abandon(attempt.open)
         self._attempts.clear()
         self._held.clear()
         self._actor.kill()
@@ -129,9 +132,26 @@ class PlayedWorker(Host):
     def _call(self, method: str, *args: object) -> None:
         self._actor.request("callWorker", self._number, method, args)
 
+    def _note_event(self, did: WorkerDid) -> None:
+        self.world.notes.worker_event(self.name, self._link.trace, did.event, did.error)
+
+    def _set_timer(self, timer: SetTimer) -> None:
+        """Set a timer, a millisecond late if it is for renewing locks.
+
+        BullMQ renews a lock if more than one period has passed, counting on its timer being late.
+        Virtual timers are exact, so it would skip every other renewal. `_options` therefore gives
+        it a period that is a moment too short, which Node rounds down. This makes up for that.
+        """
+        if timer.chore == "renewal":
+            timer.due += 1
+        self._actor.timers.set(timer)
+
     def took_turn(self, process: NodeProcess) -> None:
         now, guard = self.clock.now, self.world.guard
-        guard.processor_woke() if self._attempts else guard.code_woke(host=self.name)
+        if self._attempts:
+            guard.processor_woke()
+        else:
+            guard.code_woke(host=self.name)
         progress = now, len(self.world.recorder.transitions)
         if progress != self._last_progress:
             is_spinning = self._spun_at == now - 1 and progress[1] == self._last_progress[1]
@@ -144,25 +164,23 @@ class PlayedWorker(Host):
 
     # Its processor
 
-    def _begin(self, number: int, job_id: str, attempts_made: int) -> None:
-        job = Job(self._link, job_id, {"atm": str(attempts_made)})
-        lease = Lease(self._link.trace.jobs[job_id], "", self.clock.now, 0, for_ever=False)
+    def _begin(self, told: Processing) -> None:
+        job = Job(self._link, told.job_id, {"atm": str(told.attempts_made)})
+        lease = Lease(self._link.trace.jobs[told.job_id], "", self.clock.now, 0, for_ever=False)
         attempt = Attempt(cast(Runner, self), job, lease)
-        self._attempts[attempt] = number
-        self.world.guard.job_started(lease.job)
+        self._attempts[attempt] = told.job
+        attempt.open = self.world.attempts.begin(lease.job, self)
         attempt.resume(self._work)
 
-    def _note_own_failure(
-        self, job_id: str, message: str, start: int | None, skips_processor: bool
-    ) -> None:
-        job = self._link.trace.jobs[job_id]
-        self.world.notes.error(job, self.name, start or job.starts, message, None)
-        if skips_processor and self.world.triggers.watches_finishing:
-            self.world.triggers.notice(job, FINISHING)
+    def _note_own_failure(self, failed: WorkerFailedJob) -> None:
+        job, attempts = self._link.trace.jobs[failed.job_id], self.world.attempts
+        if not failed.skips_processor:
+            attempts.note_bullmq_error(job, self, failed.start or job.starts, failed.message)
+        elif attempts.refuse(job, self, failed.message):
             self._actor.pause_until(self.clock.now)
 
-    def _jitter(self, job_id: str) -> float:
-        job = self._link.trace.jobs[job_id]
+    def _jitter(self, question: Jitter) -> float:
+        job = self._link.trace.jobs[question.job_id]
         return draw_for_start(self.world.seed, job.key, job.starts, "backoff")
 
     def hold(self, action: Callable[[], None]) -> None:
@@ -175,21 +193,15 @@ class PlayedWorker(Host):
         self._finish(attempt, well_formed(str(error)), type(error).__name__)
 
     def _finish(self, attempt: Attempt, text: str, error: str | None = None) -> None:
-        """`text` is the value as JSON, or else the message of an error of this class."""
-        notes, lease = self.world.notes, attempt.lease
+        """End a processor. `text` is its value as JSON, or the message of its `error`."""
+        assert attempt.open is not None
 
         def finish(attempt: Attempt) -> None:
-            if error not in (None, "WaitingChildrenError"):
-                notes.error(lease.job, self.name, lease.start, text, None)
-            if error in ("UnrecoverableError", "WaitingChildrenError"):
-                notes.signal(lease.job, self.name, error)
-            lease.job.queue.changed(self.clock.now)  # its lock is no longer renewed
-            self._actor.post("finish", self._attempts.pop(attempt), lease.start, text, error)
+            self._actor.post(Finish(self._attempts.pop(attempt), attempt.lease.start, text, error))
             if self.closing:
                 self.stopped_at = self.clock.now
 
-        if self.world.triggers.watches_finishing:
-            self.world.triggers.notice(lease.job, FINISHING)
+        if self.world.attempts.end(attempt.open, None if error is None else Thrown((error,), text)):
             attempt.after(0, finish)
         else:
             finish(attempt)
@@ -197,8 +209,10 @@ class PlayedWorker(Host):
     # The calls that behaviors make
 
     def call_own_job(self, name: str, attempt: Attempt, then: Work) -> None:
+        position = self.world.notes.position
+
         def record(value: Any, error: str | None) -> None:
-            self.world.notes.call(attempt.job.id, name, with_valid_text(value), error)
+            self.world.notes.call(attempt.job.id, name, with_valid_text(value), error, position)
             attempt.resume(then)
 
         self._request("callOwnJob", self._attempts[attempt], name, then=record)
@@ -222,12 +236,3 @@ class PlayedWorker(Host):
     def _request(self, name: str, *args: Any, then: OnOutcome) -> None:
         self._turns_left = _TURNS_IN_ONE_INSTANT
         self._actor.request(name, *args, then=then)
-
-
-def _with_late_renewals(set_timer: Callable[..., None], number: int, due: int, *kind: Any) -> None:
-    """BullMQ renews a lock if more than one period has passed, counting on its timer being late.
-
-    Virtual timers are exact, so it would skip every other renewal. We give it a period that is
-    a moment too short, which Node's timers round down, and put the millisecond back here.
-    """
-    set_timer(number, due + (kind[:1] == ("renewal",)), *kind)

@@ -1,15 +1,16 @@
-"""The simulation of one test file. `js/testing.cjs` is the other side."""
+"""The simulation of one test file. `js/suites/testing.cjs` is the other side."""
 
 import socket
 import traceback
-from typing import Any
 
-from flowsim.node.commands import NodeCommand
+from flowsim.node.channel import Channel
+from flowsim.node.commands import NodeCommand, check_version
 from flowsim.node.host import NodeHost
+from flowsim.node.messages import suites
+from flowsim.node.messages.base import Event
+from flowsim.node.messages.turns import Welcome
 from flowsim.node.process import NodeProcess
-from flowsim.node.program import Channel, Program, check_version
 from flowsim.record.format import ENDED
-from flowsim.results.result import Result
 from flowsim.simulation.simulation import Simulation
 from flowsim.support.errors import InputError
 from flowsim.timing.start import default_start
@@ -24,45 +25,47 @@ class _TestFile(NodeHost):
 
     is_test = True
 
-    def __init__(self, simulation: Simulation, file: str) -> None:
+    def __init__(self, simulation: Simulation, opened: suites.OpenFile) -> None:
         super().__init__(simulation.world, NodeCommand(_NAME, ""), patience=1)
         self.started, self.started_at = True, 0
-        self.program = Program(_NAME)  # for its sandboxed processors
+        self.program = self.new_program()  # for the processes that its tests start
         self._simulation = simulation
-        self._file = file
+        self._opened = opened
 
-    def tell(self, *event: Any) -> None:
+    def tell(self, event: Event) -> None:
         if self.main is not None:
-            self.main.post(*event)
+            self.main.post(event)
 
     def refuse(self, error: InputError) -> None:
-        self.tell("stopped", str(error).replace("with --allow", "with flowsim node-setup --allow"))
+        message = str(error).replace("with --allow", "with flowsim node-setup --allow")
+        self.tell(suites.FailTest(message))
 
-    def welcome(self, process: NodeProcess, seed: str) -> None:
+    def welcome(self, process: NodeProcess, basics: Welcome) -> None:
         assert self.program is not None
-        process.handlers |= {
-            "began": self.world.guard.reset,
-            "why-idle": lambda: self.explained("This waits for something that can never happen."),
-            "why-failed": self._causes_since,
-            "call": self._call,
-        }
-        process.begin(seed=f"{seed} {self._file}", injects=False, socket=self.program.socket_path)
+        never = "This waits for something that can never happen."
+        process.on(suites.BeganTest, lambda _: self.world.guard.reset())
+        process.on(suites.WhyIdle, lambda _: self.explained(never))
+        process.on(suites.WhyFailed, lambda question: self._causes_since(question.since))
+        process.on(suites.CallApi, self._call)
+        process.on(suites.Allow, self._allow)
+        seed = f"{basics['seed']} {self._opened.file}"
+        process.begin(basics | {"seed": seed, "folder": self.program.folder})
 
     def main_ended(self) -> None:
         self.shut_down()
         self.clock.stop()
 
     def explained(self, problem: str) -> str:
-        result = self._result()
+        result = self._simulation.result()
         return f"{problem}\n\n{result.explain()}" if result.record.jobs else problem
 
-    def _causes_since(self, epoch_ms: int) -> str:
+    def _causes_since(self, since: int) -> str:
         """Why flows that were added since then have failed or are stuck.
 
         Jobs that only lack a worker are left out, since a test closes its workers as it fails.
         """
-        result = self._result()
-        jobs, since = result.record.jobs, epoch_ms - self.clock.epoch
+        result = self._simulation.result()
+        jobs = result.record.jobs
         recent = {flow.job for flow in result.history.flows if flow.added_at >= since}
         return "".join(
             f"\n\nflowsim: {finding.sentence}\nRemedy: {finding.remedy}"
@@ -71,23 +74,26 @@ class _TestFile(NodeHost):
             and all(jobs[job].state in (*ENDED, "waiting-children") for job in finding.involved)
         )
 
-    def _result(self) -> Result:
-        return self._simulation.result()
+    def _allow(self, question: suites.Allow) -> int | str:
+        try:
+            self.world.allow(str(question.address), moves_start=self._opened.start is None)
+        except InputError as error:
+            return f"flowsim.allow: {error}"
+        return self.clock.epoch
 
-    def _call(self, number: int, name: str, args: list[Any]) -> None:
-        """A method of the global `flowsim`."""
+    def _call(self, call: suites.CallApi) -> None:
         value = None
         try:
-            if name == "outage":
-                self._simulation.outage(*args)
-            elif name == "save":
-                self._result().save(args[0], overwrite=True)
+            if call.method == "outage":
+                self._simulation.outage(call.argument)
+            elif call.method == "save":
+                self._simulation.result().save(call.argument, overwrite=True)
             else:
-                value = str(self._result().explain())
+                value = str(self._simulation.result().explain())
         except InputError as error:
-            self.tell("answer", number, None, f"flowsim.{name}: {error}")
+            self.tell(suites.ApiReturned(call.call, None, f"flowsim.{call.method}: {error}"))
         else:
-            self.tell("answer", number, value, None)
+            self.tell(suites.ApiReturned(call.call, value, None))
 
 
 def warm_up() -> None:
@@ -97,24 +103,26 @@ def warm_up() -> None:
 
 
 def serve_test_file(connection: socket.socket) -> None:
-    channel = Channel(connection, lambda descriptor: None)
-    if (hello := channel.receive()) is None:
+    channel = Channel(connection)
+    if not isinstance(opened := channel.receive(), suites.OpenFile):
         return
-    settings = hello[1]
     try:
-        check_version(settings["node"])
+        check_version(opened.node)
         simulation = Simulation(
-            seed=settings["seed"],
-            allow=settings["allow"],
-            start=settings["start"] or default_start(True, settings["allow"]),
+            seed=opened.seed,
+            allow=opened.allow,
+            start=opened.start or default_start(True, opened.allow),
             patience=_PATIENCE,
             progress=False,
         )
     except InputError as error:
-        channel.send({"error": str(error)})
+        channel.send(str(error))
         return
     with simulation:
-        simulation.world.hosts[_NAME] = host = _TestFile(simulation, settings["file"])
+        host = _TestFile(simulation, opened)
+        simulation.world.add_host(host)
+        assert host.program is not None
+        channel.wait = host.program.wait_for_message
         host.join(channel)
         while host.alive:
             _run_until_idle(host)
@@ -127,9 +135,10 @@ def _run_until_idle(host: _TestFile) -> None:
     except InputError as error:
         host.refuse(error)
     except Exception:  # this process has nowhere else to print it
-        host.tell("stopped", f"flowsim has a bug:\n{traceback.format_exc()}")
+        host.tell(suites.FailTest(f"flowsim has a bug:\n{traceback.format_exc()}"))
     else:
         if verdict := world.guard.verdict:
-            host.tell("endless", host.explained(f"This seems endless: {verdict}."))
+            message = host.explained(f"This seems endless: {verdict}.")
+            host.tell(suites.FailTest(message, is_endless=True))
         else:
-            host.tell("idle")
+            host.tell(suites.Idle())

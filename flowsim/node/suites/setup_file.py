@@ -19,11 +19,10 @@ modules.createRequire({0})({0})(globalThis, {1});
 
 
 def write_setup_file(seed: int, allow: list[str], start: str | None = None) -> Path:
-    """It says which Python has flowsim, so it cannot simply be a file of the package."""
+    """Write the set-up file. It names this Python, so it cannot be a file of the package."""
     check_for_node()
-    if (
-        allow or start
-    ):  # checking them is slow, and a test runner's configuration may call this on each run
+    # The validators are slow to import, and a runner's configuration calls this on each run.
+    if allow or start:
         from flowsim.patching.allowed import Allowed
         from flowsim.support.validation import validate
         from flowsim.timing.start import Start
@@ -31,7 +30,7 @@ def write_setup_file(seed: int, allow: list[str], start: str | None = None) -> P
         validate(list[Allowed], allow, "allow")
         validate(Start | None, start, "start")
     settings = {"python": sys.executable, "seed": seed, "allow": allow, "start": start}
-    text = _TEXT.format(json.dumps(str(JAVASCRIPT / "setup.cjs")), json.dumps(settings))
+    text = _TEXT.format(json.dumps(str(JAVASCRIPT / "suites/setup.cjs")), json.dumps(settings))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flowsim"
     path = cache / f"setup-{hashlib.sha256(text.encode()).hexdigest()[:12]}.cjs"
     try:

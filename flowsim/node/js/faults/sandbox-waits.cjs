@@ -1,7 +1,8 @@
 // Follows an attempt into BullMQ's sandbox, where its processor runs in a child process or thread.
-const { Attempt, current, running } = require('./attempt.cjs');
-const { withParent } = require('./children.cjs');
-const { ask, handlers } = require('./turns.cjs');
+const { withParent } = require('../children.cjs');
+const { ask, on } = require('../turns.cjs');
+const { Attempt, running } = require('./attempt.cjs');
+const { current } = require('./life.cjs');
 
 // BullMQ's numbers for its messages, which are the same in versions 4 to 6.
 const START = 1;
@@ -11,18 +12,18 @@ const LOG = 5;
 /** @type {Map<string, Attempt>} In the parent, the latest attempt of each job. */
 const attempts = new Map();
 
-/** @param {Attempt} attempt @param {string[]} job Its prefix, queue and id. */
-function follow(attempt, ...job) {
+/** @param {Attempt} attempt @param {import('../messages').JobKey} job */
+function follow(attempt, job) {
   attempts.set(JSON.stringify(job), attempt);
 }
 
 function install() {
-  handlers['let-go'] = (...job) => attempts.get(JSON.stringify(job))?.letGo();
+  on('LetGo', ({ job }) => attempts.get(JSON.stringify(job))?.letGo());
 
   withParent.receiving = (message, deliver) => {
     const job = message?.cmd === START ? message.job : undefined;
     const number = job?.queueName
-      ? ask('watch', job.prefix ?? 'bull', job.queueName, job.id)
+      ? ask('Watch', { job: { prefix: job.prefix ?? 'bull', queue: job.queueName, id: job.id } })
       : null;
     if (number === null) deliver();
     // Python tells the parent when its worker is to let go of the job.
@@ -32,7 +33,7 @@ function install() {
     const attempt = running();
     if (!attempt || typeof message?.cmd !== 'number' || message.cmd === LOG) return;
     if (ENDINGS.includes(message.cmd)) attempt.isOver = true;
-    else ask('called-parent');
+    else ask('CalledParent', {});
   };
 }
 

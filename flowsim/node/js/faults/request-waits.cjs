@@ -1,26 +1,27 @@
 // Makes waits of the requests that a processor sends with `node:http` or on a raw socket.
 const { Socket } = require('node:net');
-const { current, running, usersLines } = require('./attempt.cjs');
-const { override, patch } = require('./patching.cjs');
+const { override, patch } = require('../patching.cjs');
+const { running, waitHere } = require('./attempt.cjs');
+const { current } = require('./life.cjs');
 
 const ENDS_OF_A_REQUEST = ['response', 'upgrade', 'connect', 'error'];
 
-/** @typedef {import('./attempt.cjs').Wait} Wait */
+/** @typedef {import('../messages').NodeWait} Wait */
 
-/** To a client, a reply that is lost looks like this. @param {Error} error */
+/** Makes an error look as a lost reply does to a client. @param {Error} error */
 function asReset(error) {
   return Object.assign(error, { code: 'ECONNRESET' });
 }
 
 /**
- * A request has its socket to itself, so a fault can hold back its events and harm no other.
+ * Makes a wait of an HTTP request. It has its socket to itself, so a fault can hold back its
+ * events without harming another job.
  * @param {any} request One whose constructor has only just begun.
  */
 function watchRequest(request) {
   const attempt = running();
   if (!attempt) return;
-  /** @type {Wait} */
-  const wait = ['write', usersLines()];
+  const wait = waitHere('write');
   const { emit } = request;
   let hasEnded = false;
   let isLost = false;
@@ -55,11 +56,13 @@ function watchRequest(request) {
 }
 
 /**
- * Other jobs may need a raw socket after this one, and only its client knows which reply is whose.
+ * Makes a wait of each write on a raw socket.
+ *
+ * Other jobs may need the socket after this one, and only its client knows which reply is whose.
  * So an attempt cannot be stopped there alone, and it fails by losing the connection.
  */
 function watchSockets() {
-  /** @type {WeakMap<object, { attempt: import('./attempt.cjs').Attempt, wait: Wait }>} */
+  /** @type {WeakMap<object, { attempt: NonNullable<ReturnType<typeof running>>, wait: Wait }>} */
   const awaitingReply = new WeakMap();
   const writing = new WeakSet(); // one request may be written in several pieces
   patch(Socket.prototype, 'write', (write) => {
@@ -67,8 +70,7 @@ function watchSockets() {
     return function (...args) {
       const attempt = running();
       if (attempt && !this._isStdio && !this._httpMessage && !writing.has(this)) {
-        /** @type {Wait} */
-        const wait = ['write', usersLines(), true];
+        const wait = waitHere('write', { on_raw_socket: true });
         writing.add(this);
         queueMicrotask(() => writing.delete(this));
         attempt.reach('before-wait', wait, []);

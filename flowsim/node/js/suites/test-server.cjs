@@ -3,7 +3,7 @@ const { spawn } = require('node:child_process');
 const fs = require('node:fs');
 const os = require('node:os');
 const path = require('node:path');
-const { Channel } = require('./channel.cjs');
+const { Channel } = require('../channel.cjs');
 
 // In real milliseconds.
 const RETRY_AFTER = 10;
@@ -26,15 +26,15 @@ function lost() {
 
 /**
  * @param {string} python
- * @param {object} hello
+ * @param {import('../messages').Questions['OpenFile']} file
  */
-function connect(python, hello) {
+function connect(python, file) {
   const runner = process.send ? process.ppid : process.pid;
   const address = path.join(privateFolder(), String(runner));
   for (let waited = 0; waited < GIVE_UP_AFTER; waited += RETRY_AFTER) {
     const channel = new Channel(address, lost);
     try {
-      return { channel, welcome: channel.hello(hello) };
+      return { channel, welcome: channel.ask('OpenFile', file) };
     } catch {
       channel.close();
     }
@@ -46,8 +46,10 @@ function connect(python, hello) {
   );
 }
 
-/** Several workers may do this at once. All but one of the servers then exit.
- * @param {string} python @param {string} address @param {number} runner */
+/**
+ * Starts the server. Several workers may do this at once, and all but one of the servers then exit.
+ * @param {string} python @param {string} address @param {number} runner
+ */
 function start(python, address, runner) {
   if (!fs.existsSync(python)) {
     throw new Error(`${python} is gone. Install flowsim, and run \`flowsim node-setup\` again.`);

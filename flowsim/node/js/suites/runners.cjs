@@ -2,8 +2,9 @@
 // able to fail it. Neither has a public way for a set-up file to do that.
 const { createRequire } = require('node:module');
 const { pathToFileURL } = require('node:url');
-const { patch } = require('./patching.cjs');
-const { holdFor } = require('./real-work.cjs');
+const { patch } = require('../patching.cjs');
+const { hold } = require('../real/work.cjs');
+const { makePollingVirtual } = require('./real-timers.cjs');
 
 // Calls with which a vitest worker loads a module from the main process.
 const LOADING_CALL = /^(fetch|resolve|resolveId|transform)$/;
@@ -11,12 +12,14 @@ const LOADING_CALL = /^(fetch|resolve|resolveId|transform)$/;
 /**
  * @typedef {object} Runner
  * @property {string} file The test file.
+ * @property {() => boolean} isWorking Whether a test may be waiting for the runner itself.
  * @property {(watch: Watch, onEnd: () => void) => void} attach
  */
 /** @typedef {(testOrHook: Function, takesDone: boolean) => Function} Watch */
 
 /**
- * After vi.setSystemTime, vitest puts back the Date that it found before any set-up file ran.
+ * Keeps Date virtual. After vi.setSystemTime, vitest puts back the Date that it found before
+ * any set-up file ran.
  * @param {any} global @param {DateConstructor} RealDate
  */
 function keepVirtualDate(global, RealDate) {
@@ -33,15 +36,26 @@ function keepVirtualDate(global, RealDate) {
 /** @param {any} global @returns {Runner} */
 function vitest(global) {
   const { __vitest_worker__: worker, Date: RealDate } = global;
+  let callsToMainProcess = 0;
   return {
     file: worker.filepath,
+    isWorking: () => callsToMainProcess > 0,
     attach(watch) {
       keepVirtualDate(global, RealDate);
+      makePollingVirtual(global);
       patch(worker, 'rpc', (rpc) => {
         return new Proxy(rpc, {
           get(_, name) {
-            if (!LOADING_CALL.test(String(name))) return rpc[name];
-            return (/** @type {unknown[]} */ ...args) => holdFor(rpc[name](...args));
+            if (typeof rpc[name] !== 'function') return rpc[name];
+            const counted = (/** @type {unknown[]} */ ...args) => {
+              const release = LOADING_CALL.test(String(name)) ? hold() : () => {};
+              callsToMainProcess++;
+              return Promise.resolve(rpc[name](...args)).finally(() => {
+                callsToMainProcess--;
+                release();
+              });
+            };
+            return Object.assign(counted, rpc[name]);
           },
         });
       });
@@ -74,6 +88,7 @@ function jest(global) {
   });
   return {
     file: global.expect.getState().testPath,
+    isWorking: () => false,
     attach(watch, onEnd) {
       global.afterAll(onEnd);
       global.beforeAll(() => {

@@ -1,22 +1,14 @@
 // One run of a processor, which reports its waits and takes the faults that are meant for it.
-const { AsyncLocalStorage } = require('node:async_hooks');
-const { callStack } = require('./patching.cjs');
-const { setTimeout } = require('./timers.cjs');
-const { ask, reportNow } = require('./turns.cjs');
+const { setTimeout } = require('../timers.cjs');
+const { ask, report } = require('../turns.cjs');
+const { Life, current } = require('./life.cjs');
+const { ownLines } = require('../own-code.cjs');
 
-const FRAMES = 40;
-const USERS_LINE = /([^/\\(]+:\d+):\d+\)?$/;
-const LIBRARY_FRAME = /node:|\/node_modules\//;
-const ANY_ORDER = ['crash', 'freeze', 'fail'];
+/** @typedef {import('../messages').NodeWait} Wait */
+/** @typedef {import('../messages').Questions['Reached']['orders']} Orders */
 
-/** @typedef {[kindOrCommand: string, lines: string[], isOnSocket?: boolean]} Wait */
-
-/** @type {AsyncLocalStorage<Attempt>} */
-const current = new AsyncLocalStorage();
-
-class Attempt {
+class Attempt extends Life {
   isOver = false;
-  isDead = false;
   wasLetGo = false;
   /** @type {(() => void)[] | undefined} What has come due while it is frozen. */
   #held;
@@ -25,6 +17,7 @@ class Attempt {
 
   /** @param {number} number @param {() => void} letGo Makes the worker forget the job. */
   constructor(number, letGo) {
+    super();
     this.#number = number;
     this.#letGo = letGo;
   }
@@ -32,20 +25,22 @@ class Attempt {
   /**
    * Reports a moment, and returns the error to fail with, if any.
    * @param {string} moment @param {Wait | null} wait
-   * @param {string[]} orders The faults on this attempt alone that can be carried out here.
+   * @param {Orders} orders The faults on this attempt alone that can be carried out here.
    */
   reach(moment, wait, orders) {
     if (this.isOver || this.isDead || this.#held) return undefined;
-    let order = ask('reached', this.#number, moment, wait, orders);
-    if (order === true) {
-      reportNow();
-      order = ask('order', this.#number, orders);
+    const attempt = this.#number;
+    let order = ask('Reached', { attempt, moment, wait, orders });
+    if (order === 'report') {
+      report(); // the whole process may be killed or frozen right here
+      order = ask('TakeOrder', { attempt, orders });
     }
-    const [name, detail] = order ?? [];
+    if (order === null) return undefined;
+    const { name, detail } = order;
     if (name === 'fail') return new Error(detail);
-    if (name === 'crash') this.isDead = true;
-    if (name === 'freeze' || name === 'hold') this.#freeze(detail);
-    if (name === 'crash' || name === 'freeze') this.letGo();
+    if (name === 'crash') this.crash();
+    else this.#freeze(detail);
+    if (name !== 'hold') this.letGo();
     return undefined;
   }
 
@@ -60,7 +55,11 @@ class Attempt {
    * @param {() => void} proceed @param {(error: Error) => void} [fail]
    */
   pass(moment, wait, proceed, fail) {
-    const error = this.reach(moment, wait, fail ? ANY_ORDER : ['crash', 'freeze']);
+    const error = this.reach(
+      moment,
+      wait,
+      fail ? ['crash', 'freeze', 'fail'] : ['crash', 'freeze'],
+    );
     if (error) fail?.(error);
     else this.whenAwake(proceed);
   }
@@ -71,7 +70,7 @@ class Attempt {
     else if (!this.isDead) proceed();
   }
 
-  /** Whether a call may be made. @param {Wait} wait */
+  /** Reports that a call is about to be made, and returns whether it may be. @param {Wait} wait */
   begin(wait) {
     this.reach('before-wait', wait, ['crash']);
     return !this.isDead;
@@ -89,19 +88,18 @@ class Attempt {
   }
 }
 
-/** FILE:LINE for each of the processor's own frames, innermost first. */
-function usersLines() {
-  const frames = callStack(FRAMES).split('\n').slice(1);
-  const end = frames.findIndex((frame) => /\b(callP|p)rocessJob\b.*node_modules/.test(frame));
-  return frames
-    .slice(0, end < 0 ? undefined : end)
-    .filter((frame) => !LIBRARY_FRAME.test(frame) && !frame.includes(__dirname))
-    .flatMap((frame) => USERS_LINE.exec(frame)?.[1] ?? []);
+/**
+ * Describes a wait that the running code is about to begin.
+ * @param {Wait['kind']} kind @param {Partial<Wait>} [details] @returns {Wait}
+ */
+function waitHere(kind, details) {
+  return { kind, command: '', lines: ownLines(), on_raw_socket: false, ...details };
 }
 
+/** Returns the attempt that the running code belongs to, unless it is over. */
 function running() {
   const attempt = current.getStore();
-  return attempt?.isOver ? undefined : attempt;
+  return attempt instanceof Attempt && !attempt.isOver ? attempt : undefined;
 }
 
-module.exports = { Attempt, current, running, usersLines };
+module.exports = { Attempt, running, waitHere };

@@ -1,0 +1,138 @@
+// Crashes a worker or an attempt inside a process that lives on. After the crash none of the
+// victim's own code runs, and its connections and programs are gone, as if its process had died.
+//
+// Libraries do go on, because other jobs share their pools and clients.
+const { AsyncLocalStorage } = require('node:async_hooks');
+const { ChildProcess } = require('node:child_process');
+const EventEmitter = require('node:events');
+const { onRestore, patch, patchGetter } = require('../patching.cjs');
+const timers = require('../timers.cjs');
+const { caller, isOwnSite, ownLines, processorFrames } = require('../own-code.cjs');
+
+/** @type {AsyncLocalStorage<{ isDead: boolean }>} The Life, or the test, that code belongs to. */
+const current = new AsyncLocalStorage();
+const NEVER = new Promise(() => {});
+
+class Life {
+  isDead = false;
+  hasSeenProcessor = false;
+  /** @type {(() => void)[]} */
+  #cleanUps = [];
+
+  /** @param {() => void} cleanUp */
+  onCrash(cleanUp) {
+    if (this.isDead) process.nextTick(cleanUp);
+    else this.#cleanUps.push(cleanUp);
+  }
+
+  crash() {
+    this.isDead = true;
+    current.exit(() => {
+      for (const cleanUp of this.#cleanUps.splice(0)) cleanUp();
+    });
+  }
+}
+
+/** Returns the Life that the running code belongs to, if any. */
+function currentLife() {
+  const life = current.getStore();
+  if (!(life instanceof Life)) return undefined;
+  if (!life.hasSeenProcessor) processorFrames();
+  life.hasSeenProcessor = true;
+  return life;
+}
+
+/**
+ * Keeps the victim's `await` and `then` from ever going on, whatever they wait for.
+ *
+ * `await` cannot be replaced. But it reads the promise's `constructor`, and if that is not Promise
+ * it calls `then`, which can.
+ * @param {PromiseConstructor} NativePromise
+ */
+function stopContinuations(NativePromise) {
+  const standIn = new Proxy(NativePromise, {});
+  const awaited = new WeakSet();
+  let isInsideThen = false;
+  patchGetter(NativePromise.prototype, 'constructor', (original, promise) => {
+    if (isInsideThen || !currentLife() || !isOwnSite(caller())) return original;
+    awaited.add(promise);
+    return standIn;
+  });
+
+  /** Query builders are awaited through a `then` of their own, which calls this one. */
+  function isForOwnCode() {
+    const site = caller((file) => file === '');
+    return isOwnSite(site) || /(^|\.)then$/.test(site?.getFunctionName() ?? '');
+  }
+  patch(NativePromise.prototype, 'then', (nativeThen) => {
+    /** @this {Promise<unknown>} @param {any} onValue @param {any} onError */
+    return function then(onValue, onError) {
+      const life = currentLife();
+      if (!life) return nativeThen.call(this, onValue, onError);
+      const handlers =
+        awaited.has(this) || isForOwnCode()
+          ? [
+              whileAlive(life, onValue, (value) => value),
+              whileAlive(life, onError, (error) => NativePromise.reject(error)),
+            ]
+          : [onValue, onError];
+      isInsideThen = true;
+      try {
+        return nativeThen.apply(this, handlers);
+      } finally {
+        isInsideThen = false;
+      }
+    };
+  });
+}
+
+/** @param {Life} life @param {any} handler @param {(outcome: unknown) => unknown} byDefault */
+function whileAlive(life, handler, byDefault) {
+  const handle = typeof handler === 'function' ? handler : byDefault;
+  return (/** @type {unknown} */ outcome) => (life.isDead ? NEVER : handle(outcome));
+}
+
+function removeListenersOnCrash() {
+  const { addListener } = EventEmitter.prototype;
+  for (const name of ['on', 'addListener', 'prependListener']) {
+    patch(EventEmitter.prototype, name, (add) => {
+      /** @this {EventEmitter} @param {string} event @param {() => void} listener */
+      return function (event, listener) {
+        const life = currentLife();
+        if (life && isOwnSite(caller((file) => file === '' || file.startsWith('node:')))) {
+          life.onCrash(() => {
+            this.removeListener(event, listener);
+            // Without a listener, an error would end the whole process.
+            if (event === 'error') addListener.call(this, event, () => {});
+          });
+        }
+        return add.call(this, event, listener);
+      };
+    });
+  }
+}
+
+function killProgramsOnCrash() {
+  patch(ChildProcess.prototype, 'spawn', (spawn) => {
+    /** @this {ChildProcess} @param {object} options */
+    return function (options) {
+      const life = currentLife();
+      if (life && ownLines().length > 0) life.onCrash(() => this.kill('SIGKILL'));
+      return spawn.call(this, options);
+    };
+  });
+}
+
+/** @param {typeof globalThis} global */
+function install(global) {
+  for (const NativePromise of new Set([Promise, global.Promise])) stopContinuations(NativePromise);
+  removeListenersOnCrash();
+  killProgramsOnCrash();
+  timers.hooks.ownerOfTimer = () => {
+    // A timer that a library sets by itself, such as to reconnect, serves other jobs too.
+    return currentLife() && ownLines().length === 0 ? undefined : current.getStore();
+  };
+  onRestore(() => current.disable());
+}
+
+module.exports = { Life, NEVER, current, currentLife, install };

@@ -1,0 +1,80 @@
+// Follows the programs and threads that the application starts, and that stay on the real clock.
+const { basename } = require('node:path');
+const { observe, override } = require('../patching.cjs');
+const { ask, tell } = require('../turns.cjs');
+const { Companion, processCpuTime, runningAttempts } = require('./companion.cjs');
+const { GRACE } = require('./work.cjs');
+
+// It only compiles the application, so a result does not depend on it.
+const BUILD_TOOL = /esbuild$/;
+
+class Program extends Companion {
+  #child;
+  #starters = [...runningAttempts];
+
+  /** @param {any} child */
+  constructor(child) {
+    const words = /sh$/.test(child.spawnfile) ? child.spawnargs.at(-1) : child.spawnfile;
+    const name = basename(words.trim().split(/\s/)[0]);
+    super(`the program ${name}`, () => ask('CpuTime', { pid: child.pid }));
+    this.#child = child;
+  }
+
+  /** A server has answered once it has printed something. A processor waits for the very end. */
+  isOwed() {
+    const child = this.#child;
+    // `followProgram` has no listener of its own.
+    const isEndAwaited = child.listenerCount('exit') + child.listenerCount('close') > 0;
+    if (isEndAwaited && this.#starters.some((each) => runningAttempts.has(each))) return true;
+    const isRead = [child.stdout, child.stderr].some((stream) => stream?.readableFlowing != null);
+    return super.isOwed() && (isEndAwaited || isRead) && !BUILD_TOOL.test(child.spawnfile);
+  }
+}
+
+/**
+ * Calls `listener` before each event. The application may remove every ordinary listener.
+ * @param {any} emitter @param {(event: string) => void} listener
+ */
+function beforeEachEvent(emitter, listener) {
+  const { emit } = emitter;
+  override(emitter, 'emit', (/** @type {string} */ event, /** @type {unknown[]} */ ...args) => {
+    listener(event);
+    return emit.call(emitter, event, ...args);
+  });
+}
+
+/** @param {any} child A ChildProcess that has just been started. */
+function followProgram(child) {
+  if (!BUILD_TOOL.test(child.spawnfile)) tell('RanProgram', {});
+  const program = new Program(child).follow(child);
+  program.asked();
+  if (child.stdin) observe(child.stdin, 'write', () => program.asked());
+  for (const stream of [child.stdout, child.stderr]) {
+    if (stream) observe(stream, 'push', () => program.answered(GRACE));
+  }
+  beforeEachEvent(child, (event) => {
+    if (event === 'close') program.end();
+    else if (event === 'exit' || event === 'message') program.answered(GRACE);
+  });
+}
+
+/** @param {import('node:worker_threads').Worker} worker One that has just been started. */
+function followThread(worker) {
+  // A thread that is blocked in Atomics.wait counts as active, but uses no CPU time.
+  let [active, used, cpuTime] = [0, processCpuTime(), 0];
+  const thread = new Companion('a worker thread', () => {
+    const now = [worker.performance.eventLoopUtilization().active, processCpuTime()];
+    // It has no figure of its own until it has loaded its script.
+    cpuTime += Math.min(now[0] ? now[0] - active : Infinity, now[1] - used);
+    [active, used] = now;
+    return cpuTime;
+  }).follow(worker);
+  thread.asked();
+  observe(worker, 'postMessage', () => thread.asked());
+  beforeEachEvent(worker, (event) => {
+    if (event === 'exit') thread.end();
+    else if (event === 'message') thread.answered();
+  });
+}
+
+module.exports = { followProgram, followThread, beforeEachEvent };
