@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
 from flowsim.client.codec import to_json
-from flowsim.patching.event_loop import Owner
+from flowsim.patching.owners import Owner
 from flowsim.record.format import UnsettledRow, WorkerRow
 from flowsim.support.errors import InputError
 from flowsim.support.option_names import ignored_worker_options

@@ -37,6 +37,9 @@ class Wait(NamedTuple):
     kind: WaitKind
     lines: tuple[str, ...]  # FILE:LINE for each of the user's frames, innermost first
     on_raw_socket: bool = False  # where only a whole Node process can be crashed or frozen
+    # For Python, FILE:LINE for libraries' frames too. It tells waits apart in the same way
+    # whether or not a package counts as the user's own.
+    path: tuple[str, ...] = ()
 
 
 class Point(NamedTuple):

@@ -8,9 +8,9 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property, partial, wraps
+from functools import cache, cached_property, wraps
 from itertools import takewhile
 from types import FrameType
 from typing import Any, Protocol
@@ -22,16 +22,26 @@ from flowsim.client.flow_producer import FlowProducer
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.hosts.failures import Error
-from flowsim.hosts.waits import Wait, WaitKind, kind_of_command, waits_of
-from flowsim.hosts.world import World
+from flowsim.hosts.waits import Wait, WaitKind, kind_of_command
+from flowsim.hosts.world import Service, World
 from flowsim.patching.event_loop import VirtualLoop
-from flowsim.patching.killing import kill, kill_running_code
+from flowsim.patching.killing import doom_running_code
+from flowsim.patching.owners import Killed
+from flowsim.patching.threads import running_thread
 from flowsim.record.traces import JobTrace
-from flowsim.support.frames import awaiting, is_users, line_of, module_of, stack
+from flowsim.support.frames import (
+    awaiting,
+    is_beyond_flowsim,
+    is_users,
+    line_of,
+    module_of,
+    running_step,
+)
 from flowsim.support.patches import Patches
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, RETURNING
 
 _current: ContextVar["Watch | None"] = ContextVar("flowsim_watch", default=None)
+_NOWHERE = Wait("other", ())
 
 
 class Mortal(Protocol):
@@ -43,40 +53,39 @@ class Watch:
 
     def __init__(self, world: World, worker: Mortal, job: JobTrace, start: int) -> None:
         self.world = world
-        self.is_over = False
-        self.is_killed = False  # in the middle of a blocking call
+        self._has_ended = False
         self._worker = worker
-        self._waits = waits_of(world)
+        self._waits = world.waits
         self._job = job
         self._start = start
-        world.outside.on_blocking_call = _blocking_call
-        if _patches().context is not world:
-            world.while_advancing.enter_context(_patches().applied(world))
+        world.service(_Watching)
 
     def call(self, processor: Callable[..., object], *args: object) -> object:
         """Run a plain processor. This raises Killed if its worker crashes meanwhile."""
-        token, tracer = _current.set(self), sys.gettrace()
+        token = _current.set(self)
         try:
             value = processor(*args)
             if not inspect.iscoroutine(value):
                 self.block(RETURNING, None)
             return value
         finally:
-            self.is_over = True
+            self._has_ended = True
             _current.reset(token)
-            if self.is_killed:
-                sys.settrace(tracer)
 
     async def wait_for(self, started: Awaitable[object], generator: object = None) -> object:
         """Await an async processor. `generator` is the user's, if it yields SimPy's events."""
         _current.set(self)
         try:
             coroutine = started if inspect.iscoroutine(started) else _awaited(started)
-            value = await _Stepper(self, coroutine, (), generator)
+            value = await _Stepper(self, coroutine, _NOWHERE, generator)
             await self.pause_at(RETURNING, None)
             return value
         finally:
-            self.is_over = True
+            self._has_ended = True
+
+    @property
+    def is_over(self) -> bool:
+        return self._has_ended or not self._worker.alive
 
     def reached(self, moment: str, wait: Wait | None) -> bool:
         return not self.is_over and self._waits.reached(self._job, moment, wait)
@@ -97,13 +106,18 @@ class Watch:
         return queues.count(self._job.queue.qualified_name) > 1
 
     def block(self, moment: str, wait: Wait | None) -> None:
-        if wait is not None and self._has_a_rival:
+        """Report a moment of code that cannot be suspended, and take any fault at once."""
+        thread = running_thread()
+        if wait is not None and thread is None and self._has_a_rival:
             self._waits.blind_spots["two workers cannot take turns inside blocking code"] = None
-        if not self.is_killed:
-            self._waits.reached(self._job, moment, wait, at_once=True)
+        if self.is_over:
+            return
+        self._waits.reached(self._job, moment, wait, at_once=True)
         if not self._worker.alive:
-            self.is_killed = True
-            kill_running_code(filter(is_users, _processors_stack()))
+            doom_running_code()
+            raise Killed
+        if thread is not None:
+            thread.stop_with_its_owner()
         if moment != BEFORE_WAIT and (failure := self.take_failure()):
             raise failure
 
@@ -117,11 +131,9 @@ class _Stepper(Coroutine[Any, Any, Any]):
 
     cr_frame = None  # with `cr_await`, this lets `frames.awaiting` see through it
 
-    def __init__(
-        self, watch: Watch, coroutine: Any, origin: tuple[str, ...], generator: Any = None
-    ) -> None:
+    def __init__(self, watch: Watch, coroutine: Any, origin: Wait, generator: Any = None) -> None:
         self.cr_await = coroutine
-        self.origin = origin  # the lines that started its task
+        self.origin = origin  # where its task was started
         self._watch = watch
         self._generator = generator
         self._wait: Wait | None = None
@@ -152,38 +164,28 @@ class _Stepper(Coroutine[Any, Any, Any]):
             return None  # the task comes back after the fault, if it is still alive
         if error is None and wait is not None and wait.kind != "other":
             error = watch.take_failure()
-        tracer = sys.gettrace()
-        try:
-            awaited = self.cr_await.send(None) if error is None else self.cr_await.throw(error)
-        except BaseException:
-            if not watch.is_killed:
-                raise
-        if watch.is_killed:
-            sys.settrace(tracer)
-            return self._never_resume()
-        if not watch.is_over and (wait := self._current_wait()) is not None:
+        connections = watch.world.outside.connections
+        connections.just_used = None
+        awaited = self.cr_await.send(None) if error is None else self.cr_await.throw(error)
+        if not watch.is_over and (wait := self._current_wait(connections.just_used)) is not None:
             self._wait = wait
             watch.reached(BEFORE_WAIT, wait)
         return awaited
 
-    def _never_resume(self) -> Any:
-        world = self._watch.world
-        if (task := asyncio.current_task()) is not None:
-            world.clock.next(partial(kill, task))
-        return next(world.loop.create_future().__await__())
-
-    def _current_wait(self) -> Wait | None:
+    def _current_wait(self, connection: object) -> Wait | None:
         frames = [frame for _, frame in awaiting(self.cr_await)][::-1]
         if any(frame.f_code.co_name == "_reporting" for frame in frames):
             return None
-        below = list(takewhile(lambda frame: not is_users(frame), frames))
+        kind = _kind_of_wait(list(takewhile(lambda frame: not is_beyond_flowsim(frame), frames)))
+        if kind == "other" and connection is not None:
+            kind = "write"
         if self._generator is not None:
             frames.append(self._generator.gi_frame)
-        return Wait(_kind_of_wait(below), _lines(frames) + self.origin)
+        return _wait_in(frames, kind, self.origin)
 
 
 def _kind_of_wait(frames: list[FrameType]) -> WaitKind:
-    """From the frames below the user's own, innermost first."""
+    """From the innermost frames, as far as they are flowsim's, redis-py's or asyncio's."""
     if not frames:
         return "other"  # a future or a task, whose own waits are reported
     if any(module_of(frame).startswith("redis.") for frame in frames):
@@ -194,22 +196,18 @@ def _kind_of_wait(frames: list[FrameType]) -> WaitKind:
         return "timer" if isinstance(frames[0].f_locals.get("event"), simpy.Timeout) else "other"
     if (module, name) == ("asyncio.tasks", "sleep"):
         return "timer"
-    return "other" if module.startswith("asyncio.") and module != "asyncio.streams" else "write"
+    return "write" if module == "asyncio.streams" else "other"
 
 
-def _lines(frames: Iterable[FrameType]) -> tuple[str, ...]:
-    return tuple(map(line_of, filter(is_users, frames)))
+def _wait_in(frames: Iterable[FrameType], kind: WaitKind, origin: Wait) -> Wait:
+    frames = list(filter(is_beyond_flowsim, frames))
+    lines = tuple(map(line_of, filter(is_users, frames))) + origin.lines
+    return Wait(kind, lines, path=tuple(map(line_of, frames)) + origin.path)
 
 
-def _processors_stack() -> Iterator[FrameType]:
-    """The running frames, without those of whoever is running the simulation."""
-    ends = Watch.call.__code__, _Stepper._resume.__code__
-    return takewhile(lambda frame: frame.f_code not in ends, stack())
-
-
-def _running_lines() -> tuple[str, ...]:
+def _wait_here(kind: WaitKind) -> Wait:
     task = asyncio.current_task() if asyncio._get_running_loop() else None
-    return _lines(_processors_stack()) + getattr(task and task.get_coro(), "origin", ())
+    return _wait_in(running_step(), kind, getattr(task and task.get_coro(), "origin", _NOWHERE))
 
 
 def _running_watch() -> Watch | None:
@@ -219,7 +217,7 @@ def _running_watch() -> Watch | None:
 
 def _blocking_call(moment: str, kind: WaitKind) -> None:
     if watch := _running_watch():
-        watch.block(moment, Wait(kind, _running_lines()))
+        watch.block(moment, _wait_here(kind))
 
 
 def _kind_of_method(name: str) -> WaitKind:
@@ -240,7 +238,7 @@ def _awaited_call(method: Any) -> Any:
     def call(*args: Any, **options: Any) -> Any:
         if (watch := _running_watch()) is None:
             return method(*args, **options)
-        return _reporting(watch, Wait(kind, _running_lines()), *args, **options)
+        return _reporting(watch, _wait_here(kind), *args, **options)
 
     return call
 
@@ -250,7 +248,7 @@ def _plain_call(method: Any) -> Any:
 
     @wraps(method)
     def call(*args: Any, **options: Any) -> Any:
-        if _running_watch() is None or not is_users(sys._getframe(1)):
+        if _running_watch() is None or not is_beyond_flowsim(sys._getframe(1)):
             return method(*args, **options)
         _blocking_call(BEFORE_WAIT, kind)
         result = method(*args, **options)
@@ -263,10 +261,21 @@ def _plain_call(method: Any) -> Any:
 def _starting_tasks(create_task: Any) -> Any:
     def call(loop: VirtualLoop, coroutine: Any, **options: Any) -> Any:
         if watch := _running_watch():
-            coroutine = _Stepper(watch, coroutine, _running_lines())
+            coroutine = _Stepper(watch, coroutine, _wait_here("other"))
         return create_task(loop, coroutine, **options)
 
     return call
+
+
+class _Watching(Service):
+    """Makes calls report themselves, from the first attempt that is watched."""
+
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
+        world.outside.on_blocking_call = _blocking_call
+
+    def patches(self) -> AbstractContextManager[object]:
+        return _patches().applied(self.world)
 
 
 @cache

@@ -18,9 +18,9 @@ from flowsim.hosts.host import Host
 from flowsim.hosts.run_progress import showing_progress
 from flowsim.hosts.waits import Waits
 from flowsim.hosts.wire import Wires
-from flowsim.patching.async_patches import async_patches
-from flowsim.patching.event_loop import Owner, VirtualLoop
+from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.outside import Outside
+from flowsim.patching.owners import Owner
 from flowsim.patching.surroundings import Surroundings
 from flowsim.record.format import APP
 from flowsim.record.traces import JobTrace
@@ -84,14 +84,13 @@ class World:
         self.guard: Final = Guard(self.recorder, self.clock, patience)
         self.attempts: Final = Attempts(self.clock, self.notes, self.guard, self.triggers)
         self.waits: Final = Waits(self.clock, self.recorder, self.triggers)
-        self.outside: Final = Outside(allow, self.notes.outside, self.stop_run)
+        self.outside: Final = Outside(allow, self.clock, self.notes, patience)
         self._hosts: dict[str, Host] = {}
         self._replaced_hosts: list[Host] = []
         self._services: dict[type[Service], Service] = {}
         self._loop: VirtualLoop | None = None
         self._wires: Wires | None = None
         self._latency = latency
-        self._patience = patience
         self._progress = progress
         self._unnamed_workers: Counter[str] = Counter()
         self._has_real_clients = False
@@ -125,8 +124,7 @@ class World:
     @property
     def loop(self) -> VirtualLoop:
         if self._loop is None:
-            hooks = self._async_code_woke, self._async_code_blocked
-            self._loop = VirtualLoop(self.clock, self.outside, *hooks)  # type: ignore[abstract]
+            self._loop = self._surroundings.loop
         return self._loop
 
     @property
@@ -149,7 +147,8 @@ class World:
 
     @cached_property
     def _surroundings(self) -> Surroundings:
-        return Surroundings(self.clock, self.seed, self.outside, self._patience)
+        hooks = self._async_code_woke, self._async_code_blocked
+        return Surroundings(self.clock, self.seed, self.outside, *hooks)
 
     def service(self, kind: type[S]) -> S:
         """This simulation's instance of a Service class."""
@@ -371,7 +370,6 @@ class World:
         self._is_closed = True
         with ExitStack() as contexts:  # so the last callback is the first to be called
             contexts.callback(self.connection.engine.close)
-            contexts.callback(self.outside.close)
             contexts.callback(self.clock.clear)
             if self._loop is not None:  # users' code may run, as its tasks are cancelled
                 self._apply_patches(contexts)
@@ -390,7 +388,7 @@ class World:
         if not (self._has_user_code or self.has_user_code):
             return
         contexts.enter_context(self._surroundings.in_place())
-        contexts.enter_context(async_patches().applied(lambda: self.loop))
+        self._loop = self._surroundings.loop
         for context in self.while_running:  # OLD
             contexts.enter_context(context())
         services, self._patched = list(self._services.values()), contexts

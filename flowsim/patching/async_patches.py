@@ -8,16 +8,16 @@ from typing import Any, cast
 import simpy
 from simpy.resources.base import Get, Put
 
-from flowsim.patching.event_loop import VirtualLoop, current_owner
+from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.killing import Holdings, Primitive
+from flowsim.patching.owners import current_owner
 from flowsim.support.patches import Patches
-
-GetLoop = Callable[[], VirtualLoop]
+from flowsim.timing.resources import note_request
 
 
 @cache
-def async_patches() -> Patches[GetLoop]:
-    patches = Patches[GetLoop]()
+def async_patches() -> Patches[VirtualLoop]:
+    patches = Patches[VirtualLoop]()
     patches.attribute(simpy.Event, "__await__", _await_event)
     patches.attribute(asyncio.Condition, "__aenter__", _enter_condition)
     _follow_locks(patches, asyncio.Lock)
@@ -28,9 +28,9 @@ def async_patches() -> Patches[GetLoop]:
     return patches
 
 
-def _await_event(loop: GetLoop, event: simpy.Event) -> Generator[Any, None, Any]:
+def _await_event(loop: VirtualLoop, event: simpy.Event) -> Generator[Any, None, Any]:
     if not event.processed:
-        happened = loop().create_future()
+        happened = loop.create_future()
 
         def wake(_event: simpy.Event) -> None:
             event.defused = True  # a failure is raised in the code that waits
@@ -44,37 +44,39 @@ def _await_event(loop: GetLoop, event: simpy.Event) -> Generator[Any, None, Any]
     return event.value
 
 
-async def _enter_condition(_loop: GetLoop, condition: Any) -> None:
+async def _enter_condition(_loop: VirtualLoop, condition: Any) -> None:
     """A Condition keeps its lock's methods, which it may have taken before they were replaced."""
     lock = condition.locked.__self__
     condition.acquire, condition.release = lock.acquire, lock.release
     await condition.acquire()
 
 
-def _follow_locks(patches: Patches[GetLoop], kind: Any) -> None:
+def _follow_locks(patches: Patches[VirtualLoop], kind: Any) -> None:
     acquire, release = kind.acquire, kind.release
 
-    async def acquiring(loop: GetLoop, primitive: Primitive) -> bool:
+    async def acquiring(loop: VirtualLoop, primitive: Primitive) -> bool:
         await acquire(primitive)
-        loop().holdings.acquired(primitive, current_owner()[0])
+        loop.holdings.acquired(primitive, current_owner())
         return True
 
-    def releasing(loop: GetLoop, primitive: Primitive) -> None:
+    def releasing(loop: VirtualLoop, primitive: Primitive) -> None:
         release(primitive)
-        loop().holdings.released(primitive, current_owner()[0])
+        loop.holdings.released(primitive, current_owner())
 
     patches.attribute(kind, "acquire", acquiring)
     patches.attribute(kind, "release", releasing)
 
 
-def _follow_events(patches: Patches[GetLoop], kind: Any, note: Callable[..., None]) -> None:
+def _follow_events(patches: Patches[VirtualLoop], kind: Any, note: Callable[..., None]) -> None:
     """An event belongs to the async code that made it, or to the owner of the process that did."""
     initialize = kind.__init__
 
-    def initializing(loop: GetLoop, event: simpy.Event, *args: Any, **options: Any) -> None:
+    def initializing(loop: VirtualLoop, event: simpy.Event, *args: Any, **options: Any) -> None:
         initialize(event, *args, **options)
-        holdings = loop().holdings
-        if owner := current_owner()[0] or holdings.owner_of(event.env.active_process):
+        if kind is not simpy.Process:
+            note_request(event)
+        holdings = loop.holdings
+        if owner := current_owner() or holdings.owner_of(event.env.active_process):
             note(holdings, event, owner)
 
     patches.attribute(kind, "__init__", initializing)

@@ -1,28 +1,39 @@
 """An asyncio event loop whose timers run on the virtual clock."""
 
+# ruff: noqa: SLF001
+
 import asyncio
-import socket
+import concurrent.futures
+import sys
 import threading
 from collections.abc import Callable, Coroutine
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from itertools import count
-from math import ceil
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
-from flowsim.patching.killing import Holdings, kill
+from flowsim.patching.connections import RealConnection
+from flowsim.patching.killing import Holdings, doom_running_code, end_unwinding, kill
+from flowsim.patching.loop_io import LoopWithIO
 from flowsim.patching.outside import Outside
-from flowsim.support.errors import InputError
+from flowsim.patching.owners import (
+    NOBODY,
+    POOLS,
+    Killed,
+    OnWake,
+    Origin,
+    Owner,
+    context_of,
+    current_owner,
+    is_alive,
+    origin,
+    stops_the_run,
+)
+from flowsim.patching.real_work import PythonWork
+from flowsim.patching.threads import running_thread, whole_ms
+from flowsim.support.frames import starts_steps
 from flowsim.support.times import LONGEST
 from flowsim.timing.clock import Clock
-
-
-class Owner:
-    """The process that some async code runs in. While it is dead or frozen, none does."""
-
-    name: str
-    alive = True
-    frozen = False
 
 
 class Cancellable(Protocol):
@@ -33,25 +44,12 @@ Callback = tuple[asyncio.Handle, Callable[..., object], tuple[Any, ...], Context
 # Sets a timer for an owner's code, given its delay and its action.
 SetTimer = Callable[[Owner | None, int, Callable[[], None]], Cancellable]
 
-# The owner of the running code, and the generation that the jobs which it adds will have.
-_NOBODY: tuple[Owner | None, int] = (None, 0)
-_owner: ContextVar[tuple[Owner | None, int]] = ContextVar("flowsim_owner", default=_NOBODY)
-current_owner = _owner.get
-
 _MOST_ROUNDS_OF_CLEANUP = 100
-
-
-def set_generation(generation: int) -> None:
-    _owner.set((current_owner()[0], generation))
-
-
-def stops_the_run(error: BaseException) -> bool:
-    """True of errors that are about the test or the process, and not about the job."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(stops_the_run, error.exceptions))
-    if isinstance(error, AssertionError | InputError):
-        return True
-    return not isinstance(error, Exception | asyncio.CancelledError)
+# Code that spins on `sleep(0)` never lets the clock move, so replies are looked for after this.
+_MOST_ROUNDS_WITHOUT_IO = 1000
+# A future that any other module makes may be for a thread to complete.
+_KNOWN_WAITS = ("flowsim.", "asyncio.tasks", "asyncio.locks", "asyncio.queues")
+_IN_THE_BACKGROUND = Origin(POOLS, 0)
 
 
 async def after_blocking(clock: Clock) -> None:
@@ -100,90 +98,77 @@ class _InPlaceOf:
             asyncio._enter_task(self._outer, self._task)
 
 
-def _refused(what: str) -> Any:
-    def refuse(loop: "VirtualLoop", *_args: object, **_options: object) -> NoReturn:
-        loop.outside.refuse(
-            what, "Put `await asyncio.sleep(...)` and a made-up answer in its place."
-        )
-
-    return refuse
-
-
-def _on_the_real_loop(name: str) -> Any:
-    """A method that opens or uses a connection. The clock stands still until it returns."""
-
-    async def call(loop: "VirtualLoop", *args: Any, **options: Any) -> Any:
-        given = [
-            *args,
-            *(options[key] for key in ("host", "port", "path", "sock") if key in options),
-        ]
-        first, *rest = [each for each in given if each is not None and not callable(each)]
-        if isinstance(first, socket.socket) and name != "sock_connect":
-            loop.outside.check_peer(first)
-        elif name == "sock_connect":
-            loop.outside.check_socket_address(rest[0])
-        else:
-            loop.outside.check_socket_address((first, rest[0]) if rest else first)
-        with _InPlaceOf(None):
-            return loop.outside.complete(lambda real: getattr(real, name)(*args, **options))
-
-    return call
-
-
 def _ignored() -> Any:
     return lambda *_args: None
 
 
-class VirtualLoop(asyncio.AbstractEventLoop):
+class VirtualLoop(LoopWithIO):
     def __init__(
         self,
         clock: Clock,
         outside: Outside,
-        on_wake: Callable[[Owner | None, int], None],
+        on_wake: OnWake,
         on_blocked: Callable[[Owner | None, int], None],
+        on_thread: Callable[[], None],
     ) -> None:
-        """`on_wake` gets each callback's owner and generation before it.
+        """`on_blocked` gets the owner of a callback that has blocked the loop, and for how long.
 
-        `on_blocked` gets its owner afterwards if it blocked the loop, and for how long.
+        `on_thread` is called before a thread starts.
         """
-        self.outside = outside
+        super().__init__(outside)
+        self.work = PythonWork(clock, outside, self, on_wake, on_thread)
         self.holdings = Holdings()
         self.set_timer: SetTimer = lambda _owner, delay, action: clock.after(delay, action)
         self._clock = clock
         self._on_wake = on_wake
         self._on_blocked = on_blocked
-        self._ready: list[Callback] = []
+        self._due: list[Callback] = []
         self._held: dict[Owner, list[Callback]] = {}
         self._timers: dict[asyncio.TimerHandle, tuple[Cancellable, Owner | None]] = {}
         self._tasks: dict[asyncio.Task[Any], Owner | None] = {}
         self._task_numbers = count()
         self._no_context = Context()
+        self._killed: set[Owner] = set()
         self._thread = threading.get_ident()
+        self._rounds = 0  # of callbacks, since there last were none
         self._closing = False
 
     def spawn(
         self, coroutine: Coroutine[Any, Any, None], owner: Owner, generation: int
     ) -> asyncio.Task[None]:
-        context = copy_context()
-        context.run(_owner.set, (owner, generation))
-        return self.create_task(coroutine, context=context)
+        return self.create_task(coroutine, context=context_of(owner, generation))
 
     @property
-    def has_tasks(self) -> bool:
-        return bool(self._tasks)
+    def has_owned_tasks(self) -> bool:
+        """Whether a live worker or application has code that is waiting."""
+        return any(owner is not POOLS and is_alive(owner) for owner in self._tasks.values())
 
     def drop_timers(self, owner: Owner) -> None:
         for handle in [handle for handle, (_, its) in self._timers.items() if its is owner]:
             self._timers.pop(handle)[0].cancel()
 
     def kill(self, owner: Owner) -> None:
-        """End a dead owner's tasks without running any more of their code."""
+        """Ends a dead owner's tasks and threads without running any more of their code.
+
+        Its connections are dropped, and what it held is freed.
+        """
+        self._killed.add(owner)
+        dropped = self.drop_io_of(owner)
         self.drop_timers(owner)
         for task in [task for task, its in self._tasks.items() if its is owner]:
             del self._tasks[task]
             kill(task)
         self._held.pop(owner, None)
         self.holdings.free(owner)
+
+        def once_its_threads_have_ended() -> None:
+            for connection in dropped:
+                connection.close_driver()
+            self.holdings.discard_loans(owner)
+
+        self.work.threads.kill(owner, once_its_threads_have_ended)
+        if current_owner() is owner:  # it has crashed itself, or a fault has hit a blocking call
+            doom_running_code()
 
     def release(self, owner: Owner) -> None:
         """Run what came due while the owner was frozen."""
@@ -203,10 +188,12 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             self._run_ready()
         if last is not None:
             self.create_task(last())
-            while self._ready:
+            while self._due:
                 self._run_ready()
+        self.close_io()
+        self.work.threads.close()
         self._timers.clear()
-        self._ready.clear()
+        self._due.clear()
 
     # asyncio's interface
 
@@ -222,11 +209,23 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         return handle
 
     def call_soon_threadsafe(  # type: ignore[override]
-        self, *args: Any, **options: Any
+        self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
-        if threading.get_ident() != self._thread:
-            self.outside.refuse("another thread", "Use asyncio.to_thread.")
-        return self.call_soon(*args, **options)
+        if threading.get_ident() == self._thread or running_thread() is not None:
+            return self.call_soon(callback, *args, context=context)
+        context = copy_context() if context is None else context
+        handle = asyncio.Handle(callback, args, self, context)
+        self.work.from_other_threads.append(
+            partial(self._enqueue, (handle, callback, args, context))
+        )
+        self.work.begin()
+        return handle
+
+    def run_handle(self, handle: Any, connection: RealConnection) -> None:
+        """Queues a descriptor's callback, as code of whoever is using that connection."""
+        context = handle._context.copy()
+        context.run(origin.set, connection.user)
+        self._enqueue((handle, handle._callback, handle._args, context))
 
     def call_later(  # type: ignore[override]
         self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None
@@ -245,9 +244,13 @@ class VirtualLoop(asyncio.AbstractEventLoop):
 
         delay = when * 1000 - self._clock.now
         if delay <= LONGEST:  # a longer one is meant never to end
-            owner = context.get(_owner, _NOBODY)[0]
-            timer = self.set_timer(owner, max(ceil(delay - 0.001), 0), fire)
-            self._timers[handle] = timer, owner
+            whose = context.get(origin, NOBODY)
+            if whose == _IN_THE_BACKGROUND:
+                timer: Any = self._clock.after(whole_ms(delay), fire)
+                timer.unref()
+            else:
+                timer = self.set_timer(whose.owner, whole_ms(delay), fire)
+            self._timers[handle] = timer, whose.owner
         return handle
 
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
@@ -255,37 +258,51 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             self._timers.pop(handle)[0].cancel()
 
     def create_future(self) -> asyncio.Future[Any]:
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_KNOWN_WAITS):
+            self._expect_a_thread()
         return asyncio.Future(loop=self)
+
+    def _expect_a_thread(self) -> None:
+        if self.work.has_other_threads:
+            self.work.may_await_a_thread = True
+            self.work.begin()
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         options.pop("eager_start", None)
         task = _Task(next(self._task_numbers), coro, loop=self, **options)
         context = options.get("context")
-        owner, _ = current_owner() if context is None else context.get(_owner, _NOBODY)
-        self._tasks[task] = owner
+        self._tasks[task] = (origin.get() if context is None else context.get(origin, NOBODY)).owner
         task.add_done_callback(self._task_done, context=self._no_context)
         return task
 
     def run_in_executor(  # type: ignore[override]
         self, executor: object, func: Callable[..., object], *args: Any
     ) -> asyncio.Future[Any]:
-        """Call the function here and now, since a thread would finish at no set virtual time."""
-        future, before = self.create_future(), self._clock.take_blocked_time()
-        try:
-            with _InPlaceOf(None):
+        """Calls the function on one of the run's threads."""
+        if isinstance(executor, concurrent.futures.ThreadPoolExecutor):
+            return asyncio.wrap_future(executor.submit(func, *args), loop=self)
+        future, threads = self.create_future(), self.work.threads
+
+        def call() -> None:
+            try:
                 finish = partial(future.set_result, func(*args))
-        except Exception as error:
-            finish = partial(future.set_exception, error)
-        finally:
-            slept, self._clock.blocked_for = self._clock.take_blocked_time(), before
-        if slept:
-            self.call_later(slept / 1000, lambda: future.done() or finish())
-        else:
-            finish()
+            except Killed:
+                raise
+            except BaseException as error:
+                if isinstance(error, StopIteration):  # which a future refuses
+                    error = RuntimeError("the function raised StopIteration")
+                finish = partial(future.set_exception, error)
+            threads.catch_up()
+            self.call_soon(lambda: future.done() or finish())
+
+        threads.call(call, copy_context(), origin.get())
         return future
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        """Only the garbage collector calls this, about tasks that a crash left pending."""
+        """asyncio would only log these, and most are about tasks that a crash left pending."""
+        error = context.get("exception")
+        if "protocol" in context and error is not None and stops_the_run(error):
+            self._clock.fail(error)
 
     def get_debug(self) -> bool:
         return False
@@ -300,21 +317,6 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     add_signal_handler = remove_signal_handler = _ignored()
     set_debug = set_default_executor = set_exception_handler = get_exception_handler = _ignored()
     get_task_factory = _ignored()
-    getaddrinfo = _on_the_real_loop("getaddrinfo")
-    create_connection = _on_the_real_loop("create_connection")
-    create_unix_connection = _on_the_real_loop("create_unix_connection")
-    sock_connect = _on_the_real_loop("sock_connect")
-    sock_sendall = _on_the_real_loop("sock_sendall")
-    sock_recv = _on_the_real_loop("sock_recv")
-    sock_recv_into = _on_the_real_loop("sock_recv_into")
-    create_server = create_unix_server = _refused("a server socket")
-    create_datagram_endpoint = _refused("asyncio's datagrams")
-    add_reader = add_writer = _refused("a socket or pipe that the loop must watch")
-    subprocess_exec = subprocess_shell = _refused("asyncio's subprocesses")
-
-    async def start_tls(self, *args: Any, **options: Any) -> Any:
-        with _InPlaceOf(None):
-            return self.outside.complete(lambda real: real.start_tls(*args, **options))
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.pop(task, None)
@@ -322,35 +324,44 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             self._clock.fail(error)
 
     def _enqueue(self, callback: Callback) -> None:
-        if not self._ready and not self._closing:
+        if not self._due and not self._closing:
             self._clock.after(0, self._run_ready)
-        self._ready.append(callback)
+        self._due.append(callback)
 
+    @starts_steps
     def _run_ready(self) -> None:
-        batch, self._ready, clock = self._ready, [], self._clock
+        batch, self._due, clock, work = self._due, [], self._clock, self.work
+        connections = self.outside.connections
         with _InPlaceOf(self):
             for handle, callback, args, context in batch:
-                owner, generation = context.get(_owner, _NOBODY)
+                owner, generation = context.get(origin, NOBODY)
                 if handle.cancelled():
                     continue
                 if owner is not None and (owner.frozen or not owner.alive):
+                    if owner in self._killed:
+                        continue
                     if not self._closing:
                         self._held.setdefault(owner, []).append((handle, callback, args, context))
                         continue
-                    task = getattr(callback, "__self__", None)
-                    if isinstance(task, asyncio.Task) and task not in self._tasks:
-                        continue  # it was killed
                 self._on_wake(owner, generation)
+                connections.just_used = None
                 try:
                     context.run(callback, *args)
+                except Killed:
+                    pass
                 except BaseException as error:
-                    clock.fail(error)
-                if (clock.reads or clock.sleeps) and (blocked := clock.take_blocked_time()):
+                    if not self._closing or stops_the_run(error):
+                        clock.fail(error)
+                if self._killed:
+                    end_unwinding()
+                if work.has_begun and type(task := getattr(callback, "__self__", None)) is _Task:
+                    work.note_step(task, owner)
+                if (clock.reads or clock.blocked_for or clock.sleeps) and (
+                    blocked := clock.take_blocked_time()
+                ):
                     self._on_blocked(owner, blocked)
         self._on_wake(None, 0)
-        if self.outside.real_loop is not None and not self._ready and not self._closing:
-            awake = [
-                t for t, its in self._tasks.items() if not its or (its.alive and not its.frozen)
-            ]
-            with _InPlaceOf(None):
-                self.outside.wait_for_replies(awake, lambda: bool(self._ready))
+        if work.has_begun and not self._closing:
+            self._rounds = self._rounds + 1 if self._due else 0
+            if self._rounds > _MOST_ROUNDS_WITHOUT_IO:
+                work.look(0.001 if work.in_progress() else 0)

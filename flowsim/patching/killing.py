@@ -6,16 +6,20 @@ import dis
 import gc
 import inspect
 import sys
+import sysconfig
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, suppress
 from types import AsyncGeneratorType, FrameType, GeneratorType, MethodType
-from typing import Any, NoReturn
+from typing import Any
 
 import simpy
 from simpy.resources.resource import Request
 
-from flowsim.support.frames import awaiting, is_users, module_of
+from flowsim.patching.owners import POOLS, Killed, Owner, context_of, is_alive
+from flowsim.support.errors import InputError
+from flowsim.support.frames import awaiting, is_users, module_of, running_step
 
 Primitive = asyncio.Lock | asyncio.Semaphore
 
@@ -27,7 +31,24 @@ class Holdings:
         self._primitives: dict[Primitive, Counter[object]] = {}
         self._requests: dict[object, dict[Any, None]] = defaultdict(dict)
         self._process_owners: dict[Any, object] = {}
+        self._loans: dict[int, tuple[object, Callable[[], object]]] = {}
         self._room = 100
+
+    def borrowed(self, thing: object, owner: Owner | None, discard: Callable[[], object]) -> None:
+        """Notes a connection from a pool. `discard` closes it and gives it back."""
+        if is_alive(owner):
+            self._loans[id(thing)] = owner, discard
+        else:
+            context_of(POOLS).run(discard)
+
+    def returned(self, thing: object) -> None:
+        self._loans.pop(id(thing), None)
+
+    def discard_loans(self, owner: Owner) -> None:
+        for key, (borrower, discard) in list(self._loans.items()):
+            if borrower is owner and key in self._loans:
+                del self._loans[key]
+                context_of(POOLS).run(discard)
 
     def acquired(self, primitive: Primitive, owner: object) -> None:
         self._primitives.setdefault(primitive, Counter())[owner] += 1
@@ -132,6 +153,15 @@ def _generators_held_by(coroutine: Any) -> Iterator[Any]:
             held.append(getattr(value, "gen", None))
 
 
+def refuse_free_threading() -> None:
+    """Objects have another layout there, so `_skip_finalizer` would corrupt memory."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise InputError(
+            "flowsim cannot run your Python code on a free-threaded build of Python, even with the"
+            " GIL turned on. Use the standard build."
+        )
+
+
 def _skip_finalizer(coroutine: Any) -> None:
     """Python runs a coroutine's `finally` blocks when it frees it, and has no way to ask it not to.
 
@@ -142,20 +172,31 @@ def _skip_finalizer(coroutine: Any) -> None:
     header.value |= 1
 
 
-class Killed(BaseException):
-    """Unwinds code that was running, and not suspended, when its process died."""
+class _Unwinding(threading.local):
+    is_on = False
+    outer_tracer: Any = None  # such as a debugger's
 
 
-def kill_running_code(frames: Iterable[FrameType]) -> NoReturn:
-    """Unwind these frames without running another line of the user's, not even in `finally`.
+_unwinding = _Unwinding()
 
-    Libraries' `with` blocks do end, so that a lock is freed and a transaction is rolled back. The
-    caller catches Killed, and puts the thread's trace function back.
+
+def doom_running_code() -> None:
+    """Makes the running step of users' code raise Killed in place of each further line.
+
+    Not even a `finally` block of the user's runs. Libraries' `with` blocks do end, so that a lock
+    is freed. Whoever started the step catches Killed, and then calls `end_unwinding`.
     """
-    for frame in frames:
+    if not _unwinding.is_on:
+        _unwinding.is_on, _unwinding.outer_tracer = True, sys.gettrace()
+    for frame in filter(is_users, running_step()):
         frame.f_trace = _Tripwire()
     sys.settrace(_trace_users_code)
-    raise Killed
+
+
+def end_unwinding() -> None:
+    if _unwinding.is_on:
+        _unwinding.is_on = False
+        sys.settrace(_unwinding.outer_tracer)
 
 
 def _trace_users_code(frame: FrameType, _event: str, _argument: object) -> Any:
@@ -177,6 +218,6 @@ class _Tripwire:
 
     def __del__(self) -> None:
         """Python drops a trace function that has raised, so this sets the next one."""
-        if self._tripped_in is not None:
+        if self._tripped_in is not None and _unwinding.is_on:
             self._tripped_in.f_trace = _Tripwire()
             sys.settrace(_trace_users_code)

@@ -1,36 +1,30 @@
-"""Real I/O from users' code. It is refused unless `allow` names it; then time stands still."""
+"""The gate for real I/O from users' Python code, which stops the run unless `allow` names it."""
 
-import asyncio
-import socket
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+import subprocess
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from flowsim.patching.allowed import SUBPROCESS, Allowed, AllowList, same_address
+from flowsim.patching.allowed import SUBPROCESS, AllowList
+from flowsim.patching.children import Child
+from flowsim.patching.connections import RealConnection, RealConnections, peer_of
+from flowsim.record.notes import Notes
 from flowsim.support.errors import InputError
-from flowsim.support.frames import awaiting, is_users, module_of, stack, users_place
-from flowsim.support.patches import unpatched
-
-_SECONDS_FOR_A_REPLY = 120
-# Waits that are for time or for other code, even inside a library that uses the network.
-_NOT_A_REPLY = frozenset(["sleep", "Lock.acquire", "Semaphore.acquire", "Queue.get"])
-
-
-# Moved to allowed.py.
-__all__ = ["SUBPROCESS", "Allowed", "Outside", "same_address"]
+from flowsim.support.frames import stack, users_place
+from flowsim.timing.clock import Clock
 
 
 class Outside:
-    def __init__(
-        self, allow: Sequence[str], used: dict[str, None], stop: Callable[[BaseException], NoReturn]
-    ) -> None:
+    """What one run may reach, and what it has reached."""
+
+    def __init__(self, allow: Sequence[str], clock: Clock, notes: Notes, patience: float) -> None:
+        self.patience = patience
         self.allowed = AllowList(allow)
-        self.allow = self.allowed.entries
-        self.real_loop: asyncio.AbstractEventLoop | None = None
+        self.connections = RealConnections()
+        self.children: dict[subprocess.Popen[Any], Child] = {}
         # Set while waits are watched. It gets the moment and the kind of each call that blocks.
         self.on_blocking_call: Callable[[str, Any], None] | None = None
-        self._used = used
-        self._stop = stop
-        self._libraries = {"asyncio.streams"}  # those that have been seen to use a socket
+        self._clock = clock
+        self._notes = notes
 
     def add(self, entry: str) -> None:
         """Allows one more address, such as a port that a test has just learnt."""
@@ -42,87 +36,38 @@ class Outside:
     def entry_used_for(self, address: str) -> str | None:
         """The entry of `allow` that lets this address be used, if any. The result will list it."""
         if (entry := self.allowed.entry_for(address)) is not None:
-            self._used[entry] = None
+            self._notes.outside[entry] = None
         return entry
 
-    def refuse(self, what: str, remedy: str) -> NoReturn:
-        place = users_place(stack())
-        self._stop(InputError(f"your code uses {what}{place}, outside virtual time. {remedy}"))
-
     def check(self, address: str) -> None:
-        """Stop the run unless this address, as `same_address` spells it, is allowed."""
-        entry = self.entry_used_for(address)
-        if entry is None:
+        """Stops the run unless this address, as `same_address` spells it, is allowed."""
+        if address and self.entry_used_for(address) is None:
             self.refuse(
                 "a subprocess" if address == SUBPROCESS else f"the network ({address})",
                 f"Put a made-up answer in its place, or let it happen with allow=[{address!r}] or"
                 f" --allow {address}.",
             )
 
-    def check_socket_address(self, address: Any) -> None:
-        if isinstance(address, tuple):
-            host = address[0].decode() if isinstance(address[0], bytes) else address[0]
-            self.check(same_address(host or "localhost", address[1]))
-        elif address:  # the ends of a socket pair have no name, and lead nowhere
-            self.check(address.decode() if isinstance(address, bytes) else str(address))
-        self._note_libraries()
+    def connection(self, fd: int) -> RealConnection:
+        """The connection with this descriptor. One that the run did not open is checked first."""
+        if (known := self.connections.find(fd)) is not None:
+            return known
+        self.check(address := peer_of(fd))
+        return self.connections.add(fd, address, is_new=False)
 
-    def _note_libraries(self) -> None:
-        """A task that later waits inside one of these is taken to be waiting for a reply."""
-        for frame in stack():
-            module = module_of(frame)
-            if frame.f_code.co_qualname == "Timer.fire" and module.startswith("flowsim."):
-                break  # the rest is whatever started the run
-            if not is_users(frame) and not module.startswith(("asyncio.", "flowsim.")):
-                self._libraries.add(module.partition(".")[0])
+    def note_race(self, work: object) -> None:
+        self._notes.raced[str(work)] = None
 
-    def check_peer(self, connected: socket.socket) -> None:
-        try:
-            peer = connected.getpeername()
-        except OSError:  # it is not connected, so the call will fail
-            return
-        self.check_socket_address(peer)
+    def report(self, moment: str, kind: str) -> None:
+        """Tells a search that blocking code is about to wait, or has waited."""
+        if self.on_blocking_call is not None:
+            self.on_blocking_call(moment, kind)
 
-    def complete(
-        self, start: Callable[[asyncio.AbstractEventLoop], Coroutine[Any, Any, Any]]
-    ) -> Any:
-        """Run a coroutine on the real event loop. No other loop may count as running."""
-        with unpatched():
-            self.real_loop = self.real_loop or asyncio.SelectorEventLoop()
-            return self.real_loop.run_until_complete(start(self.real_loop))
+    def refuse(self, what: str, remedy: str) -> NoReturn:
+        place = users_place(stack())
+        self.stop(f"your code uses {what}{place}, outside virtual time. {remedy}")
 
-    def wait_for_replies(
-        self, tasks: Iterable[asyncio.Task[Any]], has_news: Callable[[], bool]
-    ) -> None:
-        """Keep the clock still while any of these tasks is inside a call to the outside."""
-        waiting = next(filter(self._is_in_a_call, tasks), None)
-
-        async def wait(loop: asyncio.AbstractEventLoop) -> bool:
-            deadline = loop.time() + _SECONDS_FOR_A_REPLY
-            await asyncio.sleep(0)
-            while waiting and not has_news() and loop.time() < deadline:
-                await asyncio.sleep(0.0005)
-            return waiting is None or has_news()
-
-        if not self.complete(wait) and waiting:
-            place = users_place(frame for _, frame in [*awaiting(waiting.get_coro())][::-1])
-            raise InputError(
-                f"a call to the outside{place} got no reply in {_SECONDS_FOR_A_REPLY} real seconds."
-                " Check the server."
-            )
-
-    def close(self) -> None:
-        if self.real_loop is not None:
-            self.real_loop.close()
-
-    def _is_in_a_call(self, task: asyncio.Task[Any]) -> bool:
-        frames = [frame for _, frame in awaiting(task.get_coro())]
-        if not any(map(is_users, frames)) or frames[-1].f_code.co_qualname in _NOT_A_REPLY:
-            return False
-        for frame in reversed(frames):
-            module = module_of(frame)
-            if module in self._libraries or module.partition(".")[0] in self._libraries:
-                return True
-            if not module.startswith("asyncio.") and (is_users(frame) or "flowsim" in module):
-                break
-        return False
+    def stop(self, message: str) -> NoReturn:
+        """Raises InputError here, and again from the run in case users' code catches it."""
+        self._clock.fail(error := InputError(message))
+        raise error

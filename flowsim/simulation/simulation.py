@@ -28,7 +28,7 @@ from flowsim.hosts.model.attempt import Attempt
 from flowsim.hosts.model.crew import Crew
 from flowsim.hosts.model.processors import Processor, after_behaviors, processor_work
 from flowsim.hosts.model.worker import new_worker
-from flowsim.hosts.python.importing import redis_clients
+from flowsim.hosts.python.redis_clients import RedisClients
 from flowsim.hosts.world import World
 from flowsim.node.commands import NodeCommand, read_commands
 from flowsim.patching.allowed import Allowed
@@ -101,7 +101,7 @@ class Simulation:
         connection = Connection(store, scripts, DEFAULT_SEED.get() if seed is None else seed, epoch)
         round_trip = None if latency is None else milliseconds(latency)
         self.world = World(connection, round_trip, patience, progress, allow)
-        self.world.while_running.append(partial(redis_clients, self.world))
+        self.world.service(RedisClients)
         self.flow_producer = FlowProducer(connection, DEFAULT_PREFIX, Job)
         if app is not None:
             self._host_application(app)
@@ -123,7 +123,7 @@ class Simulation:
         wanted = inspect.signature(main).parameters.get("simulation")
         if wanted and wanted.default is wanted.empty:
             main = partial(main, simulation=self)
-        application = Application(AppWorkers(self.world), main)
+        application = Application(self.world.service(AppWorkers), main)
         self.world.add_host(application)
         self.world.expect_user_code()
         self.world.clock.after(0, application.start)

@@ -1,6 +1,7 @@
 """Replaces functions while a run advances, for the thread that runs it and no other."""
 
 import ctypes
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,10 +13,16 @@ C = TypeVar("C")
 
 _INSTALLING = threading.RLock()
 _MISSING = object()
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 class _ThisThread(threading.local):
-    context: Any = None
+    def __init__(self) -> None:
+        # The context of each set of patches that is in force. The threads of one run share it.
+        self.contexts: dict[Patches[Any], Any] = {}
+
+
+this_thread = _ThisThread()
 
 
 class Patches(Generic[C]):
@@ -25,16 +32,13 @@ class Patches(Generic[C]):
     """
 
     def __init__(self) -> None:
-        self._thread = _ThisThread()
         self._installers: list[Callable[[], AbstractContextManager[object]]] = []
         self._installed = ExitStack()
         self._users = 0
-        _ALL.append(self)
 
     @property
     def context(self) -> C | None:
-        context: C | None = self._thread.context
-        return context
+        return this_thread.contexts.get(self)
 
     def add(self, installer: Callable[[], AbstractContextManager[object]]) -> None:
         self._installers.append(installer)
@@ -50,6 +54,15 @@ class Patches(Generic[C]):
 
         self.add(install)
 
+    def around(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        """Like `attribute`, but the replacement gets the original after the context."""
+        original = getattr(owner, name)
+
+        def call(context: C, /, *args: Any, **options: Any) -> Any:
+            return replacement(context, original, *args, **options)
+
+        self.attribute(owner, name, call)
+
     def builtin(self, function: Callable[..., Any], replacement: Callable[..., Any]) -> None:
         """Replace a function that is written in C, even for code that already holds it."""
         self.add(_Redirect(function, partial(self._either, replacement=replacement)).installed)
@@ -61,54 +74,63 @@ class Patches(Generic[C]):
                 for installer in self._installers:
                     self._installed.enter_context(installer())
             self._users += 1
-        outer, self._thread.context = self._thread.context, context
+        contexts = this_thread.contexts
+        outer, contexts[self] = contexts.get(self), context
         try:
             yield
         finally:
-            self._thread.context = outer
+            contexts[self] = outer
             with _INSTALLING:
                 self._users -= 1
                 if not self._users:
                     self._installed.close()
 
     def _either(self, original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
-        thread = self._thread
-
         def either(*args: Any, **options: Any) -> Any:
-            if thread.context is None:
+            if (context := this_thread.contexts.get(self)) is None:
                 return original(*args, **options)
-            return replacement(thread.context, *args, **options)
+            return replacement(context, *args, **options)
 
         return either
-
-
-_ALL: list[Patches[Any]] = []
 
 
 class unpatched:
     """Inside this, the thread has the real clocks, sockets and processes."""
 
     def __enter__(self) -> None:
-        self._contexts = [(patches._thread, patches.context) for patches in _ALL]
-        for thread, _ in self._contexts:
-            thread.context = None
+        self._contexts, this_thread.contexts = this_thread.contexts, {}
 
     def __exit__(self, *_exception: object) -> None:
-        for thread, context in self._contexts:
-            thread.context = context
+        this_thread.contexts = self._contexts
+
+
+def real_time() -> float:
+    """The real `time.monotonic()`."""
+    with unpatched():
+        return time.monotonic()
 
 
 @contextmanager
 def assigned(owner: Any, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of a module or a class for the length of a block."""
     own = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
+    _assign(owner, name, value)
     try:
         yield
     finally:
         if own is _MISSING:
             delattr(owner, name)
         else:
-            setattr(owner, name, own)
+            _assign(owner, name, own)
+
+
+def _assign(owner: Any, name: str, value: object) -> None:
+    if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE:
+        # A class that is written in C refuses `setattr`, so this edits the dict behind `vars`.
+        gc.get_referents(vars(owner))[0][name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    else:
+        setattr(owner, name, value)
 
 
 class _Redirect:

@@ -10,7 +10,6 @@ import random
 import socket
 import subprocess
 import sys
-import threading
 import time
 import uuid
 from functools import partial
@@ -31,7 +30,8 @@ OPTS = {"connection": {"host": "redis.invalid", "socket_timeout": None}}
 DAY = 86_400_000
 
 ON_REAL_REDIS = """
-import asyncio, json, sys, programs
+import asyncio, json, sys
+from hosts import programs
 print(json.dumps(asyncio.run(getattr(programs, sys.argv[1])(sys.argv[2]))))
 """
 
@@ -43,7 +43,7 @@ def test_the_same_ends_as_on_a_real_redis(program):
         # `close` sometimes fails to cancel a blocking read, and waits for it. With redis-py's
         # default timeout of 5 s, a longer read is sent again and again, and `close` hangs.
         line = [sys.executable, "-c", ON_REAL_REDIS, program.__name__, f"{url}?socket_timeout=60"]
-        real = json.loads(subprocess.check_output(line, cwd=ROOT / "tests" / "hosts", timeout=60))
+        real = json.loads(subprocess.check_output(line, cwd=ROOT / "tests", timeout=60))
     result = flowsim.run_app(partial(program, NOWHERE))
     assert json.loads(json.dumps(result.returned)) == real
     assert_timeline_is_whole(json.loads(result.to_json()))
@@ -153,7 +153,8 @@ def test_clock_ids_and_chance_follow_the_seed_and_are_put_back():
 
     before = surroundings()
     first, again, other = (
-        flowsim.run_app(main, {"latency": 0}, seed=seed).returned for seed in (1, 1, 2)
+        flowsim.run_app(main, {"latency": 0, "start": "2010-01-01"}, seed=seed).returned
+        for seed in (1, 1, 2)
     )
     assert first == again
     assert first[:2] == other[:2] == [3660, "2010-01-01T01:01:00"]
@@ -203,7 +204,6 @@ def test_nothing_reaches_a_server_that_is_named(redis_url):
     ("act", "named"),
     [
         (lambda url: redis.Redis.from_url(url).ping(), "two Redis servers"),
-        (lambda url: threading.Thread(target=print).start(), "a thread"),
         (lambda url: subprocess.run(["true"], check=False), "a subprocess"),
         (lambda url: asyncio.open_connection("127.0.0.1", int(url.split(":")[-1])), "the network"),
     ],
@@ -354,12 +354,17 @@ def test_spinning_is_stopped():
         while True:
             await asyncio.sleep(0)
 
+    async def blocks():
+        while True:
+            sleep(1)
+
     async def waits_in_a_thread():
         await asyncio.to_thread(lambda: [sleep(1) for _ in itertools.count()])
 
     assert "without letting time pass" in flowsim.run_app(spins, {"patience": 0.01}).stop_reason
+    assert "keeps waking" in flowsim.run_app(waits_in_a_thread, {"patience": 0.01}).stop_reason
     with pytest.raises(flowsim.InputError, match="a loop that waits"):
-        flowsim.run_app(waits_in_a_thread, {"patience": 0.01})
+        flowsim.run_app(blocks, {"patience": 0.01})
 
 
 MAIL = bullmq.Queue("q", OPTS)

@@ -49,6 +49,8 @@ def run_as(kind, act, **options):
 
     if kind == "application":
         return flowsim.run_app(awaits, **options)
+    if kind == "thread":
+        return flowsim.run_app(lambda: asyncio.to_thread(act), **options)
     if kind == "callback":
         with flowsim.Simulation(**options) as sim:
             sim.at(5, act)
@@ -57,8 +59,8 @@ def run_as(kind, act, **options):
     return flowsim.run(TWO_JOBS, processors={"q": processor}, **options)
 
 
-@pytest.mark.parametrize("kind", ["application", "plain", "async", "callback"])
-@pytest.mark.parametrize("way", ["connect", "open", "datagram", "system", "popen", "thread"])
+@pytest.mark.parametrize("kind", ["application", "plain", "async", "callback", "thread"])
+@pytest.mark.parametrize("way", ["connect", "open", "datagram", "system", "popen"])
 def test_real_io_is_refused_even_if_the_error_is_caught(kind, way, tmp_path):
     server = socket.create_server(("127.0.0.1", 0))
     address, file = server.getsockname(), tmp_path / "ran"
@@ -70,7 +72,6 @@ def test_real_io_is_refused_even_if_the_error_is_caught(kind, way, tmp_path):
         "datagram": (lambda: datagrams.sendto(b"jobs:1|c", address), network),
         "system": (lambda: os.system(f"touch {file}"), "--allow subprocess"),
         "popen": (lambda: subprocess.run(["touch", file], check=True), "--allow subprocess"),
-        "thread": (lambda: threading.Thread(target=file.touch).start(), "a thread"),
     }[way]
 
     def quietly():

@@ -12,7 +12,7 @@ from flowsim.hosts.failures import stopping_the_run
 from flowsim.hosts.model.locks import Lease
 from flowsim.hosts.watching import Watch
 from flowsim.hosts.world import World
-from flowsim.patching.event_loop import stops_the_run
+from flowsim.patching.owners import stops_the_run
 from flowsim.support.errors import BullMQError
 from flowsim.timing.chance import draw_for_start, quantile
 from flowsim.timing.clock import Clock, Timer

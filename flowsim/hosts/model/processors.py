@@ -1,9 +1,10 @@
 """The ways to run users' code in an attempt. Coroutines need real frames, so none is compiled."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Generator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import simpy
 
@@ -14,8 +15,10 @@ from flowsim.hosts.failures import Error, users_traceback, waiting_place
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.world import World
 from flowsim.patching.event_loop import after_blocking
-from flowsim.patching.killing import Killed
+from flowsim.patching.killing import end_unwinding
+from flowsim.patching.owners import Killed, Owner, context_of
 from flowsim.support.errors import InputError, UnrecoverableError
+from flowsim.support.frames import note_users_code, starts_steps
 from flowsim.support.validation import brief
 
 Processor = (
@@ -30,9 +33,11 @@ def processor_work(processor: Callable[..., Any]) -> Work:
     """Work that calls `processor(job, token)` or `processor(job)`, plain, async or a generator."""
     arity, is_generator = _arity(processor), inspect.isgeneratorfunction(processor)
 
-    def call(attempt: Attempt) -> None:
-        if attempt.worker.network.is_down:  # a plain function cannot wait part way
-            return attempt.after_round_trip(call)
+    note_users_code(processor)
+
+    @starts_steps
+    def call(attempt: Attempt) -> Work | None:
+        """Calls a plain processor. Returns what ends the attempt, unless its worker has crashed."""
         try:
             args = (attempt.job, attempt.job.token)[:arity]
             if attempt.worker.world.triggers.watches_waits:
@@ -40,17 +45,31 @@ def processor_work(processor: Callable[..., Any]) -> Work:
             else:
                 value = processor(*args)
         except Killed:
-            attempt.worker.clock.take_blocked_time()
             return None
         except BaseException as error:
             attempt.stop_unless_the_jobs_own(error)
-            failure = partial(Attempt.fail, error=error, stack=users_traceback(error))
-            return _after_its_sleeps(attempt, failure)
+            return partial(Attempt.fail, error=error, stack=users_traceback(error))
+        finally:
+            end_unwinding()
         if inspect.iscoroutine(value):
             value.close()
             raise InputError(f"{brief(processor)} returned a coroutine. Declare it `async def`.")
         attempt.stop_unless_the_jobs_own(None)
-        return _after_its_sleeps(attempt, partial(Attempt.complete, value=value))
+        return partial(Attempt.complete, value=value)
+
+    async def call_in_a_thread(attempt: Attempt) -> None:
+        if (finish := await asyncio.to_thread(call, attempt)) is not None:
+            finish(attempt)
+
+    def start_plain(attempt: Attempt) -> None:
+        worker = attempt.worker
+        if worker.network.is_down:  # its calls to Redis could not wait
+            attempt.after_round_trip(start_plain)
+        elif worker.world.outside.allowed.entries:  # so it may hold a real lock, or wait for one
+            worker.spawn(attempt, call_in_a_thread(attempt))
+        else:
+            context = context_of(cast(Owner, worker), attempt.lease.job.generation + 1)
+            _after_its_sleeps(attempt, context.run(call, attempt))
 
     async def call_and_wait(attempt: Attempt) -> None:
         try:
@@ -63,7 +82,7 @@ def processor_work(processor: Callable[..., Any]) -> Work:
             if attempt.worker.world.triggers.watches_waits:
                 running = attempt.watch().wait_for(running, started if is_generator else None)
             value = await running
-        except GeneratorExit:
+        except (GeneratorExit, Killed):
             raise
         except BaseException as error:
             attempt.stop_unless_the_jobs_own(error)
@@ -76,7 +95,7 @@ def processor_work(processor: Callable[..., Any]) -> Work:
     def spawn(attempt: Attempt) -> None:
         attempt.worker.spawn(attempt, call_and_wait(attempt))
 
-    return spawn if is_generator or is_async(processor) else call
+    return spawn if is_generator or is_async(processor) else start_plain
 
 
 def after_behaviors(world: World, work: Work) -> Work:
@@ -104,9 +123,12 @@ async def ask_strategy(
     then(await awaited_strategy(strategy, AsyncJob(job), error))
 
 
-def _after_its_sleeps(attempt: Attempt, finish: Work) -> None:
-    """A plain function cannot wait part way, so the time of its `time.sleep`s passes afterwards."""
-    if slept := attempt.worker.clock.take_blocked_time():
+def _after_its_sleeps(attempt: Attempt, finish: Work | None) -> None:
+    """On the main thread a function cannot wait, so the time of its sleeps passes afterwards."""
+    slept = attempt.worker.clock.take_blocked_time()
+    if finish is None:
+        return
+    if slept:
         attempt.after(slept, finish)
     else:
         finish(attempt)

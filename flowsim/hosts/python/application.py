@@ -7,12 +7,13 @@ from typing import Any
 
 import orjson
 
+from flowsim.hosts.failures import waiting_place
 from flowsim.hosts.host import Host
 from flowsim.hosts.python.workers import AppWorkers
-from flowsim.patching.event_loop import stops_the_run
+from flowsim.patching.owners import Killed, stops_the_run
 from flowsim.record.format import APP, WorkerRow
 from flowsim.support.errors import APP_RAISED, InputError
-from flowsim.support.frames import awaiting, users_place
+from flowsim.support.frames import note_users_code
 from flowsim.support.validation import brief
 
 # The jobs that `main` adds count towards the guard against endless runs, about 250,000 of them.
@@ -37,6 +38,7 @@ class Application(Host):
         self._world = workers.world
         self._workers = workers
         self._main = main
+        note_users_code(main)
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -83,7 +85,8 @@ class Application(Host):
     def unfinished_business(self) -> str | None:
         if self._task is None or self._task.done():
             return None
-        place = users_place(frame for _, frame in [*awaiting(self._task.get_coro())][::-1])
+        line = waiting_place(self._task.get_coro())
+        place = f" at {line}" if line else ""
         if self._world.guard.polled_in_vain:
             return (
                 f"The application kept polling{place} with nothing left to happen, and was"
@@ -102,7 +105,7 @@ class Application(Host):
                 )
             value = await started
         except BaseException as error:
-            if world.is_closed or isinstance(error, GeneratorExit):
+            if world.is_closed or isinstance(error, GeneratorExit | Killed):
                 raise
             self.shut_down()
             if self.closing and isinstance(error, asyncio.CancelledError):

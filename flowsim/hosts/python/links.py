@@ -17,9 +17,10 @@ import redis.asyncio
 from flowsim.client.scripts import installed_folder
 from flowsim.hosts.waits import kind_of_command
 from flowsim.hosts.wire import Wire
-from flowsim.hosts.world import World
+from flowsim.hosts.world import Service, World
 from flowsim.patching.allowed import same_address
-from flowsim.patching.event_loop import Owner, after_blocking, current_owner
+from flowsim.patching.event_loop import after_blocking
+from flowsim.patching.owners import Owner, origin
 from flowsim.record.format import APP
 from flowsim.store.base import RedisError, Reply
 from flowsim.store.lua import digest
@@ -92,14 +93,13 @@ class _Link:
         return reply
 
 
-class Links:
+class Links(Service):
     """Most methods replace redis-py's of the same name, and get its connection first."""
 
     def __init__(self, world: World) -> None:
-        self._world = world
+        super().__init__(world)
         self._links: dict[Any, _Link] = {}
         self._holders: dict[Any, None] = {}  # clients that keep one connection
-        world.on_close.append(self._release_connections)
 
     def drop_those_of(self, owner: Owner) -> None:
         """A crashed owner reads no replies, and they must not reach whoever shares its client."""
@@ -126,18 +126,18 @@ class Links:
             link.signal()
 
         try:
-            if self._world.outside.allowed.names(address):
+            if self.world.outside.allowed.names(address):
                 raise InputError(
                     f"your code uses {address} as a Redis, and flowsim sends no command to a real"
                     f" one. Leave {address} out of `allow`, and the simulated Redis answers."
                 )
-            wires = self._world.wires
+            wires = self.world.wires
             wire = wires.connect(address, APP, link.receive, on_cut)
         except InputError as error:
-            self._world.stop_run(error)
+            self.world.stop_run(error)
         if wire is None:
             return None
-        wires.script_names |= _script_names()
+        wires.learn_scripts(_script_names())
         link.wire, session = wire, wire.session
         session.database, session.name = int(connection.db or 0), connection.client_name or ""
         session.protocol = int(connection.protocol or 2)
@@ -148,11 +148,11 @@ class Links:
 
     def _address(self, link: _Link, commands: _Commands) -> None:
         """Tell the wire which worker sends these, so that the record can name it."""
-        owner, link.wire.generation = current_owner()
+        owner, link.wire.generation = origin.get()
         link.sender, link.wire.host = owner, APP if owner is None else owner.name
         link.unanswered += len(commands)
         if link.wire.host == APP:
-            self._world.guard.code_woke(_EFFORT_OF_A_REQUEST, APP)
+            self.world.guard.code_woke(_EFFORT_OF_A_REQUEST, APP)
 
     def _close(self, connection: Any) -> None:
         if link := self._links.pop(connection, None):
@@ -167,7 +167,7 @@ class Links:
 
         async def attempt() -> None:
             if self._try_to_connect(connection) is None:
-                await asyncio.sleep(self._world.wires.latency / 1000)
+                await asyncio.sleep(self.world.wires.latency / 1000)
                 raise redis.ConnectionError("Error 111 connecting to Redis. Connection refused.")
 
         if options.get("retry_socket_connect", True):
@@ -188,9 +188,9 @@ class Links:
         return connection in self._links and bool(self._links[connection].replies)
 
     async def send_packed_command(self, connection: Any, commands: _Commands, **_: Any) -> None:
-        if self._world.is_closed:
+        if self.world.is_closed:
             raise asyncio.CancelledError
-        await after_blocking(self._world.clock)
+        await after_blocking(self.world.clock)
         if connection not in self._links:
             await self.connect(connection)
         link = self._links[connection]
@@ -211,13 +211,13 @@ class Links:
             # The wire times a blocking read, and any other reply comes after one round trip.
             limit = link.wire.read_timeout
             is_timed = limit is not None and (
-                not link.unanswered or self._world.wires.latency > limit
+                not link.unanswered or self.world.wires.latency > limit
             )
             seconds = (
                 timeout if timeout is not None else connection.socket_timeout if is_timed else inf
             )
-            link.arrival = self._world.loop.create_future()
-            timer = self._world.loop.call_later(seconds, link.signal) if seconds < inf else None
+            link.arrival = self.world.loop.create_future()
+            timer = self.world.loop.call_later(seconds, link.signal) if seconds < inf else None
             try:
                 await link.arrival
             except BaseException:  # it was cancelled
@@ -242,7 +242,7 @@ class Links:
             await _initialize(client)
         return client
 
-    def _release_connections(self) -> None:
+    def close(self) -> None:
         """A stuck or crashed application closes nothing, and redis-py would warn of that."""
 
         async def release() -> None:
@@ -252,7 +252,7 @@ class Links:
                     await client.connection_pool.release(connection)
 
         if self._holders:
-            self._world.loop.close(release)
+            self.world.loop.close(release)
 
     # Blocking redis-py, whose calls take no time
 
@@ -270,19 +270,18 @@ class Links:
         self.send_now(connection, self.pack_command(connection, *args))
 
     def send_now(self, connection: Any, commands: _Commands, *_args: Any, **_options: Any) -> None:
-        if (report := self._world.outside.on_blocking_call) is not None:
-            report(BEFORE_WAIT, kind_of_command(commands[-1][0]))
+        kind = kind_of_command(commands[-1][0])
+        self.world.outside.report(BEFORE_WAIT, kind)
         self.connect_now(connection)
         link = self._links[connection]
         self._address(link, commands)
-        link.wire.generation = self._world.recorder.generation
+        link.wire.generation = self.world.recorder.generation
         link.wire.send_now(*commands)
-        if report is not None:
-            report(AFTER_WAIT, kind_of_command(commands[-1][0]))
+        self.world.outside.report(AFTER_WAIT, kind)
 
     def read_now(self, connection: Any, disable_decoding: bool = False, **_options: Any) -> Any:
         if not self.can_read_now(connection):
-            self._world.outside.refuse("blocking redis-py to wait", "Use redis.asyncio there.")
+            self.world.outside.refuse("blocking redis-py to wait", "Use redis.asyncio there.")
         return self._links[connection].take(connection, disable_decoding)
 
 
@@ -318,10 +317,3 @@ def redis_patches() -> Patches[Links]:
     for name, method in blocking.items():
         patches.attribute(redis.connection.AbstractConnection, name, _unless_fake(name, method))
     return patches
-
-
-def links_of(world: World) -> Links:
-    if Links not in world.shared:
-        world.shared[Links] = Links(world)
-    links: Links = world.shared[Links]
-    return links

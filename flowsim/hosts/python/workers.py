@@ -3,7 +3,8 @@
 import asyncio
 import random
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
@@ -12,21 +13,21 @@ from bullmq.event_emitter import EventEmitter
 from bullmq.queue_keys import QueueKeys
 
 from flowsim.client.javascript import well_formed
-from flowsim.client.processing import is_named
-from flowsim.hosts.failures import Error, stopping_the_run, users_traceback
+from flowsim.hosts.failures import Error, stopping_the_run, thrown, users_traceback, waiting_place
 from flowsim.hosts.host import Host
 from flowsim.hosts.idling import Kind
-from flowsim.hosts.python.links import links_of
+from flowsim.hosts.python.links import Links
 from flowsim.hosts.watching import Watch
-from flowsim.hosts.world import World
-from flowsim.patching.event_loop import Cancellable, Owner, set_generation, stops_the_run
-from flowsim.record.format import APP, WorkerRow
-from flowsim.record.traces import JobTrace
+from flowsim.hosts.world import Service, World
+from flowsim.patching.event_loop import Cancellable
+from flowsim.patching.owners import Killed, Owner, set_generation, stops_the_run
+from flowsim.record.format import APP, UnsettledRow, WorkerRow
+from flowsim.support.frames import note_users_code, running_step, users_line
 from flowsim.support.patches import Patches
-from flowsim.timing.triggers import FINISHING
 
 # Kept before any is replaced.
 _run, _close, _emit = bullmq.Worker.run, bullmq.Worker.close, EventEmitter.emit
+_pause, _resume = bullmq.Worker.pause, bullmq.Worker.resume
 _get_keys, _new_queue, _shield = QueueKeys.getKeys, bullmq.Queue.__init__, asyncio.shield
 
 # The client's own timers, by the coroutine of the task that sets them.
@@ -36,11 +37,13 @@ _HOUSEKEEPING: dict[str, Kind] = {
     **dict.fromkeys(["Worker.waitForJob", "Worker.retryIfFailed"], "retry"),
     **dict.fromkeys(["QueueEvents._autorun", "QueueEvents.run"], "retry"),
 }
-_SIGNALS = ("DelayedError", "WaitingChildrenError", "UnrecoverableError")
+_RECORDED_EVENTS = ("paused", "resumed", "closed", "error")
 
 
 class AppWorker(Host):
     """The application keeps its Worker object through a restart, and this is one life of it."""
+
+    known_signals = ("DelayedError", "WaitingChildrenError", "UnrecoverableError")
 
     def __init__(self, workers: "AppWorkers", name: str, worker: Any) -> None:
         self._world = world = workers.world
@@ -57,6 +60,8 @@ class AppWorker(Host):
         self._slots = int(worker.opts["concurrency"])
         self._processor = worker.processor
         self._was_closed = False
+        self._unsettled: dict[object, UnsettledRow] = {}
+        note_users_code(worker.processor)
 
     @property
     def concurrency(self) -> int:
@@ -88,6 +93,24 @@ class AppWorker(Host):
     def rows(self) -> list[WorkerRow]:
         return [self.row(self.queue.qualified_name, self.concurrency, self.worker.opts)]
 
+    def unsettled_calls(self) -> list[UnsettledRow]:
+        return list(self._unsettled.values()) if self.alive else []
+
+    def note(self, event: Any, error: str | None = None) -> None:
+        if self.alive and not self._world.is_closed:
+            self._world.notes.worker_event(self.name, self.queue, event, error)
+
+    async def follow_call(self, method: str, call: Coroutine[Any, Any, None]) -> None:
+        """Records a call of `pause` or `close`, and lists it as unsettled until it returns."""
+        self.note(method)
+        queue, place = self.queue.qualified_name, users_line(running_step())
+        row = UnsettledRow(self.clock.now, self.name, f"Worker.{method}", queue, None, place)
+        self._unsettled[call] = row
+        try:
+            await call
+        finally:
+            del self._unsettled[call]
+
     def start(self) -> None:
         if self.task is None:
             self.worker.processor = self._process
@@ -100,7 +123,7 @@ class AppWorker(Host):
         self._world.loop.spawn(self.worker.pause(True), self, 0)
 
     def close(self) -> None:
-        self._world.loop.spawn(self.close_and_wait(False), self, 0)
+        self._world.loop.spawn(self.worker.close(), self, 0)
 
     async def close_and_wait(self, force: bool) -> None:
         """A worker that dies is closed as far as the application can tell."""
@@ -124,7 +147,7 @@ class AppWorker(Host):
             self._was_closed = not self.is_busy and not self.has_crashed
             self._end()
             self._world.loop.drop_timers(self)
-            links_of(self._world).drop_those_of(self)
+            self._world.service(Links).drop_those_of(self)
 
     def thaw(self) -> None:
         self._world.loop.release(self)
@@ -157,62 +180,60 @@ class AppWorker(Host):
             self.ended.set_result(None)
 
     async def _process(self, job: Any, *args: Any) -> Any:
-        world, trace = self._world, self.queue.jobs[job.id]
-        start, self._slots = trace.starts, self.concurrency
-        world.guard.job_started(trace)
+        world, trace, error = self._world, self.queue.jobs[job.id], None
+        self._slots = self.concurrency
+        attempt = world.attempts.begin(trace, self)
+        world.attempts.enter(attempt)
         set_generation(trace.generation + 1)
         try:
-            if world.inject is not None:
-                duration, failure, is_unrecoverable = world.inject(trace, job.attemptsMade)
-                if duration:
-                    await asyncio.sleep(duration / 1000)
-                if failure is not None:
-                    raise (bullmq.UnrecoverableError if is_unrecoverable else Error)(failure)
+            duration, failure, is_unrecoverable = world.attempts.injection(trace, job.attemptsMade)
+            if duration:
+                await asyncio.sleep(duration / 1000)
+            if failure is not None:
+                raise (bullmq.UnrecoverableError if is_unrecoverable else Error)(failure)
+            running = self._processor(job, *args)
+            attempt.find_place = partial(waiting_place, running)
             if world.triggers.watches_waits:
-                return await Watch(world, self, trace, start).wait_for(self._processor(job, *args))
-            return await self._processor(job, *args)
-        except BaseException as error:
-            if not (world.is_closed or isinstance(error, asyncio.CancelledError | GeneratorExit)):
-                self._note_error(trace, start, error)
+                running = Watch(world, self, trace, attempt.start).wait_for(running)
+            value = await running
+        except (asyncio.CancelledError, GeneratorExit, Killed):
+            world.attempts.abandon(attempt)
             raise
-        finally:
-            self.queue.changed(world.clock.now)  # its lock is no longer renewed
-            if world.triggers.watches_finishing and self.alive:
-                world.triggers.notice(trace, FINISHING)
+        except BaseException as raised:
+            if stops_the_run(raised) and not world.is_closed:
+                world.stop_run(stopping_the_run(raised, world.clock.now, trace.id))
+            error = raised
+        if not world.is_closed:
+            ending = None
+            if error is not None:
+                ending = thrown(error, well_formed(str(error)), users_traceback(error))
+            if world.attempts.end(attempt, ending):
                 await asyncio.sleep(0)
-
-    def _note_error(self, trace: JobTrace, start: int, error: BaseException) -> None:
-        world = self._world
-        if stops_the_run(error):
-            world.stop_run(stopping_the_run(error, world.clock.now, trace.id))
-        signal = next((name for name in _SIGNALS if is_named(error, name)), None)
-        if signal in (None, "UnrecoverableError"):
-            world.notes.error(
-                trace, self.name, start, well_formed(str(error)), users_traceback(error)
-            )
-        if signal is not None:
-            world.notes.signal(trace, self.name, signal)
+        if error is not None:
+            raise error
+        return value
 
 
-class AppWorkers:
+class AppWorkers(Service):
     """The workers of one application. Most methods replace the client's of the same name."""
 
     def __init__(self, world: World) -> None:
-        self.world = world
+        super().__init__(world)
         self.lives: dict[Any, AppWorker] = {}  # the latest of each Worker
         # Job ids have a stream of their own, so that a restarted worker does not change them.
         self._job_ids = random.Random(f"{world.seed} 1")
         self._names_to_reuse: dict[tuple[str, object], list[str]] = {}
-        world.has_application = world.has_user_code = True
-        world.while_running.append(lambda: _patches().applied(self))
         world.loop.set_timer = self._set_timer
+
+    def patches(self) -> AbstractContextManager[object]:
+        return _patches().applied(self)
 
     def living_hosts(self) -> list[Host]:
         return [host for host in (self.world.hosts[APP], *self.lives.values()) if host.alive]
 
     def kill(self, host: Host) -> None:
         self.world.loop.kill(host)
-        links_of(self.world).drop_those_of(host)
+        self.world.service(Links).drop_those_of(host)
 
     def start_afresh(self) -> None:
         """After a restart of the whole application, its new workers take the old ones' names."""
@@ -226,10 +247,11 @@ class AppWorkers:
             await _run(worker)  # which refuses
         world = self.world
         if names := self._names_to_reuse.get((worker.name, worker.opts.get("name"))):
-            world.replaced_hosts.append(world.hosts[name := names.pop(0)])
+            name = names.pop(0)
         else:
             name = world.free_worker_name(worker.name, worker.opts)
-        self.lives[worker] = world.hosts[name] = life = AppWorker(self, name, worker)
+        self.lives[worker] = life = AppWorker(self, name, worker)
+        world.add_host(life)
         life.start()
         try:
             await life.ended
@@ -238,14 +260,30 @@ class AppWorkers:
                 task.cancel()
             raise
 
-    async def close(self, worker: Any, force: bool = False) -> None:
-        life = self.lives.get(worker)
-        await (_close(worker, force) if life is None else life.close_and_wait(force))
+    async def close_worker(self, worker: Any, force: bool = False) -> None:
+        if (life := self.lives.get(worker)) is None:
+            await _close(worker, force)
+        else:
+            await life.follow_call("close", life.close_and_wait(force))
 
-    def emit(self, emitter: Any, *args: Any, **options: Any) -> None:
-        """The client would take a listener's failed assertion for a failed job."""
+    async def pause(self, worker: Any, *args: Any, **options: Any) -> None:
+        pausing, life = _pause(worker, *args, **options), self.lives.get(worker)
+        await (pausing if life is None else life.follow_call("pause", pausing))
+
+    def resume(self, worker: Any) -> None:
+        if (life := self.lives.get(worker)) is not None:
+            life.note("resume")
+        _resume(worker)
+
+    def emit(self, emitter: Any, event: str, *args: Any, **options: Any) -> None:
+        """Records a worker's events, and stops the run when a listener's assertion fails.
+
+        Otherwise the client would treat that as a failure of the job.
+        """
+        if event in _RECORDED_EVENTS and (life := self.lives.get(emitter)) is not None:
+            life.note(event, well_formed(str(args[0])) if event == "error" and args else None)
         try:
-            _emit(emitter, *args, **options)
+            _emit(emitter, event, *args, **options)
         except Exception as error:
             if stops_the_run(error):
                 self.world.stop_run(error)
@@ -291,7 +329,9 @@ class AppWorkers:
 def _patches() -> Patches[AppWorkers]:
     patches = Patches[AppWorkers]()
     patches.attribute(bullmq.Worker, "run", AppWorkers.run)
-    patches.attribute(bullmq.Worker, "close", AppWorkers.close)
+    patches.attribute(bullmq.Worker, "close", AppWorkers.close_worker)
+    patches.attribute(bullmq.Worker, "pause", AppWorkers.pause)
+    patches.attribute(bullmq.Worker, "resume", AppWorkers.resume)
     patches.attribute(EventEmitter, "emit", AppWorkers.emit)
     patches.attribute(QueueKeys, "getKeys", AppWorkers.get_keys)
     patches.attribute(bullmq.Queue, "__init__", AppWorkers.new_queue)
