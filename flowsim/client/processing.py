@@ -11,6 +11,7 @@ from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import J
 from flowsim.client.refusals import run_or_raise, script_refusal
+from flowsim.record.imposed import STARTED_TOO_OFTEN
 from flowsim.store.base import Argument, Reply
 from flowsim.support.errors import RateLimitError
 from flowsim.timing.chance import draw_for_start
@@ -89,7 +90,7 @@ class Processing(Generic[J]):
         if deferred_failure := job._fields.get("defa"):
             return deferred_failure
         if (most := self._opts.get("maxStartedAttempts")) and job.attemptsStarted > most:
-            return "job started more than allowable limit"
+            return STARTED_TOO_OFTEN
         return None
 
     def complete(self, job: J, token: str, value: str, fetch_next: bool) -> Fetched[J]:

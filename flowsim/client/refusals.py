@@ -11,8 +11,7 @@ from flowsim.record.notes import PARENT_CANNOT_BE_REPLACED, PENDING_CHILDREN
 from flowsim.store.base import Argument, Reply
 from flowsim.support.errors import BullMQError, InputError, UnrecoverableError
 from flowsim.support.option_names import POLICIES
-from flowsim.support.times import YEAR
-from flowsim.timing.start import start_text
+from flowsim.support.times import YEAR, start_text
 
 PRIORITY_LIMIT = 2**21 - 1
 _FAILED_CHILDREN = -9
