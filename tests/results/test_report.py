@@ -1,17 +1,16 @@
 """The report, driven in each browser as a reader would drive it."""
 
 import base64
+import random
 import re
 import zlib
-from contextlib import contextmanager
 
 import pytest
 from browsers import START
 from helpers import job
+from pages import Page
 from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
-from selenium.webdriver.support.wait import WebDriverWait
 
 import flowsim
 
@@ -85,76 +84,6 @@ def folder(tmp_path_factory, small):
     return folder
 
 
-class Page:
-    def __init__(self, driver, name, folder):
-        self.driver, self.name, self._folder = driver, name, folder
-        self.script = driver.execute_script
-
-    def open(self, name, fragment=""):
-        self.driver.get("about:blank")
-        self.driver.get((self._folder / f"{name}.html").as_uri() + fragment)
-        if name == "cell":
-            self.driver.switch_to.frame(0)
-        self.wait_for(lambda: self.text("#event"))
-        self.script("window.errors = []; onerror = (message) => errors.push(message)")
-
-    def wait_for(self, condition):
-        WebDriverWait(self.driver, 30, 0.02).until(lambda _: condition())
-
-    def find(self, selector):
-        return self.driver.find_element("css selector", selector)
-
-    def texts(self, selector):
-        code = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
-        return self.script(code, selector)
-
-    def text(self, selector):
-        return "\n".join(self.texts(selector))
-
-    def names(self):
-        return [name.partition(" #")[0] for name in self.texts(".row .line:first-child")]
-
-    def click(self, selector, text=""):
-        place = next(n for n, each in enumerate(self.texts(selector)) if text in each)
-        self.driver.find_elements("css selector", selector)[place].click()
-
-    def press(self, *keys):
-        ActionChains(self.driver).send_keys(*keys).perform()
-
-    def box(self, selector):
-        code = "return document.querySelector(arguments[0]).getBoundingClientRect().toJSON()"
-        return self.script(code, selector)
-
-    def is_in_view(self, selector):
-        return 0 <= self.box(selector)["top"] < self.script("return innerHeight") - 10
-
-    def span(self):
-        """The start and the length of what the timeline shows, as shares of the whole run."""
-        whole, shown = self.box("#overview"), self.box("#window")
-        width = whole["width"] - 16
-        left = (shown["left"] - whole["left"] - 8) / width
-        return pytest.approx((left, shown["width"] / width) if shown["width"] else (0, 1), abs=0.02)
-
-    @contextmanager
-    def pointers(self, selector, kind, count=1):
-        """Pointers that are down, and a function that moves one to a share of the element."""
-        self.script("document.querySelector(arguments[0]).scrollIntoView()", selector)
-        actions, box = ActionBuilder(self.driver), self.box(selector)
-        devices = [actions.add_pointer_input(kind, f"{kind}{n}") for n in range(count)]
-
-        def stroke(number, start, end):
-            device, y = devices[number], int(box["top"] + 10)
-            xs = [int(box["left"] + share * box["width"]) for share in (start, end)]
-            device.create_pointer_move(0, xs[0], y)
-            device.create_pointer_down(button=0)
-            device.create_pointer_move(0, xs[1], y)
-            device.create_pointer_up(0)
-
-        yield stroke
-        actions.perform()
-        actions.clear_actions()
-
-
 @pytest.fixture(scope="module")
 def browser(browser_name, folder):
     with START[browser_name]() as driver:
@@ -216,8 +145,8 @@ def test_an_address_opens_a_job(page):
         "9sAttempt 3 completed after 1s.",
     ]
     for reference, selector, expected in [
-        ("mail", "#found", "2 of 2 jobs with that id"),
-        ("other:mail", "#details", "None had taken it when the run ended."),
+        ("mail", "#found", "2 of 2 jobs that the link names"),
+        ("other:mail", "#details", "in other while no worker was alive. No worker had taken it"),
         ("top", "#details h3", "top"),
         ("100%+销", "#details", "This run has no job 100%+销."),
     ]:
@@ -244,7 +173,7 @@ def test_every_job_of_a_wide_flow_can_be_reached(page):
     page.click("#clear")
     assert page.text('.row[aria-selected="true"] .line:first-child') == "part-200"
     page.click("#order option", "running")
-    assert (page.names()[0], page.texts(".status")[0]) == ("part-417", "900ms · completed")
+    assert (page.names()[0], page.texts(".status")[0]) == ("part-417", "900ms active · completed")
     page.click("#state option", "retried")
     assert page.text("#found") == "65 of 602 jobs"
     page.click("#state option", "Any")
@@ -320,12 +249,20 @@ def test_fingers_pinch_and_pan(page):
 
 def test_in_a_notebook_as_narrow_as_a_phone(page):
     page.open("cell")
+    page.script("document.querySelector('#timeline').scrollIntoView()")
+    ActionChains(page.driver).move_to_element_with_offset(
+        page.find(".row"), 0, 22
+    ).click().perform()
+    assert ("after event" in page.text("#event"), page.texts("#details h3")) == (True, [])
     page.click(".row .label", "eu")
     assert page.text("#details h3") == LONG + "eu"
     assert page.is_in_view("#details h3")
     page.click("#details dd a", "top")
     page.click("#details dd a", "mail")
     assert ERROR in page.text("#details")
+    page.click("#details button", "Close")
+    assert page.texts("#details h3") == []
+    page.click(".row .label", "mail")
 
     too_wide, smallest_font, cut_ends = page.script("""
         const all = [...document.querySelectorAll('body *')];
@@ -359,6 +296,211 @@ def test_an_empty_run(page):
     page.open("empty")
     page.press("w.,f")
     assert page.text("#found") == "0 jobs"
+
+
+def show(page, scenario, fragment=""):
+    result = flowsim.run(scenario, progress=False)
+    result.report().save(page.folder / "shown.html")
+    page.open("shown", fragment)
+    return result
+
+
+def one_queue(*flows, behaviors, actions=(), **opts):
+    workers = [{"queueName": "q", "name": "w", "opts": opts}]
+    lists = {"flows": flows, "workers": workers, "behaviors": behaviors, "actions": actions}
+    return {key: list(value) for key, value in lists.items()}
+
+
+def random_scenario(seed):
+    """Jobs are retried, stall, wait for a dead worker, are removed, and have their ids reused."""
+    chance = random.Random(seed)
+
+    def node(name, *children):
+        opts = {key: chance.random() < 0.5 for key in ("removeOnComplete", "removeOnFail")}
+        opts |= {"attempts": chance.randint(1, 2), "priority": chance.choice([0, 0, 3])}
+        return job(name, *children, queue=chance.choice("qr"), **opts)
+
+    flows = [node(f"again-{n % 4}") for n in range(14)]
+    for flow in flows:
+        flow["opts"]["removeOnComplete"] = True
+    flows += [node(f"top-{n}", node(f"left-{n}"), node(f"right-{n}")) for n in range(6)]
+    locks = {"lockDuration": 400, "stalledInterval": 300}
+    duration = {"distribution": "uniform", "min": 20, "max": 500}
+    return {
+        "seed": seed,
+        "flows": [flow | {"at": chance.randrange(4000)} for flow in flows],
+        "workers": [{"queueName": name, "name": name, "opts": locks} for name in "qr"],
+        "behaviors": [{"duration": duration, "failRate": 0.3}],
+        "actions": [
+            {"at": 1000, "worker": "q", "call": "crash"},
+            {"at": 2000, "worker": "q", "call": "restart"},
+        ],
+        "until": chance.choice([4200, 60_000]),
+    }
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_counts_filters_and_orders_agree_with_the_tables(page, seed):
+    result = show(page, random_scenario(seed))
+    jobs, timeline = (
+        table.assign(key=table.queue_name.astype(str) + ":" + table.job_id)
+        for table in (result.jobs, result.timeline)
+    )
+    assert (timeline.from_state.isna().sum() > len(jobs), "removed" in set(jobs.state)) == (1, 1)
+
+    expected = {state: list(rows.key) for state, rows in jobs.groupby("state", observed=True)}
+    last = timeline.groupby("key", sort=False).tail(1)
+    if gone := set(last.query("from_state == 'failed' and to_state == 'removed'").key):
+        expected["failed, then removed"] = [key for key in jobs.key if key in gone]
+    buttons = page.texts("#summary .bar button")
+    assert sorted(buttons) == sorted(f"{len(keys)} {state}" for state, keys in expected.items())
+    for state, keys in expected.items():
+        page.choose("#summary .bar button", f"{len(keys)} {state}")
+        assert page.listed() == keys, state
+
+    page.choose("#clear", "Clear")
+    for order, column in ("ran", "run_time"), ("waited", "wait_time"):
+        page.select("#order", order)
+        ordered = jobs.sort_values(column, ascending=False, kind="stable")
+        assert page.listed() == list(ordered.key)
+    page.select("#queue", "r")
+    assert page.listed() == list(ordered.key[ordered.queue_name == "r"])
+
+    page.choose("#clear", "Clear")
+    steps = int(page.find("#slider").get_attribute("max"))
+    for step in steps // 3, 2 * steps // 3:
+        page.select("#slider", step)
+        acts = sum(row.position + n < step for n, row in enumerate(result.record.faults))
+        states = timeline[: step - acts].groupby("key").to_state.last()
+        for state in states.unique():
+            page.select("#state", state)
+            assert set(page.listed()) == set(states.index[states == state]), (step, state)
+
+    is_open = ~timeline[["from_state", "to_state"]].isin(["completed", "failed", "removed"])
+    change = is_open.to_state.astype(int) - (is_open.from_state & timeline.from_state.notna())
+    unfinished = change.groupby(timeline.time).sum().cumsum()
+    assert f"up to {unfinished.max()} at" in page.find("#overview canvas").accessible_name
+
+
+def test_nothing_is_shown_before_it_happens(page):
+    actions = [{"when": {"job": "flight", "becomes": "failed"}, "job": "trip", "call": "getState"}]
+    behaviors = [{"duration": 200, "fail": "stalled"}]
+    flow = job("trip", job("flight", attempts=2))
+    show(page, one_queue(flow, behaviors=behaviors, actions=actions), "#job=flight")
+    assert "lock" not in page.text("#details")  # its error only reads like a stall
+    page.click(".twisty", "▼")
+    seen = page.script("""
+        const slider = document.querySelector('#slider');
+        return Array.from({ length: slider.max }, (_, step) => {
+          slider.value = step + 1;
+          slider.dispatchEvent(new Event('input'));
+          const badges = [...document.querySelectorAll('.badge')].map((each) => each.textContent);
+          return [document.querySelector('#event').textContent.split(': ')[1], ...badges];
+        })""")
+    assert seen[2:] == [
+        ["flight → active"],
+        ["flight → waiting", "1 retried"],
+        ["flight → active", "1 retried"],
+        ["flight → failed", "1 failed", "1 retried"],
+        ["trip.getState()", "1 failed", "1 retried"],
+    ]
+
+
+def test_a_start_that_only_fails_a_job_is_no_attempt(page):
+    crashes = [{"at": at, "worker": "w", "call": "crash"} for at in (50, 1000)]
+    restarts = [{"at": at, "worker": "w", "call": "restart"} for at in (60, 1010)]
+    scenario = one_queue(
+        job("video", job("encode", failParentOnFailure=True)),
+        behaviors=[{"duration": 600}],
+        actions=crashes + restarts,
+        lockDuration=400,
+        stalledInterval=300,
+    )
+    show(page, scenario, "#job=encode")
+    story = page.text("#details")
+    assert re.findall(r"Attempt (\d) stalled", story) == ["1", "2"]
+    assert ("Attempt 3" in story, "Failed without running" in story) == (False, True)
+    assert re.search(r"in all: 0ms running, \S+ lost to a stall", story)
+    page.click("#details dd a", "video")
+    assert "Attempt" not in page.text("#details")
+    assert "Failed without running" in page.text("#details")
+
+
+def test_a_burst_is_the_peak_and_a_wait_has_its_reason(page):
+    flows = [job("order") | {"at": "7h"}, job("late", delay=7 * 3_600_000)]
+    flows += [{"name": "send", "queueName": "mail", "count": 100, "at": "18h"}]
+    actions = [{"at": "6h", "worker": "w", "call": "crash"}]
+    actions += [{"at": "8h", "worker": "w", "call": "restart"}]
+    actions += [
+        {"at": at, "queue": "q", "call": c} for at, c in [("1h", "pause"), ("2h", "resume")]
+    ]
+    scenario = one_queue(*flows, behaviors=[{"duration": 100}], actions=actions)
+    scenario["workers"].append({"queueName": "mail"})
+    show(page, scenario | {"until": "1d"}, "#job=order")
+    assert "Waited 1h in q while no worker was alive." in page.text("#details")
+    assert "up to 100 at 18h" in page.find("#overview canvas").accessible_name
+    assert page.texts("#acts details[open] div") == [
+        "6h Crash of w",
+        "1h Pause of queue q, until 2h",
+    ]
+    ActionChains(page.driver).move_to_element(page.find("#overview")).perform()
+    assert "no unfinished job" in page.text("#readout")
+
+    page.click("#peaks button", "99 jobs at 18h")
+    assert page.text("#found") == "99 of 102 jobs at 18h"
+    page.select("#queue", "q")
+    assert page.text("#nothing") == "No job fits at 18h."
+    assert "in q, up to 2 at 7h" in page.find("#overview canvas").accessible_name
+    page.script("location.hash = 'job=late'")
+    page.wait_for(lambda: "Was delayed for 7h." in page.text("#details"))
+    assert "Waited 1h in q while no worker was alive" in page.text("#details")
+
+
+def test_a_job_is_found_by_what_the_page_calls_it(page):
+    hebrew = "שליחת חשבונית ללקוח החדש"
+    flows = [{"name": name, "queueName": "q"} for name in ("encode", "encode", hebrew)]
+    flows[0]["opts"] = {"jobId": "69dc2cb0-1111-4222-8333-444455556666"}
+    show(page, one_queue(*flows, behaviors=[]), "#job=69dc2cb0")
+    assert page.text("#details h3") == "encode"
+    assert page.texts(".line [dir]")[2] == hebrew
+    on_its_row = page.texts(".row .line")[0]
+    for text in "'encode #69dc2cb0'", "#69dc2cb0", "q:69dc2cb0-1111", on_its_row:
+        page.select("#search", text)
+        assert page.listed() == ["q:" + flows[0]["opts"]["jobId"]], text
+    page.click("#details button", "Copy link")
+    page.wait_for(lambda: "Link copied" in page.text("#details") or page.texts("#details input"))
+
+
+def test_links_keep_the_filters_and_back_restores_the_view(page):
+    page.open("wide")
+    page.select("#state", "retried")
+    page.press("w", ",", ",")
+    page.script("document.querySelector('#timeline').scrollTop = 800")
+    page.wait_for(lambda: page.names()[0] != "part-9")
+    before = page.text("#event"), page.span().expected, page.names(), page.text("#found")
+
+    page.click("#event a")
+    assert page.text("#found") == before[3]
+    page.click("#details button", "Clear the filters")
+    page.press("0", Keys.ESCAPE)
+    assert "Choose a job" in page.text("#details")
+    page.driver.back()
+    page.wait_for(lambda: page.texts("#details h3"))
+    page.driver.back()
+    page.wait_for(lambda: not page.texts("#details h3"))
+    assert (page.text("#event"), page.span().expected, page.names(), page.text("#found")) == before
+
+    page.choose("#clear", "Clear")
+    page.press("0")
+    page.click("#in-span")
+    page.script("document.querySelector('#timeline').scrollTop = 20000")
+    page.wait_for(lambda: page.names()[0] != "whole")
+    top = page.names()[0]
+    page.press("w")
+    assert page.names()[0] == top
+    for key in Keys.TAB, Keys.ESCAPE:
+        page.press("/", key)
+        assert page.driver.switch_to.active_element.get_attribute("id") == "timeline"
 
 
 def test_a_report_is_the_same_each_time_and_loads_nothing(small):

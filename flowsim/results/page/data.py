@@ -6,26 +6,42 @@ Job data, return values, the results of calls and the passwords in Redis URLs ar
 import base64
 import json
 import zlib
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from flowsim.record.format import APP, ENDED, STATES
+from flowsim.record.format import APP, ENDED, STATES, TransitionRow
 from flowsim.record.selector import Selector
 from flowsim.results.expectations import Unmet
 from flowsim.results.folding import SETBACKS, kinds, setbacks
-from flowsim.results.history import History
+from flowsim.results.history import History, Transition, setback_of
 from flowsim.results.plots.palette import COLOURS, QUIET_FAULTS
+from flowsim.results.text import outside_note
+from flowsim.results.why import waiting
 from flowsim.results.why.bottleneck import describe_bottleneck
 from flowsim.results.why.explanation import Explanation
 from flowsim.support.passwords import without_passwords
+from flowsim.support.times import readable
 
 _DROPS = {
     "duplicate": "a job with that id exists",
     "deduplicated": "a job with the same deduplication id exists",
     "other-parent": "the job belongs to another parent",
     "missing-parent": "its parent does not exist",
+}
+# Each completes "Waited 5s ...".
+_WAITS = {
+    waiting.PAUSED: "while the queue was paused",
+    waiting.OUTAGE: "during an outage",
+    waiting.RATE_LIMIT: "for the rate limit",
+    waiting.GLOBAL_CONCURRENCY: "for the global concurrency",
+    waiting.NO_FREE_SLOT: "for a free slot",
+    waiting.BLOCKED: "while its workers' event loops were blocked",
+    waiting.WORKERS_PAUSED: "while its workers were paused",
+    waiting.NO_LIVE_WORKER: "while no worker was alive",
+    waiting.UNKNOWN: "to be fetched",
 }
 
 
@@ -49,21 +65,27 @@ def encode(history: History, explanation: Explanation, unmet: Sequence[Unmet]) -
     tables = {
         "outcome": record.outcome,
         "stopReason": record.stop_reason,
+        "outsideNote": " ".join(outside_note(record)),
         "endTime": record.end_time,
         "states": STATES,
         "colours": [COLOURS[state] for state in STATES],
         "setbacks": SETBACKS,
         "jobs": _jobs(history, texts),
         "changes": _changes(history, texts),
-        "flows": [(flow.added_at, flow.latency) for flow in history.flows if flow.latency],
+        "flows": [
+            (each.added_at, each.latency, each.job) for each in history.flows if each.latency
+        ],
         "notes": list(_notes(history, texts)),
         "faults": [{**row._asdict(), "quiet": row.fault in QUIET_FAULTS} for row in record.faults],
         "calls": [
-            {"time": row.time, "target": row.target, "call": row.call, "error": row.error}
+            {name: getattr(row, name) for name in ("time", "target", "call", "error", "position")}
             for row in record.calls
             if row.target != APP
         ],
-        "holds": [row._asdict() for row in record.holds],
+        "pauses": [row._asdict() for row in record.holds if row.cause == "paused"],
+        "waits": _waits(history, texts),
+        "endings": _unusual_endings(history),
+        "dues": _overdue_delays(history),
         "pending": record.pending,
         "unmet": [{"sentence": _without_values(each), "jobs": each.jobs} for each in unmet],
         "findings": [
@@ -131,7 +153,65 @@ def _changes(history: History, texts: _Texts) -> dict[str, list[int]]:
         "worker": texts.column(row[4] for row in rows),
         "reason": texts.column(reasons),
         "script": texts.column(row[7] for row in rows),
+        "setback": [_setback(row) if row[6] or "failed" in row[2:4] else 0 for row in rows],
     }
+
+
+def _setback(row: TransitionRow) -> int:
+    """The bit of SETBACKS that a transition earns its job, or 0."""
+    change = Transition(*row)
+    if change.state == "failed" or change.reason is not None:
+        return SETBACKS[setback_of(change.state, change.script)]
+    return 0 if change.state == "removed" else SETBACKS["retried"]  # by a call of retry()
+
+
+def _waits(history: History, texts: _Texts) -> dict[str, dict[str, list[int]]]:
+    """For each queue, the times from which its ready jobs waited for each reason."""
+    waits, tables = waiting.WaitCauses(history), {}
+    for key in dict.fromkeys(job.queue_key for job in history.jobs):
+        spans = list(waits[key].between(0, history.record.end_time + 1))
+        starts = _differences(span.start for span in spans)
+        tables[key] = {"start": starts, "cause": texts.column(_WAITS[span.cause] for span in spans)}
+    return tables
+
+
+def _unusual_endings(history: History) -> dict[int, str]:
+    """The starts of jobs that were not plain runs, by the position of the move to `active`.
+
+    A start is `stalled` if a stalled check took the job back, `crashed` if its worker died and the
+    job stayed active, and `unrun` if a worker took the job only to fail it.
+    """
+    record, endings = history.record, {}
+    if not (history.has_stalls or record.imposed_failures or record.faults):
+        return {}
+    imposed = {row.position for row in record.imposed_failures}
+    for stint in history.stints:
+        if stint.stalled:
+            ending = "stalled"
+        elif stint.position in imposed:
+            ending = "unrun"
+        elif history.crash_during(stint) is not None:
+            ending = "crashed"
+        else:
+            continue
+        own = history.positions[stint.job]
+        endings[own[bisect_left(own, stint.position) - 1]] = ending
+    return endings
+
+
+def _overdue_delays(history: History) -> dict[int, int]:
+    """When each job that stayed in `delayed` past its time was due, by the position of its move."""
+    record, rows = history.record, history.record.transitions
+    dues: dict[int, int] = {}
+    for time, job, due in record.delays:
+        own = history.positions[job]
+        after = bisect_right(own, time, key=lambda position: rows[position][0])
+        left_at = rows[own[after]][0] if after < len(own) else record.end_time
+        if rows[own[after - 1]][3] == "delayed":
+            dues.pop(own[after - 1], None)  # changeDelay may have set another time
+            if due < left_at:
+                dues[own[after - 1]] = max(due, time)
+    return dues
 
 
 def _notes(history: History, texts: _Texts) -> Iterator[dict[str, Any]]:
@@ -144,7 +224,20 @@ def _notes(history: History, texts: _Texts) -> Iterator[dict[str, Any]]:
     for job, calls in _calls_by_job(history).items():
         for call in (record.calls[position] for position in calls):
             text = f"{call.call}() was called on it" + (", and failed:" if call.error else ".")
-            yield note(call.time, job, text, error=texts.number(call.error))
+            about = {
+                "error": texts.number(call.error),
+                "call": call.call,
+                "position": call.position,
+            }
+            yield note(call.time, job, text, **about)
+    for loss in record.losses:
+        yield note(loss.time, loss.job, f"It vanished from Redis ({loss.command}).")
+    for wait in record.resource_waits:
+        length = "to the end" if wait.end is None else readable(wait.end - wait.start)
+        place = f" at {wait.place}" if wait.place else ""
+        yield note(
+            wait.start, wait.job, f"Its processor waited {length} for {wait.resource}{place}."
+        )
     for drop in record.drops:
         text = f"An add of {drop.id} made no job, since {_DROPS[drop.cause]}."
         for job in sorted({job for job in (drop.existing, drop.parent) if job is not None}):

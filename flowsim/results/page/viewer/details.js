@@ -1,6 +1,6 @@
 // The panel about the chosen job.
-import { clock, linkButton, make, someOf, swatch } from './dom.js';
-import { jobLink, tallyText } from './labels.js';
+import { clock, linkButton, make, someOf, swatch, thousands } from './dom.js';
+import { jobAddress, jobLink, tallyText } from './labels.js';
 import { COMPLETED, NONE, REMOVED } from './run.js';
 import { storyOf } from './story.js';
 
@@ -11,13 +11,15 @@ import { storyOf } from './story.js';
  * @import { View } from './view.js'
  */
 
-/** @param {View} view @param {Lister} list @returns {Part[]} */
-export function detailsOf(view, list) {
+/**
+ * @param {View} view
+ * @param {{list: Lister, close: () => void, showInTree?: () => void, hasAddress: boolean}} page
+ * @returns {Part[]}
+ */
+export function detailsOf(view, { list, close, showInTree, hasAddress }) {
   const { run, chosen: job } = view;
   if (job === NONE) return [make('p', { className: 'quiet' }, 'Choose a job to read its story.')];
   const flow = run.flowOf(job);
-  const button = (/** @type {string} */ text, /** @type {() => void} */ onclick) =>
-    make('button', { type: 'button', onclick }, text);
   const moments = someOf(
     storyOf(run, job),
     ({ time, parts, isTrouble }) =>
@@ -30,7 +32,12 @@ export function detailsOf(view, list) {
     { first: 30, last: 15, separator: '' },
   );
   return [
-    make('h3', {}, run.name(job)),
+    make(
+      'div',
+      { className: 'title' },
+      make('h3', { dir: 'auto' }, run.name(job)),
+      button('Close', close),
+    ),
     make(
       'dl',
       {},
@@ -43,9 +50,48 @@ export function detailsOf(view, list) {
       { className: 'bar' },
       button('Zoom to job', () => view.fit([job])),
       ...(flow.length > 1 ? [button('Zoom to flow', () => view.fit(flow))] : []),
+      ...(hasAddress ? [copyButton(new URL(jobAddress(run, job), location.href).href)] : []),
+      ...(showInTree ? [button('Clear the filters to show it', showInTree)] : []),
     ),
     ...moments,
   ];
+}
+
+/** @param {string} text @param {() => void} onclick */
+function button(text, onclick) {
+  return make('button', { type: 'button', onclick }, text);
+}
+
+/** Where the browser gives no access to the clipboard, it shows the address. @param {string} address */
+function copyButton(address) {
+  const copy = button('Copy link', async () => {
+    try {
+      await navigator.clipboard.writeText(address);
+      copy.textContent = 'Link copied';
+    } catch {
+      const field = make('input', { value: address, readOnly: true, ariaLabel: 'Link' });
+      copy.replaceWith(field);
+      field.select();
+    }
+  });
+  return copy;
+}
+
+/** @param {RunIndex} run @param {number} job */
+function timeSpent(run, job) {
+  const changes = run.changesOf(job);
+  const adds = changes.filter((change) => run.isAdd(change));
+  const lost = { stalled: 0, crashed: 0, unrun: 0 };
+  for (const change of changes.slice(changes.indexOf(adds[adds.length - 1]))) {
+    const ending = run.tables.endings[change];
+    if (ending) lost[ending] += run.until(change) - run.changes.time[change];
+  }
+  const parts = [`${clock(run.ran[job] - lost.stalled - lost.crashed - lost.unrun)} running`];
+  if (lost.stalled) parts.push(`${clock(lost.stalled)} lost to a stall`);
+  if (lost.crashed) parts.push(`${clock(lost.crashed)} lost to a crash`);
+  parts.push(`${clock(run.waited[job])} waiting`);
+  const which = adds.length > 1 ? `, in the last of ${thousands(adds.length)} uses of its id` : '';
+  return `${clock(run.took[job])} in all${which}: ${parts.join(', ')}`;
 }
 
 /** @param {RunIndex} run @param {number} job @param {Lister} list @returns {Record<string, Part[]>} */
@@ -58,12 +104,11 @@ function factsOf(run, job, list) {
   const children = run
     .children(job)
     .toSorted((a, b) => isDone(a) - isDone(b) || run.took[b] - run.took[a]);
-  const [took, ran, waited] = [run.took, run.ran, run.waited].map((times) => clock(times[job]));
   return {
     Id: [run.ids[job]],
     Queue: [run.queueLabel(job)],
-    State: [swatch(colours[ending]), states[ending], wasRemoved ? ', then removed' : ''],
-    Time: [`${took} in all: ${ran} running, ${waited} waiting for a worker`],
+    'At the end': [swatch(colours[ending]), states[ending], wasRemoved ? ', then removed' : ''],
+    Time: [timeSpent(run, job)],
     Policy: policy ? [run.texts[policy]] : [],
     Parent: parent === NONE ? [] : [jobLink(run, parent)],
     Children: children.length

@@ -1,5 +1,5 @@
 // How jobs, groups, faults and calls are named in the page.
-import { capitalised, clock, make, swatch, thousands } from './dom.js';
+import { bisect, capitalised, clock, make, swatch, thousands } from './dom.js';
 import { FAILED, NONE } from './run.js';
 
 /**
@@ -10,6 +10,8 @@ import { FAILED, NONE } from './run.js';
 const TAIL = 10; // how many characters at the end of a name are never cut
 const ID_TAIL = 14;
 const LONGEST_LINK = 70;
+const RIGHT_TO_LEFT =
+  /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
 const CHARACTERS = new Intl.Segmenter();
 
 /** Splits off the last few characters. An emoji is kept whole. @param {string} text */
@@ -40,7 +42,7 @@ export function jobLink(run, job) {
     name = `${[...name].slice(0, LONGEST_LINK / 2).join('')}…${headAndTail(name, 2 * TAIL)[1]}`;
   }
   const properties = { href: jobAddress(run, job), title: run.reference(job) };
-  const link = make('a', properties, name + shortId(run, job));
+  const link = make('a', properties, make('bdi', {}, name), shortId(run, job));
   link.dataset.job = String(job);
   return link;
 }
@@ -58,54 +60,60 @@ export function tallyText(run, tally) {
   return tally.map((each) => `${thousands(each.jobs)} ${run.tables.states[each.state]}`).join(', ');
 }
 
-/** @type {WeakMap<number[], {name: string, setbacks: [string, number][]}>} */
-const groupSummaries = new WeakMap();
+/** @type {WeakMap<number[], string>} */
+const groupNames = new WeakMap();
 
-/** @param {RunIndex} run @param {number[]} group */
-function groupSummary(run, group) {
-  let summary = groupSummaries.get(group);
-  if (!summary) {
-    // The names in a group differ only in their numbers.
+/** The name of a group, with a star for each number that varies. @param {RunIndex} run @param {number[]} group */
+function groupName(run, group) {
+  let name = groupNames.get(group);
+  if (name === undefined) {
     const isOneName = group.every((job) => run.jobs.name[job] === run.jobs.name[group[0]]);
     const numbersOf = (/** @type {number} */ job) => run.name(job).match(/\d+/g) ?? [];
     const numbers = isOneName ? [] : group.map(numbersOf);
     let place = -1;
-    const name = run.name(group[0]).replace(/\d+/g, (number) => {
+    name = run.name(group[0]).replace(/\d+/g, (number) => {
       place++;
       return numbers.every((each) => each[place] === number) ? number : '*';
     });
-    summary = { name, setbacks: setbacksWithin(run, group) };
-    groupSummaries.set(group, summary);
+    groupNames.set(group, name);
   }
-  return summary;
+  return name;
 }
 
-/** @param {RunIndex} run @param {number[]} jobs @returns {[string, number][]} */
-function setbacksWithin(run, jobs) {
-  return [...run.setbacksWithin].map(([word, counts]) => [
-    word,
-    jobs.reduce((sum, job) => sum + counts[job], 0),
-  ]);
+/** @type {WeakMap<Row, Record<string, number[]>>} */
+const hiddenSetbacks = new WeakMap();
+
+/**
+ * How many of a row's jobs and their descendants have had a setback after `changeCount` changes.
+ * @param {RunIndex} run @param {Row} row @param {string} word @param {number} changeCount
+ */
+function setbacksWithin(run, row, word, changeCount) {
+  const known = hiddenSetbacks.get(row) ?? {};
+  hiddenSetbacks.set(row, known);
+  known[word] ??= run
+    .subtrees(row.group ?? [row.job])
+    .map((job) => run.firstSetback(job, word))
+    .filter(Number.isFinite)
+    .sort((a, b) => a - b);
+  return bisect(known[word].length, (index) => known[word][index] >= changeCount);
 }
 
 /**
- * The badges for a row's failures, stalls and retries. A closed row counts those that it hides.
- * @param {RunIndex} run @param {Row} row @param {number} failed failures that the row already shows
+ * The badges for the failures, stalls and retries so far. A closed row counts those that it hides.
+ * @param {RunIndex} run @param {Row} row @param {number} changeCount
+ * @param {number} failed failures that the row already shows
  */
-function badges(run, { job, group, open }, failed) {
-  const badge = (/** @type {string} */ word, /** @type {string} */ text) =>
-    make('span', { className: `badge ${word}` }, text);
-  const own = Object.entries(run.tables.setbacks).map(
-    ([word, bit]) => /** @type {[string, number]} */ ([word, run.jobs.setbacks[job] & bit ? 1 : 0]),
-  );
-  const within = group ? groupSummary(run, group).setbacks : setbacksWithin(run, [job]);
-  const isCounted = group || (open === false && `${within}` !== `${own}`);
-  const counts = (isCounted ? within : own).filter(
-    ([word, n]) => n > (word === 'failed' ? failed : 0),
-  );
-  return counts.map(([word, n]) => {
-    const all = word === 'failed' && failed ? ' in all' : '';
-    return badge(word, isCounted ? `${thousands(n)} ${word}${all}` : word);
+function badges(run, row, changeCount, failed) {
+  const words = Object.keys(run.tables.setbacks);
+  const own = words.map((word) => Number(run.firstSetback(row.job, word) < changeCount));
+  const hides = row.group || row.open === false;
+  const counts = hides ? words.map((word) => setbacksWithin(run, row, word, changeCount)) : own;
+  const isCounted = row.group || counts.some((count, index) => count !== own[index]);
+  return words.flatMap((word, index) => {
+    const shown = word === 'failed' ? failed : 0;
+    if (counts[index] <= shown) return [];
+    const text = isCounted ? `${thousands(counts[index])} ${word}${shown ? ' in all' : ''}` : word;
+    return [make('span', { className: `badge ${word}` }, text)];
   });
 }
 
@@ -117,15 +125,17 @@ export function rowLines(run, row, changeCount, remark) {
   const { job, group } = row;
   const tally = run.tally(group ?? [job], changeCount);
   const state = tally[0]?.state ?? NONE;
-  const name = (group ? groupSummary(run, group).name : run.name(job)).replace(/[\t-\r]/g, ' ');
-  const [head, tail] = name.length > TAIL + 4 ? headAndTail(name) : ['', name];
+  const name = (group ? groupName(run, group) : run.name(job)).replace(/[\t-\r]/g, ' ');
+  // The two parts are laid out from left to right, so a name that reads the other way stays whole.
+  let [head, tail] = name.length > TAIL + 4 ? headAndTail(name) : ['', name];
+  if (RIGHT_TO_LEFT.test(name)) [head, tail] = [name, ''];
   const status = (group ? tallyText(run, tally) : run.tables.states[state]) || 'not added yet';
   const line = (/** @type {Node[]} */ ...parts) => make('div', { className: 'line' }, ...parts);
   return make(
     'div',
     { className: 'lines', title: `${name}\n${group ? run.queueLabel(job) : run.reference(job)}` },
     line(
-      make('span', { className: 'shrinks' }, head),
+      make('span', { className: 'shrinks', dir: 'auto' }, head),
       make('span', {}, tail),
       group
         ? make('b', {}, ` ×${thousands(group.length)}`)
@@ -134,7 +144,7 @@ export function rowLines(run, row, changeCount, remark) {
     line(
       swatch(run.tables.colours[state] ?? 'var(--line)'),
       make('span', { className: 'shrinks quiet status' }, remark + status),
-      ...badges(run, row, tally.find((each) => each.state === FAILED)?.jobs ?? 0),
+      ...badges(run, row, changeCount, tally.find((each) => each.state === FAILED)?.jobs ?? 0),
     ),
   );
 }

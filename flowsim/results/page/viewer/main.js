@@ -3,21 +3,21 @@ import { detailsOf } from './details.js';
 import { clock, counted, find, make, thousands, update } from './dom.js';
 import { actText, jobAddress, jobLink } from './labels.js';
 import { Overview } from './overview.js';
-import { FoldedTree, JobSearch } from './rows.js';
+import { FoldedTree } from './rows.js';
+import { JobSearch, READY, stateWords } from './search.js';
+import { HAS_ADDRESS, Trail } from './trail.js';
 import { loadRun, NONE } from './run.js';
 import { actsOf, summaryOf } from './summary.js';
 import { Timeline } from './timeline.js';
 import { View } from './view.js';
 
 /**
- * @import { Filter } from './rows.js'
+ * @import { Filter } from './search.js'
  * @import { RunIndex } from './run.js'
  */
 
 const ZOOM_STEP = 2;
 const PAN_STEP = 0.25;
-// In a notebook the page has no address of its own, and the history is the notebook's.
-const HAS_ADDRESS = location.protocol !== 'about:';
 
 class Viewer {
   /** @param {RunIndex} run */
@@ -26,10 +26,11 @@ class Viewer {
     this.view = new View(run, () => this.#draw());
     this.tree = new FoldedTree(run);
     this.search = new JobSearch(run);
-    this.overview = new Overview(this.view);
+    this.overview = new Overview(this.view, this.#listState);
     this.timeline = new Timeline(this.view, {
       choose: (job) => this.#choose(job),
       refold: () => this.#list(true),
+      isStoryBeside: () => this.#isStoryBeside(),
     });
     this.inputs = {
       text: find('#search', HTMLInputElement),
@@ -38,34 +39,50 @@ class Viewer {
       order: find('#order', HTMLSelectElement),
     };
     this.inSpan = find('#in-span', HTMLInputElement);
-    this.listedSpan = ''; // the span that was shown when the jobs were last listed
+    this.listedFor = ''; // the span and the cursor that the list was last made for
+    this.cameBySlash = false; // whether `/` put the focus in the search box
     /** @type {{jobs: number[], what: string} | undefined} Jobs that a link asked to list. */
     this.scope = undefined;
+    this.trail = new Trail({
+      save: () => this.#place(),
+      restore: (place) => this.#restore(place),
+      follow: () => this.#followAddress(),
+    });
   }
 
   /** @param {number[]} jobs @param {string} what */
-  listOnly = (jobs, what) => {
+  #listOnly = (jobs, what) => {
+    this.trail.leave();
     this.#clearFilters();
     this.scope = { jobs, what };
     this.#list();
     this.#goToTimeline();
   };
 
+  /** Lists the jobs that are in a state at a time. @param {string} word @param {number} time */
+  #listState = (word, time, keepsQueue = true) => {
+    const { state, queue } = this.inputs;
+    const chosenQueue = keepsQueue ? queue.value : '';
+    this.trail.leave();
+    this.#clearFilters();
+    this.view.goToTime(time);
+    queue.value = chosenQueue;
+    state.value = word;
+    if (word === READY && !state.value) state.value = 'waiting'; // no job has a priority
+    this.#list();
+    this.#goToTimeline();
+  };
+
   start() {
-    const filterByState = (/** @type {string} */ state) => {
-      this.#clearFilters();
-      this.inputs.state.value = state;
-      this.#list();
-      this.#goToTimeline();
-    };
-    find('#summary').append(...summaryOf(this.run, this.listOnly, filterByState));
+    const { endTime } = this.run.tables;
+    const listAtEnd = (/** @type {string} */ word) => this.#listState(word, endTime, false);
+    find('#summary').append(...summaryOf(this.run, this.#listOnly, listAtEnd));
     find('#acts').append(...actsOf(this.view));
     this.#setUpControls();
     find('main').hidden = false;
     this.#list();
     this.#repaint();
     this.#followAddress();
-    addEventListener('hashchange', () => this.#followAddress());
     addEventListener('resize', () => this.#repaint());
     matchMedia('(prefers-color-scheme: dark)').addEventListener('change', () => this.#repaint());
     // A scroll bar, or a notebook's panel, can change the width without a resize of the window.
@@ -74,13 +91,14 @@ class Viewer {
 
   #setUpControls() {
     const { run, view, inputs } = this;
-    for (const word of new Set([...run.tables.states, ...Object.keys(run.tables.setbacks)])) {
-      if (run.all.some(this.search.inState(word))) inputs.state.add(new Option(word, word));
-    }
+    for (const word of stateWords(run)) inputs.state.add(new Option(word, word));
     for (const queue of [...this.search.queues.keys()].sort()) {
       inputs.queue.add(new Option(queue, queue));
     }
     inputs.text.addEventListener('input', () => this.#list());
+    inputs.text.addEventListener('blur', () => {
+      this.cameBySlash = false;
+    });
     for (const select of [inputs.state, inputs.queue, inputs.order, this.inSpan]) {
       select.addEventListener('change', () => this.#list());
     }
@@ -99,8 +117,7 @@ class Viewer {
       ['', ['a'], () => view.pan(-PAN_STEP)],
       ['', ['d'], () => view.pan(PAN_STEP)],
       ['', ['f'], () => view.chosen !== NONE && view.fit([view.chosen])],
-      ['', ['/'], () => inputs.text.focus()],
-      ['', ['escape'], () => this.#goToTimeline()],
+      ['', ['/'], () => this.#goToSearch()],
     ];
     for (const [button, , action] of commands) {
       if (button) find(button).addEventListener('click', action);
@@ -108,15 +125,21 @@ class Viewer {
     addEventListener('keydown', (event) => {
       const isTyping = Object.values(inputs).some((input) => input === event.target);
       const command = commands.find(([, keys]) => keys.includes(event.key.toLowerCase()));
-      if (event.target === inputs.text && ['Enter', 'ArrowDown'].includes(event.key)) {
+      // Tab skips the filters only after `/`, so that the keyboard can still reach them.
+      const isTabOnward = event.key === 'Tab' && !event.shiftKey && this.cameBySlash;
+      const leavesSearch = isTabOnward || ['Enter', 'ArrowDown'].includes(event.key);
+      if (event.target === inputs.text && leavesSearch) {
         this.timeline.element.focus();
+      } else if (event.key === 'Escape') {
+        if (!isTyping) this.#close();
+        this.#goToTimeline();
       } else if (command && !isTyping && !event.ctrlKey && !event.metaKey && !event.altKey) {
         command[2]();
       } else return;
       event.preventDefault();
     });
     addEventListener('click', (event) => {
-      const job = /** @type {HTMLElement} */ (event.target).dataset?.job;
+      const job = /** @type {Element} */ (event.target).closest?.('a')?.dataset.job;
       if (job === undefined || (HAS_ADDRESS && (event.ctrlKey || event.metaKey))) return;
       event.preventDefault();
       this.#choose(Number(job), true);
@@ -134,16 +157,61 @@ class Viewer {
       among: scope?.jobs,
       span: this.inSpan.checked ? [view.from, view.to] : undefined,
     };
-    this.listedSpan = `${filter.span}`;
+    this.listedFor = this.#whatTheListFollows();
     const isFiltered = Object.values(filter).some(Boolean);
-    const rows = isFiltered ? this.search.rows(filter) : this.tree.rows();
+    const rows = isFiltered ? this.search.rows(filter, view.changeCount()) : this.tree.rows();
     const total = scope
       ? `${thousands(scope.jobs.length)} ${scope.what}`
       : counted(run.all.length, 'job');
-    find('#found').textContent = isFiltered ? `${thousands(rows.length)} of ${total}` : total;
+    const when = filter.state && view.step < view.eventCount ? ` at ${clock(view.time)}` : '';
+    find('#found').textContent = isFiltered
+      ? `${thousands(rows.length)} of ${total}${when}`
+      : total;
+    find('#nothing').hidden = rows.length > 0;
+    find('#nothing').textContent = isFiltered ? `No job fits${when}.` : 'This run has no jobs.';
     find('#clear', HTMLButtonElement).disabled = !isFiltered;
+    const queue = this.search.queues.get(filter.queue);
+    if (queue !== this.overview.queue) {
+      this.overview.queue = queue;
+      this.overview.paint();
+    }
     this.timeline.order = filter.order;
     this.timeline.list(rows, inPlace);
+  }
+
+  /** The parts of the view that the filters depend on, as a text to compare. */
+  #whatTheListFollows() {
+    const { from, to, step, time } = this.view;
+    return `${this.inSpan.checked && [from, to]} ${this.inputs.state.value && [step, time]}`;
+  }
+
+  /** All that Back restores. */
+  #place() {
+    const { from, to, step, time, chosen } = this.view;
+    return {
+      view: { from, to, step, time, chosen },
+      values: Object.values(this.inputs).map((input) => input.value),
+      inSpan: this.inSpan.checked,
+      scope: this.scope,
+      offset: this.timeline.offset,
+    };
+  }
+
+  /**
+   * @param {{view: object, values: string[], inSpan: boolean, scope: Viewer['scope'],
+   *   offset: number}} place
+   */
+  #restore({ view, values, inSpan, scope, offset }) {
+    Object.assign(this.view, view);
+    Object.values(this.inputs).forEach((input, index) => {
+      input.value = values[index];
+    });
+    this.inSpan.checked = inSpan;
+    this.scope = scope;
+    this.#list();
+    this.timeline.layOut(offset);
+    this.#writeStory();
+    this.#draw();
   }
 
   #clearFilters() {
@@ -158,6 +226,12 @@ class Viewer {
     if (this.view.chosen !== NONE) this.tree.reveal(this.view.chosen);
     this.#list(true);
     this.timeline.goTo(this.view.chosen);
+    this.#writeStory();
+  }
+
+  #goToSearch() {
+    this.inputs.text.focus();
+    this.cameBySlash = true;
   }
 
   #goToTimeline() {
@@ -167,26 +241,50 @@ class Viewer {
 
   /** @param {number} job @param {boolean} byLink the reader has not seen the job's row yet */
   #choose(job, byLink = false) {
-    const address = jobAddress(this.run, job);
-    if (HAS_ADDRESS && job !== this.view.chosen) history.pushState(null, '', address);
+    if (byLink || job !== this.view.chosen) this.trail.leave(jobAddress(this.run, job));
     this.#open(job, byLink);
+  }
+
+  #close() {
+    if (this.view.chosen !== NONE) this.trail.leave('');
+    this.#open(NONE, false);
   }
 
   /** @param {number} job @param {boolean} byLink */
   #open(job, byLink) {
     const { view, run } = this;
-    const details = find('#details');
     view.chosen = job;
-    details.replaceChildren(...detailsOf(view, this.listOnly));
-    details.scrollTop = 0;
-    if (job !== NONE && !this.timeline.goTo(job)) this.#showTree();
-    if (job !== NONE && byLink) view.fit(run.flowOf(job));
-    else this.#draw();
+    // A filter by state follows the cursor, so the cursor stays if there is one.
+    if (job !== NONE && byLink) view.fit(run.flowOf(job), !this.inputs.state.value);
+    if (job !== NONE && !this.timeline.goTo(job)) {
+      this.tree.reveal(job);
+      this.#list(true);
+      this.timeline.goTo(job);
+    }
+    this.#writeStory();
+    this.#draw();
     if (job === NONE) return;
-    const isBeside = details.offsetTop === this.timeline.element.offsetTop;
+    const [details, isBeside] = [find('#details'), this.#isStoryBeside()];
     if (byLink && isBeside) find('#jobs-heading').scrollIntoView();
     details.scrollIntoView({ block: 'nearest' });
     if (byLink || !isBeside) details.focus({ preventScroll: true });
+  }
+
+  #writeStory() {
+    const isListed = this.timeline.rows.some((row) => row.job === this.view.chosen && !row.group);
+    const close = () => {
+      this.#close();
+      this.#goToTimeline();
+    };
+    const showInTree = isListed ? undefined : () => this.#showTree();
+    const page = { list: this.#listOnly, close, showInTree, hasAddress: HAS_ADDRESS };
+    find('#details').replaceChildren(...detailsOf(this.view, page));
+    find('#details').scrollTop = 0;
+  }
+
+  /** @returns {boolean} */
+  #isStoryBeside() {
+    return find('#details').offsetTop === this.timeline.element.offsetTop;
   }
 
   #followAddress() {
@@ -194,8 +292,12 @@ class Viewer {
     // An id may be written as it is, with a percent sign that starts no escape.
     const decoded = new URLSearchParams(`job=${reference?.replace(/[+&]/g, encodeURIComponent)}`);
     const wanted = decoded.get('job') ?? '';
-    const jobs = reference === undefined ? [] : this.run.referred(wanted);
-    if (jobs.length > 1) this.listOnly(jobs, 'jobs with that id');
+    const jobs = reference === undefined ? [] : this.search.referred(wanted);
+    if (jobs.length > 1) {
+      this.#clearFilters();
+      this.scope = { jobs, what: 'jobs that the link names' };
+      this.#list();
+    }
     this.#open(jobs[0] ?? NONE, true);
     if (reference !== undefined && !jobs.length) {
       find('#details').replaceChildren(make('p', {}, `This run has no job ${wanted}.`));
@@ -212,7 +314,7 @@ class Viewer {
   #draw() {
     const { view, run } = this;
     this.overview.draw();
-    if (this.inSpan.checked && this.listedSpan !== `${[view.from, view.to]}`) this.#list();
+    if (this.listedFor !== this.#whatTheListFollows()) this.#list(true);
     else this.timeline.draw();
     const event = view.event();
     const what =

@@ -1,10 +1,16 @@
 // The whole run in a few lanes, with the span that the timeline shows marked on it.
-import { clock, counted, find, make, swatch, thousands } from './dom.js';
+import { clamp, clock, counted, find, linkButton, make, swatch, thousands } from './dom.js';
 import { watchGestures } from './gestures.js';
-import { AXIS_HEIGHT, densityOf, Painter, placeCursor, Scale } from './paint.js';
+import { tallyText } from './labels.js';
+import { AXIS_HEIGHT, PAUSE_COLOUR, Painter, placeCursor, Scale } from './paint.js';
+import { backlogOf, highest, peaksOf } from './peaks.js';
 import { ACTIVE, COMPLETED } from './run.js';
+import { READY } from './search.js';
 
-/** @import { View } from './view.js' */
+/**
+ * @import { Column } from './peaks.js'
+ * @import { View } from './view.js'
+ */
 
 const TITLE_HEIGHT = 20;
 const LANE_HEIGHT = 38;
@@ -13,8 +19,17 @@ const BAR_WIDTH = 4;
 const FEWEST_FLOWS_FOR_A_LANE = 10;
 
 export class Overview {
-  /** @param {View} view */
-  constructor(view) {
+  /**
+   * @param {View} view
+   * @param {(state: string, time: number) => void} listAt lists the jobs in a state at a time
+   */
+  constructor(view, listAt) {
+    this.listAt = listAt;
+    /** @type {number[] | undefined} The jobs of the one queue that is shown, if one is chosen. */
+    this.queue = undefined;
+    /** What each column of the lanes shows. */
+    this.unfinished = /** @type {Column[]} */ ([]);
+    this.slowest = this.completions = new Float64Array();
     this.view = view;
     this.run = view.run;
     this.element = find('#overview');
@@ -29,42 +44,55 @@ export class Overview {
       zoom: (factor) => view.zoom(factor),
       scroll: (pixels) => view.pan(pixels / this.scale.width),
     });
+    this.element.addEventListener('pointermove', (event) => this.#readOut(event));
+    this.element.addEventListener('pointerleave', () => {
+      find('#readout').hidden = true;
+    });
     this.#writeLegend();
   }
 
-  /** Paints the lanes, which change only with the page's width and colours. */
+  /** Paints the lanes, which change only with the queue and with the page's width and colours. */
   paint() {
-    const { run } = this;
+    const { run, queue } = this;
     this.scale = new Scale(0, this.view.whole, 0, this.element.clientWidth);
-    const hasFlows = run.tables.flows.length >= FEWEST_FLOWS_FOR_A_LANE;
+    const changes = run.changesOfAll(queue ?? run.all);
+    const key = queue && run.queueKey(queue[0]);
+    const flows = run.tables.flows.filter(([, , root]) => !key || run.queueKey(root) === key);
+    const hasFlows = flows.length >= FEWEST_FLOWS_FOR_A_LANE;
     const lane = TITLE_HEIGHT + LANE_HEIGHT;
     const height = (hasFlows ? 3 : 2) * lane + MARKS_HEIGHT;
     const canvas = find('#overview canvas', HTMLCanvasElement);
     const painter = new Painter(canvas, height + AXIS_HEIGHT, this.scale, run);
-    /** @type {string[]} */
-    const titles = [];
+    painter.pauses(key, 0, height);
 
-    painter.stack(densityOf(run, run.all, this.scale), lane, LANE_HEIGHT);
-    titles.push(`Unfinished jobs, up to ${thousands(run.mostUnfinished)}`);
+    this.unfinished = peaksOf(run, changes, this.scale, this.#columnCount());
+    painter.stack(this.unfinished, lane, LANE_HEIGHT);
+    const peak = highest(this.unfinished, (column) => column.total);
+    const where = queue ? ` in ${run.queueLabel(queue[0])}` : '';
+    const titles = [
+      `Unfinished jobs${where}, up to ${thousands(peak.total)} at ${clock(peak.time)}`,
+    ];
+    this.#writeBacklog(changes);
 
+    this.slowest = new Float64Array(this.#columnCount());
     if (hasFlows) {
-      const longest = this.#bins();
-      for (const [addedAt, latency] of run.tables.flows) {
-        const bin = this.#binOf(addedAt);
-        longest[bin] = Math.max(longest[bin], latency);
+      for (const [addedAt, latency] of flows) {
+        const column = this.#columnOf(addedAt);
+        this.slowest[column] = Math.max(this.slowest[column], latency);
       }
-      const most = this.#bars(painter, longest, 2 * lane, ACTIVE);
+      const most = this.#bars(painter, this.slowest, 2 * lane, ACTIVE);
       titles.push(`Slowest flow by time of arrival, up to ${clock(most)}`);
     }
 
-    const completions = this.#bins();
+    this.completions = new Float64Array(this.#columnCount());
     const marks = new Map(['retried', 'stalled', 'failed'].map((kind) => [kind, new Set()]));
-    run.changes.time.forEach((time, change) => {
-      if (run.changes.state[change] === COMPLETED) completions[this.#binOf(time)]++;
+    for (const change of changes) {
+      const time = run.changes.time[change];
+      if (run.changes.state[change] === COMPLETED) this.completions[this.#columnOf(time)]++;
       else marks.get(run.setback(change) ?? '')?.add(Math.round(this.scale.x(time) / 3) * 3);
-    });
-    const total = completions.reduce((sum, count) => sum + count, 0);
-    this.#bars(painter, completions, height - MARKS_HEIGHT, COMPLETED);
+    }
+    const total = this.completions.reduce((sum, count) => sum + count, 0);
+    this.#bars(painter, this.completions, height - MARKS_HEIGHT, COMPLETED);
     titles.push(counted(total, 'completion'));
     for (const [kind, places] of marks) {
       // Retries that are everywhere would only hide the failures.
@@ -93,34 +121,60 @@ export class Overview {
     placeCursor(find('#overview .cursor'), scale, view.time);
   }
 
-  #bins() {
-    return new Float64Array(Math.floor(this.scale.width / BAR_WIDTH) + 1);
+  #columnCount() {
+    return Math.ceil(this.scale.width / BAR_WIDTH);
   }
 
   /** @param {number} time */
-  #binOf(time) {
-    return Math.floor(
-      Math.min(this.scale.x(time) - this.scale.left, this.scale.width - 1) / BAR_WIDTH,
-    );
+  #columnOf(time) {
+    const count = this.#columnCount();
+    return clamp(Math.floor((time / this.view.whole) * count), 0, count - 1);
+  }
+
+  /** Says when the most jobs were ready to start, with a link to list them. @param {Int32Array} changes */
+  #writeBacklog(changes) {
+    const [peak] = peaksOf(this.run, changes, this.scale, 1, backlogOf);
+    const size = backlogOf(peak.counts);
+    const text = `${counted(size, 'job')} at ${clock(peak.time)}`;
+    const link = linkButton(text, () => this.listAt(READY, peak.time));
+    find('#peaks').replaceChildren(...(size ? ['Longest backlog: ', link] : []));
+  }
+
+  /** Shows the values of the column under the pointer. @param {PointerEvent} event */
+  #readOut(event) {
+    const x = event.clientX - this.element.getBoundingClientRect().left;
+    const column = this.#columnOf(this.scale.time(x));
+    const { time, counts } = this.unfinished[column];
+    const tally = counts.map((jobs, state) => ({ state, jobs })).filter(({ jobs }) => jobs);
+    const parts = [`${clock(time)}: ${tallyText(this.run, tally) || 'no unfinished job'}`];
+    if (this.slowest[column]) parts.push(`slowest flow ${clock(this.slowest[column])}`);
+    parts.push(`${counted(this.completions[column], 'completion')} in this bar`);
+    const readout = Object.assign(find('#readout'), {
+      hidden: false,
+      textContent: parts.join(' · '),
+    });
+    readout.style.left = '0'; // so that it is measured with room to spare
+    readout.style.left = `${clamp(x, 0, this.element.clientWidth - readout.offsetWidth - 1)}px`;
   }
 
   /**
-   * Draws a bar for each bin in the colour of a state, and returns the largest value.
+   * Draws a bar for each column in the colour of a state, and returns the largest value.
    * @param {Painter} painter @param {Float64Array} values @param {number} bottom
    * @param {number} state
    */
   #bars({ pen }, values, bottom, state) {
     const most = Math.max(...values);
     pen.fillStyle = this.run.tables.colours[state];
-    values.forEach((value, bin) => {
+    const width = this.scale.width / values.length;
+    values.forEach((value, column) => {
       const rise = value && Math.max((value / most) * LANE_HEIGHT, 1);
-      pen.fillRect(this.scale.left + bin * BAR_WIDTH, bottom - rise, BAR_WIDTH - 1, rise);
+      pen.fillRect(this.scale.left + column * width, bottom - rise, width - 1, rise);
     });
     return most;
   }
 
   #writeLegend() {
-    const { states, colours, faults, path } = this.run.tables;
+    const { states, colours, faults, pauses, path } = this.run.tables;
     const had = (/** @type {string} */ word) =>
       this.run.jobs.setbacks.some((bits) => bits & this.run.tables.setbacks[word]);
     const symbols = [
@@ -133,6 +187,7 @@ export class Overview {
     const used = [...new Set(this.run.changes.state)].sort();
     find('#legend').append(
       ...used.map((state) => make('span', {}, swatch(colours[state]), states[state])),
+      ...(pauses.length ? [make('span', {}, swatch(PAUSE_COLOUR), 'queue paused')] : []),
       ...symbols.flatMap((symbol) => (symbol ? [make('span', {}, symbol)] : [])),
     );
   }

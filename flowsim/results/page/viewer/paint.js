@@ -1,11 +1,15 @@
 // Drawing that the overview and the timeline share.
-import { clamp, clock } from './dom.js';
-import { COMPLETED, FAILED, NONE } from './run.js';
+import { clock } from './dom.js';
+import { COMPLETED, FAILED } from './run.js';
 
-/** @import { RunIndex } from './run.js' */
+/**
+ * @import { Column } from './peaks.js'
+ * @import { RunIndex } from './run.js'
+ */
 
 export const AXIS_HEIGHT = 22;
-export const MARGIN = 8;
+export const PAUSE_COLOUR = '#9467bd44';
+const MARGIN = 8;
 // The steps between ticks, in milliseconds. Longer ones are whole days.
 const TICK_STEPS = [
   ...[1, 2, 5, 10, 20, 50, 100, 200, 500],
@@ -95,21 +99,36 @@ export class Painter {
   }
 
   /**
-   * Stacks the states of a `density`, so that its peak fills the height.
-   * @param {Density} density @param {number} bottom @param {number} height
+   * Stacks the counts of the unfinished states in each column, so that the tallest fills the height.
+   * @param {Column[]} columns @param {number} bottom @param {number} height
    */
-  stack({ layers, peak }, bottom, height) {
-    const floors = new Float64Array(this.scale.width).fill(bottom);
-    for (let state = layers.length - 1; state >= 0; state--) {
-      this.pen.beginPath();
-      layers[state].forEach((mean, pixel) => {
-        if (mean < 1e-9) return;
-        const rise = (mean / peak) * height;
-        floors[pixel] -= rise;
-        this.pen.rect(this.scale.left + pixel, floors[pixel], 1, rise);
+  stack(columns, bottom, height) {
+    const { pen, scale } = this;
+    const most = Math.max(...columns.map((column) => column.total));
+    const floors = columns.map(() => bottom);
+    const width = scale.width / columns.length;
+    for (let state = COMPLETED - 1; state >= 0; state--) {
+      pen.beginPath();
+      columns.forEach(({ counts, total }, index) => {
+        if (!counts[state]) return;
+        const rise = (counts[state] / total) * Math.max((total / most) * height, 1);
+        floors[index] -= rise;
+        pen.rect(scale.left + index * width, floors[index], width, rise);
       });
-      this.pen.fillStyle = this.run.tables.colours[state];
-      this.pen.fill();
+      pen.fillStyle = this.run.tables.colours[state];
+      pen.fill();
+    }
+  }
+
+  /**
+   * Shades the times in which a queue, or else any queue, was paused.
+   * @param {string | undefined} queueKey @param {number} top @param {number} height
+   */
+  pauses(queueKey, top, height) {
+    const { pauses, endTime } = this.run.tables;
+    for (const { queue_key, start, end } of pauses) {
+      if ((queueKey ?? queue_key) !== queue_key) continue;
+      this.bar(start, end ?? endTime, top, height, PAUSE_COLOUR);
     }
   }
 
@@ -157,45 +176,6 @@ const OUTLINES = {
   stalled: [[0, -1.1], [1.1, 0], [0, 1.1], [-1.1, 0]],
   removed: [[-0.7, -0.7], [0.7, -0.7], [0.7, 0.7], [-0.7, 0.7]],
 };
-
-/** @typedef {{layers: Float64Array[], peak: number}} Density */
-
-/**
- * For each unfinished state, the mean number of the jobs that are in it at each pixel.
- * @param {RunIndex} run @param {number[]} jobs @param {Scale} scale @returns {Density}
- */
-export function densityOf(run, jobs, scale) {
-  const { from, width } = scale;
-  const perMillisecond = width / (scale.to - from);
-  // Each layer first holds how much the mean changes at each pixel, and is then summed.
-  const layers = Array.from({ length: COMPLETED }, () => new Float64Array(width + 2));
-  /** @param {Float64Array} layer @param {number} time @param {number} sign */
-  const add = (layer, time, sign) => {
-    const x = clamp((time - from) * perMillisecond, 0, width);
-    const pixel = Math.floor(x);
-    layer[pixel] += sign * (1 - (x - pixel));
-    layer[pixel + 1] += sign * (x - pixel);
-  };
-  const { state, time } = run.changes;
-  for (const job of jobs) {
-    if (run.endedAt[job] < from || run.addedAt(job) > scale.to) continue;
-    for (let change = run.first[job]; change !== NONE; change = run.next[change]) {
-      if (state[change] >= COMPLETED) continue;
-      add(layers[state[change]], time[change], 1);
-      add(layers[state[change]], run.until(change), -1);
-    }
-  }
-  let peak = 0;
-  for (let pixel = 0; pixel < width; pixel++) {
-    let total = 0;
-    for (const layer of layers) {
-      if (pixel) layer[pixel] += layer[pixel - 1];
-      total += layer[pixel];
-    }
-    peak = Math.max(peak, total);
-  }
-  return { layers: layers.map((layer) => layer.subarray(0, width)), peak };
-}
 
 /** Puts a cursor line at a time. @param {HTMLElement} line @param {Scale} scale @param {number} time */
 export function placeCursor(line, scale, time) {

@@ -1,11 +1,12 @@
 // Loads the run that data.py encoded, and indexes it. Throughout the viewer a `job` is an index into
 // the table of jobs, and a `change` is an index into the table of changes of state.
-import { bisect, find } from './dom.js';
+import { bisect, clamp, find } from './dom.js';
 
 /**
- * @typedef {{time: number, target: string, fault: string, until: number?, quiet: boolean}} Fault
- * @typedef {{time: number, target: string, call: string, error: string?}} Call
- * @typedef {{queue_key: string, cause: string, start: number, end: number?}} Hold
+ * @typedef {{time: number, target: string, position: number?}} Act
+ * @typedef {Act & {fault: string, until: number?, quiet: boolean}} Fault
+ * @typedef {Act & {call: string, error: string?}} Call
+ * @typedef {{queue_key: string, start: number, end: number?}} Pause
  * @typedef {{job: number, phase: string, start: number, end: number}} Step
  * @typedef {object} Note
  * @property {number} time
@@ -14,6 +15,8 @@ import { bisect, find } from './dom.js';
  * @property {number} [error]
  * @property {number} [traceback]
  * @property {number[]} [jobs]
+ * @property {string} [call]
+ * @property {number?} [position]
  * @typedef {object} Finding
  * @property {string} sentence
  * @property {string} remedy
@@ -23,17 +26,21 @@ import { bisect, find } from './dom.js';
  * @typedef {object} Tables Texts in `jobs`, `changes` and `notes` are indexes into RunIndex.texts.
  * @property {string} outcome
  * @property {string?} stopReason
+ * @property {string} outsideNote what the run took from outside the simulation
  * @property {number} endTime
  * @property {string[]} states
  * @property {string[]} colours
  * @property {Record<string, number>} setbacks
  * @property {Record<'name'|'queue'|'prefix'|'policy'|'parent'|'setbacks'|'kind', number[]>} jobs
- * @property {Record<'time'|'job'|'state'|'worker'|'reason'|'script', number[]>} changes
- * @property {[addedAt: number, latency: number][]} flows
+ * @property {Record<'time'|'job'|'state'|'worker'|'reason'|'script'|'setback', number[]>} changes
+ * @property {[addedAt: number, latency: number, root: number][]} flows
  * @property {Note[]} notes
  * @property {Fault[]} faults
  * @property {Call[]} calls
- * @property {Hold[]} holds
+ * @property {Pause[]} pauses
+ * @property {Record<string, {start: number[], cause: number[]}>} waits by the queue's key
+ * @property {Record<number, 'stalled'|'crashed'|'unrun'>} endings by the change to ACTIVE
+ * @property {Record<number, number>} dues by the change to DELAYED, if the job stayed past its time
  * @property {Record<number, number[]>} pending
  * @property {{sentence: string, jobs: number[]}[]} unmet
  * @property {Finding[]} findings
@@ -45,6 +52,11 @@ import { bisect, find } from './dom.js';
 export const [WAITING_CHILDREN, DELAYED, PRIORITIZED, WAITING, ACTIVE, COMPLETED, FAILED, REMOVED] =
   Array(8).keys();
 export const NONE = -1;
+
+/** @param {string} queueKey */
+export function withoutDefaultPrefix(queueKey) {
+  return queueKey.replace(/^bull:/, '');
+}
 
 export async function loadRun() {
   const binary = atob(find('#tables').textContent ?? '');
@@ -64,7 +76,8 @@ export class RunIndex {
     this.jobs = tables.jobs;
     this.changes = tables.changes;
     this.all = ids.map((_, job) => job);
-    for (const column of [this.jobs.parent, this.changes.time, this.changes.job]) {
+    const waitStarts = Object.values(tables.waits).map((spans) => spans.start);
+    for (const column of [this.jobs.parent, this.changes.time, this.changes.job, ...waitStarts]) {
       for (let index = 1; index < column.length; index++) column[index] += column[index - 1];
     }
     this.family = Map.groupBy(this.all, (job) => this.jobs.parent[job]);
@@ -75,13 +88,17 @@ export class RunIndex {
     this.first = new Int32Array(ids.length).fill(NONE);
     this.last = new Int32Array(ids.length).fill(NONE);
     this.next = new Int32Array(this.changes.job.length).fill(NONE);
+    /** The state that each change took its job out of. */
+    this.before = new Int8Array(this.next.length).fill(NONE);
     this.changes.job.forEach((job, change) => {
       if (this.last[job] === NONE) this.first[job] = change;
       else this.next[this.last[job]] = change;
+      this.before[change] = this.changes.state[this.last[job]] ?? NONE;
       this.last[job] = change;
     });
 
-    // The time that each job spent active, waiting for a worker, and unfinished.
+    // The time that each job spent active, ready to start, and unfinished. As in the result's table
+    // of jobs, these are of the last use of its id.
     this.ran = new Float64Array(ids.length);
     this.waited = new Float64Array(ids.length);
     this.took = new Float64Array(ids.length);
@@ -89,13 +106,9 @@ export class RunIndex {
     this.endedAt = Float64Array.from(this.all, (job) => this.addedAt(job));
     // Each job's last state. One that finished and was then removed counts as completed or failed.
     this.ending = new Int8Array(ids.length).fill(NONE);
-    this.mostUnfinished = 0;
-    let unfinished = 0;
     this.changes.state.forEach((state, change) => {
       const job = this.changes.job[change];
-      const wasUnfinished = this.ending[job] !== NONE && this.ending[job] < COMPLETED;
-      unfinished += Number(state < COMPLETED) - Number(wasUnfinished);
-      this.mostUnfinished = Math.max(this.mostUnfinished, unfinished);
+      if (this.isAdd(change)) this.ran[job] = this.waited[job] = this.took[job] = 0;
       if (state !== REMOVED || this.ending[job] < COMPLETED) this.ending[job] = state;
       if (state >= COMPLETED) return;
       const length = this.until(change) - this.changes.time[change];
@@ -104,18 +117,12 @@ export class RunIndex {
       this.took[job] += length;
       this.endedAt[job] = this.until(change);
     });
+    this.setbackNames = new Map(Object.entries(tables.setbacks).map(([word, bit]) => [bit, word]));
+  }
 
-    /** For each kind of setback, how many jobs had it in each job's subtree, the job included. */
-    this.setbacksWithin = new Map();
-    const bottomUp = this.subtrees([NONE]).slice(1).reverse();
-    for (const [word, bit] of Object.entries(tables.setbacks)) {
-      const counts = new Int32Array(ids.length);
-      for (const job of bottomUp) {
-        if (this.jobs.setbacks[job] & bit) counts[job]++;
-        if (this.jobs.parent[job] !== NONE) counts[this.jobs.parent[job]] += counts[job];
-      }
-      this.setbacksWithin.set(word, counts);
-    }
+  /** Whether a change adds its job, for the first time or anew. @param {number} change */
+  isAdd(change) {
+    return this.before[change] === NONE || this.before[change] === REMOVED;
   }
 
   /** @param {number} job */
@@ -135,7 +142,7 @@ export class RunIndex {
 
   /** The queue's name, with its prefix unless that is the default. @param {number} job */
   queueLabel(job) {
-    return this.queueKey(job).replace(/^bull:/, '');
+    return withoutDefaultPrefix(this.queueKey(job));
   }
 
   /** The children of a job, or the roots for NONE. @param {number} job */
@@ -179,14 +186,35 @@ export class RunIndex {
     return this.next[change] === NONE ? this.tables.endTime : this.changes.time[this.next[change]];
   }
 
+  /** A job's last change among the first `count`, or NONE. @param {number} job */
+  changeAfter(job, count = this.next.length) {
+    if (this.last[job] < count) return this.last[job];
+    let change = NONE;
+    for (let each = this.first[job]; each < count; each = this.next[each]) change = each;
+    return change;
+  }
+
   /** The state of a job once `count` changes have happened. @param {number} job */
   stateAfter(job, count = this.next.length) {
-    if (this.last[job] < count) return this.changes.state[this.last[job]] ?? NONE;
-    let state = NONE;
-    for (let each = this.first[job]; each < count; each = this.next[each]) {
-      state = this.changes.state[each];
+    return this.changes.state[this.changeAfter(job, count)] ?? NONE;
+  }
+
+  /** All changes of these jobs, in the order in which they happened. @param {number[]} jobs */
+  changesOfAll(jobs) {
+    const changes = [];
+    for (const job of jobs) {
+      for (let each = this.first[job]; each !== NONE; each = this.next[each]) changes.push(each);
     }
-    return state;
+    return Int32Array.from(changes).sort();
+  }
+
+  /** Whether a job was unfinished at some time in a span. @param {number} job @param {number[]} span */
+  wasUnfinishedIn(job, [from, to]) {
+    if (this.addedAt(job) > to || this.endedAt[job] < from) return false;
+    const { state, time } = this.changes;
+    return this.changesOf(job).some(
+      (change) => state[change] < COMPLETED && time[change] <= to && this.until(change) >= from,
+    );
   }
 
   /** How many of the jobs are in each state, most first. @param {number[]} jobs */
@@ -201,9 +229,39 @@ export class RunIndex {
 
   /** Whether a change is a failure, a stall or a retry, which together are called setbacks. @param {number} change */
   setback(change) {
-    if (this.changes.state[change] === FAILED) return 'failed';
-    if (!this.changes.reason[change]) return undefined;
-    return this.texts[this.changes.reason[change]] === 'stalled' ? 'stalled' : 'retried';
+    return this.setbackNames.get(this.changes.setback[change]);
+  }
+
+  /** The change at which a job first had a setback, or Infinity. @param {number} job @param {string} word */
+  firstSetback(job, word) {
+    if (!(this.jobs.setbacks[job] & this.tables.setbacks[word])) return Infinity;
+    return this.changesOf(job).find((change) => this.setback(change) === word) ?? Infinity;
+  }
+
+  /**
+   * How many changes came before a fault or a call. An old result knows only its millisecond.
+   * @param {{time: number, position?: number?}} act
+   */
+  changesBeforeAct({ time, position }) {
+    return clamp(position ?? 0, this.changesBefore(time), this.changesBefore(time + 1));
+  }
+
+  /**
+   * For each reason that a job's queue started no job between two times, how long it held.
+   * @param {number} job @param {number} start @param {number} end
+   */
+  reasonsToWait(job, start, end) {
+    const spans = this.tables.waits[this.queueKey(job)];
+    /** @type {Map<string, number>} */
+    const totals = new Map();
+    let index = bisect(spans.start.length, (each) => spans.start[each] > start) - 1;
+    do {
+      const reason = this.texts[spans.cause[index]];
+      const length =
+        Math.min(spans.start[index + 1] ?? end, end) - Math.max(spans.start[index], start);
+      totals.set(reason, (totals.get(reason) ?? 0) + length);
+    } while (spans.start[++index] < end);
+    return [...totals];
   }
 
   /** How many changes happened before a time. @param {number} time */
@@ -214,14 +272,5 @@ export class RunIndex {
   /** The text that `#job=` takes for a job. @param {number} job */
   reference(job) {
     return `${this.queueLabel(job)}:${this.ids[job]}`;
-  }
-
-  /** Finds the jobs that a reference names, as QUEUE:ID or else as a bare ID. @param {string} reference */
-  referred(reference) {
-    const candidates = this.all.filter((job) => reference.endsWith(this.ids[job]));
-    const qualified = candidates.filter((job) =>
-      [reference, `bull:${reference}`].includes(`${this.queueKey(job)}:${this.ids[job]}`),
-    );
-    return qualified.length ? qualified : candidates.filter((job) => this.ids[job] === reference);
   }
 }

@@ -16,19 +16,19 @@ import { ACTIVE, COMPLETED, DELAYED, FAILED, NONE, REMOVED, WAITING_CHILDREN } f
  * @property {boolean} [isTrouble]
  */
 
-/** @type {Record<string, string>} For each script that an operator can run, the call that runs it. */
+/** @type {Record<string, string[]>} For each script that an operator can run, the calls that do. */
 const CALLS = {
-  changeDelay: 'changeDelay()',
-  changePriority: 'changePriority()',
-  cleanJobsInSet: 'clean()',
-  drain: 'drain()',
-  moveJobsToWait: 'retryJobs() or promoteJobs()',
-  obliterate: 'obliterate()',
-  promote: 'promote()',
-  removeChildDependency: 'removeChildDependency()',
-  removeJob: 'remove()',
-  removeUnprocessedChildren: 'removeUnprocessedChildren()',
-  reprocessJob: 'retry()',
+  changeDelay: ['changeDelay'],
+  changePriority: ['changePriority'],
+  cleanJobsInSet: ['clean'],
+  drain: ['drain'],
+  moveJobsToWait: ['retryJobs', 'promoteJobs'],
+  obliterate: ['obliterate'],
+  promote: ['promote'],
+  removeChildDependency: ['removeChildDependency'],
+  removeJob: ['remove'],
+  removeUnprocessedChildren: ['removeUnprocessedChildren'],
+  reprocessJob: ['retry'],
 };
 
 /** @param {RunIndex} run @param {number} job */
@@ -45,8 +45,7 @@ class Story {
     this.moments = [];
     this.attempt = 0;
     this.notes = new Set(run.notes.get(job));
-    this.holds = run.tables.holds.filter((hold) => hold.queue_key === run.queueKey(job));
-    /** Faults and holds that have been told, since one can span several states. */
+    /** Faults that have been told, since one can span several states. */
     this.told = new Set();
     /** @type {Map<number, number>} By time, the change before which that time's notes are told. */
     this.turns = new Map();
@@ -57,7 +56,8 @@ class Story {
       previous = change;
     }
     for (const note of this.notes) {
-      const order = (this.turns.get(note.time) ?? run.next.length) - 0.5;
+      const turn = this.turns.get(note.time) ?? run.next.length;
+      const order = (typeof note.position === 'number' ? run.changesBeforeAct(note) : turn) - 0.5;
       const parts = () => [
         run.texts[note.text],
         ...(note.jobs ? [' ', ...this.#links(note.jobs)] : []),
@@ -72,15 +72,16 @@ class Story {
     const { texts, changes, tables } = this.run;
     const [time, state] = [changes.time[change], changes.state[change]];
     const before = changes.state[previous];
-    const call = CALLS[texts[changes.script[change]]];
+    const calls = CALLS[texts[changes.script[change]]] ?? [];
+    const call = calls.map((name) => `${name}()`).join(' or ');
     if ((before === ACTIVE || call) && !this.turns.has(time)) this.turns.set(time, change);
     if (previous === NONE || before === REMOVED) {
       this.attempt = 0;
       this.#tell(change, () => [previous === NONE ? 'Added.' : 'Added again.']);
-    } else if (before === ACTIVE && state !== REMOVED) {
+    } else if (before === ACTIVE && state !== REMOVED && tables.endings[previous] !== 'unrun') {
       this.#tellEndOfAttempt(previous, change);
     } else if (call) {
-      this.#takeNote(time, (note) => !note.error && texts[note.text].startsWith(call));
+      this.#takeNote(time, (note) => !note.error && calls.includes(note.call ?? ''));
       const verb = state === REMOVED ? 'Removed' : `Moved to ${tables.states[state]}`;
       this.#tell(change, () => [make('b', {}, verb), ` by a call of ${call}.`]);
     } else if (state === REMOVED) {
@@ -88,6 +89,7 @@ class Story {
     } else if (state >= COMPLETED) {
       const heading = make('b', {}, state === FAILED ? 'Failed' : 'Completed');
       const error = this.#error(changes.reason[change]);
+      this.#takeNote(time, (note) => note.error === changes.reason[change]);
       this.#tell(change, () => [heading, ' without running.', ...error], state === FAILED);
     } else if (before >= COMPLETED) {
       this.#tell(change, () => [`Moved back to ${tables.states[state]}.`]);
@@ -102,9 +104,11 @@ class Story {
     const setback = this.run.setback(change);
     const after = ` after ${clock(time - changes.time[start])}`;
     const heading = (/** @type {string} */ verb) => make('b', {}, `Attempt ${attempt} ${verb}`);
-    if (setback === 'stalled') {
-      const why = ': its lock had expired, so a stalled check took the job back.';
-      this.#tell(change, () => [heading('stalled'), after + why], true);
+    if (tables.endings[start] === 'stalled') {
+      const deed = state === FAILED ? 'failed the job:' : 'took the job back.';
+      const why = `: its lock had expired, so a stalled check ${deed}`;
+      const error = state === FAILED ? this.#error(changes.reason[change]) : [];
+      this.#tell(change, () => [heading('stalled'), after + why, ...error], true);
     } else if (setback) {
       // The worker's own note of the same error has the traceback.
       const reason = changes.reason[change];
@@ -133,8 +137,11 @@ class Story {
     const lasts = run.next[change] === NONE;
     const length = clock(end - start);
     const unended = lasts ? ' It was still so when the run ended.' : '';
-    if (state === ACTIVE) {
-      const text = `Attempt ${++this.attempt} started on ${run.texts[run.changes.worker[change]]}.`;
+    const worker = run.texts[run.changes.worker[change]];
+    if (run.tables.endings[change] === 'unrun') {
+      this.#tell(change, () => [`Taken by ${worker}, only to be failed.`]);
+    } else if (state === ACTIVE) {
+      const text = `Attempt ${++this.attempt} started${worker && ` on ${worker}`}.`;
       this.#tell(change, () => [text, lasts ? ' It was still active when the run ended.' : '']);
     } else if (state === WAITING_CHILDREN && lasts) {
       const pending = run.tables.pending[job] ?? [];
@@ -148,24 +155,29 @@ class Story {
       });
     } else if (state === DELAYED) {
       const verb = run.changes.reason[change] ? 'Backed off' : 'Was delayed';
-      this.#tell(change, () => [`${verb} for ${length}.${unended}`]);
+      const due = run.tables.dues[change];
+      const text = due === undefined ? `${length}.${unended}` : `${clock(due - start)}.`;
+      this.#tell(change, () => [`${verb} for ${text}`]);
+      if (due !== undefined) this.#tellWait(change, due);
     } else if (end > start || lasts) {
-      const text = `Waited ${length} for a worker of ${run.queueLabel(job)}.`;
-      this.#tell(change, () => [text, lasts ? ' None had taken it when the run ended.' : '']);
-      this.#tellHolds(change, start, lasts ? Infinity : end);
+      this.#tellWait(change, start);
     }
     this.#tellFaults(change, start, end);
   }
 
-  /** @param {number} change @param {number} start @param {number} end */
-  #tellHolds(change, start, end) {
-    for (const hold of this.holds) {
-      if (hold.start >= end || (hold.end ?? Infinity) <= start) continue;
-      const until = hold.end === null ? 'the end' : clock(hold.end);
-      const cause = hold.cause === 'paused' ? 'paused' : 'rate limited';
-      const parts = () => [`The queue was ${cause} until ${until}.`];
-      this.moments.push({ time: Math.max(hold.start, start), order: change, parts });
-    }
+  /** Tells why the job did not start once it was ready. @param {number} change @param {number} start */
+  #tellWait(change, start) {
+    const { run, job } = this;
+    const parts = () => {
+      const end = run.until(change);
+      const reasons = run.reasonsToWait(job, start, end);
+      const each = reasons.map(([reason, length]) => `${clock(length)} ${reason}`).join(', ');
+      const why = reasons.length > 1 ? `: ${each}` : ` ${reasons[0][0]}`;
+      const unended =
+        run.next[change] === NONE ? ' No worker had taken it when the run ended.' : '';
+      return [`Waited ${clock(end - start)} in ${run.queueLabel(job)}${why}.${unended}`];
+    };
+    this.moments.push({ time: start, order: change, parts });
   }
 
   /** Tells of any outage during a state, and of faults of the worker that was running the job. */
@@ -177,8 +189,8 @@ class Story {
     const { run } = this;
     const isActive = run.changes.state[change] === ACTIVE;
     const worker = isActive ? run.texts[run.changes.worker[change]] : undefined;
-    const next = run.next[change];
-    const isLost = isActive && (next === NONE || run.setback(next) === 'stalled');
+    const isLost =
+      isActive && (run.next[change] === NONE || run.tables.endings[change] === 'stalled');
     for (const fault of run.tables.faults) {
       if (this.told.has(fault) || (fault.fault !== 'outage' && fault.target !== worker)) continue;
       const overlaps = fault.time < end && (fault.until ?? fault.time) > start;
@@ -186,7 +198,8 @@ class Story {
       this.told.add(fault);
       const parts = () => [make(fault.quiet ? 'span' : 'b', {}, `${actText(fault)}.`)];
       const time = Math.max(fault.time, start);
-      this.moments.push({ time, order: change, parts, isTrouble: !fault.quiet });
+      const order = Math.max(run.changesBeforeAct(fault) - 0.5, change);
+      this.moments.push({ time, order, parts, isTrouble: !fault.quiet });
     }
   }
 

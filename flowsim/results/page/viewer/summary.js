@@ -1,11 +1,12 @@
 // What the page opens on: the verdict, the findings and the critical path.
 import { capitalised, clock, counted, linkButton, make, someOf, swatch, thousands } from './dom.js';
 import { actText, jobLink } from './labels.js';
-import { NONE } from './run.js';
+import { FAILED, NONE, withoutDefaultPrefix } from './run.js';
+import { FAILED_AND_REMOVED, inState } from './search.js';
 
 /**
  * @import { Part } from './dom.js'
- * @import { Finding, RunIndex } from './run.js'
+ * @import { Call, Fault, Finding, RunIndex } from './run.js'
  * @import { View } from './view.js'
  */
 
@@ -15,15 +16,15 @@ import { NONE } from './run.js';
 export function summaryOf(run, list, filter) {
   const { outcome, endTime, stopReason, states, colours, unmet, findings, bottleneck } = run.tables;
   const verdict = `${capitalised(outcome)} at ${clock(endTime)}`;
-  const counts = run.tally(run.all).map(({ state, jobs }) => {
-    const properties = { type: 'button', onclick: () => filter(states[state]) };
-    return make(
-      'button',
-      properties,
-      swatch(colours[state]),
-      `${thousands(jobs)} ${states[state]}`,
-    );
-  });
+  const stateButton = (/** @type {string} */ word, /** @type {number} */ state, jobs = 0) => {
+    const properties = { type: 'button', onclick: () => filter(word) };
+    return make('button', properties, swatch(colours[state]), `${thousands(jobs)} ${word}`);
+  };
+  const counts = run
+    .tally(run.all)
+    .map(({ state, jobs }) => stateButton(states[state], state, jobs));
+  const unseen = run.all.filter(inState(run, FAILED_AND_REMOVED, run.next.length)).length;
+  if (unseen) counts.push(stateButton(FAILED_AND_REMOVED, FAILED, unseen));
   const cards = { first: 6, separator: '' };
   return [
     make(
@@ -32,7 +33,7 @@ export function summaryOf(run, list, filter) {
       make('span', { id: 'verdict', className: outcome }, verdict),
       ...counts,
     ),
-    ...(stopReason ? [make('p', {}, stopReason)] : []),
+    ...[stopReason, run.tables.outsideNote].flatMap((text) => (text ? [make('p', {}, text)] : [])),
     ...someOf(
       unmet,
       ({ sentence, jobs }) =>
@@ -45,27 +46,41 @@ export function summaryOf(run, list, filter) {
   ];
 }
 
-/** The faults and calls, each of which moves the cursor to its time. @param {View} view */
+/**
+ * Lists the faults, pauses, routine changes of workers and calls. Each moves the cursor to its time.
+ * @param {View} view
+ */
 export function actsOf(view) {
-  const { faults, calls } = view.run.tables;
-  if (!view.acts.length) return [];
-  const routine = faults.filter((fault) => fault.quiet).length;
-  const counts = { fault: faults.length - routine, 'worker event': routine, call: calls.length };
-  const heading = Object.entries(counts)
-    .filter(([, count]) => count)
-    .map(([noun, count]) => counted(count, noun));
-  const lines = someOf(
-    view.acts,
-    (act) =>
-      make(
-        'div',
-        {},
-        linkButton(clock(act.time), () => view.goToTime(act.time)),
-        ` ${actText(act)}`,
-      ),
-    { first: 20, separator: '' },
-  );
-  return [make('details', {}, make('summary', {}, heading.join(', ')), ...lines)];
+  const { faults, calls, pauses } = view.run.tables;
+  const entry = (/** @type {Fault | Call} */ act) => ({ time: act.time, text: actText(act) });
+  const lists = {
+    fault: faults.filter((fault) => !fault.quiet).map(entry),
+    pause: pauses.map(({ queue_key, start, end }) => ({
+      time: start,
+      text: `Pause of queue ${withoutDefaultPrefix(queue_key)}, until ${end === null ? 'the end' : clock(end)}`,
+    })),
+    'worker event': faults.filter((fault) => fault.quiet).map(entry),
+    call: calls.map(entry),
+  };
+  const line = (/** @type {{time: number, text: string}} */ { time, text }) =>
+    make(
+      'div',
+      {},
+      linkButton(clock(time), () => view.goToTime(time)),
+      ` ${text}`,
+    );
+  return Object.entries(lists)
+    .filter(([, entries]) => entries.length)
+    .map(([noun, entries]) => {
+      const open = noun === 'fault' || noun === 'pause';
+      const lines = someOf(entries, line, { first: open ? 4 : 20, separator: '' });
+      return make(
+        'details',
+        { open },
+        make('summary', {}, counted(entries.length, noun)),
+        ...lines,
+      );
+    });
 }
 
 /** A card of the summary. Each line is a heading and then its text. @param {string} kind @param {Part[][]} lines */

@@ -2,26 +2,29 @@
 import { clamp, clock, find, make, update } from './dom.js';
 import { watchGestures } from './gestures.js';
 import { rowLines } from './labels.js';
-import { AXIS_HEIGHT, densityOf, Painter, placeCursor, Scale } from './paint.js';
+import { AXIS_HEIGHT, Painter, placeCursor, Scale } from './paint.js';
+import { peaksOf } from './peaks.js';
 import { COMPLETED, NONE } from './run.js';
 
 /**
- * @import { Density } from './paint.js'
- * @import { Filter, Row } from './rows.js'
+ * @import { Column } from './peaks.js'
+ * @import { Row } from './rows.js'
+ * @import { Filter } from './search.js'
  * @import { View } from './view.js'
  */
 
-/** @typedef {{key: string, jobs: number[], density: Density, marks: Map<number, string>}} GroupPicture */
+/** @typedef {{key: string, changes: Int32Array, columns: Column[], marks: Map<number, string>}} GroupPicture */
 
 // Browsers limit an element's height, so a longer list scrolls faster than its scroll bar.
 const TALLEST_SPACER = 8_000_000;
+const MEASURES = { ran: 'active', waited: 'waiting', took: 'in all' };
 const INDENT = 12;
 const MOST_INDENTS = 8;
 
 export class Timeline {
   /**
    * @param {View} view
-   * @param {{choose: (job: number) => void, refold: () => void}} on
+   * @param {{choose: (job: number) => void, refold: () => void, isStoryBeside: () => boolean}} on
    */
   constructor(view, on) {
     this.view = view;
@@ -54,9 +57,14 @@ export class Timeline {
   /** Lists other rows, from the top unless `inPlace`. @param {Row[]} rows */
   list(rows, inPlace = false) {
     const focused = this.rows[this.focused];
+    const first = Math.floor(this.offset / this.rowHeight) || 0;
+    // In place, the topmost row that is still listed stays where it is.
+    const inView = inPlace ? this.rows.slice(first, first + this.height / this.rowHeight + 1) : [];
+    const anchor = inView.findIndex((row) => rows.includes(row));
+    const shift = anchor === NONE ? 0 : rows.indexOf(inView[anchor]) - first - anchor;
     this.rows = rows;
     this.focused = inPlace ? Math.max(rows.indexOf(focused), 0) : 0;
-    this.layOut(inPlace ? this.offset : 0);
+    this.layOut(inPlace ? this.offset + shift * this.rowHeight : 0);
   }
 
   layOut(offset = this.offset) {
@@ -94,6 +102,7 @@ export class Timeline {
     shown.forEach((row, index) => {
       const middle = top + (index + 1) * rowHeight - band / 2;
       if (!labelWidth) painter.faults(middle - band / 2, band);
+      painter.pauses(run.queueKey(row.job), middle - band / 2, band);
       if (row.group) this.#paintGroup(painter, row.group, middle, band - 8);
       else this.#paintJob(painter, row.job, middle, Math.min(band - 8, 16));
     });
@@ -107,7 +116,7 @@ export class Timeline {
   #rowElement(row, index) {
     const { run, order } = this;
     const depth = row.depth > MOST_INDENTS ? `level ${row.depth + 1} · ` : '';
-    const measure = order ? `${clock(run[order][row.job])} · ` : '';
+    const measure = order ? `${clock(run[order][row.job])} ${MEASURES[order]} · ` : '';
     const twisty = row.open === undefined ? '' : row.open ? '▼' : '►';
     const label = make(
       'div',
@@ -160,20 +169,19 @@ export class Timeline {
     const key = JSON.stringify(scale);
     let picture = this.groupPictures.get(group);
     if (picture?.key !== key) {
-      const jobs = picture?.jobs ?? run.subtrees(group);
-      picture = { key, jobs, density: densityOf(run, jobs, scale), marks: new Map() };
-      for (const job of jobs.filter((each) => run.jobs.setbacks[each])) {
-        for (const change of run.changesOf(job)) {
-          const [kind, time] = [run.setback(change), run.changes.time[change]];
-          const x = Math.round(scale.x(time) / 7) * 7;
-          if (kind && scale.shows(time) && (kind === 'failed' || !picture.marks.has(x))) {
-            picture.marks.set(x, kind);
-          }
+      const changes = picture?.changes ?? run.changesOfAll(run.subtrees(group));
+      const columns = peaksOf(run, changes, scale, scale.width);
+      picture = { key, changes, columns, marks: new Map() };
+      for (const change of changes.filter((each) => run.changes.setback[each])) {
+        const [kind, time] = [run.setback(change), run.changes.time[change]];
+        const x = Math.round(scale.x(time) / 7) * 7;
+        if (kind && scale.shows(time) && (kind === 'failed' || !picture.marks.has(x))) {
+          picture.marks.set(x, kind);
         }
       }
       this.groupPictures.set(group, picture);
     }
-    painter.stack(picture.density, middle + height / 2, height);
+    painter.stack(picture.columns, middle + height / 2, height);
     for (const [x, kind] of picture.marks) painter.mark(kind, x, middle - height / 2 + 1, 3);
   }
 
@@ -181,9 +189,11 @@ export class Timeline {
   #onTap(x, target) {
     const index = Number(target.closest('.row')?.id.replace('row-', ''));
     const row = this.rows[index];
-    if (!target.closest('.label') && x >= this.scale.left) this.view.goToTime(this.scale.time(x));
-    if (!row) return;
-    this.focused = index;
+    const isOnBars = !target.closest('.label') && x >= this.scale.left;
+    if (row) this.focused = index;
+    if (isOnBars) this.view.goToTime(this.scale.time(x));
+    // On a narrow page, opening a story would scroll away from the cursor that was just placed.
+    if (!row || (isOnBars && !this.on.isStoryBeside())) return;
     const isOnTwisty = target.closest('.twisty') && row.open !== undefined;
     if (isOnTwisty || (row.group && target.closest('.label'))) this.#toggle(row);
     else if (!row.group) this.on.choose(row.job);

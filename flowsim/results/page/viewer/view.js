@@ -2,7 +2,7 @@
 import { bisect, clamp } from './dom.js';
 import { NONE } from './run.js';
 
-/** @import { Call, Fault, RunIndex } from './run.js' */
+/** @import { RunIndex } from './run.js' */
 
 const SHORTEST_SPAN = 1;
 
@@ -16,11 +16,13 @@ export class View {
     this.to = this.whole;
     this.chosen = NONE;
 
-    /** @type {(Fault | Call)[]} */
-    this.acts = [...run.tables.faults, ...run.tables.calls].sort((a, b) => a.time - b.time);
     // An act is a fault or a call. The cursor steps through events, which are the acts and the
-    // changes of state in one order. An act precedes the changes of its millisecond.
-    this.actPlaces = this.acts.map((act, index) => run.changesBefore(act.time) + index);
+    // changes of state in one order.
+    const placed = [...run.tables.faults, ...run.tables.calls]
+      .map((act) => ({ act, changes: run.changesBeforeAct(act) }))
+      .sort((a, b) => a.act.time - b.act.time || a.changes - b.changes);
+    this.acts = placed.map(({ act }) => act);
+    this.actPlaces = placed.map(({ changes }, index) => changes + index);
     this.eventCount = run.next.length + this.acts.length;
     /** How many events have happened at the cursor. */
     this.step = this.eventCount;
@@ -90,8 +92,8 @@ export class View {
     this.show(this.from + shift, this.to + shift);
   }
 
-  /** Zooms to the time in which these jobs were unfinished, and brings the cursor along. */
-  fit(/** @type {number[]} */ jobs) {
+  /** Zooms to the time in which these jobs were unfinished. @param {number[]} jobs */
+  fit(jobs, bringsCursor = true) {
     let [from, to] = [Infinity, 0];
     for (const job of jobs) {
       from = Math.min(from, this.run.addedAt(job));
@@ -99,6 +101,6 @@ export class View {
     }
     const margin = Math.max((to - from) * 0.03, SHORTEST_SPAN);
     this.show(from - margin, to + margin);
-    if (this.time < this.from || this.time > this.to) this.goToTime(to);
+    if (bringsCursor && (this.time < this.from || this.time > this.to)) this.goToTime(to);
   }
 }
