@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from time import process_time
 
 from matplotlib import pyplot
-from tests.browsers import START
+from tests.results.browsers import START
 
 import flowsim
 

@@ -75,8 +75,8 @@ class Holdups:
         elif running := len(look.active) - len(look.lockless):
             kind, wait = "full-slots", self._time_to_drain()
             why = (
-                f"Jobs wait in {self._title} behind {running:,} that are running. Redis does not"
-                " store the workers' concurrency."
+                f"Jobs wait in {self._title} behind {counted(running, 'running job')}. Redis does"
+                " not store the workers' concurrency."
             )
             remedy = "Wait. If that many fill the slots, add workers or raise their concurrency."
         else:
