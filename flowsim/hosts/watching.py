@@ -42,6 +42,13 @@ from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, RETURNING
 
 _current: ContextVar["Watch | None"] = ContextVar("flowsim_watch", default=None)
 _NOWHERE = Wait("other", ())
+# A call on a handle reports itself, and opening a connection has no effect for a fault to split.
+_UNREPORTED = (
+    "_awaited_call.<locals>._reporting",
+    "BaseEventLoop.create_connection",
+    "BaseEventLoop.start_tls",
+    "_UnixSelectorEventLoop.create_unix_connection",
+)
 
 
 class Mortal(Protocol):
@@ -53,6 +60,7 @@ class Watch:
 
     def __init__(self, world: World, worker: Mortal, job: JobTrace, start: int) -> None:
         self.world = world
+        self.has_sent = False  # whether the running step has reported a request
         self._has_ended = False
         self._worker = worker
         self._waits = world.waits
@@ -106,17 +114,19 @@ class Watch:
         return queues.count(self._job.queue.qualified_name) > 1
 
     def block(self, moment: str, wait: Wait | None) -> None:
-        """Report a moment of code that cannot be suspended, and take any fault at once."""
-        thread = running_thread()
-        if wait is not None and thread is None and self._has_a_rival:
+        if wait is not None and running_thread() is None and self._has_a_rival:
             self._waits.blind_spots["two workers cannot take turns inside blocking code"] = None
+        self.hit_now(moment, wait)
+
+    def hit_now(self, moment: str, wait: Wait | None) -> None:
+        """Report a moment of code that cannot be suspended, and take any fault at once."""
         if self.is_over:
             return
         self._waits.reached(self._job, moment, wait, at_once=True)
         if not self._worker.alive:
             doom_running_code()
             raise Killed
-        if thread is not None:
+        if (thread := running_thread()) is not None:
             thread.stop_with_its_owner()
         if moment != BEFORE_WAIT and (failure := self.take_failure()):
             raise failure
@@ -165,16 +175,17 @@ class _Stepper(Coroutine[Any, Any, Any]):
         if error is None and wait is not None and wait.kind != "other":
             error = watch.take_failure()
         connections = watch.world.outside.connections
-        connections.just_used = None
+        connections.just_used, watch.has_sent = None, False
         awaited = self.cr_await.send(None) if error is None else self.cr_await.throw(error)
         if not watch.is_over and (wait := self._current_wait(connections.just_used)) is not None:
             self._wait = wait
-            watch.reached(BEFORE_WAIT, wait)
+            if not watch.has_sent:
+                watch.reached(BEFORE_WAIT, wait)
         return awaited
 
     def _current_wait(self, connection: object) -> Wait | None:
         frames = [frame for _, frame in awaiting(self.cr_await)][::-1]
-        if any(frame.f_code.co_name == "_reporting" for frame in frames):
+        if any(frame.f_code.co_qualname in _UNREPORTED for frame in frames):
             return None
         kind = _kind_of_wait(list(takewhile(lambda frame: not is_beyond_flowsim(frame), frames)))
         if kind == "other" and connection is not None:
@@ -272,7 +283,17 @@ class _Watching(Service):
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
-        world.outside.on_blocking_call = _blocking_call
+        world.outside.observer = self
+
+    def blocking_call(self, moment: str, kind: WaitKind) -> None:
+        _blocking_call(moment, kind)
+
+    def async_request(self) -> None:
+        """By the time that its task waits, the request will have been sent. So report it now."""
+        task = asyncio.current_task() if asyncio._get_running_loop() else None
+        if task is not None and (watch := _running_watch()) and not watch.has_sent:
+            watch.has_sent = True
+            watch.hit_now(BEFORE_WAIT, _wait_here("write"))
 
     def patches(self) -> AbstractContextManager[object]:
         return _patches().applied(self.world)

@@ -65,8 +65,10 @@ def _connect(work: PythonWork, connect: Any, sock: socket.socket, target: Any) -
 
 def _send(work: PythonWork, send: Any, sock: socket.socket, *args: Any, **options: Any) -> Any:
     outside, connection = work.outside, work.outside.connection(sock.fileno())
-    if sock.gettimeout() != 0 and connection.address:
+    if connection.address and sock.gettimeout() != 0:
         outside.report(BEFORE_WAIT, "write")
+    elif connection.address:
+        outside.report_async_request()
     if sock.type == socket.SOCK_STREAM and connection.address:
         outside.connections.note_sent(connection)
         connection.note_request(args and args[0])

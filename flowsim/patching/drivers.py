@@ -143,6 +143,7 @@ def _between_waits(
 async def _wait_async(
     work: PythonWork, wait: Any, driver: Any, steps: Any, *args: Any, **options: Any
 ) -> Any:
+    work.outside.report_async_request()
     connection = _begin_call(work, driver, steps)
     if not args:  # it would wake ten times in each virtual second, only to notice Ctrl-C
         options.setdefault("interval", LONGEST)

@@ -157,7 +157,10 @@ class VirtualLoop(LoopWithIO):
         self.drop_timers(owner)
         for task in [task for task, its in self._tasks.items() if its is owner]:
             del self._tasks[task]
-            kill(task)
+            if task is asyncio.current_task(self):  # a library may catch Killed, and wait again
+                self._clock.next(partial(kill, task))
+            else:
+                kill(task)
         self._held.pop(owner, None)
         self.holdings.free(owner)
 

@@ -1,8 +1,8 @@
 """The gate for real I/O from users' Python code, which stops the run unless `allow` names it."""
 
 import subprocess
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
 
 from flowsim.patching.allowed import SUBPROCESS, AllowList
 from flowsim.patching.children import Child
@@ -13,6 +13,11 @@ from flowsim.support.frames import stack, users_place
 from flowsim.timing.clock import Clock
 
 
+class WaitObserver(Protocol):
+    def blocking_call(self, moment: str, kind: Any) -> None: ...
+    def async_request(self) -> None: ...
+
+
 class Outside:
     """What one run may reach, and what it has reached."""
 
@@ -21,8 +26,7 @@ class Outside:
         self.allowed = AllowList(allow)
         self.connections = RealConnections()
         self.children: dict[subprocess.Popen[Any], Child] = {}
-        # Set while waits are watched. It gets the moment and the kind of each call that blocks.
-        self.on_blocking_call: Callable[[str, Any], None] | None = None
+        self.observer: WaitObserver | None = None  # set while a search watches waits
         self._clock = clock
         self._notes = notes
 
@@ -60,8 +64,13 @@ class Outside:
 
     def report(self, moment: str, kind: str) -> None:
         """Tells a search that blocking code is about to wait, or has waited."""
-        if self.on_blocking_call is not None:
-            self.on_blocking_call(moment, kind)
+        if self.observer is not None:
+            self.observer.blocking_call(moment, kind)
+
+    def report_async_request(self) -> None:
+        """Tells a search that async code is about to send something, which will have an effect."""
+        if self.observer is not None:
+            self.observer.async_request()
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         place = users_place(stack())

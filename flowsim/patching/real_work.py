@@ -114,7 +114,8 @@ class PythonWork:
     def stand_still(self) -> bool:
         """Holds the clock for work that has only just begun. Returns True if there is news."""
         self._review_tasks()
-        self.threads.weigh_daemons(are_awaited=self._is_anyone_waiting)
+        if self.threads.all and self.threads.weigh_daemons(are_awaited=self._is_anyone_waiting):
+            return True
         seconds = 0.0
         while not self.look(seconds):
             seconds = min(max(self._deadlines(), default=0) - real_time(), _SECONDS_FOR_EACH_LOOK)

@@ -258,11 +258,16 @@ class Threads:
         """Whether a thread is left that would keep a process from exiting."""
         return any(not thread.is_daemon and is_alive(thread.origin.owner) for thread in self.all)
 
-    def weigh_daemons(self, *, are_awaited: bool) -> None:
-        """Daemon threads keep a run alive only while other code may be waiting for them."""
+    def weigh_daemons(self, *, are_awaited: bool) -> bool:
+        """Lets daemon threads keep the run alive only while other code may be waiting for them.
+
+        Returns whether that has changed anything.
+        """
+        before = self._clock.pending
         for thread in self.all:
             if thread.is_daemon and thread.timer is not None:
                 thread.timer.set_weight(int(are_awaited and thread.origin.owner is not POOLS))
+        return self._clock.pending != before
 
     # Ending
 

@@ -99,7 +99,8 @@ def test_a_long_wait_costs_no_more_polls_than_a_short_one(scenario, monkeypatch)
     # The Python client rounds the timeout of its blocking read up to whole seconds.
     assert 30 * DAY <= result.end_time <= 30 * DAY + 1000
     assert len(polls) < 100
-    assert result.explain().findings.empty
+    # A renewal is due just as the week ends. If it comes second, the client emits an error.
+    assert set(result.explain().findings.kind) <= {"worker-error"}
 
 
 @pytest.mark.parametrize("wait", ["event", "redis", "flag"])
@@ -239,7 +240,8 @@ def test_a_short_socket_timeout_is_pointed_out():
     [
         # The lock lapses at 30.5 s at the latest. One check marks the job, and the next moves it.
         ({"call": "restart"}, [0, 60_500], "ran-twice"),
-        ({"call": "freeze", "args": ["10s"]}, [0], None),
+        # On thawing, the job ends just before a renewal that was due, which the client reports.
+        ({"call": "freeze", "args": ["10s"]}, [0], "worker-error"),
         ({"call": "crash"}, [0], "crashed-worker"),
     ],
 )
@@ -247,7 +249,7 @@ def test_faults(fault, starts, finding):
     scenario = {"latency": 0, "actions": [{"at": 500, "worker": "q-worker", **fault}]}
     result = flowsim.run_app(serving(job("root"), takes_a_second), scenario)
     assert [time for time, state in history(result, "root") if state == "active"] == starts
-    assert list(result.explain().findings.kind) == [finding] * bool(finding)
+    assert list(result.explain().findings.kind) == [finding]
     assert fault["call"] in list(result.faults.fault)
 
 

@@ -6,10 +6,12 @@ import http.client
 import http.server
 import os
 import socket
+import socketserver
 import subprocess
 import threading
 import time
 
+import psutil
 import pytest
 import redis
 from helpers import times
@@ -146,3 +148,122 @@ def test_httpx_can_be_allowed(port):
 
     result = flowsim.run(TWO_JOBS, processors={"q": fetch}, allow=[f"localhost:{port}"])
     assert (list(result.jobs.return_value), result.end_time) == (["pong"] * 2, 0)
+
+
+@pytest.fixture(scope="module")
+def pausing_port():
+    """A server that answers each line with "a", "b" and a newline, pausing between them."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            while self.rfile.readline():
+                for piece in (b"a", b"b", b"\n"):
+                    time.sleep(0.02)
+                    self.wfile.write(piece)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.server_address[1]
+        server.shutdown()
+
+
+class Pieces(asyncio.Protocol):
+    def __init__(self):
+        self.queue = asyncio.Queue()
+
+    def data_received(self, data):
+        self.queue.put_nowait(data)
+
+
+async def with_a_protocol(port):
+    transport, pieces = await asyncio.get_running_loop().create_connection(
+        Pieces, "localhost", port
+    )
+    transport.write(b"\n")
+    reply = b""
+    while not reply.endswith(b"\n"):
+        reply += await pieces.queue.get()
+    return reply
+
+
+async def with_a_reading_task(port):
+    reader, writer = await asyncio.open_connection("localhost", port)
+    reading = asyncio.create_task(reader.readline())
+    with contextlib.closing(writer):
+        writer.write(b"\n")
+        return await reading
+
+
+async def with_a_sleep_in_the_reply(port):
+    reader, writer = await asyncio.open_connection("localhost", port)
+    with contextlib.closing(writer):
+        writer.write(b"\n")
+        first = await reader.read(1)
+        await asyncio.sleep(1)
+        return first + await asyncio.wait_for(reader.readline(), 5)
+
+
+async def with_a_bare_socket(port):
+    loop, reply = asyncio.get_running_loop(), b""
+    with socket.socket() as sock:
+        sock.setblocking(False)
+        await loop.sock_connect(sock, ("127.0.0.1", port))
+        await loop.sock_sendall(sock, b"\n")
+        while not reply.endswith(b"\n"):
+            reply += await loop.sock_recv(sock, 9)
+    return reply
+
+
+async def with_a_spin(port):
+    asking = asyncio.create_task(with_a_reading_task(port))
+    while not asking.done():
+        await asyncio.sleep(0)
+    return asking.result()
+
+
+async def with_a_subprocess(_port):
+    script = "printf a; sleep 0.02; echo b"
+    child = await asyncio.create_subprocess_shell(script, stdout=subprocess.PIPE)
+    return (await child.communicate())[0]
+
+
+async def with_a_polled_subprocess(_port):
+    with subprocess.Popen("sleep 0.05; echo ab", shell=True, stdout=subprocess.PIPE) as child:
+        while child.poll() is None:
+            await asyncio.sleep(1)
+        return child.stdout.read()
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        *(with_a_protocol, with_a_reading_task, with_a_sleep_in_the_reply, with_a_bare_socket),
+        *(with_a_spin, with_a_subprocess, with_a_polled_subprocess),
+    ],
+)
+def test_real_work_of_any_shape_beats_a_virtual_timeout(ask, pausing_port):
+    async def main():
+        async with asyncio.timeout(10):
+            reply = await ask(pausing_port)
+        await asyncio.sleep(86_400)
+        return reply
+
+    assert flowsim.run_app(main, allow=["localhost", "subprocess"]).returned == b"ab\n"
+
+
+def test_a_crash_kills_its_subprocess():
+    children = []
+
+    async def process(job):
+        children.append(await asyncio.create_subprocess_exec("sleep", "60"))
+        await children[0].wait()
+
+    workers = [{**TWO_JOBS["workers"][0], "name": "w"}]
+    scenario = {
+        **TWO_JOBS,
+        "workers": workers,
+        "actions": [{"at": 10, "worker": "w", "call": "crash"}],
+    }
+    flowsim.run(scenario, processors={"q": process}, allow=["subprocess"])
+    assert [psutil.pid_exists(child.pid) for child in children] == [False, False]

@@ -148,6 +148,38 @@ def test_a_freeze_of_the_application_holds_up_its_workers():
     assert times(flowsim.run_app(main, scenario), "completed") == [5100]
 
 
+def test_every_clock_agrees_with_the_start():
+    async def main():
+        await asyncio.sleep(86_400)
+        moments = [
+            time.time(),
+            time.clock_gettime(time.CLOCK_REALTIME),
+            time.mktime(time.localtime()),
+            *(time.mktime(time.strptime(text)) for text in (time.ctime(), time.asctime())),
+            time.mktime(time.strptime(time.strftime("%Y %j %H %M %S"), "%Y %j %H %M %S")),
+            datetime.datetime.now().timestamp(),
+            uuid.uuid1().time / 1e7 - 12_219_292_800,  # the seconds from 1582 to 1970
+        ]
+        if hasattr(uuid, "uuid7"):
+            moments.append(uuid.uuid7().time / 1000)
+        return set(map(round, moments)), time.clock_gettime(time.CLOCK_MONOTONIC)
+
+    for year in (2030, 2001):
+        second_day = datetime.datetime(year, 1, 2, tzinfo=datetime.UTC).timestamp()
+        assert flowsim.run_app(main, start=f"{year}-01-01").returned == ({second_day}, 86_400)
+
+
+@pytest.mark.slow
+def test_reading_the_clock_five_million_times_does_not_use_up_a_lock(sim):
+    async def process(job):
+        for _ in range(5_000_000):
+            time.monotonic()
+
+    sim.add_flow(job("x"))
+    sim.add_worker("q", process)
+    assert sim.run().end_time < 5000
+
+
 def test_a_loop_that_watches_the_clock_ends(sim):
     def process(job):
         end = time.monotonic() + 0.05
