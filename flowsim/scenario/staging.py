@@ -115,7 +115,8 @@ def _workers(simulation: Simulation, pools: Mapping[str, Pool], action: Json) ->
         return [simulation.worker(action["worker"])]
     except InputError as error:  # there is no such worker yet; that goes in the record
         # An application names its own workers, so the name could not be checked before the run.
-        if "worker" in action and simulation.world.has_application:
+        hosts = simulation.world.hosts.values()
+        if "worker" in action and any(host.is_application for host in hosts):
             raise InputError(f"at {simulation.now} ms, {error}") from None
         target = action.get("workerOf") or action["worker"]
         simulation.world.notes.call(target, action["call"], error=str(error))

@@ -187,9 +187,8 @@ def _place_and_message(error: BaseException) -> tuple[str, str]:
     """Where in the user's code an error was raised, and its message on one line."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    for note in getattr(error, "__notes__", ()):
-        if note.startswith("    at "):  # a frame of a Node application, whose messages have lines
-            return note.strip(), " ".join(str(error).split())
+    if place := getattr(error, "flowsim_place", None):  # in Node, whose messages span lines
+        return place, " ".join(str(error).split())
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{frame.name}:{frame.lineno}", str(error).partition("\n")[0] or frame.line or ""
 

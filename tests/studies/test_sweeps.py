@@ -421,3 +421,4 @@ def test_studies_report_a_lost_job():
     assert (list(found.runs.outcome), "2 runs lost jobs" in repr(found)) == (["lost"] * 2, True)
     assert found.table[["lost", "stuck", "failed"]].values.tolist() == [[1, 0, 0]]
     assert flowsim.fewest_workers(scenario, "1s", seeds=1).workers is None
+    assert flowsim.explore(scenario, max_runs=1).finds[0].result.outcome == "lost"
