@@ -276,7 +276,10 @@ end)
 local direct = {}
 
 -- This is `redis.call`. It makes no tail call, since a trace can end here but not in a script.
-function direct.call(name, ...) return (senders[name][select("#", ...)](name, ...)) end
+function direct.call(name, ...)
+  if running.target == NONE then return (through_lupa(name, ...)) end
+  return (senders[name][select("#", ...)](name, ...))
+end
 
 -- Runs a script with the GIL held, and returns what `pcall` does. Python's list for the call starts
 -- with the script's input and its commands' target. A simple reply is appended to that list instead

@@ -1,35 +1,45 @@
 """Runs the commands that BullMQ never sends, on fakeredis.
 
 There is still one keyspace. The keys that a command names are copied into an empty fakeredis, and
-whatever it holds afterwards is copied back. So such a command costs time in proportion to the
-size of its keys.
+what a write leaves there is copied back. So such a command costs time in proportion to the size of
+its keys. Streams and HyperLogLogs have state that no command reads out, so they stay in a second
+database of fakeredis, the shelf, and the keyspace holds a `Foreign` in their place.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+import random
+import re
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import fakeredis
 import redis
 
-from flowsim.store.base import OK, RedisError, Reply
+from flowsim.store.base import RedisError, Reply
+from flowsim.store.catalog import CommandSpec, refusal
 from flowsim.store.commands.lists import RedisList
-from flowsim.store.commands.sorted_sets import SortedSet
-from flowsim.store.commands.streams import Stream, parse_id
+from flowsim.store.commands.sorted_sets import SortedSet, parse_score
+from flowsim.store.commands.streams import Stream
+from flowsim.store.corrections import send_corrected
 from flowsim.store.keyspace import Foreign, Keyspace
 from flowsim.support.patches import clock_at
 
-_REPLY_WITH_OK = frozenset(["MSET", "PFMERGE", "PSETEX", "RESTORE", "SET", "SETEX", "XGROUP"])
-_REPLY_IN_ANY_ORDER = frozenset(["SDIFF", "SINTER", "SUNION"])
+_BENCH, _SHELF = "0", "1"  # fakeredis's databases
+_DRAW_AT_RANDOM = frozenset(["HRANDFIELD", "SPOP", "SRANDMEMBER", "ZRANDMEMBER"])
+# These never look at a key's value, so an empty string is copied in its place.
+_ABOUT_EXPIRY = frozenset(
+    ["EXPIRE", "EXPIREAT", "EXPIRETIME", "PEXPIRE", "PEXPIREAT", "PEXPIRETIME", "TOUCH", "TTL"]
+)
 
 
 def _raw(reply: Any) -> Reply:
     if isinstance(reply, redis.ResponseError):
         # redis-py drops the commonest error code.
-        has_code = str(reply).partition(" ")[0].isupper()
-        return RedisError(str(reply).strip() if has_code else f"ERR {reply}")
+        has_code = str(reply).startswith(("BUSYGROUP", "INVALIDOBJ", "NOGROUP", "WRONGTYPE"))
+        text = re.sub(r"(?<=invalid expire time in )\w+$", r"'\g<0>' command", str(reply).strip())
+        return RedisError(text if has_code else f"ERR {text}")
     if isinstance(reply, dict):
         return {_raw(name): _raw(item) for name, item in reply.items()}
     if isinstance(reply, list | tuple):
@@ -45,43 +55,92 @@ def _ask(connection: Any, *words: str) -> Reply:
         raise _raw(error) from None
 
 
+class _ShelfKey:
+    """The name of a value on the shelf. The value is deleted once nothing refers to this."""
+
+    def __init__(self, name: str, on_release: Callable[[str], None]) -> None:
+        self.name = name
+        weakref.finalize(self, on_release, name).atexit = False
+
+
 class Fallback:
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
-        server = fakeredis.FakeServer(version=(7,))
-        self._ask_in = {
-            protocol: partial(_ask, fakeredis.FakeRedisConnection(server=server, protocol=protocol))
-            for protocol in (2, 3)
-        }
-        self._ask = self._ask_in[2]
+        self._server = fakeredis.FakeServer(version=(7, 0))
+        self._ask = self._connect(_BENCH, 2)
+        self._ask_shelf = self._connect(_SHELF, 2)
+        self._connections: dict[int, Callable[..., Reply]] = {}  # for clients' commands
+        self._numbers = count()
+        self._released: list[str] = []
 
-    def check(self, words: Sequence[str]) -> None:
-        """Raise the error that Redis gives when it is asked to queue this command."""
-        self._ask("MULTI")
-        try:
-            self._ask(*words)
-        finally:
-            self._ask("DISCARD")
-
-    def run(self, words: Sequence[str], protocol: int) -> Reply:
-        """A blocking command does not block here, since it is sent in a transaction."""
-        keyspace, ask = self._keyspace, self._ask_in[protocol]
-        named = [word for word in dict.fromkeys(words[1:]) if word in keyspace.data]
+    def run(self, spec: CommandSpec, words: Sequence[str], protocol: int) -> Reply:
+        keyspace, named = self._keyspace, self._keys_read_by(words)
         with clock_at(keyspace.now):
-            self._ask("FLUSHALL")
+            self._ask("FLUSHDB")
+            while self._released:
+                self._ask_shelf("DEL", self._released.pop())
+            if spec.name in _ABOUT_EXPIRY:
+                return self._run_on_stand_ins(words, named)
             for key in named:
                 self._copy_in(key)
-            self.check(words)
+            may_have_written = False
+            try:
+                reply = send_corrected(self._send, words, protocol)
+                # XREADGROUP changes only its group. As a write, it would wake its own client.
+                may_have_written = bool(spec.event_class) and spec.name != "XREADGROUP"
+                if spec.name == "XADD" and reply:
+                    ((_, fields),) = self._ask("XRANGE", words[1], reply, reply) or [("", ())]
+                    keyspace.log.entries.append((words[1], tuple(fields)))
+            finally:
+                created = sorted(self._ask("KEYS", "*")) if may_have_written else []
+                for key in dict.fromkeys([*named, *created]):
+                    if may_have_written:
+                        self._copy_back(key)
+                    elif isinstance(value := keyspace.data[key], Foreign):
+                        self._shelve(key, value)
+        return reply
+
+    def _connect(self, database: str, protocol: int) -> Callable[..., Reply]:
+        options: dict[str, Any] = {"server": self._server, "db": int(database)}
+        return partial(_ask, fakeredis.FakeRedisConnection(protocol=protocol, **options))
+
+    def _keys_read_by(self, words: Sequence[str]) -> list[str]:
+        data, candidates = self._keyspace.data, list(words[1:])
+        if words[0].startswith("SORT"):  # BY and GET take patterns of keys
+            for start, star, _ in (word.partition("*") for word in words[2:]):
+                candidates += [key for key in data if key.startswith(start)] if star else []
+        return [word for word in dict.fromkeys(candidates) if word in data]
+
+    def _send(self, words: Sequence[str], protocol: int) -> Reply:
+        """Sends a client's command, in a transaction so that it never blocks."""
+        ask = self._connections.pop(protocol, None) or self._connect(_BENCH, protocol)
+        outer = random.getstate() if words[0] in _DRAW_AT_RANDOM else None
+        try:
+            if outer is not None:  # fakeredis draws from the global generator
+                random.seed(self._keyspace.draw())
             ask("MULTI")
             ask(*words)
             (reply,) = ask("EXEC")
-            if isinstance(reply, Exception):
-                raise reply
-            for key in dict.fromkeys([*named, *sorted(self._ask("KEYS", "*"))]):
-                self._copy_back(key)
-        if reply == OK and words[0] in _REPLY_WITH_OK:
-            return OK
-        return sorted(reply) if words[0] in _REPLY_IN_ANY_ORDER else reply
+        except RedisError:
+            raise
+        except Exception as error:  # a bug in fakeredis, which leaves its connection broken
+            raise refusal(f"{words[0]} with these arguments") from error
+        finally:
+            if outer is not None:
+                random.setstate(outer)
+        self._connections[protocol] = ask
+        if isinstance(reply, RedisError):
+            raise reply
+        return reply
+
+    def _run_on_stand_ins(self, words: Sequence[str], keys: list[str]) -> Reply:
+        for key in keys:
+            self._ask("SET", key, "")
+            self._copy_deadline_in(key)
+        reply = self._ask(*words)
+        for key in keys:
+            self._copy_deadline_back(key)
+        return reply
 
     def _copy_in(self, key: str) -> None:
         ask, value = self._ask, self._keyspace.data[key]
@@ -97,71 +156,83 @@ class Fallback:
             pairs = ((repr(score), member) for member, score in value.scores.items())
             ask("ZADD", key, *chain.from_iterable(pairs))
         elif isinstance(value, Stream):
-            for entry_id, fields in zip(value.ids, value.entries, strict=True):
-                ask("XADD", key, entry_id, *fields)
-            if not value.ids:
-                ask(
-                    "XADD",
-                    key,
-                    "MAXLEN",
-                    "0",
-                    "0-1" if value.last_id == "0-0" else value.last_id,
-                    "",
-                    "",
-                )
+            self._copy_stream_in(key, value)
+            self._keyspace.data[key] = self._new_foreign("stream")
         else:
-            ask("RESTORE", key, "0", value.dump)
+            self._ask_shelf("MOVE", value.handle.name, _BENCH)
+            ask("RENAME", value.handle.name, key)
+        self._copy_deadline_in(key)
+
+    def _copy_stream_in(self, key: str, stream: Stream) -> None:
+        # Consumer groups count the entries that were ever added, so each trimmed one gets a dummy.
+        for number in range(1, stream.trimmed + 1):
+            is_newest = number == stream.trimmed and not stream.ids
+            entry_id = stream.last_id if is_newest else f"0-{number}"
+            self._ask("XADD", key, "MAXLEN", "0", entry_id, "", "")
+        for entry_id, fields in zip(stream.ids, stream.entries, strict=True):
+            self._ask("XADD", key, entry_id, *fields)
+
+    def _copy_deadline_in(self, key: str) -> None:
         if key in self._keyspace.deadlines:
-            ask("PEXPIREAT", key, str(self._keyspace.deadlines[key]))
+            self._ask("PEXPIREAT", key, str(self._keyspace.deadlines[key]))
+
+    def _copy_deadline_back(self, key: str) -> None:
+        keyspace, deadline = self._keyspace, self._ask("PEXPIRETIME", key)
+        if deadline == -2:
+            keyspace.delete(key)
+        elif deadline == -1:
+            keyspace.deadlines.pop(key, None)
+        elif deadline != keyspace.deadlines.get(key):
+            keyspace.expire_at(key, deadline)
 
     def _copy_back(self, key: str) -> None:
         keyspace, kind = self._keyspace, self._ask("TYPE", key)
         old = keyspace.data.get(key)
-        new = None if kind == "none" else self._read(key, kind, old)
-        if new is None or type(new) is not type(old):
+        new = None if kind == "none" else self._read(key, kind)
+        if type(new) is not type(old):
             keyspace.delete(key)
             old = None
         if new is not None:
             self._log_difference(key, old, new)
             keyspace.put(key, new)
-            keyspace.deadlines.pop(key, None)
-            if (deadline := self._ask("PEXPIRETIME", key)) >= 0:
-                keyspace.expire_at(key, deadline)
+            self._copy_deadline_back(key)
+        if isinstance(new, Foreign):
+            self._shelve(key, new)
 
-    def _read(self, key: str, kind: str, old: object) -> object:
+    def _read(self, key: str, kind: str) -> object:
         ask = self._ask
-        if kind == "string":
-            with suppress(RedisError):  # fakeredis calls a HyperLogLog a string, as Redis does
-                return ask("GET", key)
-        elif kind == "hash":
+        if kind == "string" and not (text := ask("GET", key)).startswith("HYLL"):
+            return text
+        if kind == "hash":
             parts = ask("HGETALL", key)
             return dict(zip(parts[::2], parts[1::2], strict=True))
-        elif kind == "set":
+        if kind == "set":
             return set(ask("SMEMBERS", key))
-        elif kind == "list":
+        if kind == "list":
             items = RedisList()
             for item in ask("LRANGE", key, "0", "-1"):
                 items.push(item, left=False)
-            return items
-        elif kind == "zset":
+            return items or None  # fakeredis leaves an empty list after LMPOP
+        if kind == "zset":
             entries, parts = SortedSet(), ask("ZRANGE", key, "0", "-1", "WITHSCORES")
-            entries.scores.update(zip(parts[::2], map(float, parts[1::2]), strict=True))
+            entries.scores.update(zip(parts[::2], map(parse_score, parts[1::2]), strict=True))
             return entries
-        elif kind == "stream" and not ask("XINFO", "GROUPS", key):
-            stream = Stream()
-            for entry_id, fields in ask("XRANGE", key, "-", "+"):
-                stream.ids.append(entry_id)
-                stream.entries.append(tuple(fields))
-            stream.set_last_id(max(map(parse_id, [getattr(old, "last_id", "0"), *stream.ids[-1:]])))
-            return stream
-        return Foreign(kind, ask("DUMP", key))
+        return self._new_foreign(kind)
+
+    def _new_foreign(self, kind: str) -> Foreign:
+        name = f"\0shelf:{next(self._numbers)}"
+        return Foreign(kind, _ShelfKey(name, self._released.append))
+
+    def _shelve(self, key: str, value: Foreign) -> None:
+        self._ask("PERSIST", key)  # the keyspace keeps its deadline
+        self._ask("RENAME", key, value.handle.name)
+        self._ask("MOVE", value.handle.name, _SHELF)
 
     def _log_difference(self, key: str, old: Any, new: object) -> None:
         log = self._keyspace.log
         if isinstance(new, dict):
             old = old or {}
-            changed = [pair for pair in new.items() if old.get(pair[0]) != pair[1]]
-            if changed:
+            if changed := [pair for pair in new.items() if old.get(pair[0]) != pair[1]]:
                 log.fields.append((key, tuple(chain.from_iterable(changed))))
             log.deleted_fields += [(key, name) for name in old if name not in new]
         elif isinstance(new, RedisList):
@@ -170,7 +241,3 @@ class Fallback:
         elif isinstance(new, SortedSet):
             scores = old.scores if old else {}
             log.changes += [(key, m) for m, score in new.scores.items() if scores.get(m) != score]
-        elif isinstance(new, Stream):
-            last_id = (0, 0) if old is None else parse_id(old.last_id)
-            pairs = zip(new.ids, new.entries, strict=True)
-            log.entries += [(key, fields) for at, fields in pairs if parse_id(at) > last_id]

@@ -11,6 +11,9 @@ T = TypeVar("T")
 
 WRONG_TYPE: Final = "WRONGTYPE Operation against a key holding the wrong kind of value"
 NOT_AN_INTEGER: Final = "ERR value is not an integer or out of range"
+NOT_A_FLOAT: Final = "ERR value is not a valid float"
+SYNTAX_ERROR: Final = "ERR syntax error"
+DATABASES: Final = 16
 
 _MOST_CACHED_INTEGERS: Final = 1000
 _LONGER_THAN_ANY_RUN: Final = 5 * 10**13  # milliseconds
@@ -21,14 +24,11 @@ class UnsupportedError(Exception):
 
 
 class Foreign:
-    """A value that only fakeredis can work on, such as a stream with consumer groups."""
+    """A value that fakeredis holds, such as a stream with consumer groups (see `fallback.py`)."""
 
-    def __init__(self, kind: str, dump: str) -> None:
+    def __init__(self, kind: str, handle: Any) -> None:
         self.kind = kind
-        self.dump = dump
-
-    def contents(self) -> object:
-        return self.dump
+        self.handle = handle
 
 
 _integers: Final[dict[str, int]] = {}  # a cache, since every job sends the same few
@@ -66,7 +66,8 @@ class Keyspace:
 
     def __init__(self) -> None:
         self.now = 0
-        self.seed = 0  # decides the orders that Redis does not promise
+        self.seed = 0  # decides random replies, and the orders that Redis does not promise
+        self._draws = 0
         self.log = WriteLog()
         # The values and the deadlines of the selected database.
         # After one key that is not a string, CPython stores each key's hash in the dict itself.
@@ -89,19 +90,30 @@ class Keyspace:
         self.selected = database
         self.data, self.deadlines = self.databases.setdefault(database, ({}, {}))
 
-    def set_time(self, now: int) -> list[str]:
-        """Moves the clock forward, and returns the keys that expired."""
+    def set_time(self, now: int) -> list[tuple[int, str]]:
+        """Moves the clock forward, and returns the database and name of each key that expired."""
         self.now = now
         heap, selected = self._by_deadline, self.selected
-        expired: list[str] = []
+        expired: list[tuple[int, str]] = []
         while heap and heap[0][0] <= now:
             deadline, database, key = heappop(heap)
             if self.databases[database][1].get(key) == deadline:
                 self.select(database)
                 self.delete(key)
                 self.select(selected)
-                expired.append(key)
+                expired.append((database, key))
         return expired
+
+    def next_deadline(self) -> int | None:
+        heap = self._by_deadline
+        while heap and self.databases[heap[0][1]][1].get(heap[0][2]) != heap[0][0]:
+            heappop(heap)
+        return heap[0][0] if heap else None
+
+    def draw(self) -> str:
+        """A new seed for a command with a random reply. The run's seed decides it."""
+        self._draws += 1
+        return f"{self.seed}:{self._draws}"
 
     def expire_at(self, key: str, deadline: int) -> None:
         if deadline <= self.now:
@@ -126,6 +138,8 @@ class Keyspace:
             return False
         if type(value) is dict:
             self.log.changes.append((key, value))
+        elif type(value) is Foreign and key in self.awaited:  # which ends a wait in XREADGROUP
+            self.awaited[key](key)
         if key in self.deadlines:
             del self.deadlines[key]
         return True

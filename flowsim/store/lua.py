@@ -15,6 +15,7 @@ from typing import Any, Final
 import orjson
 
 from flowsim.store.base import USER_SCRIPT, KeyPattern, RedisError, Reply, Script, Status
+from flowsim.store.blocking import NOT_IN_SCRIPTS
 from flowsim.store.commands import COMMANDS
 from flowsim.store.definitions import split_definitions
 from flowsim.store.keyspace import Keyspace, UnsupportedError
@@ -106,8 +107,9 @@ class Interpreter:
         self.is_direct: bool = lua.eval("jit") is not None
         # Lua has only the addresses of these, so they are kept alive here.
         self._commands = {
-            name: partial(_metered, name, spec.function) if is_metered else spec.function
-            for name, spec in COMMANDS.items()
+            name: partial(_metered, name, command) if is_metered else command
+            for name, command in COMMANDS.items()
+            if name not in NOT_IN_SCRIPTS
         }
         direct = None
         if self.is_direct:
@@ -203,18 +205,21 @@ class ScriptRunner:
         keyspace: Keyspace,
         meter: Meter | None,
         run: Callable[[list[str]], Reply],
+        may_bypass_run: Callable[[], bool],
     ) -> None:
         self.lua: Interpreter = interpreter(dialect, meter is not None)
         self._target = keyspace if meter is None else meter
         self._meter = meter
         self._run = run
+        self._may_bypass_run = may_bypass_run
         self._random_state = 1
 
     def call(self, entry: Entry, given: list[Any], as_text: bool) -> Reply:
         """Runs a script on raw strings and bytes. With `as_text`, the reply is ordinary text."""
         lua = self.lua
         # Lua gets the address of this list. `direct.lua` appends the reply, or a command's error.
-        shared = [given, self._target, self]
+        # With no target, it sends every command to `run_command`.
+        shared = [given, self._target if self._may_bypass_run() else None, self]
         address = id(shared)
         _under_way[address] = shared
         try:

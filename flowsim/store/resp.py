@@ -58,6 +58,8 @@ def for_resp3(words: Sequence[str], reply: Reply) -> Reply:
         return Members(reply)
     if name == "XREAD":
         return dict(reply)
+    if name == "GEOPOS":
+        return [place and list(map(float, place)) for place in reply]
     if name == "ZSCORE":
         return float(reply)
     if name in ("ZPOPMIN", "BZPOPMIN"):

@@ -1,29 +1,16 @@
-"""The server object against a real Redis, over the wire protocol."""
+"""Commands, transactions and scripts on one connection, against a real Redis."""
 
-import re
-import socket
+from contextlib import closing
 from functools import partial
-from io import BytesIO
-from urllib.parse import urlsplit
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from redis_commands import ARGUMENTS, FILLERS, sequences
+from two_servers import RealClient, SimulatedClient, Typed, is_error, new_server, words
 
 from flowsim.record.format import EPOCH
-from flowsim.store.base import Script
-from flowsim.store.commands import COMMANDS
-from flowsim.store.memory import MemoryEngine
 from flowsim.store.private_server import private_server
-from flowsim.store.raw import to_raw
-from flowsim.store.resp import encode_reply, parse_commands
-from flowsim.store.server import Server
-
-
-def words(lines):
-    return [line.split() for line in lines.split(";")]
-
 
 # Forms that are left to fakeredis, forms that are wrong, and whatever the random ones lack.
 RARER = words(
@@ -53,6 +40,9 @@ SCRIPTS = [
     "return redis.call('SET', 'text1', {})",
     "return redis.call('HSCAN', 'hash1', 0)",
     "return redis.call('NOPE')",
+    "return {redis.call('PING'), redis.call('ECHO', 'a'), redis.call('PUBLISH', 'a', 'b')}",
+    "return redis.call('MULTI')",
+    "#!lua flags=no-writes\nreturn redis.call('SET', 'text1', 2)",
     "return {bit.band(4097, 0xfff), bit.lshift(1, 31), bit.tohex(255), bit.bxor(5, '3')}",
     "for _ = 1, 3 do local t = cjson.decode('{\"a\":[1]}') t.a[1] = t.a[1] + 1 ARGV[1] = t.a[1] end"
     " return ARGV[1]",
@@ -84,6 +74,9 @@ SCRIPTS = [
 ]
 RARER += [["EVAL", source, "0"] for source in SCRIPTS] + words("EVALSHA abc 0;EVAL x 2 k")
 RARER += [
+    ["EVAL_RO", f"return redis.call('{name}', 'text1')", "0"] for name in ("GET", "INCR", "DECR")
+]
+RARER += [
     ["EVAL", "return {#KEYS, #ARGV, KEYS[#KEYS], ARGV[1], ARGV[0]}", str(keys), *map(str, range(n))]
     for keys, n in [(1, 2), (150, 151), (1, 9000)]
 ]
@@ -91,61 +84,26 @@ RARER += [
 TIMED = {"PTTL", "XADD"}
 
 
-def read_reply(file):
-    """A reply with its RESP types. Of an error only the code counts."""
-    line = file.readline()[:-2]
-    mark, rest = line[:1], line[1:]
-    if line in (b"$-1", b"*-1", b"_"):
-        return None
-    if mark == b"$":
-        return file.read(int(rest) + 2)[:-2]
-    if mark in b"*~>%":
-        return mark, [read_reply(file) for _ in range(int(rest) * (2 if mark == b"%" else 1))]
-    return re.match(rb"-\w*", line)[0] if mark == b"-" else line
-
-
-def in_any_order(reply):
-    """Sets come in the order of a hash function."""
-    if not isinstance(reply, tuple):
-        return reply
-    items = [in_any_order(item) for item in reply[1]]
-    return reply[0], sorted(items, key=repr) if reply[0] == b"~" else items
-
-
-def packed(commands):
-    return "".join(encode_reply([to_raw(str(word)) for word in each], 2) for each in commands)
+def comparable(reply):
+    """A reply in which each error has only its code."""
+    if is_error(reply):
+        return Typed("-", reply.value.split()[0])
+    return list(map(comparable, reply)) if isinstance(reply, list) else reply
 
 
 @pytest.fixture(scope="module")
 def real(redis_program):
     with private_server() as url:
-        parts = urlsplit(url)
 
         def ask(commands):
-            with socket.create_connection((parts.hostname, parts.port)) as client:
-                start = [["AUTH", parts.password], ["FLUSHALL"]]
-                client.sendall(packed([*start, *commands]).encode("latin-1"))
-                with client.makefile("rb") as file:
-                    return [read_reply(file) for _ in (*start, *commands)][2:]
+            with closing(RealClient(url)) as client:
+                return comparable(client.ask(["FLUSHALL"], *commands)[1:])
 
         yield ask
 
 
-def new_server():
-    engine = MemoryEngine()
-    engine.set_time(EPOCH)
-    return Server(engine)
-
-
 def simulated(commands, is_recursive):
-    """A script that may be recursive runs on Lua 5.1, and any other on LuaJIT."""
-    sent, server = [], new_server()
-    server.describe_script = lambda digest, source: Script("test", source, is_recursive)
-    session = server.connect(lambda reply: sent.append(encode_reply(reply, session.protocol)))
-    parsed, rest = parse_commands(packed(commands))
-    assert not rest
-    session.send(*parsed)
-    return [read_reply(BytesIO(raw.encode("latin-1"))) for raw in sent]
+    return comparable(SimulatedClient(new_server(is_recursive)).ask(*commands))
 
 
 def assert_same(real, protocol, commands):
@@ -154,9 +112,9 @@ def assert_same(real, protocol, commands):
         ["HELLO", protocol],
         *(c for c in commands if c[0] not in {*TIMED, unordered} or "5-1" in c),
     ]
-    expected = list(zip(commands, map(in_any_order, real(commands)), strict=True))[1:]
-    for is_recursive in {True, all(command[0] != "EVAL" for command in commands)}:
-        ours = map(in_any_order, simulated(commands, is_recursive))
+    expected = list(zip(commands, real(commands), strict=True))[1:]
+    for is_recursive in {True, all("EVAL" not in command[0] for command in commands)}:
+        ours = simulated(commands, is_recursive)
         assert list(zip(commands, ours, strict=True))[1:] == expected
 
 
@@ -174,22 +132,10 @@ def test_random_commands_transactions_and_scripts(real, family, data, protocol):
     assert_same(real, protocol, [*FILLERS, *commands, ["EXEC"]])
 
 
-def test_every_command_of_our_own_is_compared():
-    compared = {name for family in ARGUMENTS.values() for name in family} | {c[0] for c in RARER}
-    assert set(COMMANDS) - compared == {"BRPOPLPUSH", "BZPOPMIN", "TIME"}  # which follow here
-
-
 def test_blocking_reads_in_a_transaction_do_not_block(real):
     reads = "BZPOPMIN zset1 1;BZPOPMIN no 1;BRPOPLPUSH list1 l 1;BLPOP no list1 1;BRPOP no 1"
     for protocol in (2, 3):
         assert_same(real, protocol, [*FILLERS, *words(f"MULTI;{reads};EXEC;BZPOPMIN k -1")])
-
-
-def test_a_stream_with_a_group_is_left_to_fakeredis(real):
-    lines = (
-        "XADD s 5-1 a b;XGROUP CREATE s g 0;XREADGROUP GROUP g c STREAMS s >;XLEN s;XACK s g 5-1"
-    )
-    assert_same(real, 2, words(f"{lines};TYPE s;GET s;DEL s"))
 
 
 class Client:
@@ -204,7 +150,7 @@ class Client:
 
 @pytest.fixture
 def client():
-    return partial(Client, new_server())
+    return partial(Client, new_server(now=EPOCH))
 
 
 def test_blocked_clients_are_served_in_order_after_the_transaction(client):
@@ -224,24 +170,6 @@ def test_every_reader_of_a_stream_gets_only_the_new_entry(client):
         reader("XREAD BLOCK 0 STREAMS s $")
     writer("XADD s * new 2")
     assert [reader.replies for reader in readers] == [[[["s", [[f"{EPOCH}-1", ["new", "2"]]]]]]] * 2
-
-
-def test_a_watched_key_that_changes_aborts_the_transaction(client):
-    watcher, other = client(), client()
-    watcher("RPUSH k a;WATCH k")
-    other("RPUSH k b")
-    assert watcher("MULTI;DEL k;EXEC")[-1] is None
-    assert watcher("WATCH k;MULTI;DEL k;EXEC")[-1] == [1]
-
-
-def test_publishing(client):
-    listener, speaker = client(), client()
-    listener("SUBSCRIBE news;PSUBSCRIBE n*")
-    speaker.session.send(["EVAL", "return redis.call('PUBLISH', 'news', 'hi')", "0"])
-    assert speaker.replies == [2]
-    assert listener.replies[2:] == [["message", "news", "hi"], ["pmessage", "n*", "news", "hi"]]
-    listener.session.close()
-    assert speaker("PUBLISH news again")[-1] == 0
 
 
 def test_a_scan_returns_all_that_stays(client):

@@ -6,7 +6,14 @@ from flowsim.store.base import OK, RedisError, Status
 from flowsim.store.commands.lists import RedisList
 from flowsim.store.commands.sorted_sets import SortedSet
 from flowsim.store.commands.streams import Stream
-from flowsim.store.keyspace import Foreign, Keyspace, UnsupportedError, integer, wrong_type
+from flowsim.store.keyspace import (
+    SYNTAX_ERROR,
+    Foreign,
+    Keyspace,
+    UnsupportedError,
+    integer,
+    wrong_type,
+)
 
 _TYPE_NAMES: Final[dict[type, str]] = {
     str: "string",
@@ -78,13 +85,16 @@ def DBSIZE(db: Keyspace) -> int:
     return len(db.data)
 
 
-def FLUSHDB(db: Keyspace, _mode: str = "") -> Status:
+def FLUSHDB(db: Keyspace, *mode: str) -> Status:
+    if mode and " ".join(mode).upper() not in ("SYNC", "ASYNC"):
+        raise RedisError(SYNTAX_ERROR)
     for key in list(db.data):
         db.delete(key)
     return OK
 
 
-def FLUSHALL(db: Keyspace, _mode: str = "") -> Status:
+def FLUSHALL(db: Keyspace, *mode: str) -> Status:
+    FLUSHDB(db, *mode)
     selected = db.selected
     for database in db.databases:
         db.select(database)
@@ -95,6 +105,11 @@ def FLUSHALL(db: Keyspace, _mode: str = "") -> Status:
 
 def TIME(db: Keyspace) -> list[str]:
     return [str(db.now // 1000), str(db.now % 1000 * 1000)]
+
+
+def WAIT(_db: Keyspace, _replicas: str, _timeout: str) -> int:
+    """Replies that no replica has the writes. The server does any waiting."""
+    return 0
 
 
 def GET(db: Keyspace, key: str) -> str | None:

@@ -23,9 +23,6 @@ class RedisList:
     def __len__(self) -> int:
         return len(self.items)
 
-    def contents(self) -> object:
-        return list(self.items.values())
-
     def push(self, value: str, left: bool) -> None:
         key: object = value
         if value in self.items:

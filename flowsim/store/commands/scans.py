@@ -4,17 +4,20 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import translate
 from hashlib import blake2b
+from random import Random
 from typing import Any, Final
 
 from flowsim.store.base import RedisError
 from flowsim.store.commands.hashes import fields_at
 from flowsim.store.commands.keys import TYPE
 from flowsim.store.commands.sets import members_at
-from flowsim.store.keyspace import Keyspace, integer
+from flowsim.store.commands.sorted_sets import ZRANGE, ZSCORE, SortedSet
+from flowsim.store.keyspace import SYNTAX_ERROR, Keyspace, integer
 
 # With its default settings, Redis keeps a hash this small in order, and returns it whole.
 COMPACT_FIELDS: Final = 512
 COMPACT_BYTES: Final = 64
+_COMPACT_MEMBERS: Final = 128  # the same for a sorted set
 _POSITIONS: Final = 10**8  # a cursor is the number of its scan times this, plus a position
 _MOST_SCANS_KEPT: Final = 100
 
@@ -44,8 +47,12 @@ def KEYS(db: Keyspace, pattern: str) -> list[str]:
     return list(filter(matcher(pattern), db.data))
 
 
+def RANDOMKEY(db: Keyspace) -> str | None:
+    return Random(db.draw()).choice(list(db.data)) if db.data else None
+
+
 def SCAN(db: Keyspace, cursor: str, *options: str) -> list[Any]:
-    chosen = _options(options)
+    chosen = _options(options, "TYPE")
     following, keys = _page(db, db.data, cursor, chosen)
     if "TYPE" in chosen:
         keys = [key for key in keys if TYPE(db, key) == chosen["TYPE"].lower()]
@@ -57,33 +64,45 @@ def SSCAN(db: Keyspace, key: str, cursor: str, *options: str) -> list[Any]:
 
 
 def HSCAN(db: Keyspace, key: str, cursor: str, *options: str) -> list[Any]:
-    fields, chosen = fields_at(db, key), _options(options)
-    if is_compact(fields):
-        following, names = "0", list(filter(matcher(chosen.get("MATCH", "*")), fields))
-    else:
-        following, names = _page(db, fields, cursor, chosen)
+    fields = fields_at(db, key)
+    following, names = _page(db, fields, cursor, _options(options), is_compact(fields))
     return [following, [part for name in names for part in (name, fields[name])]]
 
 
-def _options(words: tuple[str, ...]) -> dict[str, str]:
+def ZSCAN(db: Keyspace, key: str, cursor: str, *options: str) -> list[Any]:
+    scores = (db.find(key, SortedSet) or SortedSet()).scores
+    is_whole = len(scores) <= _COMPACT_MEMBERS and max(map(len, scores), default=0) <= COMPACT_BYTES
+    members = ZRANGE(db, key, "0", "-1") if is_whole else scores
+    following, names = _page(db, members, cursor, _options(options), is_whole)
+    return [following, [part for name in names for part in (name, ZSCORE(db, key, name))]]
+
+
+def _options(words: tuple[str, ...], *more_names: str) -> dict[str, str]:
     chosen = dict(zip(map(str.upper, words[::2]), words[1::2], strict=False))
-    if len(words) % 2 or not chosen.keys() <= {"MATCH", "COUNT", "TYPE"}:
-        raise RedisError("ERR syntax error")
+    if len(words) % 2 or not chosen.keys() <= {"MATCH", "COUNT", *more_names}:
+        raise RedisError(SYNTAX_ERROR)
     return chosen
 
 
 def _page(
-    db: Keyspace, present: Collection[str], cursor: str, options: dict[str, str]
+    db: Keyspace,
+    present: Collection[str],
+    cursor: str,
+    options: dict[str, str],
+    is_whole: bool = False,
 ) -> tuple[str, list[str]]:
     """The next cursor and a page of names. A name that is there for a whole scan is returned."""
-    number, start = divmod(integer(cursor, "ERR invalid cursor"), _POSITIONS)
+    number, start = divmod(integer(cursor or "0", "ERR invalid cursor"), _POSITIONS)
     if (count := integer(options.get("COUNT", "10"))) < 1:
-        raise RedisError("ERR syntax error")
+        raise RedisError(SYNTAX_ERROR)
+    fits = matcher(options.get("MATCH", "*"))
+    if is_whole:
+        return "0", list(filter(fits, present))
     if (order := db.scans.get(number)) is None:
         order, start = shuffled(db.seed, present), 0
         number = max(db.scans, default=0) + 1
         db.scans[number] = order
         db.scans.pop(number - _MOST_SCANS_KEPT, None)
-    end, fits = start + count, matcher(options.get("MATCH", "*"))
+    end = start + count
     names = [name for name in order[start:end] if name in present and fits(name)]
     return str(number * _POSITIONS + end if end < len(order) else 0), names

@@ -6,7 +6,7 @@ from math import floor, inf, isnan, nextafter
 from sortedcontainers import SortedList
 
 from flowsim.store.base import RedisError
-from flowsim.store.keyspace import Keyspace, UnsupportedError, integer, span
+from flowsim.store.keyspace import NOT_A_FLOAT, Keyspace, UnsupportedError, integer, span
 
 Entry = tuple[float, str]
 
@@ -21,9 +21,6 @@ class SortedSet:
 
     def __len__(self) -> int:
         return len(self.scores)
-
-    def contents(self) -> object:
-        return self.scores
 
     def add(self, member: str, score: float) -> None:
         if self._index is not None or self._first is not None:
@@ -73,7 +70,7 @@ class SortedSet:
 
 
 def ZADD(db: Keyspace, key: str, score: str, member: str) -> int:
-    number = _number(score)
+    number = parse_score(score)
     entries = db.find_or_create(key, SortedSet)
     old = entries.scores.get(member)
     if old != number:
@@ -144,7 +141,7 @@ def ZREMRANGEBYSCORE(db: Keyspace, key: str, low: str, high: str) -> int:
     return _remove(db, key, ZRANGEBYSCORE(db, key, low, high))
 
 
-def _number(word: str, error: str = "ERR value is not a valid float") -> float:
+def parse_score(word: str, error: str = NOT_A_FLOAT) -> float:
     if len(word) < 19 and word.isascii() and word.isdigit():
         return float(int(word))  # a timestamp, which Python is slow to parse as a float
     try:
@@ -153,12 +150,12 @@ def _number(word: str, error: str = "ERR value is not a valid float") -> float:
         raise RedisError(error) from None
     if isnan(number) or "_" in word:
         raise RedisError(error)
-    return number
+    return number + 0.0  # which turns -0.0 into 0.0, as Redis does in a small set
 
 
 def _bound(word: str, inwards: float) -> float:
     """Parses a score bound. An exclusive one, `(5`, becomes the next float towards `inwards`."""
-    number = _number(word.removeprefix("(") or "0", "ERR min or max is not a float")
+    number = parse_score(word.removeprefix("(") or "0", "ERR min or max is not a float")
     return nextafter(number, inwards) if word.startswith("(") else number
 
 

@@ -21,6 +21,7 @@ class Stream:
         self._last_number = 0
         self._time_prefix = "0-"
         self.entries: list[tuple[str, ...]] = []
+        self.trimmed = 0  # how many entries have been dropped
         self._full_first_node = 0  # the length of the oldest node once it is full, or else 0
 
     def __len__(self) -> int:
@@ -30,13 +31,9 @@ class Stream:
     def last_id(self) -> str:
         return self._time_prefix + str(self._last_number)
 
-    def set_last_id(self, entry_id: EntryId) -> None:
-        self._last_time, self._last_number = entry_id
-        self._time_prefix = f"{entry_id[0]}-"
-
     def add(self, now: int, fields: tuple[str, ...]) -> str:
         if now > self._last_time:
-            self.set_last_id((now, 0))
+            self._last_time, self._last_number, self._time_prefix = now, 0, f"{now}-"
         else:
             self._last_number += 1
         entry_id = self._time_prefix + str(self._last_number)
@@ -47,9 +44,6 @@ class Stream:
     def position_after(self, entry_id: EntryId) -> int:
         return bisect_right(self.ids, entry_id, key=parse_id)
 
-    def contents(self) -> object:
-        return self.ids
-
     def trim(self, length: int) -> int:
         """Drop the nodes that can go without leaving fewer entries than this."""
         before = len(self.ids)
@@ -58,6 +52,7 @@ class Stream:
         while len(self.ids) > length and len(self.ids) - self._first_node() >= length:
             del self.ids[: self._first_node()], self.entries[: self._first_node()]
             self._full_first_node = 0
+        self.trimmed += before - len(self.ids)
         return before - len(self.ids)
 
     def _first_node(self) -> int:
