@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT
 from remedies import CASES, node_applications
 
+from flowsim.record.format import DropRow
 from flowsim.results.history import History
 from flowsim.results.why.explanation import Explanation
 from flowsim.results.why.findings import Kind
@@ -46,6 +47,19 @@ def test_the_finding_comes_first_and_each_remedy_ends_it(case, request):
         fixed, may_remain = outcome_of(case.run, fix)
         left = {finding.kind for finding in fixed.explain().found}
         assert left <= may_remain - {case.kind}, f"after {fix!r}: {fixed.explain()}"
+
+
+@pytest.mark.usefixtures("npm_bullmq")
+@pytest.mark.parametrize(
+    ("cause", "words"), [("duplicate", "had the same id"), ("deduplicated", "deduplication id")]
+)
+def test_a_dead_schedulers_dropped_add_is_told_as_what_it_was(cause, words):
+    """Only versions that the tests do not install drop a scheduler's next job in these ways."""
+    result, _ = outcome_of(node_applications.a_scheduler_that_was_removed_and_upserted, None)
+    (last,) = result.explain().found[0].jobs
+    record = replace(result.record, drops=[DropRow(5000, "next", cause, last, None)])
+    (finding,) = Explanation(History(record)).found
+    assert words in finding.message
 
 
 @pytest.mark.parametrize("package", ["bullmq4", "bullmq5.1", "bullmq5.34", "bullmq5", "bullmq"])

@@ -88,9 +88,8 @@ class _Adds:
         return drop.id != holder.id and f"{holder.queue}:{drop.id}" in self._by_unprefixed_key
 
     def _is_a_schedulers(self, drop: DropRow) -> bool:
-        """A scheduler's job has an id made from its time, so that each time gets only one job."""
-        is_duplicate = drop.cause == "duplicate" and drop.existing is not None
-        return is_duplicate and "repeat" in self._run.options(drop.existing or 0)
+        """A scheduler adds jobs that are meant to be dropped. If it stops, that has its finding."""
+        return drop.existing is not None and "repeat" in self._run.options(drop.existing)
 
     def _left_its_parent_stuck(self, drop: DropRow) -> bool:
         pending = None if drop.parent is None else self._run.record.pending.get(drop.parent)
@@ -191,7 +190,10 @@ class _Adds:
             else f"its parent{key} did not exist",
         }[drop.cause]
         outcome = "used the existing job" if drop.cause == "duplicate" else "ran without it"
-        message = f"Adding '{clipped(drop.id)}' at {readable(drop.time)} made no job: {why}."
+        add = f"Adding '{clipped(drop.id)}'"
+        if drop.cause == "deduplicated" and drop.id == self._run.jobs[drop.existing or 0].id:
+            add = "An add"  # older versions do not say which job was dropped
+        message = f"{add} at {readable(drop.time)} made no job: {why}."
         if self._ran_after(drop.parent, drop.time):
             message += f" Its parent {parent} {outcome}."
         return message, _remedy(drop)

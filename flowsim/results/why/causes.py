@@ -94,12 +94,11 @@ class Causes:
         drops = {}
         for drop in self._record.drops:
             owner = None if drop.existing is None else self._jobs[drop.existing].parent
-            if (
-                drop.cause == "duplicate"
-                and owner is not None
-                and self._jobs[owner].state == "removed"
-            ):
-                drops[drop.time] = drop
+            if drop.cause == "duplicate" and owner is not None:
+                # The old parent's id may be the very one that is being used again.
+                before = self._run.change_at(owner, drop.time - 1)
+                if self._jobs[owner].state == "removed" or (before and before.state == "removed"):
+                    drops[drop.time] = drop
         return drops
 
     def _orphan_added_with(self, parent: int) -> DropRow | None:
@@ -178,11 +177,12 @@ class Causes:
         name = self._history.name
         message = f"{name(parent)} waits for children, but none is left to release it."
         if drop is None or drop.existing is None:
-            return f"{message} The cause is unknown.", "Remove the parent and add its flow again."
+            return f"{message} The cause is unknown.", "Remove the whole flow and add it again."
         return (
             f"{message} {name(drop.existing)} was left from an earlier flow, and BullMQ did not"
             " attach it to this one.",
-            "Remove the parent and the old child, and add the flow again.",
+            "Remove the parent and the old child, and add the flow again. To prevent this, remove"
+            " children no later than their parent, or give each flow's children new ids.",
         )
 
     def _lost(self, child: int, parent: int) -> Advice:

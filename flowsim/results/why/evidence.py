@@ -1,10 +1,11 @@
 """Look-ups in a record that several finders need."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from operator import attrgetter
+from math import inf
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import orjson
@@ -95,10 +96,28 @@ class Evidence:
         deadline, opened = self.reconnection_deadline(outage), self._openings.get(host, [])
         return max((time for time in opened if outage.time < time <= deadline), default=deadline)
 
-    def ready_at(self, job: int) -> int:
-        """Since when a job that is waiting or delayed could have been started."""
-        since = self.history.last_change(job).time
-        return max(since, self._due.get(job, 0)) if self.jobs[job].state == "delayed" else since
+    def ready_at(self, job: int, before: int | None = None) -> int:
+        """Since when a job could have been started, at the end or before this transition."""
+        own = self.history.positions[job]
+        count = len(own) if before is None else bisect_left(own, before)
+        until = inf if before is None else self.history.transition(before).time
+        # A job that falls due is moved to waiting only when a worker fetches.
+        for position in reversed(own[max(count - 2, 0) : count]):
+            change = self.history.transition(position)
+            if change.state == "delayed":
+                return max(change.time, self._due(job, until))
+            if change.before != "delayed" or change.script not in (
+                "moveToActive",
+                "moveToFinished",
+            ):
+                break
+        return self.history.transition(own[count - 1]).time
+
+    def _due(self, job: int, until: float) -> int:
+        """When the job is due, by the last delay that was set up to this time."""
+        delays = self._delays[job]
+        count = bisect_right(delays, until, key=itemgetter(0))
+        return delays[count - 1][2] if count else 0
 
     def overdue(self, job: int) -> str:
         """Says since when a job could have been started."""
@@ -187,8 +206,8 @@ class Evidence:
         }
 
     @cached_property
-    def _due(self) -> dict[int, int]:
-        return {job: due for _, job, due in self.record.delays}
+    def _delays(self) -> dict[int, list[tuple[int, int, int]]]:
+        return grouped(self.record.delays, itemgetter(1))
 
     @cached_property
     def _openings(self) -> dict[str | None, list[int]]:

@@ -26,7 +26,11 @@ from flowsim.results.why.option_mistakes import find_option_mistakes
 from flowsim.results.why.processor_mistakes import find_processor_mistakes
 from flowsim.results.why.removals import find_removals
 from flowsim.results.why.schedulers import find_scheduler_faults
-from flowsim.results.why.silent_workers import find_deaf_workers, find_worker_errors
+from flowsim.results.why.silent_workers import (
+    find_deaf_workers,
+    find_late_starts,
+    find_worker_errors,
+)
 from flowsim.results.why.unsettled_calls import find_unsettled_calls
 from flowsim.results.why.wasted_work import find_work_after_failure
 
@@ -42,6 +46,7 @@ FINDERS: list[Callable[[Findings], None]] = [
     find_earlier_failures,
     # Warnings
     find_deaf_workers,
+    find_late_starts,
     find_scheduler_faults,
     find_unsettled_calls,
     find_work_after_failure,

@@ -35,6 +35,7 @@ Kind = Literal[
     # What stopped or vanished
     "lost-job",
     "stopped-fetching",
+    "late-start",
     "never-settled",
     "dead-scheduler",
     "doubled-scheduler",

@@ -4,9 +4,12 @@ from bisect import bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
+from operator import attrgetter
 
 from flowsim.record.format import HoldRow
-from flowsim.results.why.evidence import Evidence, Options
+from flowsim.results.history import Transition
+from flowsim.results.why.evidence import Evidence, Options, grouped
 from flowsim.results.why.failed_jobs import POLICIES
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.versions import FIRST_RELEASE
@@ -21,12 +24,21 @@ from flowsim.support.option_names import (
 from flowsim.support.times import readable
 
 _TIME_LIMIT = "Enforce the time limit inside the processor, and throw an error when it passes."
+_GIVE_A_LIMITER = (
+    "Give every worker on the queue the limiter option, even if you only set the limit by hand with"
+    " rateLimit."
+)
+_AT_ONCE = 100  # milliseconds, which allows for a few round trips
 _ABOUT_RETRIES = ("attempts", "backoff")
 
 
 def find_option_mistakes(findings: Findings) -> None:
-    for find in (_ignored_options, _unused_defaults, _missing_limiters, _overtaking):
-        find(findings)
+    _ignored_options(findings)
+    _ignored_removals(findings)
+    _unused_defaults(findings)
+    _missing_limiters(findings)
+    _ignored_rate_limit_errors(findings)
+    _overtaking(findings)
 
 
 def _ignored_options(findings: Findings) -> None:
@@ -71,6 +83,23 @@ def _describe_ignored(run: Evidence, owner: str, option: str, is_worker: bool = 
     if is_worker and option in JOB_OPTIONS:
         return message, "Move it to the options of each job."
     return message, "Remove it, and check that nothing relies on it."
+
+
+def _ignored_removals(findings: Findings) -> None:
+    """Finds jobs that BullMQ failed by itself, and kept although they have `removeOnFail: true`."""
+    run = findings.run
+
+    def describe(job: int) -> Advice:
+        return (
+            f"{run.name(job)} has removeOnFail, but is still in Redis. BullMQ failed it at"
+            f" {readable(run.history.last_change(job).time)} without running it.",
+            "Upgrade BullMQ, or remove such jobs yourself with remove() or clean().",
+        )
+
+    for _, job, _, _ in run.record.imposed_failures:
+        is_kept = run.jobs[job].state == "failed" and run.options(job).get("removeOnFail") is True
+        if is_kept and run.imposed(job):
+            findings.add("ignored-option", "removeOnFail", job, partial(describe, job))
 
 
 def _unused_defaults(findings: Findings) -> None:
@@ -135,8 +164,7 @@ def _missing_limiters(findings: Findings) -> None:
             f"'{clipped(worker)}' started {run.name(job)} at {readable(time)}, although"
             f" {run.queue(job)} had been rate limited at {readable(hold.start)}. A worker without a"
             " limiter does not obey a limit that another worker has hit or set.",
-            "Give every worker on the queue the limiter option, even if you only set the limit by"
-            " hand with rateLimit.",
+            _GIVE_A_LIMITER,
         )
 
     holds: dict[str, list[HoldRow]] = defaultdict(list)
@@ -164,6 +192,30 @@ def _missing_limiters(findings: Findings) -> None:
             cut_short = time == hold.end and set_by.get((queue, hold.start), worker) != worker
             if cut_short or hold.start < time < (hold.end or 0):
                 findings.add("no-limiter", queue, job, partial(describe, job, worker, time, hold))
+
+
+def _ignored_rate_limit_errors(findings: Findings) -> None:
+    """Finds jobs that threw RateLimitError, and that a worker with no limiter restarted at once."""
+    run = findings.run
+
+    def describe(job: int, thrown_at: int, start: Transition) -> Advice:
+        return (
+            f"{run.name(job)} threw RateLimitError at {readable(thrown_at)}, and"
+            f" '{clipped(start.worker or '')}' started it again at {readable(start.time)}. That"
+            " worker has no limiter, so BullMQ does not check the limit when it fetches.",
+            _GIVE_A_LIMITER,
+        )
+
+    thrown = (row for row in run.record.signals if row.signal == "RateLimitError")
+    held = {hold.queue_key for hold in run.record.holds if hold.cause == "rate limit"}
+    for job, signals in grouped(thrown, attrgetter("job")).items():
+        queue, time = run.jobs[job].queue_key, signals[0].time
+        later = [row for row in run.history.changes(job) if time <= row.time <= time + _AT_ONCE]
+        for back, start in pairwise(later):
+            if back.script == "moveJobFromActiveToWait" and start.state == "active":
+                options = run.worker_options(start.worker, job, start.time)
+                if options and not options.get("limiter") and queue not in held:
+                    findings.add("no-limiter", queue, job, partial(describe, job, time, start))
 
 
 def _overtaking(findings: Findings) -> None:

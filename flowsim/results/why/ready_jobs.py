@@ -1,18 +1,23 @@
 """Says why a job that is waiting, or delayed, is not started."""
 
 from functools import cached_property, partial
+from operator import attrgetter
 
+from flowsim.record.format import UnsettledRow
 from flowsim.results.why import waiting
+from flowsim.results.why.evidence import grouped
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
 from flowsim.results.why.limits import note_socket_timeout
 from flowsim.results.why.lookalike_queues import LookalikeQueues
 from flowsim.results.why.silent_workers import note_silent_worker, silent_worker
-from flowsim.results.why.wording import quoted
+from flowsim.results.why.wording import at_place, quoted
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
 # In a run that was stopped, a pause or a gap between workers counts once it has lasted this long.
 _LONG_STOP = 60_000
+_LONG_JOB = 300_000
+_FREE_A_SLOT = "End the jobs that hold the slots, or raise the workers' concurrency."
 _REVIVALS = {
     "paused": "call resume() on the paused worker",
     "not started": "call run() on the worker, which has autorun set to false",
@@ -42,8 +47,12 @@ class ReadyJobs:
         is_over = run.record.outcome != "unfinished"
         is_full = wait.cause in (waiting.GLOBAL_CONCURRENCY, waiting.NO_FREE_SLOT)
         if is_full and "running" in self._statuses[queue]:
-            describe = partial(self._full_queue, job, wait.cause)
-            return add("queue-full", queue, job, describe) if is_over else None
+            if is_over:
+                return add("queue-full", queue, job, partial(self._full_queue, job, wait.cause))
+            holder = self._long_holders.get(queue) if wait.cause == waiting.NO_FREE_SLOT else None
+            if holder is None or not run.has_lasted(run.ready_at(job), _LONG_STOP):
+                return None
+            return add("queue-full", queue, job, partial(self._still_full, job, holder))
         if not is_over and wait.cause in (waiting.RATE_LIMIT, waiting.OUTAGE, waiting.BLOCKED):
             return None
         ready_at = run.ready_at(job)
@@ -71,6 +80,17 @@ class ReadyJobs:
             self._run.jobs[job].queue_key: time
             for time, job, _, state, *_ in self._run.record.transitions
             if state == "active"
+        }
+
+    @cached_property
+    def _long_holders(self) -> dict[str, UnsettledRow]:
+        """An application's oldest running processor in each queue where all have run for long."""
+        run = self._run
+        running = (row for row in run.record.unsettled if row.call == "processor")
+        return {
+            queue: min(rows, key=attrgetter("time"))
+            for queue, rows in grouped(running, attrgetter("queue_key")).items()
+            if queue in self._fetched and all(run.has_lasted(row.time, _LONG_JOB) for row in rows)
         }
 
     def _timed_out(self, queue: str, ready_at: int) -> bool:
@@ -124,7 +144,7 @@ class ReadyJobs:
         run, queue = self._run, self._run.jobs[job].queue_key
         message = f"{run.name(job)} is in {run.queue(job)}, which never has a free slot."
         if cause == waiting.NO_FREE_SLOT:
-            return message, "End the jobs that hold the slots, or raise the workers' concurrency."
+            return message, _FREE_A_SLOT
         *_, limit = (
             s for s in run.record.settings if (s.queue_key, s.name) == (queue, "concurrency")
         )
@@ -132,6 +152,16 @@ class ReadyJobs:
             f"{message} Its global concurrency was set to {limit.value or 0:,} at"
             f" {readable(limit.time)}, and that many jobs are active.",
             "Raise the limit with setGlobalConcurrency.",
+        )
+
+    def _still_full(self, job: int, holder: UnsettledRow) -> Advice:
+        run = self._run
+        place = f", and waits{at_place(holder.place)}" if holder.place else ""
+        return (
+            f"{run.overdue(job)}, and {run.queue(job)} has no free slot."
+            f" {run.name(holder.job or 0)} has run since {readable(holder.time)}{place}. Whether it"
+            " would finish is unknown, since the run was stopped.",
+            _FREE_A_SLOT,
         )
 
     def _stopped_workers(self, job: int, statuses: list[str]) -> Advice:

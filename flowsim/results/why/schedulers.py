@@ -72,8 +72,16 @@ def _title(scheduler: SchedulerRow) -> str:
 
 def _describe_dead(run: Evidence, scheduler: SchedulerRow, last: int) -> Advice:
     change = run.history.last_change(last)
-    drops = [drop for drop in run.record.drops if drop.existing == last]
-    if drops:
+    added_at = max(row.time for row in run.history.changes(last) if row.before is None)
+    drops = [drop for drop in run.record.drops if drop.existing == last and drop.time >= added_at]
+    if drops and drops[-1].cause == "deduplicated":
+        return (
+            f"{_title(scheduler)} exists, but has no next job. Adding that at"
+            f" {readable(drops[-1].time)} made none, since {run.name(last)} held its deduplication"
+            " id.",
+            "Take the deduplication option out of the scheduler's template, and upsert it again.",
+        )
+    if drops and drops[-1].cause == "duplicate":
         why = (
             f"Adding its next job at {readable(drops[-1].time)} made none, since"
             f" {run.name(last)} had the same id."

@@ -4,10 +4,12 @@ from functools import partial
 from math import inf
 
 from flowsim.record.format import FetchRow, WorkerEventRow, WorkerRow
+from flowsim.results.history import Transition
 from flowsim.results.why import waiting
 from flowsim.results.why.circumstances import cause_unknown
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Finding, Findings
+from flowsim.results.why.waiting import WaitSpan
 from flowsim.results.why.wording import quoted, sentences
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
@@ -15,9 +17,9 @@ from flowsim.support.times import readable
 _PAUSE_AFTER_AN_ERROR = 5000  # BullMQ's
 _LONGEST_BLOCKING_READ = 10_000  # BullMQ's, unless `drainDelay` is longer
 _MARGIN = 1000
-_REMEDY = (
-    "Restart the worker's process. Alert when jobs wait while a worker has room, and try the same"
-    " run on the newest BullMQ."
+_LONG_SILENCE = 60_000
+_ALERT_AND_UPGRADE = (
+    "Alert when jobs wait while a worker has room, and try the same run on the newest BullMQ."
 )
 
 
@@ -76,7 +78,7 @@ def note_silent_worker(findings: Findings, fetch: FetchRow, job: int | None) -> 
                 else "",
                 cause_unknown(run, fetch.worker, fetch.queue_key, last, inf),
             ),
-            _REMEDY,
+            f"Restart the worker's process. {_ALERT_AND_UPGRADE}",
         )
 
     group = fetch.worker, fetch.queue_key
@@ -99,6 +101,47 @@ def find_deaf_workers(findings: Findings) -> None:
         is_new = not findings.has("stopped-fetching", (host, queue_key))
         if is_idle and is_new and silent_worker(run, queue_key, max(cut_at, wait.start)) is fetch:
             note_silent_worker(findings, fetch, None)
+
+
+def find_late_starts(findings: Findings) -> None:
+    """Finds jobs that did start, but after a long time in which a real worker took none."""
+    run = findings.run
+
+    def describe(start: Transition, wait: WaitSpan) -> Advice:
+        queue, worker = run.jobs[start.job].queue_key, start.worker or ""
+        return (
+            f"{run.name(start.job)} was ready from {readable(wait.start)} to {readable(wait.end)},"
+            f" and no job in {run.queue(start.job)} was started, although it was not paused or"
+            " limited and a worker had fewer active jobs than slots."
+            f" {cause_unknown(run, worker, queue, wait.start, wait.end)}",
+            _ALERT_AND_UPGRADE,
+        )
+
+    # After a stall or a loss, a processor can hold a slot for a job that is no longer active.
+    record = run.record
+    if not run.fetches or run.history.has_stalls or record.losses or record.socket_timeouts:
+        return
+    last_starts: dict[tuple[str, str], int] = {}
+    for position, (time, job, _, state, _, _, _, _) in enumerate(record.transitions):
+        if state == "active":
+            queue = run.jobs[job].prefix, run.jobs[job].queue
+            previous, last_starts[queue] = last_starts.get(queue, 0), time
+            if time - previous > _LONG_SILENCE and (wait := _silence(run, position, previous)):
+                start = run.history.transition(position)
+                findings.add("late-start", queue, job, partial(describe, start, wait))
+
+
+def _silence(run: Evidence, position: int, since: int) -> WaitSpan | None:
+    """A long wait with no known cause, between `since` and the start at this position."""
+    start = run.history.transition(position)
+    queue_key = run.jobs[start.job].queue_key
+    if (start.worker, queue_key) not in run.fetches or (start.job, start.attempt) in run.uncalled:
+        return None
+    waits = run.waits[queue_key].between(max(since, run.ready_at(start.job, position)), start.time)
+    for wait in waits:
+        if wait.cause == waiting.UNKNOWN and wait.end - wait.start > _LONG_SILENCE:
+            return wait
+    return None
 
 
 def find_worker_errors(findings: Findings) -> None:

@@ -114,3 +114,28 @@ def a_job_that_was_fetched_by_hand(fix):
     if (fix) await job.moveToCompleted(null, 't', false);
     """
     return run_node(code, fix)
+
+
+@shows("late-start", "'b #2' was ready from 1", "to 5m", newest="the newest BullMQ")
+def a_limiter_and_a_long_job(fix):
+    """Before its fix, a rate-limited worker slept until one of its running jobs had finished."""
+    code = """
+    const limiter = { max: 1, duration: 1000 };
+    await queue.addBulk([{ name: 'a', data: {} }, { name: 'b', data: {} }]);
+    const work = async (job) => job.name === 'a' && sleep(300_000);
+    new Worker('q', work, { connection, limiter, concurrency: 5 });
+    """
+    return run_node(code, fix, "bullmq" if fix else "bullmq5.34")
+
+
+@shows("no-limiter", "threw RateLimitError", limiter="the limiter option")
+def a_rate_limit_error_without_a_limiter(fix):
+    code = """
+    const limiter = fix ? { max: 100, duration: 1000 } : undefined;
+    await queue.add('c', {});
+    const worker = new Worker('q', async () => {
+      await worker.rateLimit(60_000);
+      throw Worker.RateLimitError();
+    }, { connection, limiter, concurrency: 10 });
+    """
+    return run_node(code, fix, "bullmq4", until="500ms")
