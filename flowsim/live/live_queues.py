@@ -218,6 +218,8 @@ class LiveQueues:
         Prefixes and ids may hold colons, so it splits at the last colon that ends a known queue.
         """
         at = last = job_key.rfind(":")
+        if queue := self._by_base.get(job_key[: at + 1]):  # the usual case, once for every child
+            return queue, job_key[at + 1 :]
         while at > 0 and job_key[: at + 1] not in self._by_base:
             at = job_key.rfind(":", 0, at)
         at = (at if at > 0 else last) + 1

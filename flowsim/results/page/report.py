@@ -12,6 +12,7 @@ from flowsim.results.export import replacing
 from flowsim.results.history import History
 from flowsim.results.page import data
 from flowsim.results.why.explanation import Explanation
+from flowsim.support.garbage import collecting_rarely
 from flowsim.support.markup import printable
 from flowsim.support.passwords import without_passwords
 
@@ -27,7 +28,8 @@ class Report:
         self, history: History, explanation: Explanation, unmet: Sequence[Unmet], title: str
     ) -> None:
         record = history.record
-        words, tables = data.encode(history, explanation, unmet)
+        with collecting_rarely():
+            words, tables = data.encode(history, explanation, unmet)
         page = Template(_read("page.html")).substitute(
             title=escape(without_passwords(printable(title))),
             provenance=escape(f"Simulated by flowsim with seed {record.seed} on {record.scripts}"),
