@@ -34,8 +34,6 @@ def test_every_kind_of_finding_has_a_case_and_is_documented():
 def test_the_finding_comes_first_and_each_remedy_ends_it(case, request):
     if case.run.__module__ == node_applications.__name__:
         request.getfixturevalue("npm_bullmq")
-    if case.kind in ("never-settled", "stranded-by-close", "resource-wait"):
-        request.applymarker(pytest.mark.xfail(reason="not recorded yet", strict=False))
     result, may_remain = outcome_of(case.run, None)
     explanation = result.explain()
     finding = next((f for f in explanation.found if f.kind == case.kind), None)

@@ -139,3 +139,12 @@ def a_rate_limit_error_without_a_limiter(fix):
     }, { connection, limiter, concurrency: 10 });
     """
     return run_node(code, fix, "bullmq4", until="500ms")
+
+
+@shows("queue-full", "'c #1' has run since", "Whether it would finish", end="End the jobs")
+def a_slot_that_is_still_held_when_the_run_is_stopped(fix):
+    code = """
+    await queue.addBulk([{ name: 'c', data: {} }, { name: 'd', data: {} }]);
+    new Worker('q', () => sleep(fix ? 1000 : 86_400_000), { connection });
+    """
+    return run_node(code, fix, until="10m")

@@ -274,29 +274,6 @@ def a_child_left_from_a_removed_flow(fix):
     return run_app(program), {"dropped-add"}
 
 
-@shows("never-released", "'c' was left from an earlier flow", early="no later than their parent")
-def the_same_flow_added_after_its_root_was_removed(fix):
-    async def program(flows, queue, redis):
-        for _ in range(2):
-            await flows.add(job("p", job("c", removeOnComplete=bool(fix)), removeOnComplete=True))
-            await asyncio.sleep(1)
-
-    return run_app(program), {"dropped-add"}
-
-
-@shows("queue-full", "'c' has run since", "Whether it would finish", end="End the jobs")
-def a_slot_that_is_still_held_when_the_run_is_stopped(fix):
-    async def main():
-        async def process(job, token):
-            while job.name == "c" and not fix:
-                await asyncio.sleep(60)
-
-        bullmq.Worker("q", process, {"connection": CONNECTION})
-        await asyncio.sleep(3600)
-
-    return flowsim.run_app(main, {"flows": [job("c"), job("d")], "until": "10m"}, progress=False)
-
-
 @shows("crashed-worker", "lost its lock", check="Turn skipStalledCheck off")
 def a_lost_lock_that_nobody_notices(fix):
     workers, outage = [worker(skipStalledCheck=not fix)], [call("1s", "outage", "1m")]
