@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 from time import process_time
 
 from matplotlib import pyplot
-from tests.results.browsers import START
 
 import flowsim
+from tests.results.browsers import START
 
 REPEATS = 3  # the best is printed, since other work on the machine can only add time
 FLOWS = 20_000

@@ -211,6 +211,16 @@ def test_jobs_that_outlast_the_history_keep_their_slots(long_name):
 
 
 @pytest.mark.usefixtures("redis_program")
+def test_one_burst_beside_long_jobs_is_not_repeated():
+    long = {"name": "long", "queueName": "q", "count": 2}
+    burst = {"name": "job", "queueName": "q", "count": 50, "at": "9m"}
+    behaviors = [{"match": {"name": "long"}, "duration": "1h"}, {"duration": 100}]
+    with on_a_server(traffic(long, burst, behaviors=behaviors), "10m") as url:
+        model = flowsim.capture(url, since="5m", progress=False)
+    assert (flowsim.run(model).flows.name == "job").sum() == 50
+
+
+@pytest.mark.usefixtures("redis_program")
 def test_the_check_sees_slots_that_the_model_lacks(monkeypatch):
     monkeypatch.setattr(WorkloadModel, "_add_long_jobs", lambda *_: False)
     flows = stream("job", {"rate": "10/s", "for": "1m"}), {"name": "long", "queueName": "q"}

@@ -86,8 +86,11 @@ class SelfCheck:
             yield CheckRow(kind.name, kind.queue.title, len(real), *figures)
 
     def _compare_slots(self, runs: Sequence[History]) -> Iterator[BusySlotsRow]:
-        """A run starts with empty slots, and the server may or may not have. So the observed figure
-        may lie between the run's own and that with the work which it had begun and not finished."""
+        """Compares the mean number of slots in use in each queue.
+
+        A run starts with empty slots, while the server may have been busy already. So the observed
+        figure may lie anywhere from the run's own to that with all the work that the run had begun.
+        """
         model, spans = self._model, [_spans_by_queue(history, self._start) for history in runs]
         for queue, source in model.sources.items():
             end = min(self._start + self._span, model.end)
@@ -95,16 +98,13 @@ class SelfCheck:
                 continue
             (start, end), observed = seen
             own = [time_within(each[queue.key], start, end) / (end - start) for each in spans]
-            begun = [
-                sum(last - first for first, last in each[queue.key] if start <= first < end)
-                / (end - start)
-                for each in spans
-            ]
+            slots = self._model.slots.get(queue, 0)
+            begun = [min(_work_begun(each[queue.key], start, end), slots) for each in spans]
             margin = max(_WORST_ERROR_IN_SLOTS * observed, _NEGLIGIBLE_SLOTS)
             if not min(own + begun) - margin <= observed <= max(own + begun) + margin:
                 self._off.append(f"the busy slots of queue {clipped(queue.title, 40)!r}")
             if observed or any(begun):
-                yield BusySlotsRow(queue.title, observed, mean(begun))
+                yield BusySlotsRow(queue.title, observed, float(mean(begun)))
 
     def __str__(self) -> str:
         heading = ["flow", "queue", "seen"]
@@ -148,6 +148,11 @@ def _spans_by_queue(history: History, start: int) -> defaultdict[str, list[Span]
     for stint in history.stints:
         spans[history.jobs[stint.job].queue_key].append((start + stint.start, start + stint.end))
     return spans
+
+
+def _work_begun(spans: Sequence[Span], start: int, end: int) -> float:
+    """How many slots the whole of the work that began in a period would fill for that period."""
+    return sum(last - first for first, last in spans if start <= first < end) / (end - start)
 
 
 def _fits(real: list[int], runs: list[list[int]], share: float) -> bool:

@@ -25,6 +25,7 @@ from flowsim.support.times import readable
 
 _ENOUGH_FLOWS = 200
 _LIFETIMES_TO_SETTLE = 10
+_STEADY = 0.75  # the share of its history that steady traffic spans
 _MOST_JOBS = 50_000  # in a model that has been lengthened
 _WHAT_TO_KEEP = (
     "To have more, watch the server with --watch 10m, keep finished jobs with removeOnComplete:"
@@ -84,6 +85,7 @@ class WorkloadModel:
         self.span = max(ceil((last - self.start) / 1000), 1) * 1000
         self.roots = {k: roots for k, roots in self.roots.items() if roots[-1].added >= self.start}
         self._whole_flows = 0
+        self.slots: dict[LiveQueue, int] = {}  # of all of each queue's workers
         self.scenario = self._scenario()
         self._note_what_was_not_read()
 
@@ -94,7 +96,9 @@ class WorkloadModel:
         """
         running = (job.running_since for jobs in self._by_kind.values() for job in jobs)
         ages = [self.now - since for since in running if since and since < self.start]
-        if len(ages) < 2:  # one alone may well be hung
+        commonest = max(self.roots, key=lambda kind: len(self.roots[kind]))
+        # One such job alone may well be hung, and a single burst is no pattern to repeat.
+        if len(ages) < 2 or self.span < _STEADY * (self.end - self._covered[commonest]):
             return self.scenario
         jobs = sum(job.added >= self.start for jobs in self._by_kind.values() for job in jobs)
         times = min(ceil(_LIFETIMES_TO_SETTLE * max(ages) / self.span), _MOST_JOBS // max(jobs, 1))
@@ -228,7 +232,9 @@ class WorkloadModel:
                 self.assumed["A job that is in no flow of the period is left out"] += count
         for queue in dict.fromkeys(kind.queue for kind in modelled):
             workers = fit_workers(self.sources[queue], self.by_queue[queue], self.assumed)
-            scenario["workers"] += [workers] if workers else []
+            if workers:
+                scenario["workers"].append(workers)
+                self.slots[queue] = workers["count"] * workers["opts"]["concurrency"]
             scenario["actions"] += global_limits(queue)
         self.assumed.note("Durations and failures do not depend on the load, or on each other")
         return scenario

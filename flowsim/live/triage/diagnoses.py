@@ -191,7 +191,7 @@ class Diagnoses:
 
     def _absence(self, job: LiveJob) -> str:
         if job.queue.shows_its_workers:
-            return "No worker is connected to that queue."
+            return "Redis lists no connection of that queue's workers."
         return (
             "That queue has no lock or stalled check to show a worker, and whether one is connected"
             " is unknown."

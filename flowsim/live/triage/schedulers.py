@@ -66,7 +66,9 @@ def _without_a_job(queue: LiveQueue, schedulers: list[_Scheduler]) -> list[_Sche
     server, suspects = queue.server, list[_Scheduler]()
     for page in pages(schedulers):
         scores = server.ask("ZMSCORE", queue.base + "delayed", *(each.job_id for each in page))
-        suspects += (each for each, score in zip(page, scores, strict=True) if score is None)
+        hashes = server.ask_all(("EXISTS", queue.base + each.job_id) for each in page)
+        found = zip(page, scores, hashes, strict=True)
+        suspects += (each for each, score, has_hash in found if score is None or not has_hash)
     if not suspects:
         return []
     if queue.seen.unfinished > _MOST_JOBS_TO_SEARCH:

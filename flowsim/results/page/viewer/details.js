@@ -62,7 +62,10 @@ function button(text, onclick) {
   return make('button', { type: 'button', onclick }, text);
 }
 
-/** Where the browser gives no access to the clipboard, it shows the address. @param {string} address */
+/**
+ * Where the browser gives no access to the clipboard, it shows the address.
+ * @param {string} address
+ */
 function copyButton(address) {
   const copy = button('Copy link', async () => {
     try {
@@ -94,7 +97,9 @@ function timeSpent(run, job) {
   return `${clock(run.took[job])} in all${which}: ${parts.join(', ')}`;
 }
 
-/** @param {RunIndex} run @param {number} job @param {Lister} list @returns {Record<string, Part[]>} */
+/**
+ * @param {RunIndex} run @param {number} job @param {Lister} list @returns {Record<string, Part[]>}
+ */
 function factsOf(run, job, list) {
   const { states, colours } = run.tables;
   const [parent, policy, ending] = [run.jobs.parent[job], run.jobs.policy[job], run.ending[job]];

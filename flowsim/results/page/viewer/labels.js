@@ -21,7 +21,10 @@ function headAndTail(text, length = TAIL) {
   return [text.slice(0, text.length - tail.length), tail];
 }
 
-/** A job's id as it is shown after its name: its end, or nothing if the two are equal. @param {RunIndex} run @param {number} job */
+/**
+ * A job's id as it is shown after its name: its end, or nothing if the two are equal.
+ * @param {RunIndex} run @param {number} job
+ */
 function shortId(run, job) {
   const [id, name] = [run.ids[job], run.name(job)];
   if (id === name) return '';
@@ -35,7 +38,10 @@ export function jobAddress(run, job) {
   return `#job=${encodeURIComponent(run.reference(job).toWellFormed()).replaceAll('%3A', ':')}`;
 }
 
-/** A link that opens a job. main.js handles clicks on it. @param {RunIndex} run @param {number} job */
+/**
+ * A link that opens a job. main.js handles clicks on it.
+ * @param {RunIndex} run @param {number} job
+ */
 export function jobLink(run, job) {
   let name = run.name(job);
   if (name.length > LONGEST_LINK) {
@@ -63,7 +69,10 @@ export function tallyText(run, tally) {
 /** @type {WeakMap<number[], string>} */
 const groupNames = new WeakMap();
 
-/** The name of a group, with a star for each number that varies. @param {RunIndex} run @param {number[]} group */
+/**
+ * The name of a group, with a star for each number that varies.
+ * @param {RunIndex} run @param {number[]} group
+ */
 function groupName(run, group) {
   let name = groupNames.get(group);
   if (name === undefined) {

@@ -131,7 +131,10 @@ export class Overview {
     return clamp(Math.floor((time / this.view.whole) * count), 0, count - 1);
   }
 
-  /** Says when the most jobs were ready to start, with a link to list them. @param {Int32Array} changes */
+  /**
+   * Says when the most jobs were ready to start, with a link to list them.
+   * @param {Int32Array} changes
+   */
   #writeBacklog(changes) {
     const [peak] = peaksOf(this.run, changes, this.scale, 1, backlogOf);
     const size = backlogOf(peak.counts);

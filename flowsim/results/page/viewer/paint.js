@@ -46,7 +46,12 @@ export class Scale {
 
 /** A canvas that has been cleared and sized, in CSS pixels. */
 export class Painter {
-  /** @param {HTMLCanvasElement} canvas @param {number} height @param {Scale} scale @param {RunIndex} run */
+  /**
+   * @param {HTMLCanvasElement} canvas
+   * @param {number} height
+   * @param {Scale} scale
+   * @param {RunIndex} run
+   */
   constructor(canvas, height, scale, run) {
     canvas.style.height = `${height}px`;
     canvas.width = canvas.clientWidth * devicePixelRatio;
@@ -99,7 +104,7 @@ export class Painter {
   }
 
   /**
-   * Stacks the counts of the unfinished states in each column, so that the tallest fills the height.
+   * Stacks the counts of the unfinished states in each column. The tallest fills the height.
    * @param {Column[]} columns @param {number} bottom @param {number} height
    */
   stack(columns, bottom, height) {
@@ -177,7 +182,10 @@ const OUTLINES = {
   removed: [[-0.7, -0.7], [0.7, -0.7], [0.7, 0.7], [-0.7, 0.7]],
 };
 
-/** Puts a cursor line at a time. @param {HTMLElement} line @param {Scale} scale @param {number} time */
+/**
+ * Puts a cursor line at a time.
+ * @param {HTMLElement} line @param {Scale} scale @param {number} time
+ */
 export function placeCursor(line, scale, time) {
   line.hidden = !scale.shows(time);
   line.style.left = `${scale.x(time)}px`;

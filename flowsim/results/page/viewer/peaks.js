@@ -53,7 +53,10 @@ export function peaksOf(run, changes, { from, to }, columnCount, measure = sumOf
   });
 }
 
-/** The first column with the greatest measure. @param {Column[]} columns @param {(column: Column) => number} measure */
+/**
+ * The first column with the greatest measure.
+ * @param {Column[]} columns @param {(column: Column) => number} measure
+ */
 export function highest(columns, measure) {
   return columns.reduce((best, column) => (measure(column) > measure(best) ? column : best));
 }

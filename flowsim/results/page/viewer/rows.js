@@ -1,4 +1,4 @@
-// Decides which rows the timeline lists when no filter is set: the tree, with similar siblings folded.
+// The rows that the timeline lists when no filter is set: the tree, with similar siblings folded.
 import { COMPLETED, NONE, REMOVED } from './run.js';
 
 /** @import { RunIndex } from './run.js' */

@@ -1,5 +1,5 @@
-// Loads the run that data.py encoded, and indexes it. Throughout the viewer a `job` is an index into
-// the table of jobs, and a `change` is an index into the table of changes of state.
+// Loads the run that data.py encoded, and indexes it. Throughout the viewer a `job` is an index
+// into the table of jobs, and a `change` is an index into the table of changes of state.
 import { bisect, clamp, find } from './dom.js';
 
 /**
@@ -208,7 +208,10 @@ export class RunIndex {
     return Int32Array.from(changes).sort();
   }
 
-  /** Whether a job was unfinished at some time in a span. @param {number} job @param {number[]} span */
+  /**
+   * Whether a job was unfinished at some time in a span.
+   * @param {number} job @param {number[]} span
+   */
   wasUnfinishedIn(job, [from, to]) {
     if (this.addedAt(job) > to || this.endedAt[job] < from) return false;
     const { state, time } = this.changes;
@@ -227,12 +230,18 @@ export class RunIndex {
     return counts.filter((each) => each.jobs).sort((a, b) => b.jobs - a.jobs);
   }
 
-  /** Whether a change is a failure, a stall or a retry, which together are called setbacks. @param {number} change */
+  /**
+   * Whether a change is a failure, a stall or a retry, which together are called setbacks.
+   * @param {number} change
+   */
   setback(change) {
     return this.setbackNames.get(this.changes.setback[change]);
   }
 
-  /** The change at which a job first had a setback, or Infinity. @param {number} job @param {string} word */
+  /**
+   * The change at which a job first had a setback, or Infinity.
+   * @param {number} job @param {string} word
+   */
   firstSetback(job, word) {
     if (!(this.jobs.setbacks[job] & this.tables.setbacks[word])) return Infinity;
     return this.changesOf(job).find((change) => this.setback(change) === word) ?? Infinity;

@@ -112,7 +112,10 @@ export class JobSearch {
     return [];
   }
 
-  /** A test for the jobs whose name, id, error, QUEUE:ID or label has a text. @param {string} text */
+  /**
+   * A test for the jobs whose name, id, error, QUEUE:ID or label has a text.
+   * @param {string} text
+   */
   #containing(text) {
     const { run } = this;
     const matches = this.texts.map((each) => each.includes(text));

@@ -165,7 +165,10 @@ class Story {
     this.#tellFaults(change, start, end);
   }
 
-  /** Tells why the job did not start once it was ready. @param {number} change @param {number} start */
+  /**
+   * Tells why the job did not start once it was ready.
+   * @param {number} change @param {number} start
+   */
   #tellWait(change, start) {
     const { run, job } = this;
     const parts = () => {

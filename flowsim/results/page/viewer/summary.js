@@ -47,7 +47,7 @@ export function summaryOf(run, list, filter) {
 }
 
 /**
- * Lists the faults, pauses, routine changes of workers and calls. Each moves the cursor to its time.
+ * Lists the faults, pauses, routine changes of workers and calls. Each moves the cursor there.
  * @param {View} view
  */
 export function actsOf(view) {
@@ -83,7 +83,10 @@ export function actsOf(view) {
     });
 }
 
-/** A card of the summary. Each line is a heading and then its text. @param {string} kind @param {Part[][]} lines */
+/**
+ * A card of the summary. Each line is a heading and then its text.
+ * @param {string} kind @param {Part[][]} lines
+ */
 function card(kind, ...lines) {
   const paragraphs = lines
     .filter((line) => line.length > 1)

@@ -231,7 +231,10 @@ export class Timeline {
     this.on.refold();
   }
 
-  /** Focuses a row. If it is out of view, scrolls it `inset` pixels past the edge. @param {number} index */
+  /**
+   * Focuses a row. If it is out of view, scrolls it `inset` pixels past the edge.
+   * @param {number} index
+   */
   #focus(index, inset = 0) {
     this.focused = clamp(index, 0, this.rows.length - 1);
     const top = this.focused * this.rowHeight;
