@@ -25,10 +25,10 @@ class Step(NamedTuple):
 class CriticalPaths:
     """Finds the critical path of any flow in a run."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, waits: WaitCauses | None = None) -> None:
         self._history = history
         self._rows = history.record.transitions
-        self._waits = WaitCauses(history)
+        self._waits = waits or WaitCauses(history)
         self._delays: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for time, job, due in history.record.delays:
             self._delays[job].append((time, due))

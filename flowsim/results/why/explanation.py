@@ -11,6 +11,7 @@ from flowsim.results.text import headline, outside_note
 from flowsim.results.why.bottleneck import Bottleneck, describe_bottleneck, find_bottleneck
 from flowsim.results.why.critical_path import CriticalPaths, Step
 from flowsim.results.why.finders import find_all
+from flowsim.results.why.findings import Findings
 from flowsim.results.why.wording import sentences
 from flowsim.support.garbage import collecting_rarely
 from flowsim.support.markup import html_block, html_text
@@ -29,11 +30,13 @@ class Explanation:
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self.found = find_all(history)
+        findings = Findings(history)
+        self.found = find_all(findings)
+        self._waits = findings.run.waits
 
     @cached_property
     def _paths(self) -> CriticalPaths:
-        return CriticalPaths(self._history)
+        return CriticalPaths(self._history, self._waits)
 
     @cached_property
     def steps(self) -> list[Step]:

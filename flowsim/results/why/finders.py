@@ -14,7 +14,6 @@ been ruled out. Without such a row it gives the symptom, and says that the cause
 
 from collections.abc import Callable
 
-from flowsim.results.history import History
 from flowsim.results.why.add_mistakes import find_add_mistakes
 from flowsim.results.why.causes import find_causes
 from flowsim.results.why.failed_jobs import find_earlier_failures
@@ -56,9 +55,8 @@ FINDERS: list[Callable[[Findings], None]] = [
 ]
 
 
-def find_all(history: History) -> list[Finding]:
+def find_all(findings: Findings) -> list[Finding]:
     """The causes of stuck and failed flows, and then the warnings."""
-    findings = Findings(history)
     for find in FINDERS:
         find(findings)
     return findings.causes_first()

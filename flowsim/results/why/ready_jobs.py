@@ -1,5 +1,6 @@
 """Says why a job that is waiting, or delayed, is not started."""
 
+from collections.abc import Hashable
 from functools import cached_property, partial
 from operator import attrgetter
 
@@ -32,33 +33,57 @@ class ReadyJobs:
         self._statuses = {
             key: {w.status for w in rows} for key, rows in run.workers.items() if rows
         }
+        self._is_over = run.record.outcome != "unfinished"
+        self._shared: dict[Hashable, Finding | None] = {}
         self._fetched = {row.queue_key for row in run.record.fetches}
         self._lookalikes = LookalikeQueues(self._statuses)
 
     def note(self, job: int) -> Finding | None:
         """The job's finding, or None if the run was stopped while it could still go on."""
+        row = self._run.jobs[job]
+        # A backlog can be huge, so what holds for a whole queue is worked out only once.
+        alike = row.prefix, row.queue, row.state, row.deferred_failure
+        if alike in self._shared:
+            if (finding := self._shared[alike]) is not None:
+                finding.jobs[job] = None
+            return finding
+        is_backlog = self._is_plain_backlog(row.queue_key)
+        finding = None if is_backlog else self._note(job)
+        if is_backlog or self._is_over:
+            self._shared[alike] = finding
+        return finding
+
+    def _is_plain_backlog(self, queue: str) -> bool:
+        """Whether the run was stopped while a limit, or a passing fault, held this queue back."""
+        if self._is_over or queue not in self._statuses or queue in self._pauses:
+            return False
+        cause = self._run.waits[queue].last.cause
+        if cause == waiting.NO_FREE_SLOT:
+            return queue not in self._long_holders
+        if cause == waiting.GLOBAL_CONCURRENCY:
+            return "running" in self._statuses[queue]
+        if cause == waiting.UNKNOWN:
+            return queue not in self._fetched  # nothing shows what its workers are asking for
+        return cause in (waiting.RATE_LIMIT, waiting.OUTAGE, waiting.BLOCKED)
+
+    def _note(self, job: int) -> Finding | None:
         run, row = self._run, self._run.jobs[job]
         queue, add = row.queue_key, self._findings.add
         kind: Kind
         if queue not in self._statuses:
             kind = "lazy-failure" if row.deferred_failure else "no-worker"
             return add(kind, queue, job, partial(self._no_worker, job))
-        wait = run.waits[queue].last
-        is_over = run.record.outcome != "unfinished"
+        if pause := self._pauses.get(queue):
+            if not self._is_over and not run.has_lasted(
+                max(run.ready_at(job), pause.start), _LONG_STOP
+            ):
+                return None
+            return add("paused-queue", queue, job, partial(self._paused_queue, job))
+        wait, ready_at = run.waits[queue].last, run.ready_at(job)
+        since = max(ready_at, wait.start)
         is_full = wait.cause in (waiting.GLOBAL_CONCURRENCY, waiting.NO_FREE_SLOT)
         if is_full and "running" in self._statuses[queue]:
-            if is_over:
-                return add("queue-full", queue, job, partial(self._full_queue, job, wait.cause))
-            holder = self._long_holders.get(queue) if wait.cause == waiting.NO_FREE_SLOT else None
-            if holder is None or not run.has_lasted(run.ready_at(job), _LONG_STOP):
-                return None
-            return add("queue-full", queue, job, partial(self._still_full, job, holder))
-        if not is_over and wait.cause in (waiting.RATE_LIMIT, waiting.OUTAGE, waiting.BLOCKED):
-            return None
-        ready_at = run.ready_at(job)
-        since = max(ready_at, wait.start)
-        if queue in self._pauses:
-            kind, describe = "paused-queue", partial(self._paused_queue, job)
+            kind, describe = "queue-full", partial(self._full_queue, job, wait.cause)
         elif self._timed_out(queue, ready_at):
             return note_socket_timeout(self._findings, job)
         elif fetch := silent_worker(run, queue, since):
@@ -66,8 +91,6 @@ class ReadyJobs:
         elif statuses := self._stopped_statuses(queue, wait.cause):
             kind = "crashed-worker" if statuses == ["crashed"] else "workers-stopped"
             describe = partial(self._stopped_workers, job, statuses)
-        elif not is_over and queue not in self._fetched:
-            return None  # with no record of what its workers ask for, it may be a plain backlog
         else:
             kind, describe = "unknown-cause", partial(self._unexplained, job)
             since = max(since, self._last_starts.get(queue, 0), run.reconnected_by(None))
@@ -142,6 +165,8 @@ class ReadyJobs:
 
     def _full_queue(self, job: int, cause: str) -> Advice:
         run, queue = self._run, self._run.jobs[job].queue_key
+        if not self._is_over:
+            return self._still_full(job, self._long_holders[queue])
         message = f"{run.name(job)} is in {run.queue(job)}, which never has a free slot."
         if cause == waiting.NO_FREE_SLOT:
             return message, _FREE_A_SLOT
