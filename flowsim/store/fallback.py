@@ -95,7 +95,7 @@ class Fallback:
                 created = sorted(self._ask("KEYS", "*")) if may_have_written else []
                 for key in dict.fromkeys([*named, *created]):
                     if may_have_written:
-                        self._copy_back(key)
+                        self._copy_back(key, spec.name)
                     elif isinstance(value := keyspace.data[key], Foreign):
                         self._shelve(key, value)
         return reply
@@ -185,10 +185,10 @@ class Fallback:
         elif deadline != keyspace.deadlines.get(key):
             keyspace.expire_at(key, deadline)
 
-    def _copy_back(self, key: str) -> None:
+    def _copy_back(self, key: str, command: str) -> None:
         keyspace, kind = self._keyspace, self._ask("TYPE", key)
         old = keyspace.data.get(key)
-        new = None if kind == "none" else self._read(key, kind)
+        new = None if kind == "none" else self._read(key, kind, command)
         if type(new) is not type(old):
             keyspace.delete(key)
             old = None
@@ -199,8 +199,10 @@ class Fallback:
         if isinstance(new, Foreign):
             self._shelve(key, new)
 
-    def _read(self, key: str, kind: str) -> object:
+    def _read(self, key: str, kind: str, command: str) -> object:
         ask = self._ask
+        if kind == "string" and command.startswith("PF"):  # a HyperLogLog is slow to read
+            return self._new_foreign(kind)
         if kind == "string" and not (text := ask("GET", key)).startswith("HYLL"):
             return text
         if kind == "hash":

@@ -7,7 +7,7 @@ from typing import Any
 from flowsim.store.commands.lists import RedisList
 from flowsim.store.commands.sorted_sets import SortedSet
 from flowsim.store.commands.streams import Stream
-from flowsim.store.keyspace import Keyspace, span
+from flowsim.store.keyspace import Foreign, Keyspace, span
 
 # Bytes that Redis 7.0 spends beside the text, for a key and for each element of a value.
 _PER_KEY = 80
@@ -87,7 +87,9 @@ class Meter:
     def _size(self, key: str, value: Any) -> tuple[int, int]:
         """The bytes of a key's text, and of the memory that Redis would use for it."""
         kind = type(value)
-        overhead = _PER_ELEMENT[kind]
+        overhead = _PER_ELEMENT.get(kind, 0)
+        if kind is Foreign:  # whose contents are not known here
+            return len(key), _PER_KEY + len(key)
         if kind is str:
             count, text = 1, len(value)
         elif kind is dict and len(value) <= _MOST_FIELDS_TO_ADD_UP:

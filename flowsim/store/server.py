@@ -85,25 +85,25 @@ class Server:
             return
         self._is_serving = True
         try:
-            if self.paused_until and self.paused_until <= self.keyspace.now:
-                self.unpause()
-            if not self.paused_until:
-                self.notifier.publish_expired()
-            self.answer_blocked()
+            if self._alarm is not None:
+                self._do_what_is_due()
+            if self._ready:
+                self.answer_blocked()
             while self._runnable:
                 self._runnable.popleft().work_off()
         finally:
             self._is_serving = False
             if self.keyspace.selected != self.home_database:
                 self.keyspace.select(self.home_database)
-        self._update_alarm()
+        if self._alarm is not None or self.paused_until or self.engine.raw.observer is not None:
+            self._update_alarm()
 
     def serve_blocked(self) -> None:
         self.serve(None)
 
     def wake(self) -> None:
         """Does what `set_alarm` was called for: ends a pause, or announces expired keys."""
-        self._alarm = None
+        self._alarm = 0  # it has gone off, so the next one is set even if its time is the same
         self.serve(None)
 
     def answer_blocked(self) -> None:
@@ -156,6 +156,12 @@ class Server:
         if not self._ready and not self._is_serving:
             self.on_ready()
         self._ready[self.keyspace.selected, key] = None
+
+    def _do_what_is_due(self) -> None:
+        if 0 < self.paused_until <= self.keyspace.now:
+            self.unpause()
+        if not self.paused_until:
+            self.notifier.publish_expired()
 
     def _update_alarm(self) -> None:
         if (time := self.paused_until or self.notifier.next_expiry()) != self._alarm:
@@ -227,7 +233,7 @@ class Session:
         """Tries the blocking read again, on a key that has changed."""
         if (read := self.blocked) is None:
             return
-        self._select_database()
+        self._server.keyspace.select(self.database)
         if TYPE(self._server.keyspace, key) == read.key_type:
             if (reply := self._reply_to(self._run, read.retries[key])) is not None:
                 self.end_wait(reply)
@@ -285,8 +291,7 @@ class Session:
 
     @property
     def _is_subscribed(self) -> bool:
-        subscribers = self._server.channels.subscribers
-        return bool(subscribers) and self._deliver in subscribers
+        return self._deliver in self._server.channels.subscribers
 
     def _deliver(self, reply: Reply) -> None:
         """Passes on a published message. Channels know the session by this method."""
@@ -313,12 +318,9 @@ class Session:
         except RedisError:
             return False
 
-    def _select_database(self) -> None:
+    def _reply_to(self, handle: Callable[[list[str]], Reply], words: list[str]) -> Reply:
         if self._server.keyspace.selected != self.database:
             self._server.keyspace.select(self.database)
-
-    def _reply_to(self, handle: Callable[[list[str]], Reply], words: list[str]) -> Reply:
-        self._select_database()
         try:
             return handle(words)
         except RedisError as error:
@@ -331,7 +333,8 @@ class Session:
             self._is_doomed = self._transaction is not None
             raise
         name = self._last_command = spec.name
-        if self.protocol == 2 and self._is_subscribed and name not in _WHILE_SUBSCRIBED:
+        is_subscribed = bool(self._server.channels.subscribers) and self._is_subscribed
+        if is_subscribed and self.protocol == 2 and name not in _WHILE_SUBSCRIBED:
             raise RedisError(
                 f"ERR Can't execute '{name.lower()}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE /"
                 " PING / QUIT / RESET are allowed in this context"

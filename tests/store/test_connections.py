@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import ExitStack, closing
+from itertools import count
 from random import Random
 from urllib.parse import urlsplit
 
@@ -81,7 +82,7 @@ def comparable(reply, ids):
 
 def have_a_dialogue(url, choices, chance):
     server, said = new_server(), []
-    server.numbers = iter(range(10**6, 10**7))  # so that no other reply looks like an id
+    server.numbers = count(10**6)  # so that no other reply looks like an id
     with ExitStack() as stack:
         control, *real = (stack.enter_context(closing(RealClient(url))) for _ in range(4))
         ours = [SimulatedClient(server) for _ in real]
