@@ -17,38 +17,29 @@ _TIME_TO_ADD_NEXT = 1000
 def find_scheduler_faults(findings: Findings) -> None:
     run = findings.run
     for scheduler in run.record.schedulers:
-        # A job that has started before is being retried, and is not the next one.
-        upcoming = [
-            job
-            for job in scheduler.jobs
-            if run.jobs[job].state in (*READY, "delayed")
-            and not run.history.last_change(job).attempt
-        ]
+        # The one that it made last is known by its id too, even if that has been removed.
+        by_id = run.last_scheduled.get((scheduler.queue_key, f"repeat:{scheduler.id}"))
+        jobs = sorted({*scheduler.jobs} if by_id is None else {*scheduler.jobs, by_id})
+        upcoming = [job for job in jobs if _is_yet_to_start(run, job)]
         group = scheduler.queue_key, scheduler.id
         if len(upcoming) > 1:
             for job in upcoming:
                 describe = partial(_describe_doubled, run, scheduler, upcoming)
                 findings.add("doubled-scheduler", group, job, describe)
-        elif not upcoming and (last := _last_job(run, scheduler)) is not None:
-            is_settled = run.has_lasted(run.history.last_change(last).time, _TIME_TO_ADD_NEXT)
-            is_due = run.jobs[last].state in (*READY, "delayed") and _is_new_use(run, last)
-            if is_settled and not is_due and not _may_have_ended(run, scheduler, last):
-                describe = partial(_describe_dead, run, scheduler, last)
-                findings.add("dead-scheduler", group, last, describe)
+        elif jobs and not upcoming and not _may_have_ended(run, scheduler, jobs[-1]):
+            if run.has_lasted(run.history.last_change(jobs[-1]).time, _TIME_TO_ADD_NEXT):
+                describe = partial(_describe_dead, run, scheduler, jobs[-1])
+                findings.add("dead-scheduler", group, jobs[-1], describe)
 
 
-def _is_new_use(run: Evidence, job: int) -> bool:
-    """Whether the job has not started since its id was last added. `attempt` counts every use."""
+def _is_yet_to_start(run: Evidence, job: int) -> bool:
+    """Whether the job has only waited since it was last added. A retry is not a next job."""
     for change in reversed(list(run.history.changes(job))):
-        if change.state == "active" or change.before is None:
-            return change.before is None
-    return False
-
-
-def _last_job(run: Evidence, scheduler: SchedulerRow) -> int | None:
-    """The last job that the scheduler made, even if that has been removed."""
-    by_id = run.last_scheduled.get((scheduler.queue_key, f"repeat:{scheduler.id}"))
-    return max([*scheduler.jobs, *([] if by_id is None else [by_id])], default=None)
+        if change.state not in (*READY, "delayed"):
+            return False
+        if change.before is None:
+            break
+    return True
 
 
 def _may_have_ended(run: Evidence, scheduler: SchedulerRow, last: int) -> bool:
