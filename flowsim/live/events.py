@@ -11,7 +11,7 @@ _PAGE = 200  # small, since each `completed` event holds a return value
 ENDS_OF_A_RUN = ("completed", "failed", "delayed", "waiting", "waiting-children", "stalled")
 
 
-class Event(NamedTuple):
+class StreamEvent(NamedTuple):
     id: str
     time: int
     kind: str
@@ -26,10 +26,10 @@ class ActiveSpan(NamedTuple):
 
     job: str
     start: int
-    end: Event
+    end: StreamEvent
 
 
-def newest_first(server: LiveServer, base: str, after: str | None = None) -> Iterator[Event]:
+def newest_first(server: LiveServer, base: str, after: str | None = None) -> Iterator[StreamEvent]:
     """Yields a queue's events, reading each page only when the caller reaches it."""
     newest, oldest = "+", f"({after}" if after else "-"
     while page := server.ask("XREVRANGE", base + "events", newest, oldest, "COUNT", _PAGE):
@@ -39,16 +39,16 @@ def newest_first(server: LiveServer, base: str, after: str | None = None) -> Ite
         newest = f"({page[-1][0]}"
 
 
-def read_event(entry_id: str, fields: dict[str, str]) -> Event:
+def read_event(entry_id: str, fields: dict[str, str]) -> StreamEvent:
     time, kind = int(entry_id.partition("-")[0]), fields.get("event", "")
     due = int(float(fields["delay"])) if kind == "delayed" and fields.get("delay") else None
     blames_child = bool(FAILED_BY_A_CHILD.fullmatch(fields.get("failedReason", "")))
-    return Event(
+    return StreamEvent(
         entry_id, time, kind, fields.get("jobId", ""), fields.get("name"), due, blames_child
     )
 
 
-def runs(oldest_first: Iterable[Event]) -> Iterator[ActiveSpan]:
+def runs(oldest_first: Iterable[StreamEvent]) -> Iterator[ActiveSpan]:
     """Pairs each `active` event with the event that took that job out of `active`."""
     started: dict[str, int] = {}
     for event in oldest_first:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from redis.exceptions import NoPermissionError
 
 from flowsim.client.connection import DEFAULT_PREFIX
-from flowsim.live.events import Event, newest_first, read_event
+from flowsim.live.events import StreamEvent, newest_first, read_event
 from flowsim.live.live_server import PAGE, LiveServer, pages
 
 _LISTS = ("wait", "paused", "active")
@@ -58,7 +58,7 @@ class Look:
     limiter_count: int  # jobs started in the rate limiter's current window
     limiter_ttl: int  # milliseconds left of that window
     has_stalled_check: bool
-    last_event: Event | None
+    last_event: StreamEvent | None
 
     @property
     def ready(self) -> int:
@@ -129,7 +129,7 @@ class LiveQueue:
         return max(least, likely, min(holders, known.node + known.python))
 
     @cached_property
-    def recent_events(self) -> list[Event]:
+    def recent_events(self) -> list[StreamEvent]:
         """The queue's latest events, oldest first."""
         return list(islice(newest_first(self.server, self.base), _RECENT_EVENTS))[::-1]
 

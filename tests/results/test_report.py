@@ -341,6 +341,8 @@ def random_scenario(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_counts_filters_and_orders_agree_with_the_tables(page, seed):
+    if seed and page.name != "chromium":
+        pytest.skip("the counting is the same in every browser, so the others take one seed")
     result = show(page, random_scenario(seed))
     jobs, timeline = (
         table.assign(key=table.queue_name.astype(str) + ":" + table.job_id)

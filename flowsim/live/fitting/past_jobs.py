@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from flowsim.live.events import FAILED_BY_A_CHILD, Event
+from flowsim.live.events import FAILED_BY_A_CHILD, StreamEvent
 from flowsim.live.fitting.sources import Source
 from flowsim.live.live_queues import LiveQueue
 from flowsim.live.reader import LiveJob
@@ -105,7 +105,7 @@ def past_jobs(source: Source, assumed: Assumptions) -> list[PastJob]:
 
 
 def _from_events(
-    queue: LiveQueue, events: Iterable[Event]
+    queue: LiveQueue, events: Iterable[StreamEvent]
 ) -> tuple[list[PastJob], dict[str, PastJob]]:
     """Rebuilds jobs from events. Also returns the last job with each id, since ids are reused."""
     jobs: list[PastJob] = []
@@ -139,7 +139,7 @@ def _from_events(
     return jobs, latest
 
 
-def _note_move(job: PastJob, event: Event) -> None:
+def _note_move(job: PastJob, event: StreamEvent) -> None:
     if event.kind == "waiting-children":
         job.is_parent, job.released = True, None
     elif job.is_parent and job.released is None:

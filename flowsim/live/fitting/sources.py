@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice, pairwise, takewhile
 
-from flowsim.live.events import Event, newest_first, read_event
+from flowsim.live.events import StreamEvent, newest_first, read_event
 from flowsim.live.fitting.window import Window
 from flowsim.live.live_queues import LiveQueue
 from flowsim.live.live_server import PAGE, LiveServer, pages
@@ -26,7 +26,9 @@ class Source:
     """What was read of one queue's history."""
 
     queue: LiveQueue
-    events: deque[Event] = field(default_factory=lambda: deque(maxlen=_MOST_EVENTS))  # oldest first
+    events: deque[StreamEvent] = field(
+        default_factory=lambda: deque(maxlen=_MOST_EVENTS)
+    )  # oldest first
     jobs: dict[str, LiveJob] = field(default_factory=dict)
     # The earliest finish among the jobs that were read, for `completed` and `failed`.
     kept_from: dict[str, int] = field(default_factory=dict)
@@ -96,7 +98,7 @@ def _watch(reader: JobReader, sources: Sequence[Source], since: int, span: int) 
             time.sleep(_SECONDS_BETWEEN_POLLS)
 
 
-def _read_events(server: LiveServer, source: Source, since: int) -> list[Event]:
+def _read_events(server: LiveServer, source: Source, since: int) -> list[StreamEvent]:
     """Adds the events that are new, and returns them."""
     base, last = source.queue.base, source.events[-1].id if source.events else None
     recent = takewhile(lambda event: event.time >= since, newest_first(server, base, last))

@@ -22,13 +22,13 @@ _RETRY = ("failed-child", "failed-again", "ignored-option")
 _KINDS = ("lost-child", "paused-queue", *_RETRY, *_NEW_WORKER, *_RESTART)
 
 
-class Trial(NamedTuple):
+class RemedyTrial(NamedTuple):
     remedy: str  # what was done, in words
     result: Result
     mismatch: str | None  # how the copy, left alone, fails to show the problem
 
 
-def try_remedy(url: str, problem: Problem) -> Trial:
+def try_remedy(url: str, problem: Problem) -> RemedyTrial:
     """Simulates a copy of the problem's oldest flow, first as it is and then with the remedy."""
     if problem.kind not in _KINDS or not problem.roots:
         raise InputError(f"there is no remedy to try for {problem.kind}. {problem.remedy}")
@@ -42,7 +42,7 @@ def try_remedy(url: str, problem: Problem) -> Trial:
         scenario["behaviors"] = [*scenario["behaviors"], *_hangs(problem, jobs, replay)]
     mismatch = _mismatch(problem, jobs, replay, scenario)
     done = _apply(problem, jobs, replay, scenario)
-    return Trial(done, run(scenario, progress=False), mismatch)
+    return RemedyTrial(done, run(scenario, progress=False), mismatch)
 
 
 def _hangs(problem: Problem, jobs: Sequence[LiveJob], replay: FlowReplay) -> Iterator[Json]:

@@ -16,11 +16,11 @@ from flowsim.live.reader import JobReader
 from flowsim.live.translation import counted
 from flowsim.live.triage.ancestry import Ancestry
 from flowsim.live.triage.blockers import Blockers
+from flowsim.live.triage.dead_schedulers import Schedulers
 from flowsim.live.triage.diagnoses import Diagnoses
 from flowsim.live.triage.holdups import Holdups
 from flowsim.live.triage.problem import Problem, Status
 from flowsim.live.triage.remedies import try_remedy
-from flowsim.live.triage.schedulers import Schedulers
 from flowsim.live.triage.scope import Scope
 from flowsim.live.triage.server_state import server_problems, stale_replica
 from flowsim.live.triage.stuck import Stuck
