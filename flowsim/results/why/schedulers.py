@@ -26,10 +26,12 @@ def find_scheduler_faults(findings: Findings) -> None:
             for job in upcoming:
                 describe = partial(_describe_doubled, run, scheduler, upcoming)
                 findings.add("doubled-scheduler", group, job, describe)
-        elif jobs and not upcoming and not _may_have_ended(run, scheduler, jobs[-1]):
-            if run.has_lasted(run.history.last_change(jobs[-1]).time, _TIME_TO_ADD_NEXT):
-                describe = partial(_describe_dead, run, scheduler, jobs[-1])
-                findings.add("dead-scheduler", group, jobs[-1], describe)
+        elif jobs and not upcoming:
+            last = jobs[-1]
+            is_settled = run.has_lasted(run.history.last_change(last).time, _TIME_TO_ADD_NEXT)
+            if is_settled and not _may_have_ended(run, scheduler, last):
+                describe = partial(_describe_dead, run, scheduler, last)
+                findings.add("dead-scheduler", group, last, describe)
 
 
 def _is_yet_to_start(run: Evidence, job: int) -> bool:
