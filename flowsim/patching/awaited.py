@@ -5,6 +5,7 @@
 import asyncio
 import gc
 import weakref
+from _thread import LockType
 from collections.abc import Iterable
 from contextvars import Context
 from types import CellType, FrameType, FunctionType, ModuleType
@@ -39,9 +40,9 @@ def future_that_may_be_real(task: asyncio.Task[Any]) -> asyncio.Future[Any] | No
     return None if isinstance(future, asyncio.Task) else future
 
 
-def futures_near(roots: Iterable[object]) -> set[asyncio.Future[Any]]:
-    """The futures that these callbacks and protocols refer to, and so could complete."""
-    found: set[asyncio.Future[Any]] = set()
+def waitables_near(roots: Iterable[object]) -> set[object]:
+    """The futures and locks that these objects refer to, and so could complete or release."""
+    found: set[object] = set()
     seen: set[int] = set()
     level = list(roots)
     for _ in range(_MOST_HOPS + 1):
@@ -50,8 +51,8 @@ def futures_near(roots: Iterable[object]) -> set[asyncio.Future[Any]]:
             if id(item) in seen or issubclass(type(item), _DEAD_ENDS):
                 continue
             seen.add(id(item))
-            if issubclass(type(item), asyncio.Future):
-                found.add(item)  # type: ignore[arg-type]
+            if issubclass(type(item), asyncio.Future | LockType):
+                found.add(item)
             elif type(item) is FunctionType:
                 level += item.__closure__ or ()
             elif type(item) is weakref.ref:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import selectors
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ from flowsim.patching.owners import NOBODY, POOLS, Owner, current_owner, is_aliv
 from flowsim.support.patches import real_time, unpatched
 from flowsim.timing.pacing import SECONDS_OF_GRACE
 
+# Unlike epoll, this needs no system call to watch a descriptor, and forgives one that is closed.
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 # The start of a PostgreSQL Query or Parse message whose statement is LISTEN.
 _LISTEN = re.compile(rb"(?:Q.{4}|P.{4}[^\0]*\0)\s*LISTEN\s", re.IGNORECASE | re.DOTALL)
 
@@ -71,10 +74,6 @@ class RealThing:
     def active_at(self) -> float:
         return max(self.asked_at, self.received_at)
 
-    @property
-    def only_listens(self) -> bool:
-        return False
-
 
 class RealConnection(RealThing):
     """One socket or pipe."""
@@ -85,6 +84,7 @@ class RealConnection(RealThing):
         self.opener = opener  # None if it was opened before the run
         self.user = NOBODY  # the code that used it last
         self.child: RealThing | None = None  # the subprocess at the other end of a pipe
+        self.has_timed_out = False  # a blocking read has, and nothing has been sent since
         self.listens = False  # whether the server may send something that nobody asked for
         # Its driver may be able to answer these. None means that it is not known.
         self.is_in_transaction: Callable[[], bool | None] = lambda: None
@@ -164,11 +164,11 @@ class RealConnections:
 
     def note_sent(self, connection: RealConnection) -> None:
         self.use(connection)
+        connection.has_timed_out = False
         connection.sent_at = self.active_at[connection.address] = real_time()
 
     def note_received(self, connection: RealConnection) -> None:
         connection.received_at = self.active_at[connection.address] = real_time()
 
     def still_open(self) -> list[RealConnection]:
-        self.by_fd = {fd: each for fd, each in self.by_fd.items() if each.is_open}
-        return list(self.by_fd.values())
+        return [connection for connection in self.by_fd.values() if connection.is_open]

@@ -9,8 +9,9 @@ from inspect import iscoroutinefunction
 from typing import Any
 
 from flowsim.patching.allowed import same_address
-from flowsim.patching.blocking import really
+from flowsim.patching.blocking import CallOnTheMainThread
 from flowsim.patching.connections import RealConnection, peer_of
+from flowsim.patching.io_patches import really
 from flowsim.patching.real_work import PythonWork
 from flowsim.patching.threads import running_thread
 from flowsim.support.patches import Patches, this_thread, unpatched
@@ -124,12 +125,12 @@ def _between_waits(
     work: PythonWork, connection: RealConnection, steps: Any, contexts: dict[Any, Any]
 ) -> Generator[Any, Any, Any]:
     """Runs the steps of a blocking call with the run's patches, as they may call users' code."""
-    ready, thread = None, running_thread()
+    ready, thread, call = None, running_thread(), CallOnTheMainThread(work, connection)
     while True:
         real, this_thread.contexts = this_thread.contexts, contexts
         try:
             if thread is None and ready == 0:  # psycopg looks up ten times a second
-                work.while_blocked(connection)
+                call.keep_waiting()
             elif thread is not None and ready:
                 thread.come_back()
             awaited = steps.send(ready)

@@ -131,7 +131,7 @@ class VirtualLoop(LoopWithIO):
         self._killed: set[Owner] = set()
         self._thread = threading.get_ident()
         self._rounds = 0  # of callbacks, since there last were none
-        self._closing = False
+        self._closing = self._is_closed = False
 
     def spawn(
         self, coroutine: Coroutine[Any, Any, None], owner: Owner, generation: int
@@ -195,6 +195,10 @@ class VirtualLoop(LoopWithIO):
                 self._run_ready()
         self.close_io()
         self.work.threads.close()
+        for task in self._tasks:  # they ignored being cancelled, or were started just now
+            kill(task)
+        self._tasks.clear()
+        self._is_closed = True
         self._timers.clear()
         self._due.clear()
 
@@ -218,7 +222,7 @@ class VirtualLoop(LoopWithIO):
             return self.call_soon(callback, *args, context=context)
         context = copy_context() if context is None else context
         handle = asyncio.Handle(callback, args, self, context)
-        self.work.from_other_threads.append(
+        self.work.other_threads.requests.append(
             partial(self._enqueue, (handle, callback, args, context))
         )
         self.work.begin()
@@ -261,14 +265,10 @@ class VirtualLoop(LoopWithIO):
             self._timers.pop(handle)[0].cancel()
 
     def create_future(self) -> asyncio.Future[Any]:
+        future: asyncio.Future[Any] = asyncio.Future(loop=self)
         if not sys._getframe(1).f_globals.get("__name__", "").startswith(_KNOWN_WAITS):
-            self._expect_a_thread()
-        return asyncio.Future(loop=self)
-
-    def _expect_a_thread(self) -> None:
-        if self.work.has_other_threads:
-            self.work.may_await_a_thread = True
-            self.work.begin()
+            self.work.note_future(future)
+        return future
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         options.pop("eager_start", None)
@@ -314,7 +314,7 @@ class VirtualLoop(LoopWithIO):
         return True
 
     def is_closed(self) -> bool:
-        return False
+        return self._is_closed
 
     # No signal arrives during a run, and the loop's other settings cannot change one.
     add_signal_handler = remove_signal_handler = _ignored()

@@ -13,14 +13,12 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from flowsim.patching.allowed import SUBPROCESS
-from flowsim.patching.connections import RealConnection
+from flowsim.patching.children import Child
+from flowsim.patching.connections import RealConnection, Selector
 from flowsim.patching.outside import Outside
 from flowsim.patching.owners import POOLS, Owner, context_of
 from flowsim.patching.real_work import PythonWork
 from flowsim.support.frames import is_users_module
-
-# Unlike epoll, this needs no system call to watch a descriptor, and forgives one that is closed.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class LoopWithIO(asyncio.SelectorEventLoop):
@@ -30,7 +28,7 @@ class LoopWithIO(asyncio.SelectorEventLoop):
 
     def __init__(self, outside: Outside) -> None:
         self.outside = outside
-        self.selector: selectors.BaseSelector = _Selector()
+        self.selector: selectors.BaseSelector = Selector()
         super().__init__(self.selector)
 
     def _make_self_pipe(self) -> None:
@@ -92,7 +90,7 @@ class LoopWithIO(asyncio.SelectorEventLoop):
         dropped = []
         for child in list(self.outside.children.values()):
             if child.owner is victim:
-                child.kill()
+                self._end_child(child)
         for connection in self.outside.connections.still_open():
             self._ask_its_protocol(connection)
             if connection.is_lost_with(victim):
@@ -105,14 +103,27 @@ class LoopWithIO(asyncio.SelectorEventLoop):
         """Ends what cannot outlive this loop, and rolls back what the run's code has left open."""
         for child in list(self.outside.children.values()):
             if child.transport is not None:
-                child.kill()
-                child.transport.close()
+                self._end_child(child)
         for connection in self.outside.connections.still_open():
             if connection.opener is not None and connection.is_in_transaction():
                 connection.drop()
             context_of(POOLS).run(self._tear_down, connection)
             if connection.is_async:
                 connection.close_driver()
+
+    def _end_child(self, child: Child) -> None:
+        """Kills a subprocess, and closes its pipes without calling their protocols."""
+        child.kill()
+        del self.outside.children[child.process]
+        if child.transport is None:
+            return
+        child.transport._closed = True
+        for protocol in filter(None, child.transport._pipes.values()):
+            if (pipe := protocol.pipe._pipe) is not None:
+                with suppress(KeyError):
+                    self.selector.unregister(pipe)
+                pipe.close()
+                protocol.pipe._pipe, protocol.pipe._closing = None, True
 
     def _ask_its_protocol(self, connection: RealConnection) -> None:
         protocol = _top_protocol(self._transports.get(connection.fd))

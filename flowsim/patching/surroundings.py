@@ -10,10 +10,10 @@ from functools import cache
 
 from flowsim.patching import drivers, pools
 from flowsim.patching.async_patches import async_patches
-from flowsim.patching.blocking import blocking_patches
 from flowsim.patching.clocks import UsersClock, clock_patches
 from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.importing import once_imported
+from flowsim.patching.io_patches import io_patches
 from flowsim.patching.killing import refuse_free_threading
 from flowsim.patching.outside import Outside
 from flowsim.patching.owners import OnWake, Owner
@@ -58,7 +58,7 @@ class Surroundings:
             clock_patches().applied(self._clock),
             _process_patches().applied(self),
             async_patches().applied(loop),
-            blocking_patches().applied(work),
+            io_patches().applied(work),
             thread_patches().applied(work),
             once_imported(libraries),
             self._patched,

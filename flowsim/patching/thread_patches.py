@@ -12,6 +12,7 @@ from functools import cache, partial
 from math import inf
 from typing import Any
 
+from flowsim.patching.blocking import wait_until
 from flowsim.patching.owners import Killed, context_of, origin, stops_the_run
 from flowsim.patching.real_work import PythonWork
 from flowsim.patching.threads import running_thread
@@ -84,11 +85,12 @@ def _shut_down(
     for future in list(unfinished) if cancel_futures else ():
         future.cancel()
     if wait and unfinished:
-        work.wait_until(lambda: not unfinished, inf)
+        wait_until(work, executor, lambda: not unfinished, inf)
 
 
 def _notify(work: PythonWork, notify: Any, condition: Any, n: int = 1) -> None:
-    work.note_wake_up(list(condition._waiters)[:n])
+    if work.other_threads.note_wake_up(list(condition._waiters)[:n]):
+        work.begin()
     notify(condition, n)
 
 
@@ -114,9 +116,11 @@ def _acquire(
         return False
     thread = running_thread()
     if isinstance(lock, _thread.LockType):
-        was_met = work.wait_until(lambda: acquire(lock, False), inf if timeout < 0 else timeout)
+        was_met = wait_until(
+            work, lock, lambda: acquire(lock, False), inf if timeout < 0 else timeout
+        )
     else:  # an RLock belongs to the thread that takes it, and the main thread tests conditions
-        was_met = work.wait_until(partial(_is_free, lock), inf if timeout < 0 else timeout)
+        was_met = wait_until(work, lock, partial(_is_free, lock), inf if timeout < 0 else timeout)
         was_met = was_met and acquire(lock)
     if thread is not None and thread.is_released:
         # A timeout was in virtual time, so it ends now, and the caller looks at the real clock.
@@ -135,7 +139,7 @@ def _get(
     work: PythonWork, get: Any, items: Any, block: bool = True, timeout: float | None = None
 ) -> Any:
     if block and items.empty():
-        work.wait_until(lambda: not items.empty(), inf if timeout is None else timeout)
+        wait_until(work, items, lambda: not items.empty(), inf if timeout is None else timeout)
     return get(items, False)
 
 
@@ -145,7 +149,7 @@ def _join(work: PythonWork, join: Any, thread: threading.Thread, timeout: Any = 
         with unpatched():
             join(thread, timeout)
     else:
-        work.wait_until(lambda: ours.has_ended, inf if timeout is None else timeout)
+        wait_until(work, thread, lambda: ours.has_ended, inf if timeout is None else timeout)
 
 
 @cache

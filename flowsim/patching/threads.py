@@ -30,9 +30,11 @@ from flowsim.timing.pacing import SECONDS_OF_GRACE
 # A thread that uses less of the CPU than this in SECONDS_OF_GRACE is waiting for something.
 _CPU_SECONDS_OF_WORK = 0.003
 _SECONDS_TO_UNWIND = 5
+# Code that makes call after call, as when it polls without sleeping, holds the clock this long.
+SECONDS_OF_CALLS = 5
 
 # Kept before they are replaced, since taking turns must really block.
-_acquire, _get = _thread.LockType.acquire, queue.SimpleQueue[None].get
+_acquire, _get = _thread.LockType.acquire, queue.SimpleQueue[bool].get
 
 
 def whole_ms(delay: float) -> int:
@@ -53,7 +55,7 @@ def running_thread() -> "RunThread | None":
 
 
 class RunThread:
-    """One thread of a run. The methods here are called on that thread."""
+    """One thread of a run. Its methods are called on that thread, unless they say otherwise."""
 
     def __init__(self, thread: threading.Thread, whose: Origin, *, is_daemon: bool) -> None:
         self.thread = thread
@@ -69,10 +71,20 @@ class RunThread:
         self.active_at = 0.0  # when its latest turn or real call began, in real seconds
         self.contexts: dict[Any, Any] = {}  # the patches that the main thread has
         self.turn = _thread.allocate_lock()
-        self.stops: queue.SimpleQueue[None] = queue.SimpleQueue()  # gets an item as each turn ends
+        # Gets True when it stops running, and False when it goes away of its own accord.
+        self.stops: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.busy_since = 0.0  # when it last ended a wait in virtual time
         self.was_met = False
         self._may_be_interrupted = True
         _acquire(self.turn)
+
+    def has_stopped(self, seconds: float) -> bool:
+        """For the main thread: waits up to this long for a thread that is away to come back."""
+        with suppress(queue.Empty):
+            while not _get(self.stops, timeout=seconds):
+                pass
+            return True
+        return False
 
     def run(self, function: Callable[[], object], *, may_go_away: bool) -> None:
         _local.thread = self
@@ -89,28 +101,32 @@ class RunThread:
             sys.setprofile(None)
             this_thread.contexts, _local.thread = {}, None
             self.has_ended = True
-            self.stops.put(None)
+            self.stops.put(True)
 
     def wait(self, condition: Callable[[], bool] | None, until: float) -> bool:
         """Gives up the turn until the condition holds, which returns True, or the time comes."""
         with self._uninterrupted():
             if self.is_away or not self.is_killed:
                 self.condition, self.wakes_at, self.was_met = condition, until, False
-                self.stops.put(None)
+                self.stops.put(True)
                 self._await_turn()
         self.die_if_killed()
         return self.was_met
 
     @contextmanager
-    def in_real_call(self, work: object) -> Iterator[None]:
+    def in_real_call(self, work: object, *, is_overdue: bool) -> Iterator[None]:
         """Marks a call that really blocks, and that touches nothing of the simulation's."""
         self.real_work, self.active_at = work, real_time()
+        is_overdue |= self.active_at > self.busy_since + SECONDS_OF_CALLS
         try:
             with self._uninterrupted():
+                if is_overdue and not self.is_away:
+                    self.is_away = True
+                    self.stops.put(False)
                 yield
         finally:
-            self.real_work = "a thread"
             self.come_back()
+            self.real_work = "a thread"
 
     def come_back(self) -> None:
         if self.is_away:
@@ -219,7 +235,7 @@ class Threads:
     def run_those_that_can(self) -> bool:
         """Gives a turn to each thread whose wait is over. Returns whether there were any."""
         turns = self._turns
-        returned = [thread for thread in self.away if not thread.stops.empty()]
+        returned = [thread for thread in self.away if thread.has_stopped(0)]
         for thread in returned:
             self._take_back(thread)
         for thread in list(self._blocked):
@@ -294,10 +310,9 @@ class Threads:
         thread.is_killed = True
         if not thread.has_turn:
             self._run_soon(thread)
-        elif thread.is_away and running_thread() is None:
-            with suppress(queue.Empty):  # its connections are gone, so its call is likely to end
-                thread.stops.put(_get(thread.stops, timeout=SECONDS_OF_GRACE))
-                self._take_back(thread)
+        elif thread.is_away and running_thread() is None and thread.has_stopped(SECONDS_OF_GRACE):
+            self._take_back(thread)  # its call has failed, since its connections were dropped
+            if not thread.has_ended:
                 self._give_turn(thread)
 
     def _bury(self, owner: Owner | None) -> None:
@@ -315,8 +330,7 @@ class Threads:
 
     def _take_back(self, thread: RunThread) -> None:
         if self.away.pop(thread) != self._turns:
-            self._outside.note_race("a thread")
-        _get(thread.stops)
+            self._outside.note_race(thread.real_work)
         thread.is_away = False
         self._after_turn(thread)
 
@@ -332,7 +346,8 @@ class Threads:
         callers_counts = clock.blocked_for, clock.sleeps, clock.reads
         clock.sleeps = clock.reads = 0
         thread.contexts = self._contexts = this_thread.contexts or self._contexts
-        thread.has_turn, thread.active_at = True, real_time()
+        thread.has_turn = True
+        thread.active_at = thread.busy_since = real_time()
         thread.turn.release()
         has_stopped = self._wait_for_turn_to_end(thread)
         clock.blocked_for, clock.sleeps, clock.reads = callers_counts
@@ -346,8 +361,7 @@ class Threads:
         used = 0.0
         while True:
             with suppress(queue.Empty):
-                _get(thread.stops, timeout=SECONDS_OF_GRACE)
-                return True
+                return _get(thread.stops, timeout=SECONDS_OF_GRACE)
             before, used = used, _cpu_seconds(thread.thread)
             is_quiet = real_time() - thread.active_at >= SECONDS_OF_GRACE
             if self._outside.allowed.entries and is_quiet and used - before < _CPU_SECONDS_OF_WORK:

@@ -110,6 +110,11 @@ def real_time() -> float:
         return time.monotonic()
 
 
+def real_sleep(seconds: float) -> None:
+    with unpatched():
+        time.sleep(seconds)
+
+
 @contextmanager
 def assigned(owner: Any, name: str, value: object) -> Iterator[None]:
     """Sets an attribute of a module or a class for the length of a block."""

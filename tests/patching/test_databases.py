@@ -190,6 +190,24 @@ def test_a_crash_in_an_application_rolls_back(db, victim):
     assert not result.record.raced
 
 
+@pytest.mark.parametrize("driver", ["asyncpg pool", "psycopg", "blocking"])
+def test_a_search_puts_faults_around_each_statement(db, driver):
+    """A job that commits and then crashes runs again, so the counter passes 1."""
+
+    def counts_once(_result):
+        count = db.count
+        db.outside(f"update {db.table} set n = 0")
+        db.pool = None
+        return count <= 1
+
+    scenario = {"flows": [{"name": "j", "queueName": "q"}], "workers": [{"queueName": "q"}]}
+    options = {"processors": {"q": db.processor(driver, db.add_one)}, "allow": db.allow}
+    found = flowsim.explore(
+        scenario, counts_once, vary=["crashes", "freezes"], max_faults=1, **options
+    )
+    assert any("crashes" in repr(find) for find in found.finds)
+
+
 def test_a_crash_spares_a_shared_connection_that_was_idle(db):
     with psycopg.connect(db.url, autocommit=True) as shared:
 

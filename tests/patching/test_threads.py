@@ -130,9 +130,11 @@ def test_a_processor_that_crashes_its_own_worker_runs_no_further(sim, kind):
 
 @pytest.mark.parametrize("woken", [True, False])
 def test_a_thread_from_before_the_run_is_waited_for(woken):
-    requests = queue.Queue() if woken else queue.SimpleQueue()
+    requests = queue.Queue()
 
     def serve():
+        while not woken and requests.empty():
+            time.sleep(0.001)
         loop, answer = requests.get()
         time.sleep(0.05)
         loop.call_soon_threadsafe(answer.set_result, "answer")
@@ -146,6 +148,25 @@ def test_a_thread_from_before_the_run_is_waited_for(woken):
     result = run(process)
     thread.join()
     assert list(result.jobs.return_value) == ["answer"]
+
+
+def test_a_thread_of_the_run_waits_for_one_from_before_it():
+    began, done = [], threading.Event()
+
+    def serve():
+        while not began:
+            time.sleep(0.001)
+        time.sleep(0.05)
+        done.set()
+
+    async def process(job):
+        began.append(True)
+        return await asyncio.to_thread(done.wait, 30)
+
+    (thread := threading.Thread(target=serve)).start()
+    result = run(process)
+    thread.join()
+    assert list(result.jobs.return_value) == [True]
 
 
 def test_a_lock_that_nothing_can_free_is_refused():
