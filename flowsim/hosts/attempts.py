@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from flowsim.hosts.host import Host
-from flowsim.record.format import UnsettledRow
+from flowsim.record.format import OutlastedRow, UnsettledRow
 from flowsim.record.notes import Notes
 from flowsim.record.traces import JobTrace
 from flowsim.support.errors import RateLimitError
@@ -72,14 +72,17 @@ class Attempts:
         If this returns True, the host must let the clock take a step first, as a fault may be due.
         """
         self.abandon(attempt)
+        job = attempt.job
+        if job.state != "active" or job.starts != attempt.start:
+            self._notes.outlasted.append(OutlastedRow(job.index, attempt.start))
         if thrown is not None:
-            job, worker = attempt.job, attempt.host.name
+            worker = attempt.host.name
             signal = _signal(thrown, attempt.host.known_signals)
             if signal is None or signal == "UnrecoverableError":
                 self._notes.error(job, worker, attempt.start, thrown.message, thrown.stack)
             if signal is not None:
                 self._notes.signal(job, worker, signal)
-        return self._finishing(attempt.job)
+        return self._finishing(job)
 
     def abandon(self, attempt: OpenAttempt) -> None:
         """Report that nothing waits for a processor any more, as after a crash."""
@@ -90,7 +93,7 @@ class Attempts:
     def refuse(self, job: JobTrace, host: Host, message: str) -> bool:
         """Report that a worker fails a job without calling its processor. Returns as `end` does."""
         self._guard.job_started(job)
-        job.last_processed = 0  # OLD
+        job.last_processed = 0
         self.note_bullmq_error(job, host, job.starts, message)
         return self._finishing(job)
 

@@ -21,8 +21,8 @@ _MOST_CLIENTS_TO_LIST = 2000  # CLIENT LIST has no pages, and takes a few micros
 _QUIET_SECONDS = 2
 _LONGEST_SILENCE = 15  # seconds; a primary pings its replicas every 10
 _REMEDY = (
-    "Give its user the ACL +@read on BullMQ's keys, +select for a database other than 0, and"
-    " +cluster|slots +command on a cluster."
+    "Give its user the ACL +@read on BullMQ's keys, and +time +info +client|list. Add +select for a"
+    " database other than 0, and +cluster|slots +command on a cluster."
 )
 
 Command = tuple[Any, ...]
@@ -75,7 +75,10 @@ class LiveServer:
         try:
             return {_address(node): node.info() for node in self._nodes}
         except redis.ResponseError:
-            self.could_not_learn("Whether the server is out of memory, since INFO was denied.")
+            self.could_not_learn(
+                "Whether the server is out of memory, since INFO was denied. Give this user +time"
+                " +info +client|list to learn all of this."
+            )
             return {}
 
     @cached_property

@@ -203,6 +203,13 @@ class UncalledRow(NamedTuple):
     attempt: int  # as in `transitions`
 
 
+class OutlastedRow(NamedTuple):
+    """A start of a job whose processor was still running when the job left `active`."""
+
+    job: int
+    attempt: int  # as in `transitions`
+
+
 class SettingRow(NamedTuple):
     """A change of a queue's global concurrency or global rate limit."""
 
@@ -333,6 +340,7 @@ class Record:
     losses: list[LossRow] = field(default_factory=list)
     imposed_failures: list[ImposedFailureRow] = field(default_factory=list)
     uncalled: list[UncalledRow] = field(default_factory=list)
+    outlasted: list[OutlastedRow] = field(default_factory=list)
     settings: list[SettingRow] = field(default_factory=list)
     schedulers: list[SchedulerRow] = field(default_factory=list)
     unsettled: list[UnsettledRow] = field(default_factory=list)

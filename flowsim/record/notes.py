@@ -11,6 +11,7 @@ from flowsim.record.format import (
     DropRow,
     ErrorRow,
     FaultRow,
+    OutlastedRow,
     RefusalRow,
     SignalRow,
     SlotsRow,
@@ -38,6 +39,7 @@ class Notes:
         self.errors: list[ErrorRow] = []
         self.faults: list[FaultRow] = []
         self.signals: list[SignalRow] = []
+        self.outlasted: list[OutlastedRow] = []
         self.refusals: list[RefusalRow] = []
         self.blocks: list[BlockRow] = []
         self.slots: list[SlotsRow] = []

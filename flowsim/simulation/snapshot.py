@@ -129,6 +129,7 @@ def _record(world: World) -> Record:
         losses=recorder.losses,
         imposed_failures=list(recorder.imposed.rows),
         uncalled=_uncalled(world, is_over=outcome != "unfinished"),
+        outlasted=list(notes.outlasted),
         settings=list(recorder.settings),
         schedulers=[] if wires is None else _schedulers(connection),
         unsettled=[

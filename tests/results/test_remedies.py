@@ -7,10 +7,11 @@ from functools import cache
 from typing import get_args
 
 import pytest
-from helpers import ROOT
-from remedies import CASES, node_applications
+from helpers import ROOT, job
+from remedies import CASES, node_applications, stuck_flows
 
-from flowsim.record.format import DropRow
+import flowsim
+from flowsim.record.format import DropRow, RefusalRow
 from flowsim.results.history import History
 from flowsim.results.why.explanation import Explanation
 from flowsim.results.why.findings import Kind
@@ -58,6 +59,24 @@ def test_a_dead_schedulers_dropped_add_is_told_as_what_it_was(cause, words):
     record = replace(result.record, drops=[DropRow(5000, "next", cause, last, None)])
     (finding,) = Explanation(History(record)).found
     assert words in finding.message
+
+
+@pytest.mark.parametrize(
+    ("version", "works"), [("5.52.2", True), ("5.52.3", False), ("5.58.1", False), ("5.58.2", True)]
+)
+def test_retrying_a_failed_parent_is_offered_only_where_it_works(version, works):
+    """By BullMQ's changelog, 5.52.3 began to refuse such a parent, and 5.58.2 mended that."""
+    result, _ = outcome_of(stuck_flows.only_the_child_was_retried, None)
+    record = replace(result.record, scripts=f"bullmq {version} (npm)")
+    (finding,) = Explanation(History(record)).found
+    assert ("retry 'p'" in finding.remedy) == works
+
+
+def test_a_refusal_alone_does_not_show_a_finish_by_hand():
+    """A client that sends a finish again, after losing its reply, is refused in the same way."""
+    record = flowsim.run({"flows": [job("c")], "workers": [{"queueName": "q"}]}).record
+    record = replace(record, refusals=[RefusalRow(record.end_time, 0, "moveToFinished", -2)])
+    assert Explanation(History(record)).found == []
 
 
 @pytest.mark.parametrize("package", ["bullmq4", "bullmq5.1", "bullmq5.34", "bullmq5", "bullmq"])

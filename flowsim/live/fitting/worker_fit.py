@@ -71,7 +71,13 @@ def fit_workers(source: Source, jobs: Sequence[PastJob], assumed: Assumptions) -
         has_key = source.has_limiter or bool(queue.seen.limiter_count)
         if limiter := timeline.limiter(has_key):
             opts["limiter"] = dict(zip(("max", "duration"), limiter, strict=True))
-            note("A worker's `limiter` is inferred from when its jobs started")
+            if has_key:
+                note("A worker's `limiter` is inferred from when its jobs started")
+            else:
+                note(
+                    "A `limiter` is guessed from when jobs started, though Redis showed none. If"
+                    " your workers have none, delete it"
+                )
             note(
                 "Workers start a job as soon as their `limiter` allows. Those of BullMQ 4 and of"
                 " early 5 may be later, so run the model with --bullmq node_modules/bullmq"

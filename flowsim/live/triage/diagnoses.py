@@ -17,8 +17,15 @@ from flowsim.live.triage.failed_children import job_row
 from flowsim.results.history import label
 from flowsim.results.why.findings import Advice
 from flowsim.results.why.lookalike_queues import LookalikeQueues
-from flowsim.results.why.versions import FIRST_RELEASE
-from flowsim.results.why.wording import quoted
+from flowsim.results.why.versions import first_release
+from flowsim.results.why.wording import (
+    ADD_THE_CHILD_AGAIN,
+    ADD_THE_FLOW_AGAIN,
+    FREE_THE_PARENT,
+    RAISE_THE_LIMIT,
+    RESUME_THE_QUEUE,
+    quoted,
+)
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
@@ -30,8 +37,6 @@ _KINDS_OF_TROUBLE = {
     "idle worker": "workers-stopped",
     "no free slot": "queue-full",
 }
-_ADD_THE_FLOW_AGAIN = "Remove the flow's root, and add the flow again."
-_FREE_THE_PARENT = "To free the parent now, retry or remove the child."
 _START_A_WORKER = "Start a worker on that queue, or restart its workers if they are running."
 
 
@@ -114,34 +119,31 @@ class Diagnoses:
         return (
             f"{self._failed(job)}, and was then added again. A failure policy acts only at the"
             f" moment of failure, so {name_of(self._parent_of[job])} waits for ever.",
-            f"Remove a failed job before you add its flow again. {_FREE_THE_PARENT}",
+            f"Remove a failed job before you add its flow again. {FREE_THE_PARENT}",
         )
 
     def _policy_without_effect(self, job: LiveJob) -> Advice:
         return (
             f"{self._failed(job)}. It has {job.policy}, yet {name_of(self._parent_of[job])} still"
             " waits for it. The cause is unknown.",
-            f"{_FREE_THE_PARENT} Check that the workers' BullMQ is as new as the producer's.",
+            f"{FREE_THE_PARENT} Check that the workers' BullMQ is as new as the producer's.",
         )
 
     def _ignored_policy(self, job: LiveJob) -> Advice:
         option = job.ignored_policy or ""
-        release = "{}.{}".format(*FIRST_RELEASE.get(option, (4, 0)))
         return (
             f"{self._failed(job)}. It was given {option}, but the BullMQ that added it does not"
             f" know that option and only stored it, so {name_of(self._parent_of[job])} waits for"
             " ever.",
-            f"Upgrade producers and workers: Node's BullMQ has {option} from {release}."
-            f" {_FREE_THE_PARENT}",
+            f"Upgrade producers and workers: Node's BullMQ has {option} from"
+            f" {first_release(option)}. {FREE_THE_PARENT}",
         )
 
     def _lost(self, job: LiveJob) -> Advice:
         message = f"Job '{clipped(job.id)}' is gone from Redis,"
         if parent := self._parent_of.get(job):
             message += f" but is still a dependency of {name_of(parent)}, which waits for ever."
-            remedy = _ADD_THE_FLOW_AGAIN
-            if self._can_be_added_again(job):
-                remedy = "Add the child again with the same jobId and parent, or remove the flow."
+            remedy = ADD_THE_CHILD_AGAIN if self._can_be_added_again(job) else ADD_THE_FLOW_AGAIN
         else:
             message += f" but {_queue_of(job)} still lists it as waiting for children."
             remedy = "Add the flow again, with new ids."
@@ -153,14 +155,14 @@ class Diagnoses:
         return (
             f"{name_of(job)} is in none of the lists of {_queue_of(job)}, so no worker finds it"
             f" and its parent waits for ever.{evictions}",
-            _ADD_THE_FLOW_AGAIN + advice,
+            ADD_THE_FLOW_AGAIN + advice,
         )
 
     def _never_released(self, job: LiveJob) -> Advice:
         seen = f"{name_of(job)} waits for children, but none is pending."
         if job.state == "completed":
             seen = f"{name_of(self._parent_of[job])} waits for {name_of(job)}, which has completed."
-        return f"{seen} So nothing will release it. The cause is unknown.", _ADD_THE_FLOW_AGAIN
+        return f"{seen} So nothing will release it. The cause is unknown.", ADD_THE_FLOW_AGAIN
 
     def _cycle(self, job: LiveJob) -> Advice:
         return (
@@ -186,8 +188,7 @@ class Diagnoses:
         )
 
     def _paused(self, job: LiveJob) -> Advice:
-        message = f"{name_of(job)} is in {_queue_of(job)}, which is paused."
-        return message, "Call resume() on the queue."
+        return f"{name_of(job)} is in {_queue_of(job)}, which is paused.", RESUME_THE_QUEUE
 
     def _absence(self, job: LiveJob) -> str:
         if job.queue.shows_its_workers:
@@ -211,16 +212,8 @@ class Diagnoses:
                 "Run a worker on the parent's queue, even if it has nothing else to do.",
             )
         message = f"{name_of(job)} is in {_queue_of(job)}, from which nothing takes jobs."
-        message += f" {self._absence(job)}"
-        other = self._served.of(job.queue.key)
-        if other in (None, job.queue.key):
-            return message, _START_A_WORKER
-        part = "prefix" if other.endswith(f":{job.queue.name}") else "queue name"
-        return (
-            f"{message} Its full name is '{clipped(job.queue.key)}', and there are workers on"
-            f" '{clipped(other)}'.",
-            f"If these are meant to be one queue, give the job and the workers the same {part}."
-            " Otherwise start or restart a worker on it.",
+        return self._served.advice(
+            job.queue.key, f"{message} {self._absence(job)}", _START_A_WORKER
         )
 
     def _lockless(self, job: LiveJob) -> str:
@@ -262,8 +255,7 @@ class Diagnoses:
         look = self._health[job.queue].look
         most, opening = look.setting("concurrency"), f"{name_of(job)} is in {_queue_of(job)},"
         if most == 0:
-            message = f"{opening} whose global concurrency is 0."
-            return message, "Raise the limit with setGlobalConcurrency."
+            return f"{opening} whose global concurrency is 0.", RAISE_THE_LIMIT
         message = f"{opening} which starts no job, and whose active jobs are all hung."
         if most is not None and len(look.active) >= most:
             return (

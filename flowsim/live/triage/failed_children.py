@@ -9,10 +9,9 @@ from flowsim.live.reader import JobReader, LiveJob
 from flowsim.record.format import FINISHED, JobRow, Record
 from flowsim.results.history import History
 from flowsim.results.stored_reasons import with_inferred_failures
-from flowsim.results.why.causes import Causes
+from flowsim.results.why.causes import find_causes
 from flowsim.results.why.findings import Findings
-from flowsim.results.why.versions import FIRST_RELEASE
-from flowsim.support.option_names import POLICIES
+from flowsim.results.why.versions import first_release
 
 _UNKNOWN = "unknown"
 
@@ -28,9 +27,8 @@ def explain_failures(
         links = {child: parent_of[child] for child in group} | _origins(reader, group)
         jobs = list(dict.fromkeys([*(parent_of[child] for child in group), *links]))
         record = _record(jobs, links, {parent_of[child] for child in group}, version)
-        history = History(with_inferred_failures(record))
-        findings = Findings(history)
-        Causes(history, findings).find()
+        findings = Findings(History(with_inferred_failures(record)))
+        find_causes(findings)
         for finding in findings.causes_first():
             blamed = [jobs[index] for index in finding.jobs if isinstance(index, int)]
             yield blamed, finding.message, finding.remedy + _about_versions(version)
@@ -47,11 +45,8 @@ def _version(job: LiveJob) -> str:
 def _about_versions(version: str) -> str:
     if version != _UNKNOWN:
         return ""
-    needs = (
-        "{} needs {}.{}".format(policy, *FIRST_RELEASE[policy])
-        for policy in POLICIES
-        if FIRST_RELEASE.get(policy, (0, 0)) > (5, 0)
-    )
+    newer = "continueParentOnFailure", "ignoreDependencyOnFailure"
+    needs = (f"{policy} needs {first_release(policy)}" for policy in newer)
     return f" Redis does not show your version of BullMQ. In Node, {' and '.join(needs)}."
 
 

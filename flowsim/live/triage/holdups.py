@@ -59,7 +59,8 @@ class Holdups:
                 why = (
                     f"Fewer jobs are active in {self._title} than before, and its workers' limiter"
                     f" has counted {counted(look.limiter_count, 'start')} in a window that ends in"
-                    f" {readable(wait)}. Redis does not store the limit itself."
+                    f" {readable(wait)}. Redis does not store the limit, so whether it is spent is"
+                    " unknown."
                 )
             if look.ready > look.limiter_count:
                 windows = ceil(look.ready / look.limiter_count) - 1

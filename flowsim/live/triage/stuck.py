@@ -9,8 +9,7 @@ from flowsim.live.triage.blockers import Blocker
 from flowsim.live.triage.diagnoses import Diagnoses, name_of
 from flowsim.live.triage.failed_children import explain_failures
 from flowsim.live.triage.problem import Problem
-
-_LONGEST_CHAIN = 7
+from flowsim.results.why.wording import chain
 
 
 class Stuck:
@@ -53,15 +52,6 @@ class Stuck:
         count = sum(self._counts.get(job, 1) for job in jobs)
         problem = Problem("stuck", kind, jobs[0].queue.title, count, message, remedy)
         problem.flows, problem.example = self._count_flows(roots), jobs[0].id
-        problem.chain = self._chain(jobs[0])
+        if len(path := self._ancestry.lineage(jobs[0])) > 1:
+            problem.chain = chain(path, lambda job: f"{name_of(job)} ({job.state})")
         return with_roots(problem, roots, self._now)
-
-    def _chain(self, job: LiveJob) -> str | None:
-        """The way down from the root to a job, if the job is not the root."""
-        path = self._ancestry.lineage(job)
-        is_long = len(path) > _LONGEST_CHAIN
-        shown = [*path[:3], *path[-3:]] if is_long else path
-        links = [f"{name_of(each)} ({each.state})" for each in shown]
-        if is_long:
-            links.insert(3, f"{len(path) - len(shown):,} more")
-        return " → ".join(links) if len(path) > 1 else None

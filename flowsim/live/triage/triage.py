@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cached_property
-from textwrap import fill
 from typing import TYPE_CHECKING, get_args
 
 from flowsim.client.codec import Json, to_json
@@ -25,8 +24,9 @@ from flowsim.live.triage.scope import Scope
 from flowsim.live.triage.server_state import server_problems, stale_replica
 from flowsim.live.triage.stuck import Stuck
 from flowsim.results.result import Result
+from flowsim.results.why.wording import paragraphs_html, paragraphs_text
 from flowsim.support.errors import InputError
-from flowsim.support.markup import clipped, html_block, html_table, html_text, text_table
+from flowsim.support.markup import clipped, html_block, html_table, text_table
 from flowsim.support.times import Time, readable
 from flowsim.support.validation import validate
 
@@ -40,7 +40,6 @@ _FIELDS = (
 _STATES = ("waiting-children", "delayed", "waiting", "prioritized", "active", "completed", "failed")
 _MOST_PROBLEMS = 20
 _MOST_QUEUES = 30
-_UNBROKEN: Json = {"break_on_hyphens": False, "break_long_words": False}  # so that ids stay whole
 
 
 def explain(
@@ -197,32 +196,20 @@ class Triage:
         )
 
     def __repr__(self) -> str:
-        def wrapped(line: str, indent: str) -> str:
-            return fill(line, 100, initial_indent=indent, subsequent_indent=indent, **_UNBROKEN)
-
-        parts = [
-            "\n".join([wrapped(first, ""), *(wrapped(line, "   ") for line in rest)])
-            for first, *rest in self._paragraphs()
-        ]
-        if self._queues:
-            parts.append(text_table(*self._table()))
-        return "\n\n".join(parts)
+        text = paragraphs_text(self._paragraphs(), "   ")
+        return f"{text}\n\n{text_table(*self._table())}" if self._queues else text
 
     def _repr_html_(self) -> str:
-        parts = [
-            html_text("p", first) + f"<ul>{''.join(html_text('li', line) for line in rest)}</ul>"
-            for first, *rest in self._paragraphs()
-        ]
-        return html_block(*parts, html_table(*self._table()))
+        return html_block(paragraphs_html(self._paragraphs()), html_table(*self._table()))
 
     def _verdict(self) -> str:
         if self.stuck:
             return f"{counted(self.stuck, 'flow')} cannot finish"
         if any(problem.status == "unknown" for problem in self._problems):
             return "what is stuck is unknown"
-        return (
-            "no flow is stuck, but something else is" if self.needs_action else "nothing is stuck"
-        )
+        if self.needs_action:
+            return "no flow is stuck, but something else is"
+        return "nothing that could be read is stuck" if self.unknown else "nothing is stuck"
 
     def _paragraphs(self) -> list[list[str]]:
         opening = f"In {counted(len(self._queues), 'queue')} on {self.server}, {self._verdict()}."

@@ -6,7 +6,8 @@ from collections import defaultdict
 from functools import cached_property, partial
 from itertools import compress, pairwise
 
-from flowsim.record.format import FINISHED, DropRow
+from flowsim.record.format import ENDED, FINISHED, DropRow
+from flowsim.results.history import Transition
 from flowsim.results.why.evidence import PENDING_CHILDREN
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.support.markup import clipped
@@ -74,6 +75,9 @@ class _Adds:
             meant = self._by_unprefixed_key.get(drop.parent_key or "")
             if drop.cause == "missing-parent" and drop.parent is None and meant is not None:
                 self._note_missing_prefix(drop, meant)
+            elif end := self._end_of_holder(drop):
+                describe = partial(self._stale_key, drop, end)
+                self._findings.add("dropped-add", "stale key", ("drop", number), describe)
             else:
                 is_missed = drop.cause != "duplicate" and self._ran_after(drop.parent, drop.time)
                 group = _remedy(drop), is_missed
@@ -86,6 +90,16 @@ class _Adds:
             return False
         holder = self._run.jobs[drop.existing]
         return drop.id != holder.id and f"{holder.queue}:{drop.id}" in self._by_unprefixed_key
+
+    def _end_of_holder(self, drop: DropRow) -> Transition | None:
+        """How a job had ended before its deduplication id, which has no ttl, stopped this add."""
+        if drop.cause != "deduplicated" or drop.existing is None:
+            return None
+        option = self._run.options(drop.existing).get("deduplication")
+        change = self._run.change_at(drop.existing, drop.time)
+        if not isinstance(option, dict) or option.get("ttl") or change is None:
+            return None
+        return change if change.state in ENDED and change.time < drop.time else None
 
     def _is_a_schedulers(self, drop: DropRow) -> bool:
         """A scheduler adds jobs that are meant to be dropped. If it stops, that has its finding."""
@@ -175,6 +189,14 @@ class _Adds:
         has_failed = parent.last_finish == "failed"
         if has_failed and "Missing key for parent" in (parent.failed_reason or ""):
             self._findings.first_mistakes[meant] = finding
+
+    def _stale_key(self, drop: DropRow, end: Transition) -> Advice:
+        return (
+            f"An add at {readable(drop.time)} made no job: {self._run.name(end.job)} still held its"
+            f" deduplication id, although it became {end.state} at {readable(end.time)}. That"
+            " id has no ttl, so it does not expire.",
+            "Free the id with the queue's removeDeduplicationKey, and add the job again.",
+        )
 
     def _dropped(self, drop: DropRow) -> Advice:
         name = self._run.name

@@ -4,25 +4,29 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 
 from flowsim.record.format import ENDED, DropRow
-from flowsim.results.history import History
 from flowsim.results.why.active_jobs import ActiveJobs
 from flowsim.results.why.evidence import FAILED_CHILDREN
 from flowsim.results.why.failed_jobs import note_failure
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.lost_jobs import how_it_was_lost, prevention
 from flowsim.results.why.ready_jobs import ReadyJobs
-from flowsim.results.why.wording import quoted
+from flowsim.results.why.wording import (
+    ADD_THE_CHILD_AGAIN,
+    ADD_THE_FLOW_AGAIN,
+    FREE_THE_PARENT,
+    quoted,
+)
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
 
 def find_causes(findings: Findings) -> None:
-    Causes(findings.run.history, findings).find()
+    _Causes(findings).find()
 
 
-class Causes:
-    def __init__(self, history: History, findings: Findings) -> None:
-        self._history = history
+class _Causes:
+    def __init__(self, findings: Findings) -> None:
+        self._history = history = findings.run.history
         self._record = history.record
         self._jobs = history.jobs
         self._findings = findings
@@ -133,8 +137,13 @@ class Causes:
         if self._run.failed_on_refusal(index, FAILED_CHILDREN):
             children = self._history.forest.children.get(index, [])
             fatal = [i for i in children if self._jobs[i].policy == "failParentOnFailure"]
-            return [i for i in fatal if self._jobs[i].last_finish == "failed"]
+            failed = [i for i in fatal if self._jobs[i].last_finish == "failed"]
+            # Some versions go on refusing for a child that has been retried since.
+            return failed or [i for i in fatal if self._has_ever_failed(i)]
         return []
+
+    def _has_ever_failed(self, job: int) -> bool:
+        return any(change.state == "failed" for change in self._history.changes(job))
 
     def _policy_did_not_act(self, child: int, policy: str, parent: int) -> Advice:
         name, version = self._history.name, self._run.version
@@ -142,7 +151,7 @@ class Causes:
         return (
             f"{name(child)} failed with {quoted(self._jobs[child].failed_reason)} and has {policy},"
             f" yet {name(parent)} still waits for it. {why}",
-            "To free the parent now, retry or remove the child.",
+            FREE_THE_PARENT,
         )
 
     def _added_again(self, child: int, origin: int, parent: int) -> Advice:
@@ -151,8 +160,7 @@ class Causes:
         return (
             f"{name(child)} had already failed with {error} when it was added again. A failure"
             f" policy acts only at the moment of failure, so {name(parent)} waits for ever.",
-            "Remove a failed job before you add its flow again. To free the parent now, retry or"
-            " remove the child.",
+            f"Remove a failed job before you add its flow again. {FREE_THE_PARENT}",
         )
 
     def _circle(self, top: int, parent: int) -> Advice:
@@ -177,10 +185,10 @@ class Causes:
         name = self._history.name
         message = f"{name(parent)} waits for children, but none is left to release it."
         if drop is None or drop.existing is None:
-            return f"{message} The cause is unknown.", "Remove the whole flow and add it again."
+            return f"{message} The cause is unknown.", ADD_THE_FLOW_AGAIN
         return (
-            f"{message} {name(drop.existing)} was left from an earlier flow, and BullMQ did not"
-            " attach it to this one.",
+            f"{message} {name(drop.existing)} was left from an earlier flow, and adding it again at"
+            f" {readable(drop.time)} gave it no new parent.",
             "Remove the parent and the old child, and add the flow again. To prevent this, remove"
             " children no later than their parent, or give each flow's children new ids.",
         )
@@ -191,23 +199,13 @@ class Causes:
             f"{name(child)} is gone from Redis but is still a dependency of {name(parent)}, which"
             " waits for ever."
         )
-        remedy = "Add the child again with the same jobId and parent, or remove the flow."
-        if not _is_custom_id(self._jobs[child].id):
-            remedy = "Remove the flow and add it again."
+        remedy = ADD_THE_CHILD_AGAIN if _is_custom_id(self._jobs[child].id) else ADD_THE_FLOW_AGAIN
         if (loss := self._run.losses.get(child)) is not None:
-            return (
-                f"{message} It was lost when {how_it_was_lost(loss)}.",
-                f"{remedy} {prevention(loss)}",
-            )
-        if self._history.positions[child]:
-            removal = self._history.last_change(child)
-            when = readable(removal.time)
-            return f"{message} It was removed at {when} by {clipped(removal.script)}.", remedy
-        return (
-            message,
-            f"{remedy} Then find what deletes BullMQ's keys, and check that Redis's"
-            " maxmemory-policy is noeviction.",
-        )
+            how = f"It was lost when {how_it_was_lost(loss)}."
+            return f"{message} {how}", f"{remedy} {prevention(loss)}"
+        removal = self._history.last_change(child)
+        when = readable(removal.time)
+        return f"{message} It was removed at {when} by {clipped(removal.script)}.", remedy
 
 
 def _is_custom_id(job_id: str) -> bool:

@@ -31,7 +31,7 @@ _Row = TypeVar("_Row")
 # The errors that BullMQ throws for some of its scripts' refusals, by a part of their message.
 PENDING_CHILDREN = -4, "has pending dependencies"
 LOCK_MISMATCH = -6, "Lock mismatch"
-FAILED_CHILDREN = -9, "has at least one failed child"
+FAILED_CHILDREN = -9, "failed child"
 
 _LONGEST_RECONNECTION = 20_000  # the most that BullMQ's `retryStrategy` waits
 
@@ -150,8 +150,11 @@ class Evidence:
             or words not in (row.failed_reason or "")
         ):
             return False
-        starts = [change.time for change in self.history.changes(job) if change.state == "active"]
-        return refused_at >= max(starts, default=0)
+        return refused_at >= self._last_start(job)
+
+    def _last_start(self, job: int) -> int:
+        starts = (change.time for change in self.history.changes(job) if change.state == "active")
+        return max(starts, default=0)
 
     def change_at(self, job: int, time: int) -> Transition | None:
         """The job's last change up to and including this time."""
@@ -197,6 +200,11 @@ class Evidence:
         return set(self.record.uncalled)
 
     @cached_property
+    def outlasted(self) -> set[tuple[int, int]]:
+        """The job and attempt of each start that something else ended while its processor ran."""
+        return set(self.record.outlasted)
+
+    @cached_property
     def last_scheduled(self) -> dict[tuple[str, str], int]:
         """The last job of each scheduler, by its queue and its id without the time at the end."""
         return {
@@ -226,8 +234,9 @@ class Evidence:
 
     @cached_property
     def unrecoverable(self) -> set[int]:
-        """The jobs whose processor threw UnrecoverableError."""
-        return {row.job for row in self.record.signals if row.signal == "UnrecoverableError"}
+        """The jobs whose processor threw UnrecoverableError in its last attempt."""
+        thrown = {r.job: r.time for r in self.record.signals if r.signal == "UnrecoverableError"}
+        return {job for job, time in thrown.items() if time >= self._last_start(job)}
 
     @cached_property
     def delays_by_actions(self) -> set[int]:

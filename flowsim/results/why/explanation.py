@@ -1,9 +1,7 @@
 """What `Result.explain` returns: the findings, and where the time went."""
 
-import re
 from collections import Counter
 from functools import cached_property
-from textwrap import fill
 from typing import TYPE_CHECKING
 
 from flowsim.results.history import History
@@ -12,17 +10,15 @@ from flowsim.results.why.bottleneck import Bottleneck, describe_bottleneck, find
 from flowsim.results.why.critical_path import CriticalPaths, Step
 from flowsim.results.why.finders import find_all
 from flowsim.results.why.findings import Findings
-from flowsim.results.why.wording import sentences
+from flowsim.results.why.wording import chain, paragraphs_html, paragraphs_text, sentences
 from flowsim.support.garbage import collecting_rarely
-from flowsim.support.markup import html_block, html_text
+from flowsim.support.markup import html_block
 from flowsim.support.times import readable
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_WIDTH = 100
 _MOST_FINDINGS = 20
-_MOST_JOBS_ON_PATH = 6
 
 
 class Explanation:
@@ -74,20 +70,10 @@ class Explanation:
         return pd.DataFrame(rows, columns=list(kinds)).astype(kinds)
 
     def __repr__(self) -> str:
-        paragraphs = [
-            "\n".join([_wrapped(first, ""), *(_wrapped(line, "  ") for line in rest)])
-            for first, *rest in self._paragraphs()
-        ]
-        return "\n\n".join(paragraphs)
+        return paragraphs_text(self._paragraphs(), "  ")
 
     def _repr_html_(self) -> str:
-        return html_block(
-            *(
-                html_text("p", first)
-                + "".join(f"<ul>{html_text('li', line)}</ul>" for line in rest)
-                for first, *rest in self._paragraphs()
-            )
-        )
+        return html_block(paragraphs_html(self._paragraphs()))
 
     def _paragraphs(self) -> list[list[str]]:
         record = self._history.record
@@ -98,9 +84,9 @@ class Explanation:
         )
         paragraphs = [[opening, *outside_note(record)]]
         for finding in self.found[:_MOST_FINDINGS]:
-            chain = [f"Chain: {finding.chain}"] if finding.chain_length > 1 else []
+            way = [f"Chain: {finding.chain}"] if finding.chain_length > 1 else []
             kind = "Cause" if finding.roots else "Warning"
-            paragraphs.append([f"{kind}: {finding.sentence}", *chain, f"Remedy: {finding.remedy}"])
+            paragraphs.append([f"{kind}: {finding.sentence}", *way, f"Remedy: {finding.remedy}"])
         if len(self.found) > _MOST_FINDINGS:
             paragraphs.append(
                 [f"The table has {len(self.found) - _MOST_FINDINGS:,} more findings."]
@@ -115,25 +101,6 @@ class Explanation:
         phases: Counter[str] = Counter()
         for step in self.steps:
             phases[step.phase] += step.end - step.start
-        jobs = list(dict.fromkeys(step.job for step in self.steps))
-        if len(jobs) > _MOST_JOBS_ON_PATH:
-            first, last = map(self._history.name, jobs[:3]), map(self._history.name, jobs[-2:])
-            names = [*first, f"{len(jobs) - 5:,} more", *last]
-        else:
-            names = list(map(self._history.name, jobs))
+        way = chain(list(dict.fromkeys(step.job for step in self.steps)), self._history.name)
         split = ", ".join(f"{readable(time)} {phase}" for phase, time in phases.most_common())
-        return [f"Critical path, {readable(phases.total())}: {' → '.join(names)}", split]
-
-
-def _wrapped(text: str, indent: str) -> str:
-    """Wraps text, but keeps each quoted error on one line so that it can be searched for."""
-    glued = re.sub(r'"[^"]*"', lambda error: error[0].replace(" ", "\0"), text)
-    lines = fill(
-        glued,
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return lines.replace("\0", " ")
+        return [f"Critical path, {readable(phases.total())}: {way}", split]

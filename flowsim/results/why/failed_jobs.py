@@ -5,7 +5,7 @@ from functools import partial
 from flowsim.results.flows import Flow
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
-from flowsim.results.why.wording import error_pattern, listed, quoted, sentences
+from flowsim.results.why.wording import FREE_THE_PARENT, error_pattern, listed, quoted, sentences
 from flowsim.support.times import readable
 
 POLICIES = (
@@ -70,7 +70,7 @@ def _describe(run: Evidence, origin: int, last: int, waiting: int | None) -> Adv
         return (
             f"{name(origin)} failed, and failParentOnFailure took that up to {name(last)}. It has"
             " completed since, but BullMQ does not bring a failed parent back.",
-            _how_to_resume(run, climbed[1:]) or "Add the flow again.",
+            _how_to_resume(run, climbed) or "Add the flow again.",
         )
     note, fix = _about_retries(run, origin)
     message = sentences(
@@ -84,10 +84,8 @@ def _describe(run: Evidence, origin: int, last: int, waiting: int | None) -> Adv
         policy = (
             f"Give {'the child' if origin == last else name(last)} a failure policy: {policies}."
         )
-        free = "To free the parent now, retry or remove the child."
-        return message, sentences(
-            policy, fix, free if origin == last else _how_to_resume(run, climbed)
-        )
+        free = FREE_THE_PARENT if origin == last else _how_to_resume(run, climbed)
+        return message, sentences(policy, fix, free)
     lenient = next(filter(run.version.has, POLICIES[1:3]), None)
     optional = f"If the flow can do without it, give it {lenient} in place of failParentOnFailure."
     is_users_error = run.imposed(origin) is None
@@ -154,7 +152,7 @@ def _about_retries(run: Evidence, index: int) -> tuple[str, str]:
         return "", ""  # a child failed it, so attempts would not help
     if index in run.unrecoverable:
         note = "That was an UnrecoverableError, so it was not retried."
-        return note if attempts > 1 else "", ""
+        return note if job.attempts_made < attempts else "", ""
     if job.attempts_made < attempts or (not options and job.attempts_made > 1):
         return "", ""  # its attempts did not run out, or the record does not say
     if attempts == 1 and options.get("backoff"):
@@ -169,8 +167,14 @@ def _about_retries(run: Evidence, index: int) -> tuple[str, str]:
     return "", "If the error is temporary, add a backoff, so that retries do not come at once."
 
 
-def _how_to_resume(run: Evidence, failed: list[int]) -> str:
-    """Says how to retry these jobs, each the parent of the one before, if all still exist."""
+def _how_to_resume(run: Evidence, climbed: list[int]) -> str:
+    """Says how to retry a job and the ancestors that it failed, if all still exist."""
+    if len(climbed) > 1 and not run.version.resumes_failed_parents:
+        return (
+            f"{run.version} refuses to complete a parent that a child has failed, even after both"
+            " are retried. Add the flow again, or upgrade to 5.58.2 or later."
+        )
+    failed = climbed[1:] if run.jobs[climbed[0]].last_finish == "completed" else climbed
     if not failed or any(run.jobs[job].state != "failed" for job in failed):
         return ""
     first = f"To resume this flow, retry {run.name(failed[0])}"

@@ -7,9 +7,8 @@ from typing import Literal
 from flowsim.record.format import SignalRow
 from flowsim.results.history import History
 from flowsim.results.why.evidence import Evidence
-from flowsim.results.why.wording import listed, quoted, sentences
+from flowsim.results.why.wording import chain, listed, quoted, sentences
 
-_LONGEST_CHAIN = 7
 _MOST_ERRORS = 4
 
 # `finders.py` says how to add one.
@@ -85,9 +84,8 @@ class Finding:
     message: str  # about the first job
     remedy: str
     jobs: dict[Hashable, None] = field(default_factory=dict)
-    roots: dict[int, None] = field(
-        default_factory=dict
-    )  # of the flows that it left stuck or failed
+    # The roots of the flows that it left stuck or failed.
+    roots: dict[int, None] = field(default_factory=dict)
     chain: str = ""  # the jobs from the first of those roots down to the job that is to blame
     chain_length: int = 0
     involved: list[int] = field(default_factory=list)  # the jobs that it names
@@ -148,16 +146,14 @@ class Findings:
         finding.roots[top] = None
         if not finding.chain:
             history, path = self.run.history, [job]
+
+            def link(index: int) -> str:
+                finding.involved.append(index)
+                return f"{history.name(index)} ({history.jobs[index].state})"
+
             while path[-1] != top and history.forest.depth[path[-1]]:
                 path.append(history.jobs[path[-1]].parent or 0)
-            path.reverse()
-            skipped = len(path) - _LONGEST_CHAIN + 1
-            shown = path if skipped < 2 else [*path[:3], *path[-3:]]
-            finding.involved += shown
-            links = [f"{history.name(i)} ({history.jobs[i].state})" for i in shown]
-            if skipped >= 2:
-                links.insert(3, f"{skipped:,} more")
-            finding.chain, finding.chain_length = " → ".join(links), len(path)
+            finding.chain, finding.chain_length = chain(path[::-1], link), len(path)
 
     def causes_first(self) -> list[Finding]:
         return sorted(self._found.values(), key=lambda finding: not finding.roots)

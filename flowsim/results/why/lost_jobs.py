@@ -50,5 +50,9 @@ def _describe(run: Evidence, loss: LossRow) -> Advice:
             f"{message} Its hash is still there, but its queue no longer lists it.",
             f"{prevention(loss)} Remove the job and add it again.",
         )
-    again = "Upsert its scheduler" if "repeat" in run.options(loss.job) else "Add the job"
+    options, again = run.options(loss.job), "Add the job"
+    if "repeat" in options:
+        again = "Upsert its scheduler"
+    elif "deduplication" in options:
+        again = "Free its deduplication id, and add the job"
     return message, f"{prevention(loss)} {again} again if its work is still needed."

@@ -12,7 +12,7 @@ from flowsim.results.history import Transition
 from flowsim.results.why.evidence import Evidence, Options, grouped
 from flowsim.results.why.failed_jobs import POLICIES
 from flowsim.results.why.findings import Advice, Findings
-from flowsim.results.why.versions import FIRST_RELEASE
+from flowsim.results.why.versions import first_release
 from flowsim.results.why.wording import error_pattern, listed, quoted
 from flowsim.support.markup import clipped
 from flowsim.support.option_names import (
@@ -70,10 +70,9 @@ def _ignored_options(findings: Findings) -> None:
 def _describe_ignored(run: Evidence, owner: str, option: str, is_worker: bool = False) -> Advice:
     has = f"{owner} has the option `{clipped(option)}`"
     if not run.version.has(option):
-        release = "{}.{}".format(*FIRST_RELEASE[option])
         return (
             f"{has}, which {run.version} does not have yet and silently ignores.",
-            f"Upgrade to BullMQ {release} or later.",
+            f"Upgrade to BullMQ {first_release(option)} or later.",
         )
     message, name = f"{has}, which BullMQ silently ignores.", option.removeprefix("settings.")
     if option == "timeout":

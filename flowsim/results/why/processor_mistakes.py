@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from flowsim.record.format import ENDED, STALLED_CHECK, BlockRow, RefusalRow, SignalRow
+from flowsim.record.format import ENDED, FINISHED, STALLED_CHECK, BlockRow, RefusalRow, SignalRow
+from flowsim.results.history import Transition
 from flowsim.results.why.evidence import LOCK_MISMATCH, PENDING_CHILDREN, Evidence
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.wording import quoted, sentences
@@ -31,6 +32,42 @@ _CHANGED, _SIGNALLED, _REFUSED = range(3)
 
 
 def find_processor_mistakes(findings: Findings) -> None:
+    _finishes_by_hand(findings)
+    _unpaired_moves(findings)
+    _delays_in_the_past(findings)
+    _early_returns(findings)
+
+
+def _finishes_by_hand(findings: Findings) -> None:
+    """Finds attempts that a call completed or failed while their processors were running."""
+    run = findings.run
+
+    def describe(end: Transition) -> Advice:
+        how = "moveToCompleted"
+        if end.state != "completed":
+            how = f"moveToFailed, with {quoted(end.reason)},"
+        return (
+            f"{run.name(end.job)} was given to {how} at {readable(end.time)}, while its processor"
+            " was still running. BullMQ then refused the worker's own attempt to finish it.",
+            "Leave finishing to the worker. Have the processor return a value to complete the job,"
+            " and throw an error to fail it.",
+        )
+
+    refused_at = {row.job: row.time for row in run.record.refusals if row.code in _NO_LONGER_HELD}
+    for job in sorted({row.job for row in run.record.outlasted} & refused_at.keys()):
+        for position in run.history.positions[job]:
+            end = run.history.transition(position)
+            is_finish = end.state in FINISHED or end.reason is not None
+            if end.before != "active" or end.script not in _FINISHING_SCRIPTS or not is_finish:
+                continue
+            if (job, end.attempt) in run.outlasted and end.time <= refused_at[job]:
+                queue = run.jobs[job].queue_key
+                finding = findings.add("finished-by-hand", queue, job, partial(describe, end))
+                if end.state == "failed" and position == run.history.last_finish(job):
+                    findings.first_mistakes.setdefault(job, finding)
+
+
+def _unpaired_moves(findings: Findings) -> None:
     """Pairs each move by a processor with the error that must follow it."""
     for job, steps in _steps_by_job(findings.run).items():
         moves: list[tuple[int, _Move]] = []  # those that no error has followed yet
@@ -52,8 +89,6 @@ def find_processor_mistakes(findings: Findings) -> None:
                     explained = True
                 elif not explained:
                     explained = _note_refusal(findings, what)
-    _delays_in_the_past(findings)
-    _early_returns(findings)
 
 
 def _steps_by_job(run: Evidence) -> dict[int, list[tuple[int, int, object]]]:
@@ -98,9 +133,9 @@ def _note_missing_error(findings: Findings, job: int, time: int, move: _Move) ->
         if not run.version.has(move.error):
             remedy = "Call moveToDelayed in its place, and throw DelayedError right after it."
         return (
-            f"The processor of {run.name(job)} called {move.method} at {readable(time)}, but did"
-            " not throw the error that tells the worker so. The worker then tried to finish a job"
-            " that it no longer held, and BullMQ refused.",
+            f"{move.method} was called on {run.name(job)} at {readable(time)}, but its processor"
+            " did not throw the error that tells the worker so. The worker then tried to finish a"
+            " job that it no longer held, and BullMQ refused.",
             remedy,
         )
 
@@ -139,7 +174,8 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
         return True
     if change is None or change.state not in ENDED or change.script != "moveToFinished":
         return False
-    if refusal.script in _MOVES and row.last_finish == "completed":
+    has_returned = row.last_finish == "completed" and (job, change.attempt) not in run.outlasted
+    if refusal.script in _MOVES and has_returned:
         method, error = _MOVES[refusal.script]
         advice = (
             f"{method} was called on {run.name(job)} at {readable(refusal.time)}, after its"
@@ -151,15 +187,6 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
         )
         findings.add("move-not-awaited", (row.queue_key, method), job, lambda: advice)
         return True
-    if refusal.code in _NO_LONGER_HELD and refusal.script in _FINISHING_SCRIPTS:
-        advice = (
-            f"{run.name(job)} was finished by a call to moveToCompleted or moveToFailed at"
-            f" {readable(change.time)}, and BullMQ refused a second attempt to finish it.",
-            "If your code calls either, leave finishing to the worker: return a value to complete"
-            " the job, and throw an error to fail it.",
-        )
-        findings.add("finished-by-hand", row.queue_key, job, lambda: advice)
-        return True
     return False
 
 
@@ -168,8 +195,8 @@ def _delays_in_the_past(findings: Findings) -> None:
 
     def describe(job: int, time: int) -> Advice:
         return (
-            f"The processor of {run.name(job)} called moveToDelayed at {readable(time)} with a time"
-            " that was not in the future, so the job was due again at once.",
+            f"moveToDelayed was called on {run.name(job)} at {readable(time)} with a time that was"
+            " not in the future, so the job was due again at once.",
             "moveToDelayed takes a timestamp in milliseconds, not a duration. Pass the current"
             " time plus the delay.",
         )

@@ -11,8 +11,7 @@ from flowsim.results.why.findings import Advice, Finding, Findings, Kind
 from flowsim.results.why.limits import note_socket_timeout
 from flowsim.results.why.lookalike_queues import LookalikeQueues
 from flowsim.results.why.silent_workers import note_silent_worker, silent_worker
-from flowsim.results.why.wording import at_place, quoted
-from flowsim.support.markup import clipped
+from flowsim.results.why.wording import RAISE_THE_LIMIT, RESUME_THE_QUEUE, at_place, quoted
 from flowsim.support.times import readable
 
 # In a run that was stopped, a pause or a gap between workers counts once it has lasted this long.
@@ -121,7 +120,8 @@ class ReadyJobs:
         run = self._run
         if not run.record.socket_timeouts or not run.has_lasted(ready_at, _LONG_STOP):
             return False
-        workers = (worker for worker in run.workers[queue] if worker.status != "paused")
+        cut = {row.host for row in run.record.connections if row.was_cut and row.blocks_on == queue}
+        workers = (w for w in run.workers[queue] if w.name in cut and w.status != "paused")
         return any(worker.stopped_at is None or worker.stopped_at > ready_at for worker in workers)
 
     def _stopped_statuses(self, queue: str, cause: str) -> list[str]:
@@ -143,16 +143,7 @@ class ReadyJobs:
                 "Run a worker on the parent's queue, even if it has nothing else to do.",
             )
         message = f"{run.name(index)} is in {run.queue(index)}, which has no worker."
-        other = self._lookalikes.of(job.queue_key)
-        if other is None:
-            return message, "Start a worker on that queue."
-        part = "prefix" if other.endswith(f":{job.queue}") else "queue name"
-        return (
-            f"{message} Its full name is '{clipped(job.queue_key)}', and there are workers on"
-            f" '{clipped(other)}'.",
-            f"If these are meant to be one queue, give the job and the workers the same {part}."
-            " Otherwise start a worker on it.",
-        )
+        return self._lookalikes.advice(job.queue_key, message, "Start a worker on that queue.")
 
     def _paused_queue(self, job: int) -> Advice:
         run = self._run
@@ -161,7 +152,7 @@ class ReadyJobs:
         calls = run.record.calls
         if any((row.call, row.time) == ("obliterate", paused_at) and row.error for row in calls):
             message += " obliterate pauses a queue, and leaves it paused when it is refused."
-        return message, "Call resume() on the queue."
+        return message, RESUME_THE_QUEUE
 
     def _full_queue(self, job: int, cause: str) -> Advice:
         run, queue = self._run, self._run.jobs[job].queue_key
@@ -176,7 +167,7 @@ class ReadyJobs:
         return (
             f"{message} Its global concurrency was set to {limit.value or 0:,} at"
             f" {readable(limit.time)}, and that many jobs are active.",
-            "Raise the limit with setGlobalConcurrency.",
+            RAISE_THE_LIMIT,
         )
 
     def _still_full(self, job: int, holder: UnsettledRow) -> Advice:

@@ -1,11 +1,23 @@
 """Small pieces of the sentences that findings are made of."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from textwrap import fill
+from typing import TypeVar
 
 from flowsim.record.format import JobRow
-from flowsim.support.markup import shortened
+from flowsim.support.markup import html_text, shortened
 
+# Remedies that a run and a live server both give.
+ADD_THE_FLOW_AGAIN = "Remove the flow, and add it again."
+ADD_THE_CHILD_AGAIN = "Add the child again with the same jobId and parent, or remove the flow."
+FREE_THE_PARENT = "To free the parent now, retry or remove the child."
+RAISE_THE_LIMIT = "Raise the limit with setGlobalConcurrency."
+RESUME_THE_QUEUE = "Call resume() on the queue."
+
+_Job = TypeVar("_Job")
+_WIDTH = 100
+_LONGEST_CHAIN = 7
 _LONGEST_ERROR = 240
 _WORD = re.compile(r"[\w-]+")
 # Numbers that are part of an error's meaning, unlike ids: HTTP 429, exit code 137, E11000.
@@ -45,3 +57,39 @@ def listed(words: Sequence[str], conjunction: str = "and") -> str:
 def sentences(*parts: str) -> str:
     """Joins the parts that are not empty."""
     return " ".join(filter(None, parts))
+
+
+def chain(path: Sequence[_Job], link: Callable[[_Job], str]) -> str:
+    """The way through some jobs, with each written by `link`. A long one loses its middle."""
+    if len(path) <= _LONGEST_CHAIN:
+        return " → ".join(map(link, path))
+    return " → ".join([*map(link, path[:3]), f"{len(path) - 6:,} more", *map(link, path[-3:])])
+
+
+def paragraphs_text(paragraphs: Sequence[Sequence[str]], indent: str) -> str:
+    """Paragraphs for a terminal. Each has an opening line, and the others are indented."""
+    return "\n\n".join(
+        "\n".join([_wrapped(first, ""), *(_wrapped(line, indent) for line in rest)])
+        for first, *rest in paragraphs
+    )
+
+
+def paragraphs_html(paragraphs: Sequence[Sequence[str]]) -> str:
+    return "".join(
+        html_text("p", first) + f"<ul>{''.join(html_text('li', line) for line in rest)}</ul>"
+        for first, *rest in paragraphs
+    )
+
+
+def _wrapped(text: str, indent: str) -> str:
+    """Wraps text, but keeps each id and quoted error on one line so that it can be searched for."""
+    glued = re.sub(r'"[^"]*"', lambda error: error[0].replace(" ", "\0"), text)
+    lines = fill(
+        glued,
+        _WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return lines.replace("\0", " ")

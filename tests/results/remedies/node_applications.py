@@ -10,7 +10,8 @@ from remedies.cases import call, shows
 
 _PROGRAM = """
 const { setTimeout: sleep } = require('node:timers/promises');
-const { Queue, QueueEvents, Worker } = require(%r);
+const library = %r;
+const { Queue, QueueEvents, Worker } = require(library);
 const connection = { host: 'redis.invalid' };
 const quiet = (emitter) => emitter.on('error', () => {});
 const queue = quiet(new Queue('q', { connection }));
@@ -139,6 +140,40 @@ def a_rate_limit_error_without_a_limiter(fix):
     }, { connection, limiter, concurrency: 10 });
     """
     return run_node(code, fix, "bullmq4", until="500ms")
+
+
+@shows("finished-by-hand", 'moveToFailed, with "bad"', "at 1", leave="throw an error to fail it")
+def failing_by_hand_and_throwing_too(fix):
+    """The call by hand retries the job, which the UnrecoverableError would not have done."""
+    code = """
+    const { UnrecoverableError } = require(library);
+    quiet(new Worker('q', async (job, token) => {
+      await sleep(1000);
+      if (!fix) await job.moveToFailed(new Error('bad'), token);
+      throw new UnrecoverableError('bad');
+    }, { connection }));
+    await queue.add('c', {}, { attempts: 3, backoff: 1000 });
+    """
+    return run_node(code, fix), {"failure"} if fix else set()
+
+
+@shows(
+    "dropped-add",
+    *("'c #1' still held", "became removed", "no ttl"),
+    needs="deduplication",
+    free="removeDeduplicationKey",
+)
+def a_deduplication_id_that_outlived_its_job(fix):
+    code = """
+    const add = () => queue.add('c', {}, { deduplication: { id: 'x' } });
+    await add();
+    await (await queue.client).del('bull:q:1', 'bull:q:wait');
+    new Worker('q', async () => {}, { connection });
+    await sleep(1000);
+    if (fix) await queue.removeDeduplicationKey('x');
+    await add();
+    """
+    return run_node(code, fix, "bullmq5.34"), {"lost-job"}
 
 
 @shows("queue-full", "'c #1' has run since", "Whether it would finish", end="End the jobs")

@@ -28,23 +28,25 @@ def delay(job, token):
     job.moveToDelayed(job.epoch_ms + 1000, token)
 
 
-@shows("moved-without-error", "called moveToWaitingChildren", throw="throw WaitingChildrenError")
+@shows(
+    "moved-without-error", "moveToWaitingChildren was called", throw="throw WaitingChildrenError"
+)
 def parked_without_the_error(fix):
     return run(job("p"), processor=steps(park, fix and flowsim.WaitingChildrenError))
 
 
-@shows("moved-without-error", "called moveToDelayed", throw="throw DelayedError")
+@shows("moved-without-error", "moveToDelayed was called", throw="throw DelayedError")
 def delayed_without_the_error(fix):
     return run(job("p", attempts=3), processor=steps(delay, fix and flowsim.DelayedError))
 
 
-@shows("moved-without-error", "called moveToDelayed", throw="Let no catch block swallow")
+@shows("moved-without-error", "moveToDelayed was called", throw="Let no catch block swallow")
 def the_error_was_caught_and_wrapped(fix):
     error = flowsim.DelayedError if fix else RuntimeError("step failed")
     return run(job("p", attempts=3, backoff=50), processor=steps(delay, error))
 
 
-@shows("moved-without-error", "called moveToWait ", throw="throw WaitingError")
+@shows("moved-without-error", "moveToWait was called", throw="throw WaitingError")
 def put_back_without_the_error(fix):
     process = steps(lambda job, token: job.moveToWait(token), fix and flowsim.WaitingError)
     return run(job("p"), processor=process)

@@ -98,7 +98,7 @@ def test_the_real_root_is_named_above_an_evicted_job(is_still_listed):
         found = {each["kind"]: each for each in findings(url)}
         triage = flowsim.explain(url)
         assert triage.stuck == 1
-        with pytest.raises(flowsim.InputError, match="add the flow again"):
+        with pytest.raises(flowsim.InputError, match="Remove the flow, and add it again"):
             triage.try_remedy(triage.findings.kind.eq("lost-child").idxmax())
     assert {kind: root_ids(each) for kind, each in found.items()} == {
         "lost-child": ["top"],
@@ -131,7 +131,7 @@ def test_an_id_that_bullmq_refuses_is_not_offered():
         numbers = {row.example: number for number, row in triage.findings.iterrows()}
         assert "same jobId" in triage.findings.remedy[numbers["child"]]
         assert "same jobId" not in triage.findings.remedy[numbers[numbered.id]]
-        with pytest.raises(flowsim.InputError, match="add the flow again"):
+        with pytest.raises(flowsim.InputError, match="Remove the flow, and add it again"):
             triage.try_remedy(numbers[numbered.id])
 
 
