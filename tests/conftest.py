@@ -105,3 +105,12 @@ def project(npm_bullmq, tmp_path, monkeypatch, capsys):
     (tmp_path / "node_modules").symlink_to(npm_bullmq.parent)
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path, capsys)
+
+
+@pytest.fixture
+def listener():
+    from node_helpers import Listener
+
+    server = Listener()
+    with server.socket:
+        yield server

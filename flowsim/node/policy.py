@@ -56,7 +56,7 @@ class NetworkPolicy:
             return None
         if asked.outsider is None:
             return self.refuse_network(address)
-        script = Path(asked.script).name or "node"
+        script = Path(asked.script).name
         if asked.use == "redis":
             return self.refuse(
                 f"started {script} outside the run, and it was stopped from reaching Redis at"

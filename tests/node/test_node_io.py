@@ -1,11 +1,9 @@
 """What a Node application can reach. Every real server here is one that the test has started."""
 
-import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
@@ -14,23 +12,6 @@ from helpers import ROOT
 from node_helpers import START
 
 import flowsim
-
-
-@pytest.fixture
-def listener():
-    with closing(socket.create_server(("127.0.0.1", 0))) as server:
-        server.setblocking(False)
-        yield server
-
-
-def received(server):
-    """What the first client wrote, or None if none has connected."""
-    try:
-        connection, _ = server.accept()
-    except BlockingIOError:
-        return None
-    with connection:
-        return connection.recv(100)
 
 
 @pytest.fixture
@@ -56,7 +37,7 @@ def slow_http():
 
 
 def test_no_redis_client_reaches_a_real_server(project, listener):
-    port = listener.getsockname()[1]
+    port = listener.port
     code = f"""
         const [host, port, password] = ['127.0.0.1', {port}, 'secret'];
         (async () => {{
@@ -79,13 +60,13 @@ def test_no_redis_client_reaches_a_real_server(project, listener):
     result = project.run(code, bullmq=False, allow=[f"127.0.0.1:{port}"])
     assert project.said() == [[n] for n in range(1, 7)]
     assert result.record.calls[0].result == 0
-    assert received(listener) is None
+    assert listener.received() is None
 
 
 def test_a_bundled_application(project, listener):
     code = f"""
         const {{ Queue, Worker }} = require('bullmq5');
-        const connection = {{ host: '127.0.0.1', port: {listener.getsockname()[1]} }};
+        const connection = {{ host: '127.0.0.1', port: {listener.port} }};
         new Worker('q', async () => {{ throw new Error('no'); }}, {{ connection }});
         new Queue('q', {{ connection }}).add('a', {{}}, {{ attempts: 2, backoff: 604800000 }});
     """
@@ -96,7 +77,7 @@ def test_a_bundled_application(project, listener):
     assert (result.outcome, result.end_time // 1000) == ("failed", 604_800)
     assert len(result.errors) == 2
     assert result.record.scripts.startswith("bullmq 5.")
-    assert received(listener) is None
+    assert listener.received() is None
 
 
 @pytest.mark.parametrize(
@@ -110,29 +91,29 @@ def test_a_bundled_application(project, listener):
     ids=["fetch", "https", "waits for a greeting", "datagram"],
 )
 def test_other_network_io_is_refused(project, listener, code):
-    port = listener.getsockname()[1]
+    port = listener.port
     with pytest.raises(flowsim.InputError, match=f"--allow 127.0.0.1:{port}"):
         project.run(code.replace("PORT", str(port)), bullmq=False)
-    assert received(listener) is None
+    assert listener.received() is None
 
 
 def test_an_unknown_redis_client_on_an_allowed_host_gets_the_simulated_redis(project, listener):
     code = rf"""
-        const socket = require('node:net').connect({listener.getsockname()[1]}, '127.0.0.1');
+        const socket = require('node:net').connect({listener.port}, '127.0.0.1');
         socket.on('data', (reply) => say(String(reply)) || socket.end());
         socket.write('*1\r\n$4\r\nPING\r\n');
     """
     project.run(code, bullmq=False, allow=["127.0.0.1"])
     assert project.said() == [["+PONG\r\n"]]
-    assert not received(listener)
+    assert not listener.received()
 
 
 def test_a_process_outside_the_run_reaches_no_redis(project, listener):
-    port = listener.getsockname()[1]
+    port = listener.port
     project.write("child.js", f"new (require('ioredis'))({port}, '127.0.0.1');", bullmq=False)
     with pytest.raises(flowsim.InputError, match=f"Redis at 127.0.0.1:{port}"):
         project.run("require('node:child_process').exec('node child.js', () => {});", bullmq=False)
-    assert received(listener) is None
+    assert listener.received() is None
 
 
 def test_time_stands_still_for_an_allowed_call(project, slow_http):
@@ -148,13 +129,13 @@ def test_time_stands_still_for_an_allowed_call(project, slow_http):
           process.exit();
         }})();
     """
-    result = project.run(code, bullmq=False, allow=[slow_http])
+    result = project.run(code, bullmq=False, allow=[slow_http], start=START)
     assert project.said() == [["abcd", 0]] * 4
     assert result.record.outside == [slow_http.replace("127.0.0.1", "localhost")]
 
 
 def test_one_process_can_call_the_server_of_another(project, listener):
-    port = listener.getsockname()[1]  # taken, so the server cannot be a real one
+    port = listener.port  # taken, so the server cannot be a real one
     api = f"""
         require('node:http').createServer((request, response) => {{
           setTimeout(() => response.end(request.url), 60000);

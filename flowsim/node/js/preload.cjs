@@ -67,7 +67,7 @@ function stayOutside(outsider) {
     channel.close();
     return answer;
   }
-  const script = process.argv[1] ?? '';
+  const script = isMainThread ? (process.argv[1] ?? 'node') : 'a thread';
   const guards = require('./network/guards.cjs');
   guards.guardEverything((use) => ask('MayReach', { ...use, outsider, script }));
   guards.observeServers((place) => ask('Serving', { place, pid: process.pid }));

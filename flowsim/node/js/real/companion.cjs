@@ -122,4 +122,13 @@ function processCpuTime() {
   return (user + system) / 1000;
 }
 
-module.exports = { Companion, runningAttempts, processCpuTime };
+/**
+ * The real milliseconds that a thread has spent outside its event loop's wait. Node's own figure
+ * for this reads the virtual clock.
+ * @param {{ eventLoopUtilization(): { idle: number } }} performance That thread's.
+ */
+function activeTime(performance) {
+  return realNow() - performance.eventLoopUtilization().idle;
+}
+
+module.exports = { Companion, activeTime, runningAttempts, processCpuTime };

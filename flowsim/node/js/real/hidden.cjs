@@ -6,7 +6,7 @@
 // waiting for Node to be idle, and no faster than real time.
 const { MessagePort } = require('node:worker_threads');
 const { observe } = require('../patching.cjs');
-const { Companion, processCpuTime } = require('./companion.cjs');
+const { Companion, activeTime, processCpuTime } = require('./companion.cjs');
 const { referencedObjects } = require('./handles.cjs');
 const { works } = require('./work.cjs');
 
@@ -17,11 +17,10 @@ const LOOKS_BEFORE_JUDGING = 5;
 const REQUEST = /Req/;
 
 const resources = process.getActiveResourcesInfo.bind(process);
-const mainThreadTime = performance.eventLoopUtilization.bind(performance);
 
 class HiddenWork extends Companion {
   constructor() {
-    super('work inside Node or a native add-on', () => processCpuTime() - mainThreadTime().active);
+    super('work inside Node or a native add-on', () => processCpuTime() - activeTime(performance));
     this.asked();
   }
 

@@ -2,7 +2,7 @@
 const { basename } = require('node:path');
 const { observe, override } = require('../patching.cjs');
 const { ask, tell } = require('../turns.cjs');
-const { Companion, processCpuTime, runningAttempts } = require('./companion.cjs');
+const { Companion, activeTime, processCpuTime, runningAttempts } = require('./companion.cjs');
 const { GRACE } = require('./work.cjs');
 
 // It only compiles the application, so a result does not depend on it.
@@ -61,11 +61,10 @@ function followProgram(child) {
 /** @param {import('node:worker_threads').Worker} worker One that has just been started. */
 function followThread(worker) {
   // A thread that is blocked in Atomics.wait counts as active, but uses no CPU time.
-  let [active, used, cpuTime] = [0, processCpuTime(), 0];
+  let [active, used, cpuTime] = [activeTime(worker.performance), processCpuTime(), 0];
   const thread = new Companion('a worker thread', () => {
-    const now = [worker.performance.eventLoopUtilization().active, processCpuTime()];
-    // It has no figure of its own until it has loaded its script.
-    cpuTime += Math.min(now[0] ? now[0] - active : Infinity, now[1] - used);
+    const now = [activeTime(worker.performance), processCpuTime()];
+    cpuTime += Math.min(now[0] - active, now[1] - used);
     [active, used] = now;
     return cpuTime;
   }).follow(worker);
