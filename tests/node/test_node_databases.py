@@ -21,7 +21,8 @@ CLIENTS = {
         const close = () => pool.end();
         """,
     "postgres": """
-        const sql = require('postgres').default({ ...db, user: 'postgres', max: POOL, onnotice() {} });
+        const options = { ...db, user: 'postgres', max: POOL, onnotice() {} };
+        const sql = require('postgres').default(options);
         const query = async (text) => [...(await sql.unsafe(text))];
         const transaction = (work) => sql.begin((own) => work((text) => own.unsafe(text)));
         const close = () => sql.end();
@@ -128,7 +129,8 @@ def test_a_crashed_attempt_is_rolled_back_and_frees_its_connection(project, data
 def test_a_notification_reaches_another_process_before_time_is_skipped(project, postgres_port):
     db = f"{{ host: '127.0.0.1', port: {postgres_port}, user: 'postgres' }}"
     listener = f"""
-        require('postgres').default({db}).listen('orders', (order) => say(order, performance.now()));
+        const sql = require('postgres').default({db});
+        sql.listen('orders', (order) => say(order, performance.now()));
     """
     notifier = f"""
         const pool = new (require('pg').Pool)({db});

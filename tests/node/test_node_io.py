@@ -183,3 +183,14 @@ def test_no_process_outlives_a_killed_flowsim(project):
 def test_several_servers_are_refused(project, arguments):
     with pytest.raises(flowsim.InputError, match="Cluster or Sentinel"):
         project.run(f"const Redis = require('ioredis'); new {arguments};", bullmq=False)
+
+
+def test_a_socket_that_reads_into_its_own_buffer(project):
+    code = """
+        const net = require('node:net');
+        net.createServer((socket) => socket.end('hello')).listen(3000).unref();
+        const callback = (size, buffer) => say(buffer.toString('utf8', 0, size));
+        net.connect({ port: 3000, onread: { buffer: Buffer.alloc(3), callback } });
+    """
+    project.run(code, bullmq=False)
+    assert project.said() == [["hel"], ["lo"]]

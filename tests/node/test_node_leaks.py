@@ -68,7 +68,13 @@ def test_a_bundle_that_a_launcher_loads_joins_the_run(project, listener, load):
 
 
 MOCKS = {
-    "nock": "require('nock').default('https://pay.invalid').persist().get('/').reply(200, 'paid');",
+    "nock": """
+        Promise.withResolvers ??= (parts = {}) => ({  // which Node 20 lacks
+          promise: new Promise((resolve, reject) => Object.assign(parts, { resolve, reject })),
+          ...parts,
+        });
+        require('nock').default('https://pay.invalid').persist().get('/').reply(200, 'paid');
+        """,
     "msw": """
         const { http, HttpResponse } = require('msw');
         const handler = http.get('https://pay.invalid/', () => HttpResponse.text('paid'));

@@ -8,6 +8,7 @@ const connections = require('../real/connections.cjs');
 const { ask, tell } = require('../turns.cjs');
 const { parse, written } = require('./addresses.cjs');
 const { guardDatagramsAndLookups } = require('./guards.cjs');
+const onread = require('./onread.cjs');
 const { isRedisAddress, isRedisCommand, watchForClients } = require('./redis-clients.cjs');
 const { Link } = require('./virtual-socket.cjs');
 
@@ -92,7 +93,7 @@ function patchFactories() {
     patch(net, name, (connect) => (/** @type {any[]} */ ...args) => {
       const { options, listener, address } = parse(args);
       if (!isRedisAddress(address)) return connect(...args);
-      const socket = new net.Socket({ signal: options.signal });
+      const socket = new net.Socket({ signal: options.signal, onread: options.onread });
       if (options.timeout) socket.setTimeout(options.timeout);
       if (listener) socket.once('connect', listener);
       return connectVirtually(socket, route(address).socket, address);
@@ -104,7 +105,11 @@ function patchFactories() {
     if (options.socket || (isMocking && !isRedisAddress(address))) return connect(...args);
     const { to, socket: id } = route(address);
     if (to === 'real' || to === 'launcher') return connect(...args);
-    const socket = connectVirtually(new net.Socket(), id, address);
+    const socket = connectVirtually(
+      new net.Socket(to === 'server' ? {} : { onread: options.onread }),
+      id,
+      address,
+    );
     if (to === 'server') return connect({ ...options, socket }, listener);
     // The simulated Redis needs no encryption.
     if (listener) socket.once('secureConnect', listener);
@@ -140,6 +145,7 @@ function answerLookupsOfRedis() {
 }
 
 function install() {
+  onread.install();
   watchForClients();
   patchSocketConnect();
   patchFactories();

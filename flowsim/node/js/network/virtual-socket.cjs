@@ -186,6 +186,7 @@ function handleLeadingTo(socket) {
     /** @param {any} request @param {unknown[]} pieces @param {boolean} areBuffers */
     writev: (request, pieces, areBuffers) =>
       write(request, ...(areBuffers ? pieces.flatMap((piece) => [piece, 'buffer']) : pieces)),
+    getAsyncId: () => -1,
     readStart: () => 0,
     readStop: () => 0,
     ref: () => socket.ref(),
