@@ -63,6 +63,9 @@ class Facts:
     def changes(self, job):
         return [row for row in self.rows if row.job == job]
 
+    def adds(self, job_id):
+        return [row for row in self.rows if row.before is None and self.jobs[row.job].id == job_id]
+
     def stalls(self, job):
         """The start and the end of each attempt that stalled."""
         pairs = pairwise(self.changes(job))
@@ -133,6 +136,8 @@ class Facts:
 
     def never_released(self, job, finding):
         assert self.jobs[job].state == "waiting-children"
+        pending = [self.jobs[child].state for child in self.record.pending[job]]
+        assert not pending or "completed" in pending
 
     def ran_twice(self, job, finding):
         start, end = self.stalls(job)[0]
@@ -185,13 +190,19 @@ class Facts:
 
     def overtaken(self, job, finding):
         assert '"priority":1' in self.jobs[job].options
+        waits = [row.time for row in self.changes(job) if row.state == "prioritized"]
+        queue, starts = self.jobs[job].queue, [row for row in self.rows if row.state == "active"]
+        later = [row for row in starts if self.changes(row.job)[0].time > waits[0]]
+        assert any(self.jobs[row.job].queue == queue for row in later)
 
     def added_twice(self, job, finding):
         names = [row.name for row in self.jobs if row.parent == job]
         assert len(set(names)) < len(names)
 
     def dropped_add(self, job, finding):
-        assert self.record.drops
+        drop = self.record.drops[job[1]]
+        assert all(row.time != drop.time for row in self.adds(drop.id))
+        assert drop.cause != "missing-parent" or self.jobs[drop.parent].state == "removed"
 
     def worker_error(self, job, finding):
         assert any(row.error and row.error in finding.message for row in self.record.worker_events)
@@ -292,31 +303,49 @@ def remedied(scenario, finding, job):
         later("remove", job=job.id)
     elif "noeviction" in remedy:
         fixed["actions"] = [action for action in fixed["actions"] if action["call"] != "evict"]
-    elif "raise the workers' maxStalledCount" in remedy:
+    elif finding.kind == "stalled-too-often" and "maxStalledCount" in remedy:
         for worker in own_workers:
             worker["opts"]["maxStalledCount"] = 100
     elif re.search("raise lockDuration", remedy, re.IGNORECASE):
         for worker in own_workers:
             worker["opts"]["lockDuration"] = 60_000
+    elif "Give every job in the queue a priority" in remedy:
+        for node in nodes_of(fixed):
+            node["opts"]["priority"] = node["opts"].get("priority") or 2
+        for behavior in fixed["behaviors"]:
+            for node in behavior.get("addChildren", ()):
+                node["opts"] = {"priority": 2}
+    elif "turn removeOnFail off" in remedy:
+        for node in nodes_of(fixed):
+            node["opts"].pop("removeOnFail", None)
+    elif call := re.search(r"clean\((\d+), 0, '(\w+)'\)", remedy):
+        later("clean", int(call[1]), 0, call[2], queue=job.queue)
     else:
         return None
     return fixed
 
 
 def symptoms(result):
-    """Each finding's kind and remedy, with the id of each of its jobs."""
+    """Each finding, by its kind and the id of each of its jobs."""
     jobs = result.record.jobs
     return {
-        (finding.kind, finding.remedy, jobs[job].id): (finding, jobs[job])
+        (finding.kind, jobs[job].id): (finding, jobs[job])
         for finding in result.explain().found
         for job in finding.jobs
         if isinstance(job, int)
     }
 
 
-@settings(max_examples=80)
-@given(troubled_scenarios())
-def test_applying_a_remedy_ends_its_finding(scenario):
-    for symptom, (finding, job) in list(symptoms(flowsim.run(scenario)).items())[:3]:
-        if fixed := remedied(scenario, finding, job):
-            assert symptom not in symptoms(flowsim.run(fixed)), finding.sentence
+def test_applying_a_remedy_ends_its_finding():
+    tried = set()
+
+    @settings(max_examples=150)
+    @given(troubled_scenarios())
+    def check(scenario):
+        for symptom, (finding, job) in list(symptoms(flowsim.run(scenario)).items())[:3]:
+            if fixed := remedied(scenario, finding, job):
+                tried.add(finding.kind)
+                assert symptom not in symptoms(flowsim.run(fixed)), finding.sentence
+
+    check()
+    assert len(tried) >= 6, tried

@@ -7,12 +7,12 @@ from flowsim.record.format import ResourceWaitRow, UnsettledRow
 from flowsim.results.history import READY, Transition
 from flowsim.results.why import waiting
 from flowsim.results.why.circumstances import cause_unknown
+from flowsim.results.why.evidence import MISSING_LOCK
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.wording import at_place, listed
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
-_MISSING_LOCK = -2  # BullMQ's error code
 _START_A_WORKER = "Start a worker on that queue, and have workers restarted when they die."
 
 
@@ -23,7 +23,7 @@ class ActiveJobs:
         self._processors = {row.job: row for row in run.record.unsettled if row.call == "processor"}
         self._waits = {row.job: row for row in run.record.resource_waits if row.end is None}
         refusals = run.record.refusals
-        self._refused_at = {row.job: row.time for row in refusals if row.code == _MISSING_LOCK}
+        self._refused_at = {row.job: row.time for row in refusals if row.code == MISSING_LOCK[0]}
 
     def note(self, job: int) -> Finding | None:
         """The job's finding, or None if the run was stopped while it could still go on."""

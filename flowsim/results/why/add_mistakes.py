@@ -8,7 +8,6 @@ from itertools import compress, pairwise
 
 from flowsim.record.format import ENDED, FINISHED, DropRow
 from flowsim.results.history import Transition
-from flowsim.results.why.evidence import PENDING_CHILDREN
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
@@ -141,6 +140,7 @@ class _Adds:
         duplicated: dict[int | None, int] = {}
         explained: set[tuple[int, int | None]] = set()
         added = set[int]()
+        refused_for = {(b.job, child): b.time for b in run.record.blocks for child, _ in b.pending}
         for time, job, event in run.record.events:
             if event == "duplicated":
                 duplicated[job] = time
@@ -150,8 +150,8 @@ class _Adds:
                     describe = partial(self._added_twice, time, parent, job, job in added)
                     finding = findings.add("added-twice", job in added, job, describe)
                     explained.add((time, parent))
-                    if run.failed_on_refusal(parent, PENDING_CHILDREN):
-                        findings.first_mistakes[parent] = finding
+                    if refused_for.get((parent, job), -1) >= time:
+                        findings.early_returns[parent] = finding
                 added.add(job)
         return explained
 

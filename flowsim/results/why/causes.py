@@ -8,7 +8,7 @@ from flowsim.results.why.active_jobs import ActiveJobs
 from flowsim.results.why.evidence import FAILED_CHILDREN
 from flowsim.results.why.failed_jobs import note_failure
 from flowsim.results.why.findings import Advice, Finding, Findings
-from flowsim.results.why.lost_jobs import how_it_was_lost, prevention
+from flowsim.results.why.lost_jobs import as_loss, how_it_was_lost, prevention
 from flowsim.results.why.ready_jobs import ReadyJobs
 from flowsim.results.why.wording import (
     ADD_THE_CHILD_AGAIN,
@@ -83,7 +83,7 @@ class _Causes:
             yield add("never-released", drop is None, parent, describe), parent
         for child, state in zip(pending, states, strict=True):
             if state == "removed":
-                loss = self._run.losses.get(child)
+                loss = as_loss(self._history.last_change(child))
                 group = loss and loss.command, _is_custom_id(self._jobs[child].id)
                 yield add("lost-child", group, child, partial(self._lost, child, parent)), child
             elif state == "failed":
@@ -200,10 +200,10 @@ class _Causes:
             " waits for ever."
         )
         remedy = ADD_THE_CHILD_AGAIN if _is_custom_id(self._jobs[child].id) else ADD_THE_FLOW_AGAIN
-        if (loss := self._run.losses.get(child)) is not None:
+        removal = self._history.last_change(child)
+        if (loss := as_loss(removal)) is not None:
             how = f"It was lost when {how_it_was_lost(loss)}."
             return f"{message} {how}", f"{remedy} {prevention(loss)}"
-        removal = self._history.last_change(child)
         when = readable(removal.time)
         return f"{message} It was removed at {when} by {clipped(removal.script)}.", remedy
 

@@ -30,6 +30,7 @@ _Row = TypeVar("_Row")
 
 # The errors that BullMQ throws for some of its scripts' refusals, by a part of their message.
 PENDING_CHILDREN = -4, "has pending dependencies"
+MISSING_LOCK = -2, "Missing lock"
 LOCK_MISMATCH = -6, "Lock mismatch"
 FAILED_CHILDREN = -9, "failed child"
 

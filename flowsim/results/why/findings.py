@@ -115,6 +115,8 @@ class Findings:
         self.run = Evidence(history)
         # For a job that failed or is stuck, the earlier mistake that made it so.
         self.first_mistakes: dict[int, Finding] = {}
+        # For a parent that BullMQ refused to complete, the mistake that left a child pending.
+        self.early_returns: dict[int, Finding] = {}
         # The errors such as DelayedError that processors threw without having moved their job.
         self.unmoved: list[SignalRow] = []
         # For a job that stalled, a function that says what is known of why it last did.

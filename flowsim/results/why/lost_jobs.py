@@ -3,6 +3,7 @@
 from functools import partial
 
 from flowsim.record.format import LossRow
+from flowsim.results.history import Transition
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.support.markup import clipped
@@ -27,6 +28,13 @@ def find_lost_jobs(findings: Findings) -> None:
             findings.first_mistakes[loss.job] = finding
         elif job.parent is None:
             findings.blame(finding, loss.job, loss.job)
+
+
+def as_loss(removal: Transition) -> LossRow | None:
+    """A removal as a loss, unless one of BullMQ's scripts made it. Commands are in capitals."""
+    if removal.script in _HOW or removal.script.isupper():
+        return LossRow(removal.time, removal.job, removal.before or "", removal.script)
+    return None
 
 
 def how_it_was_lost(loss: LossRow) -> str:

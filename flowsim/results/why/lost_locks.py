@@ -3,13 +3,14 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from flowsim.record.format import BusyRow, ErrorRow, FaultRow, RefusalRow, SignalRow, WorkerEventRow
 from flowsim.results.history import Stint
 from flowsim.results.why.circumstances import cause_unknown
-from flowsim.results.why.evidence import Options, grouped
+from flowsim.results.why.evidence import MISSING_LOCK, PENDING_CHILDREN, Options, grouped
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.processor_mistakes import describe_unmoved
 from flowsim.results.why.wasted_work import repeated_jobs
@@ -78,7 +79,12 @@ class _LostLocks:
             return add("unknown-backoff", queue, job, partial(self._no_strategy, stint, error))
         if close := self._close_before_fetch(stint):
             return add("stranded-by-close", queue, job, partial(self._stranded, stint, close))
-        if stint.result == "active" and not _during(self._refusals[job], stint):
+        codes = [row.code for row in _during(self._refusals[job], stint)]
+        # BullMQ 4 and early 5 take the lock away when they refuse to complete a parent.
+        is_unlocked = (PENDING_CHILDREN[0], MISSING_LOCK[0]) in pairwise(codes)
+        if is_unlocked and job in self._findings.early_returns:
+            return self._findings.early_returns[job]
+        if stint.result == "active" and not codes:
             return None  # nothing shows that its lock is lost
         options, cause = self._options(stint), self._interruption(stint)
         held_for = (stint.end if cause is None else cause.time) - stint.start
@@ -117,11 +123,14 @@ class _LostLocks:
         return next((c for c in closes if (worker.started_at or 0) <= c.time <= stint.start), None)
 
     def _interruption(self, stint: Stint) -> _Interruption | None:
-        """The first thing that happened to the worker which the lock could not have outlasted.
+        """The worker's end, if that came before it had tried to finish the job.
 
-        Failing that, one that a half-spent lock could not have, if the stall came soon after it.
+        Otherwise the first thing that happened to the worker which the lock could not have
+        outlasted, or else which a half-spent lock could not have, if the stall came soon after it.
         """
         run, options = self._run, self._options(stint)
+        if (stop := self._stop(stint)) and not _during(self._refusals[stint.job], stint):
+            return stop
         duration = _lock_duration(options)
         recovery = 2 * int(options.get("stalledInterval") or _DEFAULT_INTERVAL)
         # Each has its length, and the time by which the worker was back in touch.
@@ -135,7 +144,7 @@ class _LostLocks:
             if row.start < stint.end and row.end > stint.start
         ]
         certain = [cause for cause, length, _ in spans if length >= duration]
-        if stop := self._stop(stint):
+        if stop:
             certain.append(stop)
         likely = [
             cause

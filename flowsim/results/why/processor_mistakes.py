@@ -218,13 +218,16 @@ def _early_returns(findings: Findings) -> None:
     for block in {block.job: block for block in run.record.blocks}.values():
         if block.job in explained:
             continue
-        job, why = run.jobs[block.job], _why_started_early(run, block)
-        describe = partial(_describe_early_return, run, block, why)
-        finding = findings.add("pending-sibling", (job.queue_key, why), block.job, describe)
-        if len(finding.jobs) == 1:
-            finding.involved += [child for child, _ in block.pending[:3]]
+        job = run.jobs[block.job]
+        if block.job not in findings.early_returns:
+            why = _why_started_early(run, block)
+            describe = partial(_describe_early_return, run, block, why)
+            finding = findings.add("pending-sibling", (job.queue_key, why), block.job, describe)
+            findings.early_returns[block.job] = finding
+            if len(finding.jobs) == 1:
+                finding.involved += [child for child, _ in block.pending[:3]]
         if job.state in ENDED and run.failed_on_refusal(block.job, PENDING_CHILDREN):
-            findings.first_mistakes[block.job] = finding
+            findings.first_mistakes[block.job] = findings.early_returns[block.job]
 
 
 def _why_started_early(run: Evidence, block: BlockRow) -> str:

@@ -64,6 +64,17 @@ def waiting_for_a_job_that_was_removed(fix):
     return run_node(code, fix)
 
 
+@shows("never-settled", "Worker.close()", "cause is unknown", "from 2s", race="a timer")
+def a_close_during_an_outage(fix):
+    code = """
+    const worker = quiet(new Worker('q', async () => {}, { connection }));
+    await sleep(4000);
+    await Promise.race([worker.close(), ...(fix ? [sleep(5000)] : [])]);
+    process.exit(0);
+    """
+    return run_node(code, fix, "bullmq5", actions=[call("2s", "outage", "10s")])
+
+
 @shows("dead-scheduler", "'tick'", "before it had finished", again="Upsert the scheduler again")
 def a_scheduler_that_was_removed_and_upserted(fix):
     code = """
@@ -174,6 +185,22 @@ def a_deduplication_id_that_outlived_its_job(fix):
     await add();
     """
     return run_node(code, fix, "bullmq5.34"), {"lost-job"}
+
+
+@shows("pending-sibling", "has pending dependencies", wait="call moveToWaitingChildren")
+def a_refused_parent_that_then_stalls(fix):
+    """BullMQ 4 takes the lock away as it refuses, and the stall is no finding of its own."""
+    code = """
+    const { WaitingChildrenError } = require(library);
+    quiet(new Worker('q', async (job, token) => {
+      if (job.name === 'c' || job.data.added) return;
+      await job.updateData({ added: true });
+      await queue.add('c', {}, { delay: 600_000, parent: { id: job.id, queue: 'bull:q' } });
+      if (fix && await job.moveToWaitingChildren(token)) throw new WaitingChildrenError();
+    }, { connection }));
+    await queue.add('p', {});
+    """
+    return run_node(code, fix, "bullmq4")
 
 
 @shows("queue-full", "'c #1' has run since", "Whether it would finish", end="End the jobs")
