@@ -16,6 +16,18 @@ __all__ = ["balanced", "chain", "random", "wide"]
 
 Opts = DefaultJobOptions | None
 
+_DEEPEST_TO_SHOW = 100
+
+
+class _DeepChildren(list[Any]):
+    """A root's children that show as a count, since `repr` and notebooks recurse into a tree."""
+
+    def __repr__(self) -> str:
+        levels, below = 0, list(self)
+        while below:
+            levels, below = levels + 1, below[0].get("children")
+        return f"[<{levels:,} more levels>]"
+
 
 def wide(children: int, *, queue: str = "work", opts: Opts = None) -> FlowJob:
     """One parent over this many children."""
@@ -35,6 +47,8 @@ def balanced(width: int, depth: int, *, queue: str = "work", opts: Opts = None) 
     node = {"name": "leaf", **shared}
     for _ in range(depth):
         node = {"name": "branch", **shared, "children": [node] * width}
+    if depth > _DEEPEST_TO_SHOW:
+        node["children"] = _DeepChildren(node["children"])
     return _as_root(node)
 
 
