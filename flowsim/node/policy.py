@@ -43,6 +43,9 @@ class NetworkPolicy:
     def allows(self, host: str, port: int | None) -> bool:
         if self.is_own_server(host, port):
             return True
+        # A socket file that does not exist leads nowhere. tsx tries one, to look for its launcher.
+        if port is None and Path(host).is_absolute() and not Path(host).exists():
+            return True
         return self._outside.entry_used_for(same_address(host, port)) is not None
 
     def judge(self, asked: MayReach) -> str | None:

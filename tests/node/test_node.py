@@ -372,7 +372,8 @@ def test_a_python_processor_runs_beside_node(project):
     assert list(result.jobs.return_value) == [21]
 
 
-def test_typescript_through_a_launcher(project):
+@pytest.mark.parametrize("tsx", ["npx --offline tsx", "node --import tsx"])
+def test_typescript_through_a_launcher_or_a_loader(project, tsx):
     code = """
         import { Queue, Worker } from 'bullmq';
         const connection: { host: string } = { host: 'redis.invalid' };
@@ -381,5 +382,5 @@ def test_typescript_through_a_launcher(project):
     """
     project.write("main.mts", code)
     project.write("value.mts", "export const value: number = 42;")
-    result = flowsim.run({}, node="npx --offline tsx main.mts", progress=False)
+    result = flowsim.run({}, node=f"{tsx} main.mts", progress=False)
     assert (list(result.jobs.return_value), result.end_time // 1000) == ([42], DAY // 1000)

@@ -8,7 +8,7 @@ const workerThreads = require('node:worker_threads');
 const { passOnToBlockingCalls, spawnOptions, threadOptions } = require('./inheriting.cjs');
 const { onRestore, patch } = require('./patching.cjs');
 const { handlesOf, setAside } = require('./real/handles.cjs');
-const { beforeEachEvent, followProgram, followThread } = require('./real/programs.cjs');
+const programs = require('./real/programs.cjs');
 const realWork = require('./real/work.cjs');
 const { ask, on, spend, tell } = require('./turns.cjs');
 
@@ -61,7 +61,7 @@ function adopt(child, id, lastEvent) {
   const entry = { child, isGone: false, onGone() {} };
   children.set(id, entry);
   const releases = handlesOf(child).map((handle) => setAside(handle));
-  beforeEachEvent(child, (event) => {
+  programs.beforeEachEvent(child, (event) => {
     if (event !== lastEvent && event !== 'error') return;
     for (const release of releases.splice(0)) release();
     entry.isGone = true;
@@ -107,7 +107,7 @@ function joiningThreads(Thread) {
       super(file, threadOptions(options, role));
       if (id === null) {
         hasOutsideThreads = true;
-        followThread(this);
+        programs.followThread(this);
         return;
       }
       adopt(this, id, 'exit');
@@ -138,11 +138,12 @@ function install() {
       const isNode = options.file === process.execPath || basename(options.file) === 'node';
       if (isNode) return spawnNode(this, options, spawn);
       const failure = spawn.call(this, spawnOptions(options, OUTSIDE));
-      if (this.pid !== undefined) followProgram(this);
+      if (this.pid !== undefined) programs.followProgram(this);
       return failure;
     };
   });
   patch(workerThreads, 'Worker', joiningThreads);
+  programs.watchBlockingCallsOfThreads();
   passOnToBlockingCalls(OUTSIDE);
   // The channel to its own parent is open for as long as the process lives.
   for (const handle of [...handlesOf(process), workerThreads.parentPort ?? []].flat()) {

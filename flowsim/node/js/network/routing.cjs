@@ -87,13 +87,18 @@ function connectMock(socket, connect) {
   return result;
 }
 
+/** @param {any} options Those of `net.connect`. */
+function newSocket({ signal, onread }) {
+  return new net.Socket(/** @type {any} */ ({ signal, onread }));
+}
+
 /** Connections to Redis are made here, out of reach of any mock that replaces Socket#connect. */
 function patchFactories() {
   for (const name of ['connect', 'createConnection']) {
     patch(net, name, (connect) => (/** @type {any[]} */ ...args) => {
       const { options, listener, address } = parse(args);
       if (!isRedisAddress(address)) return connect(...args);
-      const socket = new net.Socket({ signal: options.signal, onread: options.onread });
+      const socket = newSocket(options);
       if (options.timeout) socket.setTimeout(options.timeout);
       if (listener) socket.once('connect', listener);
       return connectVirtually(socket, route(address).socket, address);
@@ -105,11 +110,7 @@ function patchFactories() {
     if (options.socket || (isMocking && !isRedisAddress(address))) return connect(...args);
     const { to, socket: id } = route(address);
     if (to === 'real' || to === 'launcher') return connect(...args);
-    const socket = connectVirtually(
-      new net.Socket(to === 'server' ? {} : { onread: options.onread }),
-      id,
-      address,
-    );
+    const socket = connectVirtually(newSocket(to === 'server' ? {} : options), id, address);
     if (to === 'server') return connect({ ...options, socket }, listener);
     // The simulated Redis needs no encryption.
     if (listener) socket.once('secureConnect', listener);

@@ -23,7 +23,7 @@ const runningAttempts = new Set();
 class Companion {
   /** @type {any[]} */
   #handles = [];
-  /** @type {(() => void)[]} */
+  /** @type {((isStillOpen: boolean) => void)[]} */
   #releases = [];
   /** @type {number[]} The attempts that were running when it was last asked. */
   #askers = [];
@@ -57,8 +57,8 @@ class Companion {
     return this;
   }
 
-  end() {
-    for (const release of this.#releases.splice(0)) release();
+  end(isStillOpen = false) {
+    for (const release of this.#releases.splice(0)) release(isStillOpen);
     works.delete(this);
     hooks.changed();
   }

@@ -64,8 +64,10 @@ function look() {
 function follow(owner) {
   const companion = new Companion(`an open ${owner.constructor?.name ?? 'handle'}`).follow(owner);
   // A port is referenced only if someone waits for its messages.
-  if (owner instanceof MessagePort) companion.asked();
+  if (owner instanceof MessagePort || owner.connecting) companion.asked();
   else companion.answered(0);
+  // From then on `connections.cjs` follows it.
+  if (owner.connecting) owner.prependOnceListener('connect', () => companion.end(true));
   for (const name of ['postMessage', 'write', 'send']) {
     if (typeof owner[name] === 'function') observe(owner, name, () => companion.asked());
   }

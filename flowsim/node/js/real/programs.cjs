@@ -1,12 +1,16 @@
 // Follows the programs and threads that the application starts, and that stay on the real clock.
 const { basename } = require('node:path');
-const { observe, override } = require('../patching.cjs');
+const workerThreads = require('node:worker_threads');
+const { observe, override, patch } = require('../patching.cjs');
 const { ask, tell } = require('../turns.cjs');
 const { Companion, activeTime, processCpuTime, runningAttempts } = require('./companion.cjs');
 const { GRACE } = require('./work.cjs');
 
 // It only compiles the application, so a result does not depend on it.
 const BUILD_TOOL = /esbuild$/;
+
+/** @type {Companion | undefined} The thread that has just been sent a message, in this tick. */
+let justAsked;
 
 class Program extends Companion {
   #child;
@@ -69,11 +73,26 @@ function followThread(worker) {
     return cpuTime;
   }).follow(worker);
   thread.asked();
-  observe(worker, 'postMessage', () => thread.asked());
+  observe(worker, 'postMessage', () => {
+    thread.asked();
+    justAsked = thread;
+    queueMicrotask(() => {
+      justAsked = undefined;
+    });
+  });
   beforeEachEvent(worker, (event) => {
     if (event === 'exit') thread.end();
     else if (event === 'message') thread.answered();
   });
 }
 
-module.exports = { followProgram, followThread, beforeEachEvent };
+/** Tools such as esbuild call a thread and block until they can take its answer from a port. */
+function watchBlockingCallsOfThreads() {
+  patch(workerThreads, 'receiveMessageOnPort', (receive) => (/** @type {unknown} */ port) => {
+    const answer = receive(port);
+    if (answer) justAsked?.answered(0);
+    return answer;
+  });
+}
+
+module.exports = { followProgram, followThread, beforeEachEvent, watchBlockingCallsOfThreads };
