@@ -28,6 +28,8 @@ class Timers:
         wire_of_socket: Callable[[int], Wire | None],
     ) -> None:
         self.own: dict[int, Timer] = {}  # the application's, oldest first
+        self.periods: dict[Timer, int] = {}  # of those among them that repeat
+        self.timeouts_fired = 0
         # Which sorts of the application's own timers have fired since this was last cleared.
         self.fired: set[Literal["timeout", "interval"]] = set()
         self._chores: dict[int, Chore | Watchdog] = {}
@@ -51,19 +53,25 @@ class Timers:
             self._chores[number] = wire.watchdog(delay, fire)
         else:
             self.own[number] = world.clock.at(timer.due, fire)
+            if timer.repeats:
+                self.periods[self.own[number]] = delay
 
     def _clear(self, number: int) -> None:
         if (timer := self.own.pop(number, None) or self._chores.pop(number, None)) is not None:
             timer.cancel()
+            if isinstance(timer, Timer):
+                self.periods.pop(timer, None)
 
     def _clear_all(self, _is_killed: bool) -> None:
         for number in [*self.own, *self._chores]:
             self._clear(number)
 
     def _fire(self, number: int, sort: Literal["timeout", "interval"]) -> None:
-        if self.own.pop(number, None) is None:
+        if (timer := self.own.pop(number, None)) is None:
             del self._chores[number]
         else:
+            self.periods.pop(timer, None)
+            self.timeouts_fired += sort == "timeout"
             self.fired.add(sort)
         self._process.post(Fire(number))
 

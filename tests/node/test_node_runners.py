@@ -1,126 +1,197 @@
-"""`flowsim node-setup`: a suite that needs Redis runs under vitest and jest with none."""
+"""A suite that needs Redis runs with none, in each test runner."""
 
 import json
 import subprocess
 
 import pytest
-from helpers import ROOT
+import redis
+from databases import free_port
+from runners import INSTALLED, MODULES, Suite, failures
 from typer.testing import CliRunner
 
 import flowsim
 from flowsim.cli import app
 
-SUITE = """
-    const { FlowProducer, Queue, QueueEvents, Worker } = require('bullmq5');
-    const connection = { host: 'redis.invalid' };
-    const sleep = (time) => new Promise((resolve) => setTimeout(resolve, time));
-    const fake = typeof vi === 'undefined' ? jest : vi;
-    let queue, events, workers;
-    function work(processor) {
-      workers.push(new Worker('q', processor, { connection }));
-      return workers.at(-1);
-    }
-
-    beforeAll(async () => {
-      queue = new Queue('q', { connection }).on('error', () => {});
-      expect(await queue.getJobCountByTypes('completed', 'waiting')).toBe(0);
-    });
-    beforeEach(async () => {
-      workers = [];
-      events = new QueueEvents('q', { connection }).on('error', () => {});
-      await events.waitUntilReady();
-    });
-    afterEach(() => Promise.all([events, ...workers].map((each) => each.close(true))));
-    afterAll(async () => {
-      await queue.add('left', {});
-      await queue.close();
-    });
-
-    test('a week passes', async () => {
-      const start = Date.now();
-      work(async () => 'done');
-      const job = await queue.add('a', {}, { delay: 604800000 });
-      expect(await job.waitUntilFinished(events)).toBe('done');
-      expect(Math.floor((Date.now() - start) / 1000)).toBe(604800);
-    });
-    test('fake timers go on top', async () => {
-      const start = Date.now();
-      fake.useFakeTimers();
-      const slept = sleep(5000);
-      fake.advanceTimersByTime(5000);
-      await slept;
-      fake.useRealTimers();
-      if (typeof vi !== 'undefined') vi.setSystemTime(0).useRealTimers();
-      await sleep(60000);
-      expect(Date.now() - start).toBe(60000);
-    });
-    test('stuck', async () => {
-      work(async () => { throw new Error('broken'); });
-      const flows = new FlowProducer({ connection });
-      const children = [{ name: 'child', queueName: 'q' }];
-      const { job } = await flows.add({ name: 'parent', queueName: 'q', children });
-      await job.waitUntilFinished(events);
-    }, 60000);
-    test('asserts', async () => {
-      work(async () => { throw new Error('declined'); });
-      const children = [{ name: 'charge', queueName: 'q' }];
-      const flow = { name: 'order', queueName: 'q', children };
-      const { job } = await new FlowProducer({ connection }).add(flow);
-      await sleep(1000);
-      expect(await job.getState()).toBe('failed');
-    });
-    test('a crash and an outage', async () => {
-      const ends = [];
-      const first = work(() => sleep(1000).then(() => ends.push('first')));
-      const job = await queue.add('b', {});
-      await sleep(500);
-      await flowsim.crash(first);
-      work(() => sleep(1000).then(() => ends.push('second'))).on('error', () => {});
-      await job.waitUntilFinished(events);
-      expect(ends).toEqual(['second']);
-      const start = Date.now();
-      await flowsim.outage('5s');
-      await queue.count();
-      expect(Date.now() - start).toBeGreaterThan(5000);
-      await flowsim.save('run.result.json');
-    });
-    test('polls', async () => {
-      for (;;) await sleep(1000);
-    }, 60000);
-    test('network', () => fetch('http://api.invalid/'));
-"""
-COMMANDS = {
-    "vitest": ["vitest/vitest.mjs", "run", "--reporter=json", "--no-file-parallelism"],
-    "jest": ["jest/bin/jest.js", "--json", "--runInBand", "--cacheDirectory=cache"],
-}
+RUNNERS = ["vitest", "jest", "mocha", "node:test"]
+ONE_PROCESS = {"vitest": ["--no-file-parallelism"], "jest": ["--runInBand"]}
+START = {"start": "2031-05-01"}
+slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("runner", COMMANDS)
-def test_a_suite(project, monkeypatch, runner):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(project.folder / "cache"))
-    setup = CliRunner().invoke(app, ["node-setup"]).stdout.strip()
-    config = {"test": {"globals": True, "setupFiles": [setup]}, "cacheDir": "cache"}
-    project.write("vitest.config.mjs", f"export default {json.dumps(config)};")
-    project.write(
-        "package.json", json.dumps({"jest": {"setupFilesAfterEnv": [setup], "transform": {}}})
-    )
-    project.write("one.test.js", SUITE, bullmq=False)
-    project.write("two.test.js", SUITE.partition("    test('fake")[0], bullmq=False)
+@pytest.fixture
+def suite(npm_bullmq, tmp_path):
+    return Suite(tmp_path)
 
-    script, *args = COMMANDS[runner]
-    command = ["node", ROOT / "node_modules" / script, *args, "--outputFile=out.json"]
-    subprocess.run(command, check=False, timeout=50)
 
-    files = json.loads((project.folder / "out.json").read_text())["testResults"]
-    tests = [test for file in files for test in file["assertionResults"]]
-    failures = {t["title"]: t["failureMessages"][0] for t in tests if t["status"] != "passed"}
+def check_basics(tests):
     assert len(tests) == 8
-    assert [file["message"] for file in files if "two" in file["name"]] == [""]
-    assert list(failures) == ["stuck", "asserts", "polls", "network"], failures
-    assert "has no failure policy" in failures["stuck"]
-    assert '"declined" and has no failure policy' in failures["asserts"]
-    assert "broken" not in failures["asserts"]
-    assert "seems endless" in failures["polls"]
-    assert "--allow api.invalid:80" in failures["network"]
-    saved = flowsim.load_result(project.folder / "run.result.json")
+    assert "can never happen" in failures(tests)["waits in vain"]
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_failures_are_explained(suite, runner):
+    extra = {"vitest": ["fake-timers.js", "polling.js"], "jest": ["fake-timers.js"]}
+    suite.add(runner, "one", "failures.js", *extra.get(runner, []))
+
+    told = failures(suite.run(runner, *ONE_PROCESS.get(runner, [])))
+
+    assert list(told) == ["stuck", "asserts", "polls", "network", "bad argument"]
+    assert "has no failure policy" in told["stuck"]
+    assert '"declined" and has no failure policy' in told["asserts"]
+    assert "broken" not in told["asserts"]
+    assert "seems endless" in told["polls"]
+    assert "`allow`: api.invalid:80" in told["network"]
+    assert "sim.advance: " in told["bad argument"]
+    assert "callsBadly" in told["bad argument"]
+    saved = flowsim.load_result(suite.folder / "run.result.json")
     assert [row.fault for row in saved.record.faults] == ["crash", "outage"]
+
+
+@pytest.mark.parametrize(
+    ("runner", "flags"),
+    [
+        ("vitest", "--no-isolate --no-file-parallelism"),
+        ("jest", "--runInBand"),
+        pytest.param("vitest", "--pool=forks", marks=slow),
+        pytest.param("vitest", "--pool=threads", marks=slow),
+        pytest.param("vitest", "--pool=threads --no-isolate --maxWorkers=1", marks=slow),
+        pytest.param("vitest", "--pool=vmForks --maxWorkers=1", marks=slow),
+        pytest.param("vitest", "--pool=vmThreads --maxWorkers=1", marks=slow),
+        pytest.param("jest", "--maxWorkers=2 --no-cache", marks=slow),
+        pytest.param("jest", "--maxWorkers=2 --no-cache --workerThreads", marks=slow),
+        pytest.param("mocha", "", marks=slow),
+        pytest.param("mocha", "--parallel --jobs=2", marks=slow),
+        pytest.param("mocha", "--node-option=no-warnings", marks=slow),
+        pytest.param("node:test", "", marks=slow),
+        pytest.param("node:test", "--experimental-test-isolation=none", marks=slow),
+    ],
+)
+def test_two_files(suite, runner, flags):
+    if "test-isolation" in flags and suite.call(flags, "-e", ""):
+        pytest.skip("this Node runs each file in a process of its own")
+    for name in ("one", "two"):
+        suite.add(runner, name, "describe('all', () => {", "basics.js", "});")
+    check_basics(suite.run(runner, *flags.split(), options=START))
+
+
+@pytest.mark.skipif(bool(INSTALLED), reason="the npm package has no need of it")
+@pytest.mark.parametrize("runner", [pytest.param("vitest", marks=slow), "jest"])
+def test_node_setup(suite, runner, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(suite.folder / "cache"))
+    setup = CliRunner().invoke(app, ["node-setup", "--start", START["start"]]).stdout.strip()
+    for name in ("one", "two"):
+        suite.add(runner, name, "basics.js")
+    check_basics(suite.run(runner, *ONE_PROCESS[runner], setup_file=setup))
+
+
+def test_settle_and_advance(suite):
+    suite.add("node:test", "one", "settling.js")
+    assert failures(suite.run("node:test")) == {}
+
+
+@pytest.mark.parametrize(
+    "runner", [*(pytest.param(r, marks=slow) for r in RUNNERS[:3]), "node:test"]
+)
+def test_real_servers(suite, runner, postgres_port):
+    suite.env["PG_PORT"] = str(postgres_port)
+    suite.add(runner, "one", "services.js")
+    assert failures(suite.run(runner)) == {}
+
+
+@pytest.fixture
+def real_redis(redis_program):
+    port = free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Ready to accept" in line for line in server.stdout)
+            with redis.Redis("127.0.0.1", port) as client:
+                yield port, client
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize("runner", ["vitest", pytest.param("jest", marks=slow)])
+def test_global_setup_fills_each_files_redis_and_leaves_the_real_one(suite, runner, real_redis):
+    port, client = real_redis
+    client.set("precious", 1)
+    clients = f"""
+        const there = {{ host: '127.0.0.1', port: {port} }};
+        const redis = new (require('ioredis'))(there);
+        const jobs = new (require('bullmq').Queue)('q', {{ connection: there }});"""
+    suite.write(
+        "global.cjs",
+        f"""module.exports = async () => {{ {clients}
+          await redis.flushdb();
+          await redis.blpop('nothing', 0.01);
+          await redis.incr('runs');
+          await jobs.add('seeded', {{}});
+          await Promise.all([redis.quit(), jobs.close()]);
+        }};""",
+    )
+    test = f"""test('sees the data', async () => {{ {clients}
+          assert.strictEqual(await redis.incr('runs'), 2);
+          const worker = new Worker('q', async () => {{}}, {{ connection: there }});
+          await sim.settle();
+          assert.strictEqual((await jobs.getCompleted())[0].name, 'seeded');
+          await Promise.all([redis.quit(), jobs.close(), worker.close()]);
+        }});"""
+    for name in ("one", "two"):
+        suite.add(runner, name, test)
+    # The project inside has no plugin of its own.
+    inner = {"projects": [{"test": {"globals": True, "testTimeout": 60000}}]}
+    more = inner if runner == "vitest" else {"globalTeardown": "./global.cjs"}
+
+    tests = suite.run(runner, *ONE_PROCESS[runner], config={"globalSetup": "./global.cjs", **more})
+
+    assert tests == [("sees the data", None)] * 2
+    assert client.keys() == [b"precious"]
+
+
+def test_the_seed_decides_chance(suite):
+    suite.write("say.js", "console.log(Math.random());")
+
+    def draw(seed):
+        suite.env["FLOWSIM_SEED"] = seed
+        suite.call("--import", "bullmq-flowsim/register", "say.js")
+        return suite.output
+
+    assert float(draw("1")) == float(draw("1")) != float(draw("2"))
+    assert "flowsim: seed" in draw("many")
+    assert "Traceback" not in suite.output
+
+
+def test_mistakes_in_the_set_up_are_named(suite):
+    suite.call("-e", "require('bullmq-flowsim/jest').withFlowsim({}, { sed: 1 })")
+    assert 'no option "sed"' in suite.output
+    suite.call("-e", "require('bullmq-flowsim').sim.settle()")
+    assert "does not run under flowsim" in suite.output
+
+
+@slow
+@pytest.mark.parametrize(("module", "resolution"), [("node16", "node16"), ("commonjs", "node10")])
+def test_the_declarations_are_strict(suite, module, resolution):
+    code = """
+        import { Worker } from 'bullmq';
+        import { sim, type Options } from 'bullmq-flowsim';
+        import { withFlowsim } from 'bullmq-flowsim/jest';
+        import flowsim from 'bullmq-flowsim/vitest';
+        import 'bullmq-flowsim/register';
+        const options: Options = { allow: ['db:5432'], seed: 1, start: '2030-01-01' };
+        export const plugin: { name: string } = flowsim(options);
+        export const preset: string = withFlowsim({ preset: 'ts-jest' }, options).preset;
+        export const text: Promise<string> = sim.crash(new Worker('q')).then(sim.explain);
+        // @ts-expect-error
+        sim.advance();
+        // @ts-expect-error
+        flowsim({ sed: 1 });"""
+    files = ["use.mts", "use.cts"] if module == "node16" else ["use.ts"]
+    for name in files:
+        suite.write(name, code)
+    options = {"strict": True, "noEmit": True, "esModuleInterop": True, "target": "es2022"}
+    options |= {"module": module, "moduleResolution": resolution, "types": ["node"]}
+    suite.write("tsconfig.json", json.dumps({"compilerOptions": options, "files": files}))
+    suite.call(MODULES / "typescript/bin/tsc")
+    # Other packages' declarations are checked too, and their faults are not flowsim's.
+    errors = [line for line in suite.output.splitlines() if "error TS" in line]
+    assert [e for e in errors if "node_modules/" not in e or "flowsim/npm/" in e] == []

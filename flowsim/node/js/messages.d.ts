@@ -28,7 +28,7 @@ export interface Actions {
   AttemptBegan: { attempt: number; worker: number; job_id: string; repeats: boolean };
   AttemptEnded: { attempt: number; error: NodeError | null };
   BeganTest: Record<string, never>;
-  CallApi: { call: number; method: "outage" | "explain" | "save"; argument: any };
+  CallApi: { call: number; method: "advance" | "settle" | "outage" | "explain" | "save"; arguments: Array<any> };
   CallBegan: { call: number; method: string; queue_key: string | null; job_id: string | null; place: string };
   CallEnded: { call: number };
   CannotLoad: { message: string };
@@ -38,6 +38,7 @@ export interface Actions {
   Connect: { socket: number };
   Disconnect: { child: number };
   End: { socket: number };
+  EndedFile: Record<string, never>;
   Exited: Record<string, never>;
   Kill: { child: number | null; signal: string };
   Post: { child: number | null; data: string };
@@ -71,7 +72,7 @@ export interface Questions {
   Listen: { place: number | string };
   MayReach: { host: string; port: number | null; use: "connect" | "redis" | "look-up"; outsider?: "launcher" | "child" | null; script?: string };
   NewChild: Record<string, never>;
-  OpenFile: { node: string; file: string; seed: number; allow: Array<string>; start: string | null };
+  OpenFile: { node: string; file: string; seed: any; allow: any; start: any };
   Reached: { attempt: number; moment: string; wait: NodeWait | null; orders: Array<"fail" | "crash" | "freeze"> };
   Report: { actions: Array<any>; real: RealWorkStatus | null };
   Route: { host: string; port: number | null; is_redis: boolean };

@@ -11,13 +11,18 @@ class OpenFile(Question[Welcome | str]):
 
     node: str  # its version
     file: str
-    seed: int
-    allow: list[str]
-    start: str | None
+    # The user's options, which have not been checked yet.
+    seed: Any
+    allow: Any
+    start: Any
 
 
 class BeganTest(Action):
     """A test or a hook has begun."""
+
+
+class EndedFile(Action):
+    """The process stays for another test file. The clock should rest until then."""
 
 
 class Allow(Question[int | str]):
@@ -27,11 +32,11 @@ class Allow(Question[int | str]):
 
 
 class CallApi(Action):
-    """A test has called a method of the global `flowsim`."""
+    """A test has called a method of `sim`."""
 
     call: int
-    method: Literal["outage", "explain", "save"]
-    argument: Any
+    method: Literal["advance", "settle", "outage", "explain", "save"]
+    arguments: list[Any]
 
 
 class WhyIdle(Question[str]):

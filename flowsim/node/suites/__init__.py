@@ -1,1 +1,1 @@
-"""Runs a Node project's own vitest or jest suite on flowsim, with one simulation for each file."""
+"""Runs a Node project's own test suite on flowsim, with one simulation for each file."""

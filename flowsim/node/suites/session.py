@@ -1,8 +1,12 @@
 """The simulation of one test file. `js/suites/testing.cjs` is the other side."""
 
 import socket
+import tempfile
 import traceback
+from collections.abc import Callable
+from functools import partial
 
+from flowsim.hosts.world import World
 from flowsim.node.channel import Channel
 from flowsim.node.commands import NodeCommand, check_version
 from flowsim.node.host import NodeHost
@@ -10,17 +14,22 @@ from flowsim.node.messages import suites
 from flowsim.node.messages.base import Event
 from flowsim.node.messages.turns import Welcome
 from flowsim.node.process import NodeProcess
+from flowsim.node.suites.settling import Settling
+from flowsim.node.timers import Timers
+from flowsim.patching.allowed import Allowed
 from flowsim.record.format import ENDED
-from flowsim.simulation.simulation import Simulation
+from flowsim.simulation.simulation import Seed, Simulation
 from flowsim.support.errors import InputError
-from flowsim.timing.start import default_start
+from flowsim.support.times import Time, milliseconds
+from flowsim.support.validation import validate
+from flowsim.timing.start import Start, default_start
 
 _NAME = "test"
 # A test that polls in vain should be told why before the runner's own timeout ends it.
 _PATIENCE = 0.25
 
 
-class _TestFile(NodeHost):
+class SuiteHost(NodeHost):
     """The runner's process, which flowsim neither starts nor stops."""
 
     is_test = True
@@ -31,29 +40,40 @@ class _TestFile(NodeHost):
         self.program = self.new_program()  # for the processes that its tests start
         self._simulation = simulation
         self._opened = opened
+        self._settlings: dict[int, Settling] = {}  # by the number of the call
 
     def tell(self, event: Event) -> None:
         if self.main is not None:
             self.main.post(event)
 
     def refuse(self, error: InputError) -> None:
-        message = str(error).replace("with --allow", "with flowsim node-setup --allow")
+        message = str(error).replace("with --allow", "with flowsim's option `allow`:")
         self.tell(suites.FailTest(message))
 
     def welcome(self, process: NodeProcess, basics: Welcome) -> None:
         assert self.program is not None
+        self.listen_to(process)
+        seed = f"{basics['seed']} {self._opened.file}"
+        process.begin(basics | {"seed": seed, "folder": self.program.folder})
+
+    def listen_to(self, process: NodeProcess) -> None:
         never = "This waits for something that can never happen."
         process.on(suites.BeganTest, lambda _: self.world.guard.reset())
+        process.on(suites.EndedFile, lambda _: self.tell(suites.Idle()))
         process.on(suites.WhyIdle, lambda _: self.explained(never))
         process.on(suites.WhyFailed, lambda question: self._causes_since(question.since))
         process.on(suites.CallApi, self._call)
         process.on(suites.Allow, self._allow)
-        seed = f"{basics['seed']} {self._opened.file}"
-        process.begin(basics | {"seed": seed, "folder": self.program.folder})
 
     def main_ended(self) -> None:
         self.shut_down()
         self.clock.stop()
+
+    def became_idle(self) -> None:
+        if not self._settlings:
+            self.tell(suites.Idle())
+        for settling in list(self._settlings.values()):
+            settling.end()
 
     def explained(self, problem: str) -> str:
         result = self._simulation.result()
@@ -64,6 +84,8 @@ class _TestFile(NodeHost):
 
         Jobs that only lack a worker are left out, since a test closes its workers as it fails.
         """
+        if not self.world.recorder.jobs:
+            return ""
         result = self._simulation.result()
         jobs = result.record.jobs
         recent = {flow.job for flow in result.history.flows if flow.added_at >= since}
@@ -78,48 +100,62 @@ class _TestFile(NodeHost):
         try:
             self.world.allow(str(question.address), moves_start=self._opened.start is None)
         except InputError as error:
-            return f"flowsim.allow: {error}"
+            return str(error)
         return self.clock.epoch
 
     def _call(self, call: suites.CallApi) -> None:
-        value = None
+        simulation, answer = self._simulation, partial(self._answer, call.call)
         try:
-            if call.method == "outage":
-                self._simulation.outage(call.argument)
+            if call.method == "settle":
+                self._settlings[call.call] = Settling(self.world, self._timers, answer)
+            elif call.method == "advance":
+                duration = validate(Time, call.arguments[0], "duration")
+                self.clock.after(milliseconds(duration), answer)
+            elif call.method == "explain":
+                answer(value=str(simulation.result().explain()))
             elif call.method == "save":
-                self._simulation.result().save(call.argument, overwrite=True)
+                simulation.result().save(call.arguments[0], overwrite=True)
+                answer()
             else:
-                value = str(self._simulation.result().explain())
-        except InputError as error:
-            self.tell(suites.ApiReturned(call.call, None, f"flowsim.{call.method}: {error}"))
-        else:
-            self.tell(suites.ApiReturned(call.call, value, None))
+                getattr(simulation, call.method)(*call.arguments)
+                answer()
+        except (InputError, OSError) as error:
+            answer(str(error))
+
+    def _answer(self, call: int, error: str | None = None, value: object = None) -> None:
+        self._settlings.pop(call, None)
+        self.tell(suites.ApiReturned(call, value, error))
+
+    def _timers(self) -> list[Timers]:
+        return [parts.timers for parts in self._parts.values()]
 
 
 def warm_up() -> None:
     """Do once what each test file would otherwise do for itself."""
-    with Simulation(progress=False) as simulation:
+    with _new_simulation(suites.OpenFile("", "", 0, [], None)) as simulation:
         simulation.world.wires.server.connect(lambda reply: None)
 
 
-def serve_test_file(connection: socket.socket) -> None:
+def _new_simulation(opened: suites.OpenFile) -> Simulation:
+    allow = validate(list[Allowed], opened.allow, "allow")
+    seed = validate(Seed, opened.seed, "seed")
+    start = validate(Start | None, opened.start, "start") or default_start(True, allow)
+    return Simulation(seed=seed, allow=allow, start=start, patience=_PATIENCE, progress=False)
+
+
+def serve_test_file(connection: socket.socket, fill_redis: Callable[[World], None]) -> None:
     channel = Channel(connection)
     if not isinstance(opened := channel.receive(), suites.OpenFile):
         return
     try:
         check_version(opened.node)
-        simulation = Simulation(
-            seed=opened.seed,
-            allow=opened.allow,
-            start=opened.start or default_start(True, opened.allow),
-            patience=_PATIENCE,
-            progress=False,
-        )
+        simulation = _new_simulation(opened)
     except InputError as error:
         channel.send(str(error))
         return
     with simulation:
-        host = _TestFile(simulation, opened)
+        fill_redis(simulation.world)
+        host = SuiteHost(simulation, opened)
         simulation.world.add_host(host)
         assert host.program is not None
         channel.wait = host.program.wait_for_message
@@ -128,17 +164,24 @@ def serve_test_file(connection: socket.socket) -> None:
             _run_until_idle(host)
 
 
-def _run_until_idle(host: _TestFile) -> None:
+def _run_until_idle(host: SuiteHost) -> None:
     world = host.world
     try:
         world.advance()
     except InputError as error:
         host.refuse(error)
-    except Exception:  # this process has nowhere else to print it
-        host.tell(suites.FailTest(f"flowsim has a bug:\n{traceback.format_exc()}"))
+    except Exception as error:
+        host.tell(suites.FailTest(_describe_bug(error)))
     else:
         if verdict := world.guard.verdict:
             message = host.explained(f"This seems endless: {verdict}.")
             host.tell(suites.FailTest(message, is_endless=True))
         else:
-            host.tell(suites.Idle())
+            host.became_idle()
+
+
+def _describe_bug(error: Exception) -> str:
+    """A message for the test. The traceback goes to a file, since it is no use to its author."""
+    with tempfile.NamedTemporaryFile("w", prefix="flowsim-", suffix=".log", delete=False) as log:
+        traceback.print_exception(error, file=log)
+    return f"flowsim has a bug ({error!r}). Please report it, with the file {log.name}."

@@ -14,7 +14,7 @@ _TEXT = """\
 // Written by `flowsim node-setup`. It is for vitest's setupFiles, or jest's setupFilesAfterEnv.
 const main = require('node:vm').runInThisContext('process');
 const modules = main.mainModule?.constructor ?? require('node:module');
-modules.createRequire({0})({0})(globalThis, {1});
+modules.createRequire({0})({0})(globalThis, {1}, (name) => import(name));
 """
 
 
@@ -30,7 +30,8 @@ def write_setup_file(seed: int, allow: list[str], start: str | None = None) -> P
         validate(list[Allowed], allow, "allow")
         validate(Start | None, start, "start")
     settings = {"python": sys.executable, "seed": seed, "allow": allow, "start": start}
-    text = _TEXT.format(json.dumps(str(JAVASCRIPT / "suites/setup.cjs")), json.dumps(settings))
+    entry = JAVASCRIPT / "suites/runners/setup-file.cjs"
+    text = _TEXT.format(json.dumps(str(entry)), json.dumps(settings))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flowsim"
     path = cache / f"setup-{hashlib.sha256(text.encode()).hexdigest()[:12]}.cjs"
     try:

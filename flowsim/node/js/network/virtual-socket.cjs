@@ -200,4 +200,4 @@ on('Data', ({ socket, parts }) => links.get(socket)?.received(parts.join('')));
 on('Refused', ({ socket }) => links.get(socket)?.refused());
 on('Ended', ({ socket }) => links.get(socket)?.ended());
 
-module.exports = { Link };
+module.exports = { Link, links };

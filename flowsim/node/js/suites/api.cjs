@@ -1,10 +1,11 @@
-// What tests get as the global `flowsim`.
+// What tests get as `sim`, and as the global `flowsim`. `npm/index.d.ts` describes it for users.
 const path = require('node:path');
 const { processing, workerIds } = require('../bullmq.cjs');
 const { Life, NEVER, current } = require('../faults/life.cjs');
+const { keepingAlive } = require('../real/handles.cjs');
 const { ask, on, state, tell } = require('../turns.cjs');
 
-/** @type {Map<number, { resolve: (value: unknown) => void, reject: (error: Error) => void }>} */
+/** @type {Map<number, (value: unknown, problem: string | null) => void>} */
 const calls = new Map();
 /** @type {WeakMap<object, Life>} */
 const lives = new WeakMap();
@@ -17,18 +18,22 @@ function lifeOf(worker) {
   return life;
 }
 
-/** @param {import('../messages').Actions['CallApi']['method']} method @param {unknown} argument */
-function call(method, argument = null) {
-  return new Promise((resolve, reject) => {
-    calls.set(++callCount, { resolve, reject });
-    tell('CallApi', { call: callCount, method, argument });
+/** @param {import('../messages').Actions['CallApi']['method']} method @param {unknown[]} args */
+async function call(method, ...args) {
+  const [value, problem] = await new Promise((resolve) => {
+    calls.set(++callCount, (...answer) => resolve(answer));
+    keepingAlive.add(calls);
+    tell('CallApi', { call: callCount, method, arguments: args });
   });
+  // An error that is made after the `await` has the test's own line in its stack.
+  if (problem) throw new Error(`sim.${method}: ${problem}`);
+  return value ?? undefined;
 }
 
 on('ApiReturned', ({ call, value, error }) => {
-  if (error) calls.get(call)?.reject(new Error(error));
-  else calls.get(call)?.resolve(value);
+  calls.get(call)?.(value, error);
   calls.delete(call);
+  if (calls.size === 0) keepingAlive.delete(calls);
 });
 
 /** A crashed worker starts no more processors, and never hears how its running ones end. */
@@ -46,7 +51,7 @@ module.exports = {
    */
   async crash(worker) {
     const id = workerIds.get(worker);
-    if (!id) throw new TypeError('flowsim.crash needs a Worker that has run.');
+    if (!id) throw new TypeError('sim.crash needs a Worker that has run.');
     tell('WorkerCrashed', { worker: id });
     lifeOf(worker).crash();
     worker.removeAllListeners().on('error', () => {});
@@ -56,10 +61,13 @@ module.exports = {
   /** Lets the tests of this file reach one more real server. @param {string} address */
   async allow(address) {
     const answer = ask('Allow', { address: address ?? null });
-    if (typeof answer === 'string') throw new Error(answer);
+    if (typeof answer === 'string') throw new Error(`sim.allow: ${answer}`);
     state.epoch = answer;
   },
 
+  settle: () => call('settle'),
+  /** @param {number | string} duration */
+  advance: (duration) => call('advance', duration),
   /** @param {number | string} duration */
   outage: (duration) => call('outage', duration),
   explain: () => call('explain'),

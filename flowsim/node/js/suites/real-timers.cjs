@@ -1,14 +1,14 @@
 // Deals with the real timers that a test runner kept for itself before flowsim took over.
 const { createHook } = require('node:async_hooks');
 const { setTimeout: setRealTimeout, clearTimeout: clearRealTimeout } = require('node:timers');
-const { onRestore, patch } = require('../patching.cjs');
-const { callers, fileOf, stackText } = require('../stacks.cjs');
+const { onRestore, patch, patchGetter } = require('../patching.cjs');
+const { callers, fileOf } = require('../stacks.cjs');
 const timers = require('../timers.cjs');
 
 const LONGEST_DELAY_SOUGHT = 60_000;
-const RUNNER = /\/node_modules\/(@?vitest|@?jest|jest-[\w-]+|tinypool|birpc)\//;
-// vi.waitFor, vi.waitUntil and expect.poll. The frames of the last have no name of their own.
-const POLLING_HELPER = /\b(waitFor|waitUntil)\b|\/(vi|test|index)\.[\w-]+\.js:/;
+const RUNNER = /\/node_modules\/(@?vitest|@?jest|jest-[\w-]+|tinypool|birpc|mocha|workerpool)\//;
+// The file of vi.waitFor, vi.waitUntil and expect.poll, in vitest 3, 4 and 5.
+const POLLING_HELPERS = /\/vitest\/dist\/chunks\/(vi|test|index)\.[\w-]+\.js/;
 
 /**
  * A runner's timers, such as a test's timeout, are no work that the test waits for. Any other real
@@ -62,10 +62,9 @@ function makePollingVirtual(global) {
   });
   if (!key) return;
   for (const name of /** @type {const} */ (['setTimeout', 'setInterval'])) {
-    patch(global[key], name, (real) => (/** @type {[Function, number]} */ ...args) => {
-      const frames = stackText(4).split('\n');
-      const isPolling = frames.some((frame) => RUNNER.test(frame) && POLLING_HELPER.test(frame));
-      return (isPolling ? timers[name] : real)(...args);
+    patchGetter(global[key], name, (real) => {
+      const [_getSafeTimers, user] = callers(8);
+      return user && POLLING_HELPERS.test(fileOf(user)) ? timers[name] : real;
     });
   }
   for (const name of ['clearTimeout', 'clearInterval']) patch(global[key], name, timers.clearing);

@@ -1,13 +1,11 @@
 // Reaches the Python process that serves one test run, and starts it if it is not there yet.
-const { spawn } = require('node:child_process');
+const { spawnSync } = require('node:child_process');
 const fs = require('node:fs');
 const os = require('node:os');
 const path = require('node:path');
 const { Channel } = require('../channel.cjs');
 
-// In real milliseconds.
-const RETRY_AFTER = 10;
-const GIVE_UP_AFTER = 60_000;
+const RUNNER_PID = 'FLOWSIM_RUNNER_PID';
 
 /** A folder that only this user can write to. Its path is short, as a socket's must be. */
 function privateFolder() {
@@ -19,9 +17,35 @@ function privateFolder() {
   return folder;
 }
 
+/** The pid of the runner's main process. */
+function runnerPid() {
+  const isWorker = process.send || process.env.NODE_TEST_CONTEXT;
+  return process.env[RUNNER_PID] ?? String(isWorker ? process.ppid : process.pid);
+}
+
+/** Starts the server unless it runs already, and returns its socket. @param {string} python */
+function startServer(python) {
+  const address = path.join(privateFolder(), runnerPid());
+  const args = ['-P', '-m', 'flowsim.node.suites', address, runnerPid()];
+  const { status, error, stderr } = spawnSync(python, args, { encoding: 'utf8' });
+  if (status === 0) return address;
+  const reason = error?.message ?? stderr.trim().split('\n').at(-1);
+  throw new Error(`flowsim's engine did not start (${reason}). Install flowsim again.`);
+}
+
+/**
+ * Makes this process the runner's main one. The server then gets ready while the runner does.
+ * @param {string} python
+ */
+function beginRun(python) {
+  if (process.env[RUNNER_PID] === String(process.pid)) return;
+  process.env[RUNNER_PID] = String(process.pid);
+  startServer(python);
+}
+
 /** @returns {never} */
 function lost() {
-  throw new Error("flowsim's Python process has ended.");
+  throw new Error("flowsim's engine has ended.");
 }
 
 /**
@@ -29,33 +53,21 @@ function lost() {
  * @param {import('../messages').Questions['OpenFile']} file
  */
 function connect(python, file) {
-  const runner = process.send ? process.ppid : process.pid;
-  const address = path.join(privateFolder(), String(runner));
-  for (let waited = 0; waited < GIVE_UP_AFTER; waited += RETRY_AFTER) {
+  /** @param {string} address */
+  function open(address) {
     const channel = new Channel(address, lost);
     try {
       return { channel, welcome: channel.ask('OpenFile', file) };
-    } catch {
+    } catch (error) {
       channel.close();
+      throw error;
     }
-    if (waited === 0) start(python, address, runner);
-    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, RETRY_AFTER);
   }
-  throw new Error(
-    `flowsim's Python process did not start. Try \`${python} -m flowsim --version\`.`,
-  );
+  try {
+    return open(path.join(privateFolder(), runnerPid()));
+  } catch {
+    return open(startServer(python));
+  }
 }
 
-/**
- * Starts the server. Several workers may do this at once, and all but one of the servers then exit.
- * @param {string} python @param {string} address @param {number} runner
- */
-function start(python, address, runner) {
-  if (!fs.existsSync(python)) {
-    throw new Error(`${python} is gone. Install flowsim, and run \`flowsim node-setup\` again.`);
-  }
-  const args = ['-P', '-m', 'flowsim.node.suites', address, String(runner)];
-  spawn(python, args, { stdio: 'ignore', detached: true }).unref();
-}
-
-module.exports = { connect };
+module.exports = { beginRun, connect, startServer };

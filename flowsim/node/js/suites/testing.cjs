@@ -1,116 +1,56 @@
-// Puts one test file of vitest or jest under flowsim. The file that `flowsim node-setup` writes
-// loads this afresh for each test file.
+// Puts one test file under flowsim, whatever its runner. `setup.cjs` loads this afresh for each.
 const { syncBuiltinESMExports } = require('node:module');
-const net = require('node:net');
 const path = require('node:path');
+const { setImmediate } = require('node:timers/promises');
 const { MessagePort } = require('node:worker_threads');
 const dropping = require('../faults/dropping.cjs');
 const life = require('../faults/life.cjs');
-const { parse, written } = require('../network/addresses.cjs');
-const { isRedisAddress, watchForClients } = require('../network/redis-clients.cjs');
+const { isRedisAddress } = require('../network/redis-clients.cjs');
+const { links } = require('../network/virtual-socket.cjs');
 const { onRestore, patch, restoreAll } = require('../patching.cjs');
 const { keepingAlive, referencedObjects, setAside } = require('../real/handles.cjs');
-const { realNow } = require('../real/work.cjs');
+const { hold, realNow } = require('../real/work.cjs');
 const { SETTINGS } = require('../settings.cjs');
 const { takeOver } = require('../takeover.cjs');
 const turns = require('../turns.cjs');
-const api = require('./api.cjs');
-const { unreferenceThoseOfTheRunner } = require('./real-timers.cjs');
-const { findRunner } = require('./runners.cjs');
+const sim = require('./api.cjs');
+const { makePollingVirtual, unreferenceThoseOfTheRunner } = require('./real-timers.cjs');
 const { connect } = require('./test-server.cjs');
+const { failRunning, running, watch } = require('./watching.cjs');
 
 // Real milliseconds in which one of the runner's own timers may still end a test's wait.
 const GRACE = 100;
 
 /**
- * The tests and hooks that are running, each by the function that fails it.
- * @type {Map<(error: Error) => void, { isDead: boolean }>}
+ * @typedef {object} Runner
+ * @property {string} file The test file, on which its random numbers depend.
+ * @property {number} [exitsAfter] For a runner that never says when it has ended: the process may
+ *   exit once nothing has happened for so many real milliseconds, and no test is running.
  */
-const running = new Map();
 
-/** Runs code as part of a test, so that its timers stop if the test proves endless.
- * @param {(error: Error) => void} fail @param {() => any} code */
-function asTest(fail, code) {
-  return life.current.run(running.get(fail) ?? { isDead: false }, code);
-}
-
-/** Wraps a test or a hook so that flowsim can fail it. @type {import('./runners.cjs').Watch} */
-function watch(testOrHook, takesDone) {
-  /** @param {(error: Error) => void} fail */
-  function begin(fail) {
-    running.set(fail, { isDead: false });
-    turns.tell('BeganTest', {});
-    return () => running.delete(fail);
-  }
-  return new Proxy(testOrHook, {
-    apply(target, self, args) {
-      if (takesDone) {
-        const done = (/** @type {unknown} */ error) => end() && args[0](error);
-        const end = begin(done);
-        return asTest(done, () => target.call(self, done));
-      }
-      let fail = (/** @type {Error} */ _error) => {};
-      const failure = new Promise((_, reject) => {
-        fail = reject;
-      });
-      const [end, start] = [begin(fail), turns.state.now];
-      let result;
-      try {
-        result = asTest(fail, () => Reflect.apply(target, self, args));
-      } finally {
-        if (typeof result?.then !== 'function') end();
-      }
-      if (typeof result?.then !== 'function') return result;
-      const explained = Promise.resolve(result).catch((error) => {
-        if (running.has(fail)) addCauses(error, start);
-        throw error;
-      });
-      return Promise.race([explained, failure]).finally(end);
-    },
-  });
-}
-
-/**
- * Tells a test that has failed what went wrong with the flows that it added.
- * @param {any} error @param {number} since
- */
-function addCauses(error, since) {
-  const { message, stack } = error ?? {};
-  if (typeof message !== 'string' || typeof stack !== 'string') return;
-  const told = message + (turns.ask('WhyFailed', { since }) ?? '');
-  // Some errors are read-only, and Reflect.set does not throw for those.
-  Reflect.set(error, 'message', told);
-  Reflect.set(error, 'stack', stack.split(message).join(message && told));
-}
-
-/** @param {string} message */
-function failRunning(message) {
-  const error = new Error(message);
-  error.stack = `Error: ${message}`;
-  for (const fail of running.keys()) fail(error);
-}
-
-turns.on('FailTest', ({ message, is_endless }) => {
-  for (const test of running.values()) test.isDead ||= is_endless === true;
-  if (running.size > 0) failRunning(message);
-  else if (!is_endless) console.error(`flowsim: ${message}`);
-});
-
-/** Fails a test that waits when nothing, real or virtual, is left to happen.
- * @param {import('./runners.cjs').Runner} runner */
-function failTestsThatWaitInVain(runner) {
-  turns.on('Idle', () => {
+/** Fails a test that waits when nothing is left to happen. @param {Runner} runner */
+function handleIdleness({ exitsAfter = Infinity }) {
+  function rest() {
     let quietSince = realNow();
     turns.rest((mayStillAct) => {
-      if (mayStillAct || runner.isWorking() || running.size === 0) quietSince = realNow();
-      else if (realNow() > quietSince + GRACE) failRunning(turns.ask('WhyIdle', {}));
+      const quiet = realNow() - quietSince;
+      if (mayStillAct) quietSince = realNow();
+      else if (running.size > 0 && quiet > GRACE) failRunning(turns.ask('WhyIdle', {}));
+      else if (running.size === 0 && quiet >= exitsAfter) keepingAlive.clear();
     });
+  }
+  turns.on('Idle', rest);
+  turns.on('FailTest', ({ message, is_endless }) => {
+    if (running.size > 0) failRunning(message, is_endless);
+    else if (is_endless) rest();
+    else console.error(`flowsim: ${message}`);
   });
 }
 
-/** The runner decides when its process ends, and its own ports are no work of a test's. */
-function setRunnerAside() {
-  keepingAlive.add(running);
+/** The runner decides when its process ends, and its own ports are no work of a test's.
+ * @param {Runner} runner */
+function setRunnerAside(runner) {
+  if (runner.exitsAfter !== 0) keepingAlive.add(runner);
   unreferenceThoseOfTheRunner();
   for (const port of referencedObjects().filter((each) => each instanceof MessagePort)) {
     const giveBack = setAside(port);
@@ -118,47 +58,44 @@ function setRunnerAside() {
   }
 }
 
-/** Code that a test has left running may still try to connect. The runner itself is left alone. */
-function keepFromRedis() {
-  watchForClients();
-  patch(net.Socket.prototype, 'connect', (connect) => {
-    /** @this {net.Socket} @param {unknown[]} args */
-    return function (...args) {
-      const { address } = parse(args);
-      if (!isRedisAddress(address)) return connect.apply(this, args);
-      return this.destroy(new Error(`flowsim keeps a finished test from ${written(address)}`));
-    };
-  });
+/** Node's own pools, such as that of `fetch`, outlive a file and would offer these to the next. */
+async function closeSharedSockets() {
+  const release = hold();
+  const shared = [...links.values()].filter((link) => !isRedisAddress(link.address));
+  for (const { socket } of shared) socket.on('error', () => {}).destroy();
+  if (shared.length > 0) await setImmediate();
+  release();
+}
+
+function tearDown() {
+  turns.finish()?.close();
+  restoreAll();
+  syncBuiltinESMExports();
 }
 
 /**
- * Returns a function that undoes it all.
+ * Returns what the code for each runner needs.
  * @param {any} global The one that the tests see.
- * @param {{ python: string, seed: number, allow: string[], start: string | null }} settings
+ * @param {import('./setup.cjs').Settings} settings
+ * @param {Runner} runner
  */
-function setUp(global, { python, ...settings }) {
-  const runner = findRunner(global);
+function setUp(global, { python, seed, allow, start }, runner) {
   const file = path.relative(process.cwd(), runner.file);
-  const { channel, welcome } = connect(python, { node: process.versions.node, file, ...settings });
+  const opened = { node: process.versions.node, file, seed, allow, start };
+  const { channel, welcome } = connect(python, opened);
   if (typeof welcome === 'string') throw new Error(`flowsim: ${welcome}`);
+  const realTimers = { setTimeout: global.setTimeout, clearTimeout: global.clearTimeout };
   SETTINGS.folder = String(welcome.folder);
   takeOver(global, channel, welcome);
   life.install(global);
   dropping.install();
-  setRunnerAside();
-  failTestsThatWaitInVain(runner);
-  global.flowsim = api;
-
-  function tearDown() {
-    turns.finish()?.close();
-    restoreAll();
-    syncBuiltinESMExports();
-  }
-  runner.attach(watch, () => {
-    tearDown();
-    keepFromRedis();
-  });
-  return tearDown;
+  setRunnerAside(runner);
+  makePollingVirtual(global);
+  handleIdleness(runner);
+  global.flowsim = sim;
+  /** Lets the clock rest until the process has another file to run. */
+  const endFile = () => void turns.tell('EndedFile', {});
+  return { watch, hold, patch, realTimers, endFile, closeSharedSockets, tearDown };
 }
 
 module.exports = { setUp };

@@ -1,0 +1,37 @@
+// Puts a process of node:test under flowsim.
+const { createHook } = require('node:async_hooks');
+const { guardRedis, join } = require('../setup.cjs');
+const { beginRun } = require('../test-server.cjs');
+
+/** Whether this process only starts others, one for each test file. */
+function startsTheFiles() {
+  const options = `${process.execArgv.join(' ')} ${process.env.NODE_OPTIONS ?? ''}`;
+  const runsThemItself = /-test-isolation[= ]none\b/.test(options);
+  return process.execArgv.includes('--test') && !process.env.NODE_TEST_CONTEXT && !runsThemItself;
+}
+
+/** @param {import('../setup.cjs').Settings} settings */
+function attach(settings) {
+  if (!process.env.NODE_TEST_CONTEXT) beginRun(settings.python);
+  if (startsTheFiles()) return guardRedis(settings.python);
+  require('node:test'); // so that it keeps the real timers for its timeouts
+  const suite = join(globalThis, settings, { file: process.argv[1] ?? '', exitsAfter: 0 });
+  // Each test and hook is an async resource. Its function cannot be reached in any other way, short
+  // of wrapping `test` itself, which would make every test seem to be defined in this file.
+  createHook({
+    init(_id, type, _trigger, test) {
+      if (type !== 'Test') return;
+      /** @type {unknown} */
+      let watched;
+      Object.defineProperty(test, 'fn', {
+        configurable: true,
+        get: () => watched,
+        set(fn) {
+          watched = typeof fn === 'function' ? suite.watch(fn, 1) : fn;
+        },
+      });
+    },
+  }).enable();
+}
+
+module.exports = { attach };

@@ -1,0 +1,38 @@
+/** Milliseconds, or a time with a unit, such as `'30s'`, `'1h'` or `'7d'`. */
+export type Duration = number | string;
+
+/** The options of each test runner's set-up. */
+export interface Options {
+  /** The real servers that tests may reach, each as `HOST:PORT`, or as `HOST` for any port. */
+  allow?: string | readonly string[];
+  /** Decides `Math.random` and random ids. The default is 0. */
+  seed?: number;
+  /**
+   * When the clock starts. By default that is the last midnight UTC, or the real present if a
+   * server is allowed.
+   */
+  start?: string | Date;
+}
+
+/** The simulation that a test runs in. */
+export interface Sim {
+  /** Lets time pass until nothing more can happen, schedulers and heartbeats aside. */
+  settle(): Promise<void>;
+  /** Lets this much virtual time pass. */
+  advance(duration: Duration): Promise<void>;
+  /**
+   * Stops a Worker as if its process had been killed. Its jobs stay active until they stall, and
+   * its connections to databases are dropped.
+   */
+  crash(worker: { close(force?: boolean): Promise<void> }): Promise<void>;
+  /** Drops every Redis connection, and refuses new ones for this long. It resolves at once. */
+  outage(duration: Duration): Promise<void>;
+  /** Lets this file's tests reach one more real server, given as `HOST:PORT`. */
+  allow(address: string): Promise<void>;
+  /** Says what has happened to the jobs so far, and why. */
+  explain(): Promise<string>;
+  /** Writes the run so far to a file, for `npx flowsim report FILE`. */
+  save(file: string): Promise<void>;
+}
+
+export declare const sim: Sim;
