@@ -20,7 +20,7 @@ from flowsim.timing.triggers import FINISHING, Triggers
 WaitKind = Literal["timer", "read", "write", "other"]
 # A fault on one attempt, with its message or its duration. Only a host that is a whole process
 # with workers in it is told to crash or freeze an attempt.
-Order = tuple[Literal["fail", "crash", "freeze"], Any]
+Order = tuple[Literal["fail", "crash", "freeze", "hang"], Any]
 
 _READS = frozenset(
     """EXISTS GET HEXISTS HGET HGETALL HKEYS HLEN HMGET HSCAN HVALS KEYS LINDEX LLEN LPOS LRANGE
@@ -60,6 +60,7 @@ class Waits:
         self._recorder = recorder
         self._triggers = triggers
         self._orders: dict[tuple[JobTrace, int], Order] = {}
+        self._order_for_call: Order | None = None
         self._points: list[Point] | None = None
         self._counts: Counter[tuple[JobTrace, str]] = Counter()
         self._active: set[JobTrace] = set()
@@ -87,6 +88,10 @@ class Waits:
         if job.state != "active":
             raise BullMQError(f"Job {job.id} is not active")
         self._orders[job, job.starts] = order
+
+    def order_for_call(self, order: Order) -> None:
+        """Order a fault for the call that has just reached a point."""
+        self._order_for_call = order
 
     def take_order(self, job: JobTrace, start: int, possible: Collection[str]) -> Order | None:
         order = self._orders.get((job, start))

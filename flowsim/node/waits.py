@@ -1,7 +1,7 @@
 """Answers a Node process that reports the waits of its processors. See `js/faults/waits.cjs`."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flowsim.hosts.waits import Wait, kind_of_command
 from flowsim.node.messages.bullmq import (
@@ -69,6 +69,7 @@ class NodeWaits:
         job, start, key = self._attempts[attempt]
         if (order := self._waits.take_order(job, start, possible)) is None:
             return None
+        name: Any
         name, detail = order
         if name != "fail":
             until = self._world.clock.now + detail if name == "freeze" else None

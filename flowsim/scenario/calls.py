@@ -13,6 +13,7 @@ from flowsim.simulation.handles import Worker
 from flowsim.simulation.simulation import Simulation
 from flowsim.support.times import PositiveTime, milliseconds
 from flowsim.support.validation import BadValue, check_arguments, suggest
+from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 
 
 class AttemptFaults:
@@ -40,6 +41,21 @@ class AttemptFaults:
             self._worker.freeze(duration)
 
 
+class CallFaults:
+    """The faults that an action can put on the call, in Node, that has set off its `when`."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._waits = simulation.world.waits
+
+    def failCall(self, message: str = DEFAULT_FAILURE) -> None:
+        """Before the wait, the call is refused and has no effect. After it, its reply is lost."""
+        self._waits.order_for_call(("fail", message))
+
+    def hangCall(self) -> None:
+        """An HTTP request is never answered."""
+        self._waits.order_for_call(("hang", None))
+
+
 def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
     return {
         name: member
@@ -51,6 +67,7 @@ def _public_methods(kind: type) -> dict[str, Callable[..., Any]]:
 _CALLS: dict[type, dict[str, Callable[..., Any]]] = {
     Job: _public_methods(Job),
     AttemptFaults: _public_methods(AttemptFaults),
+    CallFaults: _public_methods(CallFaults),
     Queue: _public_methods(Queue),
     Worker: _public_methods(Worker),
     Pool: {"scale": Pool.scale, "deploy": Pool.deploy},
@@ -65,6 +82,9 @@ def target_kind(action: Json) -> type:
         raise BadValue(
             (), "an action has one target: a `job`, a `queue`, a `worker` or `workerOf`."
         )
+    _check_point(action.get("when", {}), is_for_a_call=action["call"] in _CALLS[CallFaults])
+    if not targets and action["call"] in _CALLS[CallFaults]:
+        return CallFaults
     if targets == ["job"]:
         return AttemptFaults if action["call"] in _CALLS[AttemptFaults] else Job
     if targets:
@@ -77,6 +97,15 @@ def target_kind(action: Json) -> type:
             "every call but `outage` and `evict` needs a target. Add `job`, `queue` or `worker`.",
         )
     return Simulation
+
+
+def _check_point(when: Json, is_for_a_call: bool) -> None:
+    if "worker" in when and when.keys() & {"job", "parent", "queue"}:
+        raise BadValue(("when", "worker"), "this is for code outside any job. Leave out one.")
+    is_at_wait = when.get("becomes") in (BEFORE_WAIT, AFTER_WAIT)
+    if not is_at_wait and (is_for_a_call or when.keys() & {"worker", "code"}):
+        problem = f"this is about a wait in your code, so give `becomes: {BEFORE_WAIT}` or"
+        raise BadValue(("when",), f"{problem} `becomes: {AFTER_WAIT}`.")
 
 
 def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:

@@ -57,7 +57,18 @@ def run(scenario: Source, **options: Unpack[Options]) -> Result:
     with collecting_rarely():
         valid = read_scenario(scenario, options)
         simulation = staged(valid, options)
-        return finished(simulation, valid, _replay(scenario, options, valid, simulation))
+        result = finished(simulation, valid, _replay(scenario, options, valid, simulation))
+    check_points_reached(simulation)
+    return result
+
+
+def check_points_reached(simulation: Simulation) -> None:
+    """Refuses a run that never came to the code at which a fault was to hit. It shows nothing."""
+    for code in simulation.world.triggers.unreached.values():
+        raise InputError(
+            f"the run never reached the point of this fault, so it shows nothing: {code!r}. If the"
+            " code there has changed, search again."
+        )
 
 
 def _replay(source: Source, options: Options, scenario: Json, simulation: Simulation) -> str:

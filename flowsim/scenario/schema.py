@@ -127,12 +127,18 @@ class Behavior(_Window, total=False):
 
 @closed
 class When(TypedDict, total=False):
-    """The `nth` time that a job enters a state. `job` and `parent` are globs for ids or names."""
+    """The `nth` time that a job enters a state. `job` and `parent` are globs for ids or names.
+
+    `code` narrows it to the waits that a search names so. With `worker` in place of a job, the
+    waits are those of that Node process outside its processors.
+    """
 
     becomes: Required[Moment]
     job: str
     parent: str
     queue: QueueName
+    worker: str
+    code: str
     nth: PositiveCount
     after: Time
 

@@ -9,10 +9,11 @@ from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.job import Job
 from flowsim.hosts.model.processors import Processor
 from flowsim.hosts.world import World
+from flowsim.record.traces import JobTrace
 from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.autoscaling import Autoscaler
 from flowsim.scenario.behaviors import Behaviors
-from flowsim.scenario.calls import AttemptFaults, target_kind
+from flowsim.scenario.calls import AttemptFaults, CallFaults, target_kind
 from flowsim.scenario.clients import Client, SimulatedClient
 from flowsim.scenario.pools import Pool, pool_name
 from flowsim.simulation.handles import Worker
@@ -43,7 +44,7 @@ def stage(
         if target_kind(action) is AttemptFaults:
             world.triggers.watch_waits()
         if "when" in action:
-            world.triggers.add(lambda _job, act=act: act(), **action["when"])  # type: ignore[misc]
+            world.triggers.add(act, **action["when"])
         else:
             world.clock.at(action.get("at", 0), act)
     if "shuffle" in scenario:
@@ -85,11 +86,24 @@ def _stage_workers(
     return {pool.name: pool for pool in pools.values() if pool.name}
 
 
-def _act(simulation: Simulation, client: Client, pools: Mapping[str, Pool], action: Json) -> None:
+def _act(
+    simulation: Simulation,
+    client: Client,
+    pools: Mapping[str, Pool],
+    action: Json,
+    trigger: JobTrace | None = None,
+) -> None:
+    """`trigger` is the job that set off its `when`."""
     name, args = action["call"], action.get("args", [])
     kind = target_kind(action)
+    key = "job" if "job" in action else "workerOf"
+    # Of several jobs with one name, an action means the one that has set it off.
+    if trigger and (action.get(key), action.get("queue")) == (trigger.name, trigger.queue.name):
+        action = {**action, key: trigger.id}
     if kind is Simulation:
         getattr(simulation, name)(*args)
+    elif kind is CallFaults:
+        getattr(CallFaults(simulation), name)(*args)
     elif kind is Pool:
         getattr(pools[action["worker"]], name)(*args)
     elif kind is Worker:

@@ -67,7 +67,8 @@ class Worker:
 
     def restart(self) -> None:
         """Start afresh with the same options. A worker that is still running crashes first."""
-        if self.host.is_busy or not self.host.closing:
+        # A process that was asked to close may still be running, with its ports open.
+        if self.host.is_busy or not self.host.closing or self.host.is_application:
             self.crash()
         self._world.note_fault(self.name, "restart")
         self._world.replace_host(self.name).start()

@@ -87,6 +87,10 @@ class Setup:
     def has_code(self) -> bool:
         return bool(self._code.functions)
 
+    @property
+    def shared_objects(self) -> list[str]:
+        return self._code.shared_objects
+
     def fresh(self) -> AbstractContextManager[None]:
         """Surrounds one run, so that the user's code is in the state that the study began with."""
         return self._code.fresh()

@@ -1,10 +1,10 @@
-"""Calls an action when a job reaches a state."""
+"""Calls an action when a job reaches a state, or users' code reaches a point."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flowsim.record.format import State
 from flowsim.record.recorder import Recorder
@@ -28,7 +28,7 @@ Moment = Literal[State, "removed", "finishing", "before-wait", "after-wait", "re
 class _Trigger(NamedTuple):
     number: int  # those that go off together act in the order in which they were added
     after: int
-    action: Callable[[JobTrace], object]
+    action: Callable[[Any], object]  # it gets the job, or None outside processors
 
 
 class _Counter:
@@ -67,22 +67,38 @@ class Triggers:
         self._listener: Callable[[JobTrace, str], None] | None = None
         # Indexed by state, queue, job and parent, so that more triggers do not slow a move.
         self._by_state: dict[str, dict[str | None, References[_ByParent]]] = {}
+        self._outside_jobs: dict[tuple[str, str], _Counter] = {}  # by host and moment
         self._numbers = count()
+        # The `code` of each trigger that has one and has not gone off, by the trigger's number.
+        self.unreached: dict[int, str] = {}
 
     def add(
         self,
-        action: Callable[[JobTrace], object],
+        action: Callable[[Any], object],
         becomes: str,
         job: str = "*",
         parent: str | None = None,
         queue: str | None = None,
         nth: int | None = 1,
         after: int = 0,
+        code: str = "",
+        worker: str | None = None,
     ) -> None:
-        """Act the `nth` time, or else each time, that a fitting job enters the state."""
-        by_job = self._by_state.setdefault(becomes, {}).setdefault(queue, References(_ByParent))
-        counter = by_job[job].some_parent[parent] if parent else by_job[job].any_parent
-        counter.add(_Trigger(next(self._numbers), after, action), nth)
+        """Act the `nth` time, or else each time, that a fitting job enters the state.
+
+        With `code`, only the waits that it names count. With `worker`, the waits are those of that
+        host outside its processors.
+        """
+        moment = _with_code(becomes, code)
+        if worker is not None:
+            counter = self._outside_jobs.setdefault((worker, moment), _Counter())
+        else:
+            by_job = self._by_state.setdefault(moment, {}).setdefault(queue, References(_ByParent))
+            counter = by_job[job].some_parent[parent] if parent else by_job[job].any_parent
+        number = next(self._numbers)
+        counter.add(_Trigger(number, after, action), nth)
+        if code:
+            self.unreached[number] = code
         self._recorder.on_move = self.notice
         self.watches_finishing |= becomes == FINISHING
         self.watches_waits |= becomes in IN_CODE
@@ -96,30 +112,49 @@ class Triggers:
         self._listener, self.watches_waits = listener, True
         self._recorder.on_move = self.notice
 
-    def notice(self, job: JobTrace, state: str, at_once: bool = False) -> bool:
+    def notice(self, job: JobTrace, state: str, at_once: bool = False, code: str = "") -> bool:
         """Set off the triggers that fit this job and moment, and return whether any did."""
         if self._listener is not None:
             self._listener(job, state)
-        if state not in self._by_state:
+        if not code and state not in self._by_state:
             return False
-        by_queue = self._by_state[state]
-        set_off = [
-            trigger
+        counters = self._counters_for(job, state)
+        if code:
+            counters += self._counters_for(job, _with_code(state, code))
+        return self._set_off(counters, job, at_once)
+
+    def notice_outside(self, host: str, moment: str, code: str) -> bool:
+        """As `notice`, for a wait of a host outside its processors."""
+        keys = dict.fromkeys([(host, moment), (host, _with_code(moment, code))])
+        counters = [self._outside_jobs[key] for key in keys if key in self._outside_jobs]
+        return self._set_off(counters, None, False)
+
+    def _counters_for(self, job: JobTrace, moment: str) -> list[_Counter]:
+        by_queue = self._by_state.get(moment, {})
+        return [
+            counter
             for queue in (None, job.queue.name)
             if queue in by_queue
             for by_parent in by_queue[queue].fitting(job.id, job.name)
             for counter in by_parent.fitting(job.parent)
-            for trigger in counter.count()
         ]
+
+    def _set_off(self, counters: list[_Counter], job: JobTrace | None, at_once: bool) -> bool:
+        set_off = [trigger for counter in counters for trigger in counter.count()]
         for trigger in sorted(set_off):
+            self.unreached.pop(trigger.number, None)
             if at_once:
                 self._act(trigger, job)
             else:  # the script that moved the job is still running
                 self._clock.next(partial(self._act, trigger, job))
         return bool(set_off)
 
-    def _act(self, trigger: _Trigger, job: JobTrace) -> None:
+    def _act(self, trigger: _Trigger, job: JobTrace | None) -> None:
         if trigger.after:
             self._clock.after(trigger.after, partial(trigger.action, job))
         else:
             trigger.action(job)
+
+
+def _with_code(moment: str, code: str) -> str:
+    return f"{moment} {code}" if code else moment

@@ -39,6 +39,8 @@ _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes, range, ob
 _UNCHANGING = (date, time, timedelta, Decimal, Enum, PurePath, UUID, re.Pattern)
 # Modules whose objects keep all their state in ordinary attributes.
 _TRANSPARENT = ("types", "collections", "queue", "unittest.mock", "asyncio.locks", "asyncio.queues")
+# Modules whose objects cannot be copied, but hold nothing that a run should reset, such as locks.
+_STATELESS = ("_thread", "threading", "logging", "concurrent", "contextvars", "_contextvars", "ssl")
 _UNSET = object()
 
 Setter = Callable[[Any], object]
@@ -59,6 +61,8 @@ class SavedState:
         self._places: list[tuple[Setter, Any]] = []  # each object, and how to replace it there
         self._copied: set[int] = set()  # the ids of the objects that each run gets a copy of
         self._library_own: set[int] = set()  # the ids of libraries' globals, which are left alone
+        # The classes of the objects that may hold state, but that all runs must share.
+        self.shared_objects: dict[str, None] = {}
         while self._pending:
             if type(value := self._pending.pop()) not in _PLAIN and id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -212,12 +216,13 @@ class SavedState:
             if self._load(dumps(value, partial(self._shared_id, copying=value))) is not value:
                 self._copied.add(id(value))
         except Exception:
-            # Locks, files and sockets stay shared, as they hold nothing that a run should reset.
             if issubclass(kind, Generator) or kind.__module__ == "sqlite3":
                 raise InputError(
                     "each run needs its own copy of what the functions use, but a"
                     f" {kind.__name__} object cannot be copied. Make it inside the function."
                 ) from None
+            if kind.__module__.partition(".")[0] not in _STATELESS:
+                self.shared_objects[kind.__name__] = None
 
     def _is_copied(self, value: Any) -> bool:
         """Whether each run gets a copy of this.

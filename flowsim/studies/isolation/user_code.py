@@ -32,6 +32,11 @@ class UserCode:
         with _ONE_RUN_AT_A_TIME, self._with_received():
             self._saved = SavedState(functions.values(), self._modules) if functions else None
 
+    @property
+    def shared_objects(self) -> list[str]:
+        """The classes of the objects that `fresh` cannot put back."""
+        return list(self._saved.shared_objects) if self._saved else []
+
     @contextmanager
     def fresh(self) -> Iterator[None]:
         """Undoes, at the end of the block, whatever the functions changed in it."""
