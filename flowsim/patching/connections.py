@@ -90,7 +90,7 @@ class RealConnection(RealThing):
         self.is_in_transaction: Callable[[], bool | None] = lambda: None
         self.is_in_call: Callable[[], bool | None] = lambda: None
         self.is_waiting_for_a_lock: Callable[[], bool | None] = lambda: None
-        self.close_driver: Callable[[], None] = lambda: None  # for a socket that C code owns
+        self.driver: Callable[[], Any] = lambda: None  # a weak reference to psycopg's connection
         self.is_async = False  # its driver needs the run's event loop
         self._inode = _inode(fd)
 
@@ -111,6 +111,10 @@ class RealConnection(RealThing):
         """Looks at what is being sent, before any TLS."""
         if isinstance(data, bytes | bytearray | memoryview) and _LISTEN.match(data):
             self.listens = True
+
+    def close_driver(self) -> None:
+        if (driver := self.driver()) is not None:
+            driver.pgconn.finish()
 
     def is_lost_with(self, victim: Owner) -> bool:
         """Whether a crash of this owner must drop it.

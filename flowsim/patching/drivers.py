@@ -54,12 +54,7 @@ def _describe(connection: RealConnection, driver: Any) -> None:
     connection.is_in_transaction = lambda: _status(reference) != _IDLE
     connection.is_in_call = lambda: _status(reference) == _ACTIVE
     connection.is_waiting_for_a_lock = partial(_is_waiting_for_a_lock, reference)
-    connection.close_driver = partial(_close, reference)
-
-
-def _close(reference: weakref.ref[Any]) -> None:
-    if (driver := reference()) is not None:
-        driver.pgconn.finish()
+    connection.driver = reference
 
 
 def _is_waiting_for_a_lock(reference: weakref.ref[Any]) -> bool | None:

@@ -153,7 +153,8 @@ class VirtualLoop(LoopWithIO):
         Its connections are dropped, and what it held is freed.
         """
         self._killed.add(owner)
-        dropped = self.drop_io_of(owner)
+        # A driver that was freed as its thread unwinds would warn that it is still open.
+        dropped = {connection: connection.driver() for connection in self.drop_io_of(owner)}
         self.drop_timers(owner)
         for task in [task for task, its in self._tasks.items() if its is owner]:
             del self._tasks[task]

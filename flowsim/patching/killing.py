@@ -193,6 +193,10 @@ def doom_running_code() -> None:
     sys.settrace(_trace_users_code)
 
 
+def is_unwinding() -> bool:
+    return _unwinding.is_on
+
+
 def end_unwinding() -> None:
     if _unwinding.is_on:
         _unwinding.is_on = False

@@ -1,6 +1,7 @@
 """Puts all the patches in place that users' Python code sees while a run advances."""
 
 import asyncio
+import logging
 import random
 import signal
 import threading
@@ -14,7 +15,7 @@ from flowsim.patching.clocks import UsersClock, clock_patches
 from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.importing import once_imported
 from flowsim.patching.io_patches import io_patches
-from flowsim.patching.killing import refuse_free_threading
+from flowsim.patching.killing import is_unwinding, refuse_free_threading
 from flowsim.patching.outside import Outside
 from flowsim.patching.owners import OnWake, Owner
 from flowsim.patching.thread_patches import lock_patches, thread_patches
@@ -84,4 +85,8 @@ def _process_patches() -> Patches[Surroundings]:
     # An event loop that users' code makes itself, as with `asyncio.run`, needs the real clock.
     patches.attribute(asyncio.BaseEventLoop, "time", lambda _ours, _loop: real_time())
     patches.attribute(signal, "signal", lambda _ours, number, handler: signal.getsignal(number))
+    # A killed process logs nothing, but a library would complain as its `with` blocks end.
+    patches.around(
+        logging.Logger, "handle", lambda _ours, handle, *args: is_unwinding() or handle(*args)
+    )
     return patches

@@ -191,7 +191,7 @@ def test_a_crash_in_an_application_rolls_back(db, victim):
 
 
 @pytest.mark.parametrize("driver", ["asyncpg pool", "psycopg", "blocking"])
-def test_a_search_puts_faults_around_each_statement(db, driver):
+def test_a_search_puts_faults_around_each_statement(db, driver, caplog):
     """A job that commits and then crashes runs again, so the counter passes 1."""
 
     def counts_once(_result):
@@ -203,9 +203,10 @@ def test_a_search_puts_faults_around_each_statement(db, driver):
     scenario = {"flows": [{"name": "j", "queueName": "q"}], "workers": [{"queueName": "q"}]}
     options = {"processors": {"q": db.processor(driver, db.add_one)}, "allow": db.allow}
     found = flowsim.explore(
-        scenario, counts_once, vary=["crashes", "freezes"], max_faults=1, **options
+        scenario, counts_once, vary=["crashes", "freezes"], max_runs=20, **options
     )
     assert any("crashes" in repr(find) for find in found.finds)
+    assert not caplog.records
 
 
 def test_a_crash_spares_a_shared_connection_that_was_idle(db):

@@ -336,7 +336,7 @@ def test_simulated_workers_beside_an_application_have_no_latency():
     assert times(flowsim.run_app(lambda: asyncio.sleep(1), THREE_JOBS), "completed") == [0, 0, 0]
 
 
-@pytest.mark.parametrize("name", ["mail:out", "{mail}", "邮件 队列", "a:wait"])
+@pytest.mark.parametrize("name", ["mail:out", "{mail}", "mail/*", "a:wait"])
 def test_any_queue_name_that_the_client_accepts(name):
     async def main():
         child = {"name": "c", "queueName": name, "data": {}}
