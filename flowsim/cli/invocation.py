@@ -13,7 +13,7 @@ import typer
 
 import flowsim
 from flowsim.cli import root
-from flowsim.cli.user_functions import import_function, import_processors
+from flowsim.cli.user_functions import import_for_a_run, import_processors
 from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.markup import printable
 from flowsim.support.passwords import file_path, is_url, without_passwords
@@ -128,8 +128,9 @@ class Invocation:
                 from flowsim.timing.start import Start
 
                 validate(Start, start, "--start")
-            self.options["processors"] = import_processors(processors or [])
-            self.options["app"] = import_function(app, f"--app {app}") if app else None
+            allow = allow or []
+            self.options["processors"] = import_processors(processors or [], allow)
+            self.options["app"] = import_for_a_run(app, f"--app {app}", allow) if app else None
         self.exit_if_failed()
 
     def run(self, file: str, *, shows_node_output: bool = True) -> "Result":
@@ -181,7 +182,7 @@ class Invocation:
             return with_script_attached(file, self.options)
         if self.options["app"]:
             raise InputError("this is an application already. Leave out --app, or give a scenario.")
-        return {}, {**self.options, "app": import_function(file, file)}
+        return {}, {**self.options, "app": import_for_a_run(file, file, self.options["allow"])}
 
     def judge(self, file: str, result: "Result", *, aloud: bool = True) -> None:
         """Sets the exit status for a result, and says what went wrong."""

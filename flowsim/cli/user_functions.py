@@ -1,6 +1,7 @@
 """Imports the user's functions that a command line names."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,24 @@ from typing import Any
 from flowsim.support.errors import InputError
 
 
-def import_processors(specs: list[str]) -> dict[str, Any]:
+def import_processors(specs: list[str], allow: Sequence[str]) -> dict[str, Any]:
     processors = {}
     for spec in specs:
         queue, _, target = spec.partition("=")
         if not (queue and target) or queue in processors:
             raise InputError(f"--processor {spec}: write QUEUE=FILE.py:FUNCTION, once a queue.")
-        processors[queue] = import_function(target, f"--processor {spec}")
+        processors[queue] = import_for_a_run(target, f"--processor {spec}", allow)
     return processors
+
+
+def import_for_a_run(target: str, option: str, allow: Sequence[str]) -> Any:
+    """Imports a processor or an application, whose file may reach only the allowed servers."""
+    from flowsim.patching.allowed import Allowed
+    from flowsim.patching.import_guard import guarding_import
+    from flowsim.support.validation import validate
+
+    with guarding_import(validate(list[Allowed], list(allow), "allow")):
+        return import_function(target, option)
 
 
 def import_function(target: str, option: str) -> Any:

@@ -11,6 +11,8 @@ from contextvars import Context
 from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from flowsim.support.frames import awaiting
+
 # How many attributes or items away from its protocol a library may keep a reader's future.
 _MOST_HOPS = 5
 _MOST_OBJECTS = 5000
@@ -26,12 +28,8 @@ def future_that_may_be_real(task: asyncio.Task[Any]) -> asyncio.Future[Any] | No
     future: asyncio.Future[Any] | None = task._fut_waiter  # type: ignore[attr-defined]
     if future is None or future.done():
         return None
-    frame: Any = None
-    coroutine: Any = task.get_coro()
-    while coroutine is not None:
-        frame = getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", frame)
-        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
-    if frame is not None:
+    if chain := list(awaiting(task.get_coro())):
+        frame = chain[-1][1]
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if module.startswith("flowsim.") or (module, function) == ("asyncio.tasks", "sleep"):
             return None

@@ -18,6 +18,15 @@ from flowsim.timing.pacing import SECONDS_OF_GRACE
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 # The start of a PostgreSQL Query or Parse message whose statement is LISTEN.
 _LISTEN = re.compile(rb"(?:Q.{4}|P.{4}[^\0]*\0)\s*LISTEN\s", re.IGNORECASE | re.DOTALL)
+_REDIS_COMMAND = re.compile(rb"\*\d+\r\n\$\d+\r\n")
+
+
+def is_a_listen(data: object) -> bool:
+    return isinstance(data, bytes | bytearray | memoryview) and bool(_LISTEN.match(data))
+
+
+def is_a_redis_command(data: object) -> bool:
+    return isinstance(data, bytes | bytearray | memoryview) and bool(_REDIS_COMMAND.match(data))
 
 
 def address_of(target: Any) -> str:
@@ -84,6 +93,7 @@ class RealConnection(RealThing):
         self.opener = opener  # None if it was opened before the run
         self.user = NOBODY  # the code that used it last
         self.child: RealThing | None = None  # the subprocess at the other end of a pipe
+        self.is_inside = False  # it is a server of this run, or joins the run to one
         self.has_timed_out = False  # a blocking read has, and nothing has been sent since
         self.listens = False  # whether the server may send something that nobody asked for
         # Its driver may be able to answer these. None means that it is not known.
@@ -93,6 +103,10 @@ class RealConnection(RealThing):
         self.driver: Callable[[], Any] = lambda: None  # a weak reference to psycopg's connection
         self.is_async = False  # its driver needs the run's event loop
         self._inode = _inode(fd)
+
+    @property
+    def is_a_pipe(self) -> bool:
+        return not self.address and not self.is_inside
 
     @property
     def only_listens(self) -> bool:
@@ -105,12 +119,7 @@ class RealConnection(RealThing):
 
     @property
     def owes_a_reply(self) -> bool:
-        return self.sent_at > self.received_at
-
-    def note_request(self, data: object) -> None:
-        """Looks at what is being sent, before any TLS."""
-        if isinstance(data, bytes | bytearray | memoryview) and _LISTEN.match(data):
-            self.listens = True
+        return self.sent_at > self.received_at and not self.is_inside
 
     def close_driver(self) -> None:
         if (driver := self.driver()) is not None:
@@ -136,6 +145,8 @@ class RealConnection(RealThing):
             return
         with unpatched(), suppress(OSError), _as_socket(self.fd) as dropped:
             dropped.shutdown(socket.SHUT_WR)
+            if self.is_inside:
+                return
             deadline = real_time() + SECONDS_OF_GRACE
             with suppress(OSError):
                 dropped.settimeout(SECONDS_OF_GRACE)
@@ -149,6 +160,8 @@ class RealConnections:
 
     def __init__(self) -> None:
         self.by_fd: dict[int, RealConnection] = {}
+        self.servers: dict[RealConnection, socket.socket] = {}  # on which the run's code listens
+        self.clients: set[str] = set()  # the addresses from which it has connected to them
         self.just_used: RealConnection | None = None  # by the running step of async code
         self.latest: RealConnection | None = None
         self.active_at: dict[str, float] = {}  # the latest traffic with each address
@@ -156,6 +169,9 @@ class RealConnections:
     def find(self, fd: int) -> RealConnection | None:
         found = self.by_fd.get(fd)
         return found if found is not None and found.is_open else None
+
+    def serves(self, address: str) -> bool:
+        return any(server.address == address and server.is_open for server in self.servers)
 
     def add(self, fd: int, address: str, *, is_new: bool) -> RealConnection:
         added = self.by_fd[fd] = RealConnection(fd, address, current_owner() if is_new else None)

@@ -1,5 +1,9 @@
-"""psycopg and psycopg2, whose sockets are in libpq, where Python's `socket` cannot see them."""
+"""The database drivers that need more than patched sockets.
 
+psycopg's and psycopg2's sockets are in libpq, where Python's `socket` cannot see them.
+"""
+
+import gc
 import os
 import sys
 import weakref
@@ -11,7 +15,9 @@ from typing import Any
 from flowsim.patching.allowed import same_address
 from flowsim.patching.blocking import CallOnTheMainThread
 from flowsim.patching.connections import RealConnection, peer_of
+from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.io_patches import really
+from flowsim.patching.owners import current_owner
 from flowsim.patching.real_work import PythonWork
 from flowsim.patching.threads import running_thread
 from flowsim.support.patches import Patches, this_thread, unpatched
@@ -177,4 +183,34 @@ def _connect_psycopg2(work: PythonWork, connect: Any, dsn: str, **options: Any) 
 def psycopg2_patches() -> Patches[PythonWork]:
     patches = Patches[PythonWork]()
     patches.around(sys.modules["psycopg2"], "_connect", _connect_psycopg2)
+    return patches
+
+
+# sqlite3, whose connections hold their locks until the garbage collector finds them
+
+
+def _connect_sqlite(loop: VirtualLoop, *args: Any, **options: Any) -> Any:
+    owner = current_owner()
+    loop.holdings.borrowed(owner, owner, partial(loop.call_soon, gc.collect))
+    with unpatched():
+        return sys.modules["_sqlite3"].connect(*args, **options)
+
+
+@cache
+def sqlite_patches() -> Patches[VirtualLoop]:
+    patches = Patches[VirtualLoop]()
+    patches.builtin(sys.modules["_sqlite3"].connect, _connect_sqlite)
+    return patches
+
+
+# pymongo
+
+
+@cache
+def pymongo_patches() -> Patches[PythonWork]:
+    """Makes it poll its servers. Otherwise it always has a call open, and no time is skipped."""
+    patches = Patches[PythonWork]()
+    for name in ("pymongo.synchronous.monitor", "pymongo.asynchronous.monitor"):
+        if hasattr(monitor := sys.modules.get(name), "_is_faas"):
+            patches.attribute(monitor, "_is_faas", lambda _work: True)
     return patches

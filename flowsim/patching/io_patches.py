@@ -9,13 +9,14 @@ import ssl
 import subprocess
 import time
 from asyncio import sslproto
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from math import inf
 from typing import Any, TypeVar
 
 from flowsim.patching.allowed import SUBPROCESS
-from flowsim.patching.blocking import CallOnTheMainThread, sleep
+from flowsim.patching.blocking import CallOnTheMainThread, sleep, wait_until
 from flowsim.patching.children import Child
 from flowsim.patching.connections import RealConnection, Selector, address_of
 from flowsim.patching.real_work import PythonWork
@@ -52,8 +53,14 @@ def _connect(work: PythonWork, connect: Any, sock: socket.socket, target: Any) -
     work.outside.check(address := address_of(target))
     if (thread := running_thread()) is not None:
         thread.die_if_killed()
-    connection = work.outside.connections.add(sock.fileno(), address, is_new=True)
-    return really(connection, connect, sock, target)
+    connections = work.outside.connections
+    connection = connections.add(sock.fileno(), address, is_new=True)
+    try:
+        return really(connection, connect, sock, target)
+    finally:
+        if connections.serves(address):
+            _keep_inside(connection, sock)
+            connections.clients.add(address_of(sock.getsockname()))
 
 
 def _send(work: PythonWork, send: Any, sock: socket.socket, *args: Any, **options: Any) -> Any:
@@ -64,22 +71,29 @@ def _send(work: PythonWork, send: Any, sock: socket.socket, *args: Any, **option
         outside.report_async_request()
     if sock.type == socket.SOCK_STREAM and connection.address:
         outside.connections.note_sent(connection)
-        connection.note_request(args and args[0])
+        outside.check_request(connection, args and args[0])
     return really(connection, send, sock, *args, **options)
 
 
 def _send_to(work: PythonWork, send: Any, sock: socket.socket, *args: Any) -> Any:
     if send.__name__ == "sendto" or len(args) == 4:
         work.outside.check(address_of(args[-1]))
+    elif send.__name__ == "sendmsg":  # as asyncio's `writelines` does, with several buffers
+        args = list(args[0]), *args[1:]
+        work.outside.check_request(work.outside.connection(sock.fileno()), _beginning(args[0]))
     return _send(work, send, sock, *args)
 
 
-def _write_with_tls(work: PythonWork, write: Any, transport: Any, data: Any) -> None:
+def _write_with_tls(work: PythonWork, write: Any, tls: Any, buffers: Iterable[Any]) -> None:
     """Once it reaches the socket, a request can no longer be read."""
-    sock = transport._ssl_protocol and transport.get_extra_info("socket")
+    buffers, sock = list(buffers), tls._get_extra_info("socket")
     if sock and (connection := work.outside.connections.find(sock.fileno())):
-        connection.note_request(data)
-    write(transport, data)
+        work.outside.check_request(connection, _beginning(buffers))
+    write(tls, buffers)
+
+
+def _beginning(buffers: list[Any]) -> bytes:
+    return b"".join(buffer[:200] for buffer in buffers[:2])
 
 
 def _receive(
@@ -90,7 +104,9 @@ def _receive(
     outside, connection = work.outside, work.outside.connection(sock.fileno())
     outside.connections.use(connection)
     could_deadlock = len(outside.connections.by_fd) > 1 or work.threads.all
-    if could_deadlock and running_thread() is None:
+    if connection.is_inside:
+        _wait_inside(work, sock)
+    elif could_deadlock and running_thread() is None:
         _wait_until_readable(work, sock, connection)
     try:
         result = really(connection, receive, sock, *args, **options)
@@ -104,22 +120,71 @@ def _receive(
 
 
 def _wait_until_readable(work: PythonWork, sock: socket.socket, connection: RealConnection) -> None:
-    if isinstance(sock, ssl.SSLSocket) and sock.pending():
-        return
     call = CallOnTheMainThread(work, connection)
     deadline = real_time() + (sock.gettimeout() or inf)
-    with Selector() as selector:
+    while not _is_readable(sock, _SECONDS_BETWEEN_CHECKS):
+        if real_time() >= deadline:
+            raise TimeoutError("timed out")
+        call.keep_waiting()
+
+
+def _is_readable(sock: socket.socket, seconds: float) -> bool:
+    """Also True once it is closed, since a read then fails at once."""
+    if sock.fileno() < 0 or (isinstance(sock, ssl.SSLSocket) and sock.pending()):
+        return True
+    with unpatched(), Selector() as selector:
         selector.register(sock, selectors.EVENT_READ)
-        while not selector.select(_SECONDS_BETWEEN_CHECKS):
-            if real_time() >= deadline:
-                raise TimeoutError("timed out")
-            call.keep_waiting()
+        return bool(selector.select(seconds))
+
+
+def _select(work: PythonWork, select: Any, selector: Any, timeout: float | None = None) -> Any:
+    if timeout == 0:
+        return select(selector, 0)
+    watched = [work.outside.connections.find(key.fd) for key in selector.get_map().values()]
+    if watched and all(each and each.is_inside for each in watched):
+        seconds = inf if timeout is None else timeout
+        wait_until(work, selector, lambda: bool(select(selector, 0)), seconds)
+        timeout = 0
+    return really("a thread", select, selector, timeout)
 
 
 def _look_up(work: PythonWork, look_up: Any, host: Any, port: Any, *args: Any, **more: Any) -> Any:
     if host and port:
         work.outside.check(address_of((host, port)))
     return really("a DNS look-up", look_up, host, port, *args, **more)
+
+
+# Servers that the run's code starts. What one end of a connection to them writes, the other can
+# read at once, so a wait for it is like a wait for a queue, and is not real work.
+
+
+def _listen(work: PythonWork, listen: Any, sock: socket.socket, *args: Any) -> None:
+    listen(sock, *args)
+    connections = work.outside.connections
+    server = connections.add(sock.fileno(), address_of(sock.getsockname()), is_new=True)
+    server.is_inside, connections.servers[server] = True, sock
+
+
+def _accept(work: PythonWork, accept: Any, sock: socket.socket) -> Any:
+    if sock.gettimeout() != 0:
+        _wait_inside(work, sock)
+    accepted, peer = accept(sock)
+    connections = work.outside.connections
+    connection = connections.add(accepted.fileno(), address_of(peer), is_new=True)
+    if connection.address in connections.clients:
+        _keep_inside(connection, accepted)
+    return accepted, peer
+
+
+def _keep_inside(connection: RealConnection, sock: socket.socket) -> None:
+    connection.is_inside = True
+    with suppress(OSError):  # otherwise the system may hold small writes back
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _wait_inside(work: PythonWork, sock: socket.socket) -> None:
+    if not wait_until(work, sock, partial(_is_readable, sock, 0), sock.gettimeout() or inf):
+        raise TimeoutError("timed out")
 
 
 # Subprocesses
@@ -165,9 +230,12 @@ def io_patches() -> Patches[PythonWork]:
         (socket.socket, "send sendall sendfile", _send),
         (socket.socket, "sendto sendmsg", _send_to),
         (socket.socket, "recv recv_into", _receive),
+        (socket.socket, "listen", _listen),
+        (socket.socket, "accept", _accept),
+        *((kind, "select", _select) for kind in {Selector, selectors.DefaultSelector}),
         (ssl.SSLSocket, "send write", _send),
         (ssl.SSLSocket, "read", _receive),
-        (sslproto._SSLProtocolTransport, "write", _write_with_tls),
+        (sslproto.SSLProtocol, "_write_appdata", _write_with_tls),
         (socket, "getaddrinfo", _look_up),
         (subprocess.Popen, "__init__", _start_process),
         (subprocess.Popen, "poll wait communicate", _ask_about_process),

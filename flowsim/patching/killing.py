@@ -135,7 +135,8 @@ def _abandon(suspended: list[Any]) -> None:
                 coroutine.close()  # it never started
             continue
         _skip_finalizer(coroutine)
-        suspended += (held for held in _generators_held_by(coroutine) if held not in suspended)
+        for held in _generators_held_by(coroutine):
+            suspended += (each for each, _ in awaiting(held) if each not in suspended)
 
 
 def _generators_held_by(coroutine: Any) -> Iterator[Any]:
@@ -184,7 +185,8 @@ def doom_running_code() -> None:
     """Makes the running step of users' code raise Killed in place of each further line.
 
     Not even a `finally` block of the user's runs. Libraries' `with` blocks do end, so that a lock
-    is freed. Whoever started the step catches Killed, and then calls `end_unwinding`.
+    in memory is freed, but they can send nothing. Whoever started the step catches Killed, and
+    then calls `end_unwinding`.
     """
     if not _unwinding.is_on:
         _unwinding.is_on, _unwinding.outer_tracer = True, sys.gettrace()

@@ -10,7 +10,7 @@ import asyncio
 import selectors
 import socket
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from flowsim.patching.allowed import SUBPROCESS
 from flowsim.patching.children import Child
@@ -61,11 +61,6 @@ class LoopWithIO(asyncio.SelectorEventLoop):
         flags: int = 0,
     ) -> Any:
         return socket.getaddrinfo(host, port, family, type, proto, flags)
-
-    async def create_server(self, *_args: Any, **_options: Any) -> NoReturn:
-        self.outside.refuse("a server socket", "Call your handlers directly.")
-
-    create_unix_server = create_server
 
     async def _make_subprocess_transport(
         self, protocol: Any, *args: Any, extra: Any = None, **options: Any
@@ -134,6 +129,8 @@ class LoopWithIO(asyncio.SelectorEventLoop):
         """Closes a transport at once. A library is told, so that it does not use it again."""
         with suppress(KeyError):
             self.selector.unregister(connection.fd)
+        if server := self.outside.connections.servers.pop(connection, None):
+            server.close()
         transport = self._transports.get(connection.fd)
         if transport is None or transport._sock is None:
             return

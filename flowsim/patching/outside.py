@@ -6,7 +6,15 @@ from typing import Any, NoReturn, Protocol
 
 from flowsim.patching.allowed import SUBPROCESS, AllowList
 from flowsim.patching.children import Child
-from flowsim.patching.connections import RealConnection, RealConnections, peer_of
+from flowsim.patching.connections import (
+    RealConnection,
+    RealConnections,
+    is_a_listen,
+    is_a_redis_command,
+    peer_of,
+)
+from flowsim.patching.killing import is_unwinding
+from flowsim.patching.owners import Killed
 from flowsim.record.notes import Notes
 from flowsim.support.errors import InputError
 from flowsim.support.frames import stack, users_place
@@ -45,7 +53,7 @@ class Outside:
 
     def check(self, address: str) -> None:
         """Stops the run unless this address, as `same_address` spells it, is allowed."""
-        if address and self.entry_used_for(address) is None:
+        if address and not self.connections.serves(address) and not self.entry_used_for(address):
             self.refuse(
                 "a subprocess" if address == SUBPROCESS else f"the network ({address})",
                 f"Put a made-up answer in its place, or let it happen with allow=[{address!r}] or"
@@ -59,16 +67,33 @@ class Outside:
         self.check(address := peer_of(fd))
         return self.connections.add(fd, address, is_new=False)
 
+    def check_request(self, connection: RealConnection, data: object) -> None:
+        """Looks at what is about to be sent, before any TLS. No command goes to a real Redis."""
+        if is_a_redis_command(data) and not connection.is_inside:
+            self.refuse(
+                f"a real Redis ({connection.address})",
+                "Only redis-py and BullMQ's client reach the simulated one.",
+            )
+        if is_a_listen(data):
+            connection.listens = True
+
     def note_race(self, work: object) -> None:
         self._notes.raced[str(work)] = None
 
     def report(self, moment: str, kind: str) -> None:
-        """Tells a search that blocking code is about to wait, or has waited."""
+        """Tells a search that blocking code is about to wait, or has waited.
+
+        A library that cleans up after a crash is stopped here, before it has any effect.
+        """
+        if is_unwinding():
+            raise Killed
         if self.observer is not None:
             self.observer.blocking_call(moment, kind)
 
     def report_async_request(self) -> None:
         """Tells a search that async code is about to send something, which will have an effect."""
+        if is_unwinding():
+            raise Killed
         if self.observer is not None:
             self.observer.async_request()
 

@@ -13,6 +13,7 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 from flowsim.patching.event_loop import VirtualLoop
+from flowsim.patching.killing import is_unwinding
 from flowsim.patching.owners import NOBODY, POOLS, Origin, context_of, current_owner, origin
 from flowsim.patching.threads import running_thread
 from flowsim.support.patches import Patches
@@ -135,8 +136,9 @@ def _getconn(loop: VirtualLoop, get: Any, pool: Any, *args: Any, **options: Any)
 
 
 def _putconn(loop: VirtualLoop, put: Any, pool: Any, conn: Any) -> None:
-    loop.holdings.returned(conn)
-    put(pool, conn)
+    if not is_unwinding():  # otherwise it is discarded, once the victim's threads have ended
+        loop.holdings.returned(conn)
+        put(pool, conn)
 
 
 @cache

@@ -113,6 +113,9 @@ class PythonWork:
     def dormant(self) -> list[str]:
         found = [str(work) for work, _ in self._known_work()]
         found += (f"the connection to {each.address}" for each in self._may_hear_more())
+        if self.outside.allowed.entries:  # so something outside may know of them
+            servers = self.outside.connections.servers
+            found += (f"the server at {each.address}" for each in servers if each.is_open)
         return list(dict.fromkeys(found))
 
     def look(self, seconds: float) -> bool:
@@ -176,7 +179,7 @@ class PythonWork:
         raw, self._raw_futures = self._raw_futures, set()
         if any(call.future in raw for call in unexplained.values()):
             # C code, such as gRPC's, wakes the loop through a pipe, and keeps futures out of sight.
-            if pipe := next((each for each in self._watched() if not each.address), None):
+            if pipe := next((each for each in self._watched() if each.is_a_pipe), None):
                 self._attribute(unexplained, pipe, raw)
             elif self.other_threads.exist:
                 real_sleep(_SECONDS_FOR_EACH_LOOK)  # so that one can take what it was handed
@@ -226,7 +229,7 @@ class PythonWork:
         if not isinstance(work, RealConnection):
             return True
         has_its_reply = not can_run(call.owner) and not work.owes_a_reply
-        return self._is_watched(work) and not work.only_listens and not has_its_reply
+        return self._is_watched(work) and not (work.only_listens or work.is_inside or has_its_reply)
 
     def _may_hear_more(self) -> list[RealConnection]:
         """The connections on which a message may come though no task is known to wait for it."""

@@ -49,6 +49,8 @@ class Surroundings:
         libraries = {
             "psycopg": lambda: drivers.psycopg_patches().applied(work),
             "psycopg2": lambda: drivers.psycopg2_patches().applied(work),
+            "pymongo": lambda: drivers.pymongo_patches().applied(work),
+            "sqlite3": lambda: drivers.sqlite_patches().applied(loop),
             "asyncpg": lambda: pools.asyncpg_patches().applied(loop),
             "psycopg_pool": lambda: pools.psycopg_pool_patches().applied(loop),
             "sqlalchemy": lambda: pools.sqlalchemy_patches().applied(loop),

@@ -62,6 +62,7 @@ class RunThread:
         self.origin = whose
         self.is_daemon = is_daemon
         self.has_turn = self.has_ended = self.is_killed = self.is_away = False
+        self.may_go_away = False  # it may block on something real
         self.is_released = False  # it has outlived the run, and is now an ordinary thread
         # What it waits for. With neither, it only waits for its turn.
         self.condition: Callable[[], bool] | None = None
@@ -86,14 +87,12 @@ class RunThread:
             return True
         return False
 
-    def run(self, function: Callable[[], object], *, may_go_away: bool) -> None:
+    def run(self, function: Callable[[], object]) -> None:
         _local.thread = self
         try:
             self._await_turn()
             this_thread.contexts = self.contexts
             self.die_if_killed()
-            if may_go_away:
-                sys.setprofile(self._notice_return)
             function()
         except Killed:
             pass
@@ -117,6 +116,8 @@ class RunThread:
     def in_real_call(self, work: object, *, is_overdue: bool) -> Iterator[None]:
         """Marks a call that really blocks, and that touches nothing of the simulation's."""
         self.real_work, self.active_at = work, real_time()
+        self.may_go_away = True
+        sys.setprofile(self._notice_return)
         is_overdue |= self.active_at > self.busy_since + SECONDS_OF_CALLS
         try:
             with self._uninterrupted():
@@ -159,6 +160,8 @@ class RunThread:
         if self.is_released:
             sys.setprofile(None)
             _local.thread = None
+        elif self.may_go_away:
+            sys.setprofile(self._notice_return)
 
     def _notice_return(self, _frame: FrameType, _event: str, _argument: object) -> None:
         """A profile function, which stops a thread that comes back from C code that blocked."""
@@ -188,11 +191,10 @@ class Threads:
     def start(self, thread: threading.Thread, whose: Origin, *, is_daemon: bool) -> None:
         self._on_start()
         started, function = RunThread(thread, whose, is_daemon=is_daemon), thread.run
-        may_go_away = bool(self._outside.allowed.entries)
 
         def run() -> None:
             del thread.run
-            started.run(function, may_go_away=may_go_away)
+            started.run(function)
 
         thread.run, thread.daemon = run, True  # type: ignore[method-assign]
         with unpatched():
@@ -347,6 +349,7 @@ class Threads:
         clock.sleeps = clock.reads = 0
         thread.contexts = self._contexts = this_thread.contexts or self._contexts
         thread.has_turn = True
+        thread.may_go_away |= bool(self._outside.allowed.entries)
         thread.active_at = thread.busy_since = real_time()
         thread.turn.release()
         has_stopped = self._wait_for_turn_to_end(thread)
@@ -364,7 +367,7 @@ class Threads:
                 return _get(thread.stops, timeout=SECONDS_OF_GRACE)
             before, used = used, _cpu_seconds(thread.thread)
             is_quiet = real_time() - thread.active_at >= SECONDS_OF_GRACE
-            if self._outside.allowed.entries and is_quiet and used - before < _CPU_SECONDS_OF_WORK:
+            if thread.may_go_away and is_quiet and used - before < _CPU_SECONDS_OF_WORK:
                 return False
 
     def _after_turn(self, thread: RunThread) -> None:

@@ -1,5 +1,6 @@
 """Finds users' own code on a stack, or in a coroutine that is waiting."""
 
+import gc
 import os
 import re
 import sys
@@ -17,6 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OWN_GROUND = sys.stdlib_module_names | {"flowsim", "bullmq", "redis", "simpy"}
 # The packages that have given a run a processor or an application.
 _users_packages = {"__main__"}
+# What stands between a coroutine and the async generator, or the `__await__`, that it waits for.
+_GO_BETWEENS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper")
 _STEP_STARTERS: set[CodeType] = set()
 
 
@@ -118,6 +121,8 @@ def running_step() -> Iterator[FrameType]:
 def awaiting(coroutine: Any) -> Iterator[tuple[Any, FrameType]]:
     """A waiting coroutine and each one that it waits for, with their frames, outermost first."""
     while coroutine is not None:
+        if type(coroutine).__name__ in _GO_BETWEENS:
+            coroutine = gc.get_referents(coroutine)[0]
         kind = next((k for k in ("cr", "gi", "ag") if hasattr(coroutine, f"{k}_frame")), None)
         if kind is None:
             return

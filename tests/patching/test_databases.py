@@ -7,6 +7,7 @@ transaction ends, and a connection that is dropped rolls back.
 import asyncio
 import contextlib
 import itertools
+import sqlite3
 import time
 
 import asyncpg
@@ -289,3 +290,34 @@ def test_async_code_that_blocks_on_a_sleeping_jobs_lock_is_told_so(db):
 
     with pytest.raises(flowsim.InputError, match=r"test_databases\.py:\d+ waits for a lock"):
         db.run(process, jobs=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*sqlite3.Connection")  # the victim never closes its own
+def test_a_crash_rolls_back_sqlite(db, tmp_path):
+    async def process(job):
+        connection = sqlite3.connect(tmp_path / "file", timeout=0)
+        connection.execute("insert into payments values (1)")
+        await asyncio.sleep(10)
+        connection.commit()
+        connection.close()
+
+    with contextlib.closing(sqlite3.connect(tmp_path / "file")) as ours:
+        ours.execute("create table payments (amount)")
+        result = db.run(process, actions=[{"at": "5s", "worker": "w", "call": "restart"}])
+        assert (result.outcome, list(ours.execute("select * from payments"))) == (
+            "completed",
+            [(1,)],
+        )
+
+
+def test_an_idle_mongodb_client_does_not_slow_the_run(mongodb_port):
+    pymongo = pytest.importorskip("pymongo")
+
+    async def main():
+        async with pymongo.AsyncMongoClient("127.0.0.1", mongodb_port) as client:
+            await client.python.orders.insert_one({})
+            await asyncio.sleep(60)
+            return await client.python.orders.count_documents({})
+
+    result = flowsim.run_app(main, allow=[f"localhost:{mongodb_port}"])
+    assert (result.returned, result.record.slowed_by) == (1, [])

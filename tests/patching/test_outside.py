@@ -14,7 +14,8 @@ import time
 import psutil
 import pytest
 import redis
-from helpers import times
+from databases import free_port
+from helpers import flowsim_command, times
 
 import flowsim
 
@@ -131,6 +132,40 @@ def test_an_allowed_subprocess_takes_no_time():
 def test_allow_sends_no_command_to_a_real_redis(port):
     with pytest.raises(flowsim.InputError, match="no command to a real one"):
         run_as("plain", redis.Redis(port=port).ping, allow=[f"127.0.0.1:{port}"])
+
+
+@pytest.mark.parametrize("way", ["blocking", "write", "writelines"])
+def test_another_client_sends_no_command_to_a_redis_on_an_allowed_host(way):
+    command = [b"*1\r\n$8\r\n", b"FLUSHALL\r\n"]
+
+    async def main():
+        if way == "blocking":
+            with socket.create_connection(server.getsockname()) as client:
+                client.sendall(b"".join(command))
+        _, writer = await asyncio.open_connection(*server.getsockname())
+        writer.write(b"".join(command)) if way == "write" else writer.writelines(command)
+        writer.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with pytest.raises(flowsim.InputError, match="a real Redis"):
+            flowsim.run_app(main, allow=["localhost"])
+        with server.accept()[0] as peer:
+            assert peer.recv(100) == b""
+
+
+@pytest.mark.parametrize("options", [[], ["--allow", "localhost"]])
+def test_a_file_reaches_no_real_redis_while_it_is_imported(options, redis_url, tmp_path):
+    (tmp_path / "eager.py").write_text(
+        "import asyncio, bullmq\n"
+        "async def main():\n"
+        f"    await bullmq.Queue('eager', {{'connection': {redis_url!r}}}).add('a', {{}})\n"
+        "asyncio.run(main())\n"
+    )
+    ran = flowsim_command("run", f"{tmp_path}/eager.py:main", *options)
+    assert (ran.returncode, "Traceback" in ran.stderr) == (2, False)
+    assert "while it is imported" in ran.stderr
+    with redis.Redis.from_url(redis_url) as client:
+        assert client.keys("bull:eager:*") == []
 
 
 def test_a_bad_entry_in_allow_is_named():
@@ -267,3 +302,47 @@ def test_a_crash_kills_its_subprocess():
     }
     flowsim.run(scenario, processors={"q": process}, allow=["subprocess"])
     assert [psutil.pid_exists(child.pid) for child in children] == [False, False]
+
+
+@pytest.mark.parametrize("server_on", ["the loop", "a thread"])
+@pytest.mark.parametrize("client_on", ["the loop", "a thread"])
+def test_an_application_serves_itself_in_virtual_time(server_on, client_on):
+    """The restart comes in the middle of a request, and the new life listens on the same port."""
+    address = "127.0.0.1", free_port()
+
+    async def answer(reader, writer):
+        line = await reader.readline()
+        await asyncio.sleep(60)
+        writer.write(line.upper())
+        writer.close()
+
+    class Answer(socketserver.StreamRequestHandler):
+        def handle(self):
+            line = self.rfile.readline()
+            time.sleep(60)
+            self.wfile.write(line.upper())
+
+    class Server(socketserver.TCPServer):
+        allow_reuse_address = True
+
+    def ask():
+        with socket.create_connection(address, timeout=61) as client:
+            client.sendall(b"hello\n")
+            return client.recv(100)
+
+    async def main():
+        if server_on == "the loop":
+            await asyncio.start_server(answer, *address)
+        else:
+            threading.Thread(target=Server(address, Answer).serve_forever, daemon=True).start()
+        if client_on == "a thread":
+            return await asyncio.to_thread(ask), time.monotonic()
+        reader, writer = await asyncio.open_connection(*address)
+        with contextlib.closing(writer):
+            writer.write(b"hello\n")
+            return await reader.readline(), time.monotonic()
+
+    restart = {"at": "30s", "worker": "(application)", "call": "restart"}
+    result = flowsim.run_app(main, {"actions": [restart]})
+    assert (result.returned, result.record.slowed_by) == ((b"HELLO\n", 90), [])
+    socket.create_server(address).close()

@@ -3,6 +3,8 @@
 import asyncio
 import concurrent.futures
 import queue
+import selectors
+import socket
 import threading
 import time
 
@@ -186,3 +188,53 @@ def test_a_plain_processor_may_run_a_loop_of_its_own():
         return await asyncio.to_thread(lambda: 3)
 
     assert list(run(lambda job: asyncio.run(inner())).jobs.return_value) == [3]
+
+
+def test_a_thread_that_waits_on_a_pipe_does_not_hang_the_run():
+    async def main():
+        ours, theirs = socket.socketpair()
+        with ours, theirs, selectors.DefaultSelector() as selector:
+            selector.register(theirs, selectors.EVENT_READ)
+            waiting = asyncio.create_task(asyncio.to_thread(selector.select))
+            await asyncio.sleep(0.01)
+            ours.send(b"x")
+            return len(await waiting)
+
+    result = flowsim.run_app(main)
+    assert (result.returned, result.record.slowed_by) == (1, ["a thread"])
+
+
+def test_blocking_redis_py_waits_on_a_thread():
+    client = redis.Redis(host="redis.invalid", socket_timeout=None)
+
+    def wait():
+        with client.pubsub(ignore_subscribe_messages=True) as news:
+            news.subscribe("news")
+            news.get_message(timeout=0)
+            heard = [news.get_message(timeout=5), news.get_message(timeout=60)["data"]]
+        return [*heard, client.blpop("list", 5), client.blpop("list"), time.monotonic()]
+
+    async def main():
+        waiting = asyncio.create_task(asyncio.to_thread(wait))
+        await asyncio.sleep(10)
+        client.publish("news", "a")
+        await asyncio.sleep(10)
+        client.rpush("list", "b")
+        return await waiting
+
+    assert flowsim.run_app(main).returned == [None, b"a", None, (b"list", b"b"), 20]
+
+
+def test_a_crash_leaves_a_lock_in_redis_held():
+    client, was_held = redis.Redis(host="redis.invalid"), []
+
+    def pay():
+        was_held.append(client.exists("lock"))
+        with client.lock("lock", timeout=100):
+            time.sleep(10)
+
+    async def process(job):
+        await asyncio.to_thread(pay)
+
+    run(process, actions=[{"at": "5s", "worker": "w", "call": "restart"}])
+    assert was_held == [0, 1]

@@ -10,6 +10,7 @@ import random
 import signal
 import subprocess
 import sys
+import sysconfig
 import threading
 import time
 import uuid
@@ -460,6 +461,13 @@ def cleaning_up(kind, ran):
             stack.enter_context(span())
             await wait()
 
+    async def slow_rows():
+        yield await wait()
+
+    async def inside_a_generator(job, token):
+        async for _ in slow_rows():
+            pass
+
     async def tasks(job, token):
         async with asyncio.TaskGroup() as group:
             group.create_task(asyncio.wait_for(wait(), 20))
@@ -468,7 +476,7 @@ def cleaning_up(kind, ran):
     return locals()[kind]
 
 
-@pytest.mark.parametrize("kind", ["nested", "stacked", "tasks"])
+@pytest.mark.parametrize("kind", ["nested", "stacked", "inside_a_generator", "tasks"])
 @pytest.mark.parametrize("victim", ["simulated", "q-worker", APP])
 def test_a_crash_runs_no_cleanup_then_or_later(kind, victim):
     ran = []
@@ -582,3 +590,9 @@ def test_an_application_may_end_with_tasks_in_the_background():
 
     flowsim.run_app(main)
     assert not tasks
+
+
+def test_a_free_threaded_python_is_refused(monkeypatch):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    with pytest.raises(flowsim.InputError, match="free-threaded"):
+        flowsim.run_app(lambda: asyncio.sleep(1))

@@ -19,8 +19,10 @@ from flowsim.hosts.waits import kind_of_command
 from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import Service, World
 from flowsim.patching.allowed import same_address
+from flowsim.patching.blocking import wait_until
 from flowsim.patching.event_loop import after_blocking
 from flowsim.patching.owners import Owner, origin
+from flowsim.patching.threads import running_thread
 from flowsim.record.format import APP
 from flowsim.store.base import RedisError, Reply
 from flowsim.store.lua import digest
@@ -84,6 +86,9 @@ class _Link:
     def signal(self) -> None:
         if self.arrival is not None and not self.arrival.done():
             self.arrival.set_result(None)
+
+    def has_news(self) -> bool:
+        return bool(self.replies) or self.wire.session.is_closed
 
     def take(self, connection: Any, disable_decoding: bool) -> Any:
         as_text = connection.encoder.decode_responses and not disable_decoding
@@ -263,8 +268,13 @@ class Links(Service):
     def disconnect_now(self, connection: Any, *_args: Any, **_options: Any) -> None:
         self._close(connection)
 
-    def can_read_now(self, connection: Any, *_args: Any, **_options: Any) -> bool:
-        return connection in self._links and bool(self._links[connection].replies)
+    def can_read_now(self, connection: Any, timeout: float | None = 0) -> bool:
+        if (link := self._links.get(connection)) is None:
+            return False
+        if timeout != 0 and not link.replies:
+            seconds = inf if timeout is None else timeout
+            wait_until(self.world.loop.work, link, link.has_news, seconds)
+        return bool(link.replies)
 
     def send_command_now(self, connection: Any, *args: Any, **_options: Any) -> None:
         self.send_now(connection, self.pack_command(connection, *args))
@@ -280,9 +290,17 @@ class Links(Service):
         self.world.outside.report(AFTER_WAIT, kind)
 
     def read_now(self, connection: Any, disable_decoding: bool = False, **_options: Any) -> Any:
-        if not self.can_read_now(connection):
-            self.world.outside.refuse("blocking redis-py to wait", "Use redis.asyncio there.")
-        return self._links[connection].take(connection, disable_decoding)
+        link = self._links.get(connection)
+        if link is not None and not link.replies:
+            if running_thread() is None:
+                remedy = "Use redis.asyncio there, or asyncio.to_thread."
+                self.world.outside.refuse("blocking redis-py to wait", remedy)
+            self.can_read_now(connection, None)  # the wire times a blocking read
+        if link is not None and link.replies:
+            return link.take(connection, disable_decoding)
+        if link is not None and link.wire.has_timed_out:
+            raise redis.TimeoutError(f"Timeout reading from {connection._host_error()}")
+        raise redis.ConnectionError("Connection closed by server.")
 
 
 def _unless_fake(name: str, method: Any) -> Any:

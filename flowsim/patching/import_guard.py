@@ -1,0 +1,57 @@
+"""Keeps users' files from reaching real servers while the command imports them, before the run."""
+
+import socket
+import ssl
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NoReturn
+
+from flowsim.patching.allowed import AllowList
+from flowsim.patching.connections import address_of, is_a_redis_command
+from flowsim.support.errors import InputError
+from flowsim.support.frames import stack, users_place
+from flowsim.support.patches import Patches
+
+
+class _Refused(SystemExit):
+    """asyncio and clients would catch any other error, and try again."""
+
+
+@contextmanager
+def guarding_import(allow: Iterable[str]) -> Iterator[None]:
+    try:
+        with _patches().applied(AllowList(allow)):
+            yield
+    except _Refused as refusal:
+        raise InputError(str(refusal)) from None
+
+
+def _refuse(what: str, remedy: str = "") -> NoReturn:
+    raise _Refused(
+        f"your code uses {what}{users_place(stack())} while it is imported, before the run. Move"
+        f' that into a function, or under `if __name__ == "__main__"`.{remedy}'
+    )
+
+
+def _connect(allowed: AllowList, connect: Any, sock: socket.socket, target: Any) -> Any:
+    if not allowed.entry_for(address := address_of(target)):
+        _refuse(f"the network ({address})", f" Unless it is a Redis, --allow {address} will do.")
+    return connect(sock, target)
+
+
+def _send(_allowed: AllowList, send: Any, sock: socket.socket, data: Any, *args: Any) -> Any:
+    if is_a_redis_command(data):
+        _refuse("a real Redis")
+    return send(sock, data, *args)
+
+
+@cache
+def _patches() -> Patches[AllowList]:
+    patches = Patches[AllowList]()
+    for name in ("connect", "connect_ex"):
+        patches.around(socket.socket, name, _connect)
+    for name in ("send", "sendall"):
+        patches.around(socket.socket, name, _send)
+    patches.around(ssl.SSLSocket, "send", _send)
+    return patches
