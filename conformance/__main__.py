@@ -14,11 +14,12 @@ def main():
     parser.add_argument("files", nargs="*")
     parser.add_argument("--random", type=int, default=0, metavar="N", help="add N random ones")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first random one")
+    parser.add_argument("--schedulers", action="store_true", help="give random ones schedulers")
     parser.add_argument("--shrink", action="store_true", help="print a small one that differs")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.random)
     cases = {file: read_scenario(file) for file in args.files}
-    cases |= {f"seed {seed}": random_scenario(seed) for seed in seeds}
+    cases |= {f"seed {seed}": random_scenario(seed, args.schedulers) for seed in seeds}
     differing = 0
     for name, scenario in cases.items():
         if found := differences(scenario, orders=ORDERS):

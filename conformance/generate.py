@@ -2,6 +2,8 @@
 
 from random import Random
 
+from flowsim.timing.start import start_ms
+
 POLICIES = [
     *("failParentOnFailure", "continueParentOnFailure"),
     *("ignoreDependencyOnFailure", "removeDependencyOnFailure"),
@@ -19,10 +21,17 @@ QUEUE_CALLS = [
 OWN_CALLS = ["getChildrenValues", "getDependenciesCount", "removeUnprocessedChildren"]
 DURATION = {"distribution": "uniform", "min": 50, "max": 2500}
 STATES = ["active", "completed", "failed", "delayed", "finishing"]
+PATTERNS = ["* * * * * *", "*/2 * * * * *", "*/3 * * * * *", "1,2,7 * * * * *", "*/2 0 1,2 * * *"]
+# Each start is a few seconds before the clocks of one of the zones change.
+ZONES = ["Europe/Paris", "America/New_York", "UTC"]
+STARTS = ["2025-03-30T00:59:55.137Z", "2025-10-26T00:59:55.137Z", "2025-11-02T05:59:55.137Z"]
+SCHEDULER_CALLS = ["removeJobScheduler", "getJobScheduler", "getJobSchedulers"]
 
 
-def random_scenario(seed):
-    return _Generator(seed).scenario()
+def random_scenario(seed, schedulers=False):
+    generator = _Generator(seed)
+    scenario = generator.scenario()
+    return generator.with_schedulers(scenario) if schedulers else scenario
 
 
 class _Generator(Random):
@@ -79,6 +88,38 @@ class _Generator(Random):
         extra = [{"name": "extra", "queueName": self.choice("ab"), "count": 2}]
         extra[0]["opts"] = {"jobId": f"extra-{name}"}
         return behavior | self.some(0.1, calls=[self.choice(OWN_CALLS)], addChildren=extra)
+
+    def with_schedulers(self, scenario):
+        """Adds schedulers, whose jobs often outlast their periods, and calls that disturb them."""
+        start, actions = self.choice(STARTS), scenario["actions"]
+        for name in ["s0", "s1"][: self.randint(1, 2)]:
+            queue = {"queue": self.choice("ab")}
+            for at in sorted(self.time() for _ in range(self.choice([1, 1, 2]))):
+                opts = self.job(2)["opts"]
+                template = self.some(0.7, data={"n": at}, opts=opts)
+                args = [name, self.repeat(start_ms(start) + at), template]
+                actions.append({"at": at, **queue, "call": "upsertJobScheduler", "args": args})
+            for call in self.sample([*SCHEDULER_CALLS, "getJobSchedulersCount"], 2):
+                args = [name] if call.endswith("Scheduler") else []
+                actions.append({"at": self.time(15_000), **queue, "call": call, "args": args})
+            if self.random() < 0.3:  # while the name still fits only one job
+                (call, *args), when = self.choice(JOB_CALLS), {"job": name, "becomes": "delayed"}
+                when["after"] = self.time(500)
+                actions.append({"when": when, "job": name, "call": call, "args": args})
+            behavior = {"match": {"name": name}, "duration": DURATION}
+            scenario["behaviors"].insert(0, behavior | self.some(0.3, failRate=0.5))
+        return scenario | {"start": start}
+
+    def repeat(self, now):
+        if self.random() < 0.5:
+            repeat = {"every": self.randint(300, 3000), **self.some(0.2, offset=self.time(300))}
+        else:
+            repeat = {"pattern": self.choice(PATTERNS), **self.some(0.7, tz=self.choice(ZONES))}
+        begin = self.choice([{}, {}, {"startDate": now + self.time()}, {"immediately": True}])
+        if "every" in repeat:
+            begin.pop("immediately", None)  # it has no effect there, and Node prints a warning
+        ends = [{"limit": self.randint(1, 6)}, {"endDate": now + self.time(12_000)}]
+        return repeat | begin | self.choice([*ends, ends[0] | ends[1]])
 
     def actions(self):
         at, kind = self.time(), self.choice(["job", "queue", "worker", "worker", "outage"])

@@ -15,7 +15,8 @@ ORDERS = 20
 
 def run_real(source, package=PACKAGE):
     scenario = read_scenario(source)
-    settings = {key: scenario[key] for key in ("seed", "latency", "patience") if key in scenario}
+    names = "seed", "start", "latency", "patience"
+    settings = {key: scenario[key] for key in names if key in scenario}
     simulation = flowsim.Simulation(bullmq=package, progress=False, **settings)
     stage(simulation, scenario, {}, played_by=package)
     return finished(simulation, scenario)
@@ -32,7 +33,9 @@ def observations(result):
     for name, job in zip(names, record.jobs, strict=True):
         seen[f"end of {name}"] = [job.state, job.attempts_made, job.failed_reason, job.return_json]
     for row in record.calls:
-        value = json.dumps(row.result, sort_keys=True)
+        if row.call == "upsertJobScheduler" and row.result is None and row.error is None:
+            continue  # it had no job to add and sent nothing, so in Node no outage holds it up
+        value = json.dumps(_comparable(row), sort_keys=True)
         seen[f"{row.target}.{row.call}()"].append((row.time, value, row.error))
     # A worker that crashes may do so just before or just after its processor throws.
     crashed = {fault.target for fault in record.faults if fault.fault == "crash"}
@@ -41,6 +44,14 @@ def observations(result):
     seen["findings"] = sorted(finding.kind for finding in result.explain().found)
     seen["outcome"] = [record.outcome]
     return seen
+
+
+def _comparable(call):
+    """A call's result. Node's Job, as it is added, holds more than Redis does."""
+    if call.call == "upsertJobScheduler" and call.result:
+        names = "id", "name", "data", "delay", "timestamp", "priority", "repeatJobKey"
+        return {name: call.result[name] for name in names}
+    return call.result
 
 
 def differences(source, bullmq=None, orders=0):
@@ -86,7 +97,7 @@ def _parts(scenario):
     parts, pending = [], [((), scenario)]
     for path, value in pending:  # the loop appends each value's own parts
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            if key not in ("at", "after", "args", "duration", "match"):
+            if key not in ("start", "at", "after", "args", "duration", "match"):
                 gives_durations = key == "behaviors" or (
                     path == ("behaviors",) and "match" not in inner
                 )

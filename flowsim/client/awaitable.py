@@ -13,6 +13,7 @@ from flowsim.client.missing import Handle
 from flowsim.client.options import FlowJob, FlowOptions, JobOptions
 from flowsim.client.processing import failed_reason
 from flowsim.client.queue import Queue
+from flowsim.client.schedulers import RepeatOptions, SchedulerTemplate
 from flowsim.support.errors import BullMQError
 
 H = TypeVar("H", bound=Handle)
@@ -149,6 +150,19 @@ class AsyncQueue(_Wrapper[Queue[Job]]):
         job = await self._call(Queue.getJob, jobId)
         return None if job is None else AsyncJob(job)
 
+    async def upsertJobScheduler(
+        self,
+        jobSchedulerId: str,
+        repeatOpts: RepeatOptions,
+        jobTemplate: SchedulerTemplate | None = None,
+    ) -> AsyncJob | None:
+        job = await self._call(Queue.upsertJobScheduler, jobSchedulerId, repeatOpts, jobTemplate)
+        return None if job is None else AsyncJob(job)
+
+    removeJobScheduler = _awaited(Queue.removeJobScheduler)
+    getJobScheduler = _awaited(Queue.getJobScheduler)
+    getJobSchedulers = _awaited(Queue.getJobSchedulers)
+    getJobSchedulersCount = _awaited(Queue.getJobSchedulersCount)
     addBulk = _awaited_jobs(Queue.addBulk)
     getJobs = _awaited_jobs(Queue.getJobs)
     getWaiting = _awaited_jobs(Queue.getWaiting)

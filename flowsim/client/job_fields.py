@@ -38,12 +38,21 @@ def _integer(text: str) -> int:
     return int(float(text))  # Lua writes a large number with an exponent
 
 
+def _options(text: str) -> Json:
+    """A job's options as Node's Job has them. A scheduler's first job is stored less tidily."""
+    opts = {"attempts": 0, **lengthen(from_lua_json(text))}
+    opts.pop("repeatJobKey", None)
+    if isinstance(opts.get("backoff"), int):
+        opts["backoff"] = {"type": "fixed", "delay": opts["backoff"]}
+    return opts
+
+
 class JobFields(Handle):
     """The data of a Job, without the methods that lead to other handles."""
 
     name = _Field("name", str, "")
     data = _Field[Any]("data", from_json, "{}")
-    opts = _Field("opts", lambda text: lengthen(from_lua_json(text)), "{}")
+    opts = _Field("opts", _options, "{}")
     progress = _Field[Any]("progress", from_json, "0")
     delay = _Field("delay", _integer, "0")
     priority = _Field("priority", int, "0")

@@ -8,7 +8,6 @@ from flowsim.client.connection import Connection
 from flowsim.support.errors import BullMQError, InputError, NotJson
 from flowsim.support.validation import suggest
 
-SCHEDULERS = "job schedulers are not modelled"
 EVENTS = "listeners and QueueEvents are not modelled"
 METRICS = "metrics are not modelled"
 CONNECTIONS = "the simulated client has no Redis connection"

@@ -57,6 +57,11 @@ def _retry_limit_only(connection: object) -> Json:
     return {"maxRetriesPerRequest": None} if waits else {}
 
 
+def _strategy_only(settings: object) -> Json:
+    """Keeps only whether a queue's settings have a `repeatStrategy`. The rest has no effect."""
+    return {"repeatStrategy": isinstance(settings, dict) and bool(settings.get("repeatStrategy"))}
+
+
 _WHOLE = BeforeValidator(_whole)
 
 Name = Annotated[str, BeforeValidator(_number_as_text, json_schema_input_type=str | float)]
@@ -178,7 +183,7 @@ class QueueOptions(_ClientOptions, total=False):
     connection: Unused
     streams: Unused  # a result has every event, however the stream is trimmed
     skipMetasUpdate: Unused
-    settings: Unused  # for job schedulers
+    settings: Annotated[Any, AfterValidator(_strategy_only)]
 
 
 QueuesOptions = dict[str, QueueOptions]
@@ -202,7 +207,7 @@ class AdvancedOptions(TypedDict, total=False):
         PlainValidator(_backoff_strategy),
         WithJsonSchema({"type": "array", "minItems": 1, "items": {"type": ["number", "string"]}}),
     ]
-    repeatStrategy: Unused
+    repeatStrategy: Annotated[Any, AfterValidator(bool)]  # refused when a scheduler would use it
     repeatKeyHashAlgorithm: Unused
 
 

@@ -11,6 +11,7 @@ from flowsim.client.connection import QueueLink
 from flowsim.client.javascript import stringify, well_formed
 from flowsim.client.job_fields import J
 from flowsim.client.refusals import run_or_raise, script_refusal
+from flowsim.client.schedulers import add_next, options_after, refuse_repeat_strategy
 from flowsim.record.imposed import STARTED_TOO_OFTEN
 from flowsim.store.base import Argument, Reply
 from flowsim.support.errors import RateLimitError
@@ -85,6 +86,16 @@ class Processing(Generic[J]):
     def fetch(self, token: str) -> Fetched[J]:
         args = "", self._link.base, self._connection.timestamp, self._options(token)
         return self._fetched(self._link.call("moveToActive", "", args), token)
+
+    def must_add_next(self, job: J) -> bool:
+        """Whether a scheduler made this job, and is to make another after it."""
+        if "rjk" not in job._fields:
+            return False
+        refuse_repeat_strategy(job.opts.get("repeat") or {}, self._opts.get("settings", {}))
+        return options_after(job, self._connection.epoch + self._connection.time) is not None
+
+    def add_next(self, job: J) -> None:
+        add_next(self._link, job)
 
     def refusal_to_start(self, job: J) -> str | None:
         if deferred_failure := job._fields.get("defa"):

@@ -7,21 +7,24 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
+from flowsim.client import schedulers
 from flowsim.client.adding import AddCall, Entry, send
+from flowsim.client.codec import Json, pairs
 from flowsim.client.connection import QueueLink
 from flowsim.client.flow_producer import job_as_added
 from flowsim.client.javascript import MAX_SAFE_INTEGER, stringify, well_formed
 from flowsim.client.job_fields import J
-from flowsim.client.missing import CONNECTIONS, EVENTS, METRICS, SCHEDULERS, NotModelled
+from flowsim.client.missing import CONNECTIONS, EVENTS, METRICS, NotModelled
 from flowsim.client.options import (
     BulkJob,
     Count,
-    DefaultJobOptions,
     JobOptions,
     PositiveCount,
+    QueueOptions,
 )
-from flowsim.client.queue_getters import JobType, QueueGetters, key_name
+from flowsim.client.queue_getters import JobType, QueueGetters, SafeInteger, key_name
 from flowsim.client.refusals import run_or_raise
+from flowsim.client.schedulers import RepeatOptions, SchedulerTemplate
 from flowsim.client.tree_validation import check_data
 from flowsim.support.errors import BullMQError
 from flowsim.support.times import PositiveTime, Time, milliseconds
@@ -53,10 +56,12 @@ class RetryJobsOptions(BatchOptions, total=False):
 
 class Queue(QueueGetters[J]):
     def __init__(
-        self, link: QueueLink, job_class: type[J], defaults: DefaultJobOptions | None = None
+        self, link: QueueLink, job_class: type[J], opts: QueueOptions | None = None
     ) -> None:
         super().__init__(link, job_class)
-        self.defaultJobOptions = defaults or {}
+        opts = opts or {}
+        self.defaultJobOptions = defaults = opts.get("defaultJobOptions", {})
+        self._settings: Json = opts.get("settings", {})
         if defaults:
             self._connection.notes.queue_defaults[link.qualified_name] = dict(defaults)
 
@@ -84,6 +89,54 @@ class Queue(QueueGetters[J]):
             entries.append(Entry(call, dict(job), call.opts.get("jobId", "")))
         send(entries)
         return entries
+
+    # Job schedulers
+
+    @checked
+    def upsertJobScheduler(
+        self,
+        jobSchedulerId: str,
+        repeatOpts: RepeatOptions,
+        jobTemplate: SchedulerTemplate | None = None,
+    ) -> J | None:
+        """Makes or replaces a scheduler, and returns its first job if it has one."""
+        scheduler, repeat = well_formed(jobSchedulerId), dict(repeatOpts)
+        schedulers.refuse_repeat_strategy(repeat, self._settings)
+        template: Json = {"name": scheduler, "data": {}, **(jobTemplate or {})}
+        template["opts"] = {**self.defaultJobOptions, **template.get("opts", {})}
+        check_data(template)
+        job_id = schedulers.upsert(self._link, scheduler, repeat, template)
+        return None if job_id is None else self.getJob(job_id)
+
+    @checked
+    def removeJobScheduler(self, jobSchedulerId: str) -> bool:
+        """Removes a scheduler, and its next job if that is still delayed."""
+        args = well_formed(jobSchedulerId), self._link.base
+        return not self._link.run("removeJobScheduler", args)
+
+    @checked
+    def getJobScheduler(self, id: str) -> Json | None:
+        reply = self._link.run("getJobScheduler", [well_formed(id)])
+        if not reply or not reply[0]:
+            return None
+        return schedulers.described(well_formed(id), pairs(reply[0]), reply[1])
+
+    @checked
+    def getJobSchedulers(
+        self, start: SafeInteger = 0, end: SafeInteger = -1, asc: bool = False
+    ) -> list[Json]:
+        """The schedulers by the times of their next jobs, latest first unless `asc`."""
+        found, command = [], self._link.command
+        scores = command("ZRANGE" if asc else "ZREVRANGE", "repeat", start, end, "WITHSCORES")
+        for scheduler, score in pairs(scores).items():
+            if fields := command("HGETALL", f"repeat:{scheduler}"):
+                found.append(schedulers.described(scheduler, pairs(fields), score))
+            else:  # as Node does
+                self.removeJobScheduler(scheduler)
+        return found
+
+    def getJobSchedulersCount(self) -> int:
+        return int(self._link.command("ZCARD", "repeat"))
 
     # Progress and logs
 
@@ -179,7 +232,8 @@ class Queue(QueueGetters[J]):
     def remove(self, jobId: str, opts: RemoveOptions | None = None) -> int:
         """Removes a job. Returns 0 and removes nothing if it or a pending descendant is locked."""
         jobId, children = well_formed(jobId), (opts or {}).get("removeChildren", True)
-        return int(self._link.run("removeJob", [jobId, int(children), self._link.base], jobId))
+        args = jobId, int(children), self._link.base
+        return int(run_or_raise(self._link, "removeJob", args, jobId))
 
     @checked
     def drain(self, delayed: bool = False) -> None:
@@ -238,11 +292,6 @@ class Queue(QueueGetters[J]):
     def close(self) -> None:
         """There is no connection to close, so the queue stays usable."""
 
-    upsertJobScheduler = NotModelled(SCHEDULERS)
-    getJobScheduler = NotModelled(SCHEDULERS)
-    getJobSchedulers = NotModelled(SCHEDULERS)
-    getJobSchedulersCount = NotModelled(SCHEDULERS)
-    removeJobScheduler = NotModelled(SCHEDULERS)
     on = NotModelled(EVENTS)
     once = NotModelled(EVENTS)
     off = NotModelled(EVENTS)

@@ -24,8 +24,14 @@ _MESSAGES = {
     -5: "Missing key for parent job {parent}. {command}",
     -6: "Lock mismatch for job {job}. Cmd {command} from {state}",
     PARENT_CANNOT_BE_REPLACED: "The parent job {parent} cannot be replaced. {command}",
+    -8: "Job {job} belongs to a job scheduler and cannot be removed directly. {command}",
     _FAILED_CHILDREN: (
         "Cannot complete job {job} because it has at least one failed child. {command}"
+    ),
+    -10: "Cannot create job scheduler iteration - job ID already exists. {command}",
+    -11: (
+        "Cannot create job scheduler iteration - current and next time slots already have jobs."
+        " {command}"
     ),
 }
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,20}")

@@ -22,6 +22,7 @@ RELEASE_PARENT = "releaseParentIfNoPendingDependencies"  # only in newer Node pa
 # Each word is a key's name after "prefix:queue:". {base} is that prefix alone.
 KEYS = {
     "addDelayedJob": "marker meta id delayed completed events",
+    "addJobScheduler": "repeat delayed wait paused meta prioritized marker id events pc active",
     "addLog": "{job} {job}:logs",
     "addParentJob": "meta id delayed waiting-children completed events",
     "addPrioritizedJob": "marker meta id prioritized delayed completed active events pc",
@@ -35,6 +36,7 @@ KEYS = {
     "getCounts": "{base}",
     "getCountsPerPriority": "wait prioritized",
     "getDependencyCounts": "{job}:processed {job}:dependencies {job}:failed {job}:unsuccessful",
+    "getJobScheduler": "repeat",
     "getJobs": "{base}",
     "getRanges": "{base}",
     "getRateLimitTtl": "limiter meta",
@@ -59,10 +61,14 @@ KEYS = {
     "removeChildDependency": "{base}",
     "removeDeduplicationKey": "de:{job}",
     "removeJob": "{job} repeat",
+    "removeJobScheduler": "repeat delayed events",
     "removeUnprocessedChildren": "{job} meta",
     "reprocessJob": "{job} events {state} wait meta active marker prioritized pc",
     "retryJob": "active wait paused {job} meta events delayed prioritized pc marker stalled",
     "updateData": "{job}",
+    "updateJobScheduler": (
+        "repeat delayed wait paused meta prioritized marker id events pc {job} active"
+    ),
     "updateProgress": "{job} events meta",
 }
 

@@ -140,7 +140,7 @@ class NodeHost(Host):
     def join(self, channel: Channel, parent: NodeProcess | None = None, number: int = 0) -> None:
         """Take a process that has said hello into the run, and give it its first turn."""
         process = NodeProcess(self, channel, parent, number)
-        workers = Workers(process, self, stops_on_assertions=not self.is_test)
+        workers = Workers(process, self, is_test=self.is_test)
         sockets = Sockets(process, self._policy)
         timers = Timers(process, workers.queue_of, sockets.wire_of)
         self._parts[process] = _Parts(sockets, timers, workers)
@@ -165,13 +165,11 @@ class NodeHost(Host):
             self.join(channel, parent, number)
 
     def took_turn(self, process: NodeProcess) -> None:
-        timers, workers = self._parts[process].timers, self._parts[process].workers
+        timers = self._parts[process].timers
         self._real_work.note_turn(process)
         if not self._real_work.is_busy:  # timers that fire meanwhile do not poll in vain
             self._endless.count_turn(self.is_busy, timers.fired)
         timers.fired.clear()
-        if not self.is_test:
-            self._endless.count_repeats(workers.repeats, timers.own.values())
 
     def main_ended(self) -> None:
         self.main = None

@@ -24,15 +24,14 @@ class NodeWorker:
 
 
 class Workers:
-    def __init__(self, process: NodeProcess, host: Host, stops_on_assertions: bool) -> None:
+    def __init__(self, process: NodeProcess, host: Host, is_test: bool) -> None:
         self.all: dict[int, NodeWorker] = {}
         self.calls: dict[int, UnsettledRow] = {}  # of the application, which have not settled
-        self.repeats = 0  # starts of jobs that are repeated with no end
         self._attempts: dict[int, tuple[NodeWorker, OpenAttempt]] = {}
         self._process = process
         self._host = host
         self._world = process.host.world
-        self._stops_on_assertions = stops_on_assertions
+        self._is_test = is_test  # a test runner deals with assertions and endless tests itself
         process.on_end.append(self._process_ended)
         process.on(bullmq.ScriptsLoaded, self._learn_scripts)
         process.on(bullmq.QueueMade, self._add_queue)
@@ -128,11 +127,11 @@ class Workers:
 
     def _attempt_began(self, began: bullmq.AttemptBegan) -> None:
         worker = self.all[began.worker]
-        if began.repeats:
-            self.repeats += 1
         job = worker.queue.jobs.get(began.job_id)
         if job is not None and worker.stopped_at is None:
             self._attempts[began.attempt] = worker, self._world.attempts.begin(job, self._host)
+            if not self._is_test:
+                self._world.guard.count_if_repeated(job, self._host.name)
 
     def _attempt_ended(self, ended: bullmq.AttemptEnded) -> None:
         if ended.attempt not in self._attempts:
@@ -148,7 +147,7 @@ class Workers:
             self._process.pause_until(self._world.clock.now)
 
     def _assertion_failed(self, error: bullmq.NodeError, where: str = "") -> None:
-        if self._stops_on_assertions:
+        if not self._is_test:
             failure = AssertionError(error["message"])
             vars(failure)["flowsim_place"] = next(iter(error["own_frames"]), "").strip()
             for line in error["own_frames"]:

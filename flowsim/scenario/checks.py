@@ -12,6 +12,7 @@ from flowsim.client.javascript import stringify
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.client.refusals import check_options, check_size
+from flowsim.client.schedulers import check_repeat
 from flowsim.client.tree_validation import MAX_JOBS, check_data, validate_trees
 from flowsim.record.format import EPOCH
 from flowsim.record.selector import Selector
@@ -116,10 +117,11 @@ class _Checks:
             "backoffStrategy" in workers.get("opts", {}).get("settings", {})
             for workers in scenario["workers"]
         )
-        # Whether the scenario names every job that there will be. If the user's code or an `add`
-        # action can bring others, a reference to a job cannot be checked before the run.
+        # Whether the scenario names every job that there will be. If the user's code or an action
+        # can bring others, a reference to a job cannot be checked before the run.
         self._is_closed = not attached.has_code and not any(
-            action["call"] in ("add", "addBulk") for action in scenario["actions"]
+            action["call"] in ("add", "addBulk", "upsertJobScheduler")
+            for action in scenario["actions"]
         )
 
     @contextmanager
@@ -313,6 +315,8 @@ class _Checks:
     def _action_form(self, action: Json) -> None:
         kind = target_kind(action)
         action["args"] = check_call(kind, action["call"], action.get("args", []))
+        if action["call"] == "upsertJobScheduler":
+            self._scheduler(action)
         if "prefix" in action and kind is not Queue:
             raise BadValue(("prefix",), "only an action on a queue takes a prefix. Leave it out.")
         is_in_code = action.get("when", {}).get("becomes") in IN_CODE
@@ -324,6 +328,17 @@ class _Checks:
             )
         if "when" in action and "at" in action:
             raise BadValue(("at",), "an action comes `at` a time or `when`, not both. Keep one.")
+
+    def _scheduler(self, action: Json) -> None:
+        self._used_queues[action["queue"]] = None
+        scheduler, repeat, *template = action["args"]
+        with _under("args", 2):
+            check_data(next(iter(template), None) or {})
+        try:
+            check_repeat(repeat, self._epoch)
+        except BullMQError as error:
+            problem = f"BullMQ refuses scheduler {scheduler!r}: {error}. Change its options."
+            raise BadValue(("args", 1), problem) from None
 
     def _action_targets(self, action: Json) -> None:
         kind = target_kind(action)

@@ -218,7 +218,7 @@ class Simulation:
     ) -> Queue[Job]:
         """BullMQ's Queue. As there, its `defaultJobOptions` do not reach the jobs of a flow."""
         link = self.world.connection.link(name, (opts or {}).get("prefix", prefix))
-        return Queue(link, Job, (opts or {}).get("defaultJobOptions"))
+        return Queue(link, Job, opts)
 
     @checked
     def job(self, reference: str, queue: str | None = None) -> Job:

@@ -41,7 +41,9 @@ _PLAIN_WORDS = {
 }
 # Options that could change a result, and so cannot be ignored.
 NOT_MODELLED = {
-    **dict.fromkeys(["repeat", "repeatJobKey", "prevMillis"], "job schedulers are not simulated"),
+    **dict.fromkeys(
+        ["repeat", "repeatJobKey", "prevMillis"], "BullMQ 6 repeats jobs with upsertJobScheduler"
+    ),
     **dict.fromkeys(["group", "batch"], "BullMQ Pro's features are not simulated"),
 }
 MOST_MISTAKES = 20
@@ -231,7 +233,8 @@ def checked(method: Callable[P, T]) -> Callable[P, T]:
         try:
             bound = check_arguments(method, args, kwargs)
         except BadValue as invalid:
-            raise invalid.under(method.__name__) from None
+            name = method.__qualname__.removesuffix(".__init__").rpartition(".")[2]
+            raise invalid.under(name) from None
         return method(*bound.args, **bound.kwargs)
 
     return call

@@ -1,12 +1,14 @@
 """Tells a run that only repeats itself from one that is merely long, without a wall clock."""
 
+import json
 from typing import Final
 
 from flowsim.record.recorder import Recorder
 from flowsim.record.traces import JobTrace
+from flowsim.store.raw import to_text
 from flowsim.timing.clock import Clock
 
-# The guard has three limits, and `patience` scales each. The first is on processors: how many
+# The guard has four limits, and `patience` scales each. The first is on processors: how many
 # starts of jobs are allowed while no job finishes for the first time. Work is counted in wake-ups
 # of processors. A start counts as 10 of those, and a start of a much retried job as 50.
 _IDLE_STARTS: Final = 100_000
@@ -28,6 +30,11 @@ _HEAVIEST_GENERATION: Final = 25
 _EFFORT_PER_REVIEW: Final = 100_000
 _REVIEWS_IN_ONE_INSTANT: Final = 10
 _LONG_WAITS: Final = 100  # long timers that may fire with no effect, while other code polls
+
+# The fourth is on jobs that repeat with no end. They are reviewed after this many starts, and go on
+# only while a timer from before the last review is still to fire, since that may remove them.
+_REPEATS_PER_REVIEW: Final = 200
+_MOST_REVIEWS_OF_REPEATS: Final = 100
 
 
 class Guard:
@@ -54,16 +61,43 @@ class Guard:
         self._reviews_in_instant = 0
         self._awaited = -1.0  # the oldest timer at the last review
         self._long_waits = 0
+        self._repeats = 0
+        self._reviews_of_repeats = 0
+        self._repeats_reviewed_at = 0  # a timer's serial number
 
     def reset(self) -> None:
         self.verdict = self.polled_in_vain = None
-        self._offspring = self._effort = self._long_waits = 0
+        self._offspring = self._effort = self._long_waits = self._repeats = 0
         self._last_review = -1, 0, 0, 0
         self.note_progress()
 
     def stop(self, verdict: str) -> None:
         self.verdict = verdict
         self._clock.stop()
+
+    def ask_for_horizon(self, reason: str) -> None:
+        """Stop a run that would go on for ever, unless it has been told when to end."""
+        if not self.has_horizon:
+            self.stop(f"{reason}, so say when to stop, with `until` in a scenario or with --until")
+
+    def count_if_repeated(self, job: JobTrace, application: str | None = None) -> None:
+        """Count a job's start, if a scheduler with no `limit` and no `endDate` made the job."""
+        if self.has_horizon or not job.id.startswith("repeat:"):
+            return
+        repeat = json.loads(to_text(job.options)).get("repeat")
+        if not repeat or repeat.get("limit") or repeat.get("endDate"):
+            return
+        if not self._repeats:
+            self._repeats_reviewed_at, self._reviews_of_repeats = next(self._clock.env.numbers), 0
+        self._repeats += 1
+        if self._repeats < (self._reviews_of_repeats + 1) * _REPEATS_PER_REVIEW * self._patience:
+            return
+        is_awaited = self._clock.oldest_waiting() < self._repeats_reviewed_at
+        self._repeats_reviewed_at = next(self._clock.env.numbers)
+        self._reviews_of_repeats += 1
+        if not is_awaited or self._reviews_of_repeats >= _MOST_REVIEWS_OF_REPEATS:
+            owner = application or f"queue {job.queue.name!r}"
+            self.ask_for_horizon(f"{owner} has repeatable jobs or schedulers")
 
     def note_progress(self) -> None:
         self._finished = self._recorder.finished_jobs

@@ -293,7 +293,7 @@ def nests_deeply(job):
         (wraps, "atempts"),
         (calls_a_pro_method, "Queue has no 'getGroups'"),
         (nests_deeply, "nested over 250"),
-        (lambda job: job.queue.upsertJobScheduler("s", {}), "Queue.upsertJobScheduler"),
+        (lambda job: job.queue.getMetrics("completed"), "Queue.getMetrics"),
         (lambda job: job.getChildValues(), "Did you mean 'getChildrenValues'"),
         (lambda job: job.moveToFailed("text", job.token), "pass an exception"),
         (lambda job: job.moveToDelayed(float("inf")), "finite"),

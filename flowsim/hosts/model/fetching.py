@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Final
 
@@ -17,6 +17,7 @@ from flowsim.hosts.model.connected import ConnectedHost
 from flowsim.hosts.model.crew import Crew
 from flowsim.hosts.model.marker import LONGEST_BLOCK, IdleWait, Marker
 from flowsim.hosts.world import World
+from flowsim.support.errors import BullMQError
 from flowsim.timing.network import Network
 
 _NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
@@ -41,6 +42,7 @@ class FetchingHost(ConnectedHost):
         self._fetched: deque[Attempt] = deque()  # active in Redis, but not started yet
         self._fetching = False
         self._fetch_sent_at = 0
+        self._fetch_adds_next = False  # the fetch has a scheduler's job, and is adding the next
         # Whether Node's loop is awaiting the fetch in flight, and so can start no job meanwhile.
         # It does not await a blocking read if it has a job, or if the last fetch found none.
         self._loop_waits = False
@@ -59,6 +61,10 @@ class FetchingHost(ConnectedHost):
     @abstractmethod
     def _start(self, attempt: Attempt) -> None:
         """Run the job's processor."""
+
+    @abstractmethod
+    def _drop(self, attempt: Attempt, message: str) -> None:
+        """Emit an error, and give up a job that has not started. It is left to stall."""
 
     def _stop_fetching(self, stay_blocked: bool) -> None:
         if not self.paused:
@@ -176,19 +182,52 @@ class FetchingHost(ConnectedHost):
         self._fill_slots()
 
     def _move_to_active(self) -> None:
-        self._receive(self._calls.fetch(f"{self.name}:{next(self._tokens)}"))
+        self._receive(self._calls.fetch(f"{self.name}:{next(self._tokens)}"), by_loop=True)
 
-    def _receive(self, fetched: Fetched[Job]) -> None:
+    def _receive(self, fetched: Fetched[Job], by_loop: bool) -> None:
+        """Take the reply to a fetch: the main loop's own, or one that came with a job's end."""
         job, limited_for, self._block_until = fetched
         self._limit_until = self.clock.now + limited_for if limited_for > 0 else 0
         self._drained = job is None
-        if job is not None:
-            attempt = self._new_attempt(job)
-            self.attempts[attempt] = None
+        if job is None:
+            return
+        attempt = self._new_attempt(job)
+        self.attempts[attempt] = None
+        if not self._calls.must_add_next(job):
             self._fetched.append(attempt)
+            return
+        if by_loop:
+            self._fetching = self._fetch_adds_next = True
+        then = partial(self._added_next, attempt, by_loop)
+        self.round_trip(partial(self._add_next, attempt, then), then)
+
+    def _add_next(self, attempt: Attempt, then: Callable[[BullMQError | None], None]) -> None:
+        """Add a scheduler's next job. In Node that is part of fetching the one before."""
+        error = None
+        self.world.guard.count_if_repeated(attempt.lease.job)
+        self.connection.recorder.generation = 1  # so the guard stops a scheduler that runs too long
+        try:
+            self._calls.add_next(attempt.job)
+        except BullMQError as refusal:
+            error = refusal
+        finally:
+            self.connection.recorder.generation = 0
+        then(error)
+
+    def _added_next(self, attempt: Attempt, by_loop: bool, error: BullMQError | None) -> None:
+        if by_loop:
+            self._fetching = self._fetch_adds_next = False
+        if error is not None:
+            self._drop(attempt, f"Failed to add repeatable job for next iteration: {error}")
+            return
+        self._fetched.append(attempt)
+        if not (by_loop and self._loop_waits):
+            self._start_fetched()
+        self._fill_slots()
 
     def _wants_next(self) -> bool:
-        slots_in_use = len(self.attempts) + (self._fetching or self._blocked is not None)
+        is_asking = (self._fetching and not self._fetch_adds_next) or self._blocked is not None
+        slots_in_use = len(self.attempts) + is_asking
         return slots_in_use <= self.slots and not self._was_paused_when_sent
 
     def _slot_freed(self, fetched: Fetched[Job] | None) -> None:
@@ -196,6 +235,6 @@ class FetchingHost(ConnectedHost):
         if not self._fetching:
             self._loop_waits = False
         if fetched is not None:
-            self._receive(fetched)
+            self._receive(fetched, by_loop=False)
             self._start_fetched()
         self._fill_slots()

@@ -293,6 +293,11 @@ class SimulatedWorker(FetchingHost):
         self._note_error(attempt, str(error))
         self._free_slot(attempt, None)
 
+    def _drop(self, attempt: Attempt, message: str) -> None:
+        self._note_event("error", message)
+        self.locks.abandon(attempt.lease)
+        self._free_slot(attempt, None)
+
     def _free_slot(self, attempt: Attempt, fetched: Fetched[Job] | None) -> None:
         del self.attempts[attempt]
         if self.closing:

@@ -128,7 +128,6 @@ function afterBehavior(worker, job, process) {
  */
 function attempt(worker, job, process) {
   const id = ++attemptCount;
-  const { repeat } = job.opts;
   /** @param {import('./messages').NodeError | null} error */
   function end(error) {
     runningAttempts.delete(id);
@@ -138,8 +137,7 @@ function attempt(worker, job, process) {
   const failed = (/** @type {unknown} */ error) => {
     end(error === processing.LET_GO ? null : describeError(error));
   };
-  const repeats = !!repeat && !repeat.limit && !repeat.endDate;
-  tell('AttemptBegan', { attempt: id, worker: announce(worker), job_id: job.id, repeats });
+  tell('AttemptBegan', { attempt: id, worker: announce(worker), job_id: job.id });
   runningAttempts.add(id);
   try {
     // BullMQ gets the processor's own promise, so that it goes on no later than it would.

@@ -25,7 +25,7 @@ export interface Events {
 }
 export interface Actions {
   AssertionFailed: { error: NodeError };
-  AttemptBegan: { attempt: number; worker: number; job_id: string; repeats: boolean };
+  AttemptBegan: { attempt: number; worker: number; job_id: string };
   AttemptEnded: { attempt: number; error: NodeError | null };
   BeganTest: Record<string, never>;
   CallApi: { call: number; method: "advance" | "settle" | "outage" | "explain" | "save"; arguments: Array<any> };

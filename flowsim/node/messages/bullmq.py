@@ -90,7 +90,6 @@ class AttemptBegan(Action):
     attempt: int
     worker: int
     job_id: str
-    repeats: bool  # whether the job is repeated with no end
 
 
 class AttemptEnded(Action):

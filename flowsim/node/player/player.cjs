@@ -8,6 +8,8 @@ const { ask, on, state, tell } = require('../js/turns.cjs');
 
 // Every socket is virtual. Nothing listens at this path either.
 const CONNECTION = { path: `${SETTINGS.folder}/redis` };
+// As in flowsim's own client, a scheduler with no `tz` is in UTC on every machine.
+process.env.TZ = 'UTC';
 // JSON has no `undefined`, so a null argument stands for it, except in these.
 const TAKE_DATA = ['add', 'updateData', 'updateJobProgress', 'updateProgress'];
 

@@ -170,6 +170,7 @@ class PlayedWorker(Host):
         attempt = Attempt(cast(Runner, self), job, lease)
         self._attempts[attempt] = told.job
         attempt.open = self.world.attempts.begin(lease.job, self)
+        self.world.guard.count_if_repeated(lease.job)
         attempt.resume(self._work)
 
     def _note_own_failure(self, failed: WorkerFailedJob) -> None:
