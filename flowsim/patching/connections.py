@@ -1,7 +1,6 @@
 """The real sockets and pipes that users' code has used: who has each, and how a crash drops it."""
 
 import os
-import re
 import selectors
 import socket
 from collections.abc import Callable, Iterator
@@ -16,17 +15,6 @@ from flowsim.timing.pacing import SECONDS_OF_GRACE
 
 # Unlike epoll, this needs no system call to watch a descriptor, and forgives one that is closed.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-# The start of a PostgreSQL Query or Parse message whose statement is LISTEN.
-_LISTEN = re.compile(rb"(?:Q.{4}|P.{4}[^\0]*\0)\s*LISTEN\s", re.IGNORECASE | re.DOTALL)
-_REDIS_COMMAND = re.compile(rb"\*\d+\r\n\$\d+\r\n")
-
-
-def is_a_listen(data: object) -> bool:
-    return isinstance(data, bytes | bytearray | memoryview) and bool(_LISTEN.match(data))
-
-
-def is_a_redis_command(data: object) -> bool:
-    return isinstance(data, bytes | bytearray | memoryview) and bool(_REDIS_COMMAND.match(data))
 
 
 def address_of(target: Any) -> str:

@@ -1,16 +1,15 @@
 """Keeps users' files from reaching real servers while the command imports them, before the run."""
 
 import socket
-import ssl
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NoReturn
 
 from flowsim.patching.allowed import AllowList
-from flowsim.patching.connections import address_of, is_a_redis_command
+from flowsim.patching.connections import address_of
 from flowsim.support.errors import InputError
-from flowsim.support.frames import stack, users_place
+from flowsim.support.frames import module_of, stack, users_place
 from flowsim.support.patches import Patches
 
 
@@ -35,15 +34,12 @@ def _refuse(what: str, remedy: str = "") -> NoReturn:
 
 
 def _connect(allowed: AllowList, connect: Any, sock: socket.socket, target: Any) -> Any:
-    if not allowed.entry_for(address := address_of(target)):
-        _refuse(f"the network ({address})", f" Unless it is a Redis, --allow {address} will do.")
+    address = address_of(target)
+    if any(module_of(frame).startswith(("redis.", "valkey.")) for frame in stack()):
+        _refuse(f"a real Redis ({address})")
+    if not allowed.entry_for(address):
+        _refuse(f"the network ({address})", f" Or let it happen with --allow {address}.")
     return connect(sock, target)
-
-
-def _send(_allowed: AllowList, send: Any, sock: socket.socket, data: Any, *args: Any) -> Any:
-    if is_a_redis_command(data):
-        _refuse("a real Redis")
-    return send(sock, data, *args)
 
 
 @cache
@@ -51,7 +47,4 @@ def _patches() -> Patches[AllowList]:
     patches = Patches[AllowList]()
     for name in ("connect", "connect_ex"):
         patches.around(socket.socket, name, _connect)
-    for name in ("send", "sendall"):
-        patches.around(socket.socket, name, _send)
-    patches.around(ssl.SSLSocket, "send", _send)
     return patches

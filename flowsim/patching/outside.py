@@ -1,24 +1,23 @@
 """The gate for real I/O from users' Python code, which stops the run unless `allow` names it."""
 
+import re
 import subprocess
 from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 from flowsim.patching.allowed import SUBPROCESS, AllowList
 from flowsim.patching.children import Child
-from flowsim.patching.connections import (
-    RealConnection,
-    RealConnections,
-    is_a_listen,
-    is_a_redis_command,
-    peer_of,
-)
+from flowsim.patching.connections import RealConnection, RealConnections, peer_of
 from flowsim.patching.killing import is_unwinding
 from flowsim.patching.owners import Killed
 from flowsim.record.notes import Notes
 from flowsim.support.errors import InputError
 from flowsim.support.frames import stack, users_place
 from flowsim.timing.clock import Clock
+
+# The start of a PostgreSQL Query or Parse message whose statement is LISTEN.
+_LISTEN = re.compile(rb"(?:Q.{4}|P.{4}[^\0]*\0)\s*LISTEN\s", re.IGNORECASE | re.DOTALL)
+_REDIS_COMMAND = re.compile(rb"\*\d+\r\n\$\d+\r\n")
 
 
 class WaitObserver(Protocol):
@@ -69,12 +68,14 @@ class Outside:
 
     def check_request(self, connection: RealConnection, data: object) -> None:
         """Looks at what is about to be sent, before any TLS. No command goes to a real Redis."""
-        if is_a_redis_command(data) and not connection.is_inside:
+        if connection.is_inside or not isinstance(data, bytes | bytearray | memoryview):
+            return
+        if _REDIS_COMMAND.match(data):
             self.refuse(
                 f"a real Redis ({connection.address})",
                 "Only redis-py and BullMQ's client reach the simulated one.",
             )
-        if is_a_listen(data):
+        if _LISTEN.match(data):
             connection.listens = True
 
     def note_race(self, work: object) -> None:
