@@ -19,14 +19,15 @@ from flowsim.node.channel import Channel
 from flowsim.node.commands import JAVASCRIPT, check_version
 from flowsim.node.messages.base import Message
 from flowsim.node.messages.turns import Hello
+from flowsim.node.unguarded import UnguardedWatch
 from flowsim.support.errors import InputError
 from flowsim.support.patches import unpatched
 
 _KEPT_OUTPUT = 2000  # characters
 _CHUNK = 1 << 18
 # In real milliseconds.
-_LOOK_FOR_EXIT_EVERY = 5
-_LOOK_FOR_CTRL_C_EVERY = 500
+_LOOK_EVERY = 5
+_HEED_CTRL_C_AFTER = 500
 _SAY_WAITING_AFTER = 20_000
 # Leads the process group. Its input closes however Python ends, and then it kills the group.
 _REAPER = 'read _; rm -rf "$0"; kill -KILL 0'
@@ -75,6 +76,7 @@ class Program:
         self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
         self._reaper: subprocess.Popen[bytes] | None = None
         self._root: subprocess.Popen[bytes] | None = None
+        self._unguarded: UnguardedWatch | None = None
         self._option = f"--require {orjson.dumps(str(JAVASCRIPT / 'preload.cjs')).decode()}"
         self._settings = orjson.dumps({"folder": self.folder}).decode()
         self._bin = Path(self.folder, "bin")
@@ -108,6 +110,7 @@ class Program:
                 stderr=subprocess.PIPE,
                 process_group=self._reaper.pid,
             )
+        self._unguarded = UnguardedWatch(root.pid, self._option)
         for name in ("stdout", "stderr"):
             descriptor = getattr(root, name).fileno()
             self._outputs[descriptor] = name, codecs.getincrementaldecoder("utf-8")("replace")
@@ -158,18 +161,28 @@ class Program:
         self, is_over: Callable[[list[int]], bool], has_ended: Callable[[], bool] | None
     ) -> bool:
         """Serve the processes until `is_over` holds, or else until `has_ended()`."""
-        timeout = _LOOK_FOR_CTRL_C_EVERY if has_ended is None else _LOOK_FOR_EXIT_EVERY
         began, has_said = _real_milliseconds(), self._root is None
-        while not is_over([]) and not is_over(self._serve(timeout)):
+        while not is_over([]) and not is_over(self._serve(_LOOK_EVERY)):
             if has_ended is not None and has_ended():
                 return False
             waited = _real_milliseconds() - began
-            if waited >= _LOOK_FOR_CTRL_C_EVERY and self._is_interrupted():
+            if waited > 2 * _LOOK_EVERY:
+                self._refuse_unguarded()
+            if waited >= _HEED_CTRL_C_AFTER and self._is_interrupted():
                 raise KeyboardInterrupt  # since this step of the run may never end
             if waited >= _SAY_WAITING_AFTER and not has_said:
                 has_said = True
                 print(f"flowsim: {_STILL_WAITING.format(self.name)}", file=sys.stderr)
         return True
+
+    def _refuse_unguarded(self) -> None:
+        if self._unguarded is not None and (
+            words := self._unguarded.kill_one(_real_milliseconds())
+        ):
+            raise InputError(
+                f"{self.name} started `{words}` without flowsim's NODE_OPTIONS, so its network was"
+                " not guarded, and it was killed. Call it as `node`, and keep PATH."
+            )
 
     def _serve(self, timeout: int) -> list[int]:
         """Pass output on and take new connections. Returns the other descriptors that are ready."""

@@ -1,5 +1,6 @@
 """No Node process or thread that a command leads to opens a connection that was not allowed."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -34,6 +35,18 @@ def test_a_child_is_guarded_however_it_is_started(project, listener, start):
     """
     with pytest.raises(flowsim.InputError, match=f"started .* --allow 127.0.0.1:{listener.port}"):
         project.run(code, bullmq=False)
+    assert listener.received() is None
+
+
+@pytest.mark.parametrize("by", ["the command", "exec", "execSync"])
+def test_a_node_whose_environment_a_shell_has_cleared_is_stopped(project, listener, by):
+    late = f"setTimeout(() => new Queue('q', {{ connection: {listener.options} }}), 1000);"
+    command = f"env -i {shutil.which('node')} {project.write('late.js', late)}"
+    if by != "the command":
+        code = f"require('node:child_process').{by}('{command}', () => {{}});"
+        command = project.write("app.js", code, bullmq=False)
+    with pytest.raises(flowsim.InputError, match=r"late\.js` without flowsim's NODE_OPTIONS"):
+        flowsim.run({}, node=command, progress=False)
     assert listener.received() is None
 
 
