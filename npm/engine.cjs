@@ -9,7 +9,7 @@ const ROOT = path.dirname(__dirname);
 const PLATFORM = `${process.platform}-${process.arch}`;
 const OPTIONS = ['allow', 'seed', 'start'];
 
-/** @param {string} folder One that `build.py` has made. */
+/** @param {string} folder One that `building/freeze.py` has made. */
 function built(folder) {
   const javascript = path.join(folder, '_internal/flowsim/node/js');
   return { python: path.join(folder, 'flowsim'), javascript };

@@ -26,18 +26,23 @@ let current;
  * @param {import('./testing.cjs').Runner} runner
  */
 function join(global, settings, runner) {
-  if (current?.global === global) return current.suite;
-  current?.suite.tearDown();
-  current = undefined;
-  guardRedis(settings.python);
+  if (current?.global !== global) {
+    current?.suite.tearDown();
+    current = undefined;
+    guardRedis(settings.python);
+    forgetModules();
+    current = { global, suite: require('./testing.cjs').setUp(global, settings, runner) };
+  }
+  current.suite.beginFile();
+  return current.suite;
+}
+
+function forgetModules() {
   for (const [file, loaded] of Object.entries(require.cache)) {
     if (!file.startsWith(FLOWSIM) || !loaded) continue;
     if (LASTING.some((start) => file.startsWith(start))) loaded.children = [];
     else delete require.cache[file];
   }
-  const suite = require('./testing.cjs').setUp(global, settings, runner);
-  current = { global, suite };
-  return suite;
 }
 
 /** Gives the process back to its runner. */

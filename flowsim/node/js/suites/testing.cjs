@@ -47,11 +47,8 @@ function handleIdleness({ exitsAfter = Infinity }) {
   });
 }
 
-/** The runner decides when its process ends, and its own ports are no work of a test's.
- * @param {Runner} runner */
-function setRunnerAside(runner) {
-  if (runner.exitsAfter !== 0) keepingAlive.add(runner);
-  unreferenceThoseOfTheRunner();
+/** The ports that are open as a file begins are the runner's, and no work of a test's. */
+function beginFile() {
   for (const port of referencedObjects().filter((each) => each instanceof MessagePort)) {
     const giveBack = setAside(port);
     onRestore(() => giveBack(true));
@@ -89,13 +86,14 @@ function setUp(global, { python, seed, allow, start }, runner) {
   takeOver(global, channel, welcome);
   life.install(global);
   dropping.install();
-  setRunnerAside(runner);
+  if (runner.exitsAfter !== 0) keepingAlive.add(runner);
+  unreferenceThoseOfTheRunner();
   makePollingVirtual(global);
   handleIdleness(runner);
   global.flowsim = sim;
   /** Lets the clock rest until the process has another file to run. */
   const endFile = () => void turns.tell('EndedFile', {});
-  return { watch, hold, patch, realTimers, endFile, closeSharedSockets, tearDown };
+  return { watch, hold, patch, realTimers, beginFile, endFile, closeSharedSockets, tearDown };
 }
 
 module.exports = { setUp };
