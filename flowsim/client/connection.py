@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from flowsim.client.ids import IdSource
@@ -39,6 +39,8 @@ class Connection:
         self.transaction_after: int | None = None
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
         self.unmodelled_call: InputError | None = None  # raised in the running processor
+        # While Redis may turn writes down, this makes each call, given its name and its job id.
+        self.gate: Callable[[QueueLink, str, str, Callable[[], Reply]], Reply] | None = None
         self.time = 0
         self.epoch_ms = 0
         self.timestamp = ""
@@ -117,7 +119,10 @@ class QueueLink:
         connection = self.connection
         connection.count_script()
         try:
-            reply = call(job_and_args)
+            if connection.gate is None:
+                reply = call(job_and_args)
+            else:
+                reply = connection.gate(self, script, job_and_args[0], partial(call, job_and_args))
         except RedisError as error:
             raise BullMQError(f"{error} ({script})") from None
         finally:
@@ -131,7 +136,10 @@ class QueueLink:
 
     def command(self, name: str, key: str, *args: str | int) -> Reply:
         """Sends a command. `key` is what follows `prefix:queue:`."""
-        return self.connection.engine.command(name, self.base + key, *args)
+        engine, gate = self.connection.engine, self.connection.gate
+        if gate is None:
+            return engine.command(name, self.base + key, *args)
+        return gate(self, name, "", partial(engine.command, name, self.base + key, *args))
 
     def change_limits(self, name: str, key: str, *args: str | int) -> Reply:
         """Sends a command that changes a limit. It sets no marker, so workers notice by polling."""

@@ -83,6 +83,10 @@ class Processing(Generic[J]):
         self._lock_duration = lock_duration
         self._packed: dict[tuple[Any, ...], bytes] = {}
 
+    def set_lock_duration(self, duration: int) -> None:
+        self._lock_duration = duration
+        self._packed.clear()
+
     def fetch(self, token: str) -> Fetched[J]:
         args = "", self._link.base, self._connection.timestamp, self._options(token)
         return self._fetched(self._link.call("moveToActive", "", args), token)

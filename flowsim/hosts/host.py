@@ -75,6 +75,12 @@ class Host(Owner, ABC):
     def lose_redis(self) -> None:
         """Called when an outage begins. A host whose connections are `Wire`s hears it from them."""
 
+    def lose_primary(self, until: int) -> None:
+        """Called when a failover leaves it on a replica. `Wire`s need neither this nor the next."""
+
+    def leave_replica(self) -> None:
+        """Called when a failover ends, and its connections to the replica are dropped."""
+
     def pause(self, stay_blocked: bool = False) -> None:
         """Take no more jobs. `stay_blocked` is BullMQ's `doNotWaitActive`."""
         self._refuse("paused")

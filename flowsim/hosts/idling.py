@@ -105,6 +105,17 @@ class Idling:
         if queue in self._queues:
             self._queues[queue].resume()
 
+    def resume_locks(self) -> None:
+        """Give each lock whose renewals are parked its deadline back."""
+        for queue in self._queues.values():
+            if queue.kept_locks:
+                queue.resume()
+
+    def write_out(self, time: int) -> None:
+        """Write what parked timers would have left in a store that has gone back to this time."""
+        for queue in self._queues.values():
+            queue.write_out(time)
+
     def idle_timers(self) -> int:
         """How many timers are on the clock that can change nothing, and are just not parked yet."""
         return sum(queue.idle_timers() for queue in self._queues.values())
@@ -139,7 +150,10 @@ class _QueueIdling:
         self._seen_since = -1
         # While renewals are parked, their locks are made persistent. For each: its key, its
         # deadline then, its renewal, and when that renewal was due.
-        self._kept_locks: list[tuple[str, int, Chore, int]] = []
+        self.kept_locks: list[tuple[str, int, Chore, int]] = []
+        # The same for each lock that ever was, by key, with the period in place of the renewal.
+        self._once_kept: dict[str, tuple[int, int, int]] = {}
+        self._skipped_check: tuple[int, int, int] | None = None  # a time, its period and its delay
 
     def add(self, host: str, kind: Kind, delay: int, action: Callable[[], object]) -> Chore:
         chore = Chore(self, host, kind, delay, action)
@@ -179,7 +193,7 @@ class _QueueIdling:
         for chore in parked:
             chore.schedule(next_tick(chore.time, chore.period, now))
         last_check = self._restore_last_check(parked)
-        kept, self._kept_locks = self._kept_locks, []
+        kept, self.kept_locks = self.kept_locks, []
         for key, deadline, renewal, was_due in kept:
             if self._engine.command("PTTL", key) == _NO_EXPIRY:
                 self._engine.command("PEXPIRE", key, deadline + renewal.time - was_due - now)
@@ -188,6 +202,23 @@ class _QueueIdling:
                 job_id = key[len(self._queue.base) : -len(":lock")]
                 change = "SADD" if is_marked else "SREM"
                 self._engine.command(change, self._queue.base + "stalled", job_id)
+
+    def write_out(self, time: int) -> None:
+        now, base, command = self.clock.now, self._queue.base, self._engine.command
+        checked_at = quiet_until = -1
+        if self._skipped_check is not None:
+            some_check, period, delay = self._skipped_check
+            checked_at = time - (time - some_check) % period
+            quiet_until = checked_at + delay
+        for key, (deadline, period, was_due) in self._once_kept.items():
+            if command("PTTL", key) == _NO_EXPIRY:
+                renewed_at = time - (time - was_due) % period
+                command("PEXPIRE", key, deadline + renewed_at + period - was_due - now)
+                job_id = key[len(base) : -len(":lock")]
+                command("SADD" if checked_at > renewed_at else "SREM", base + "stalled", job_id)
+                if quiet_until > now:
+                    command("SET", base + "stalled-check", "1", "PX", quiet_until - now)
+        self._once_kept.clear()
 
     def idle_timers(self) -> int:
         counts = self._queue.counts
@@ -201,6 +232,7 @@ class _QueueIdling:
         check = next((chore for chore in resumed if chore.silences_others), None)
         if check is None:
             return -1
+        self._skipped_check = check.time, check.period, check.delay
         if (left := check.time - check.period + check.delay - self.clock.now) > 0:
             self._engine.command("SET", self._queue.base + "stalled-check", "1", "PX", left)
         return check.time - check.period
@@ -266,6 +298,8 @@ class _QueueIdling:
                 if is_silenced or key not in self._missing_since:
                     self._missing_since[key] = now
                 is_safe &= now - self._missing_since[key] >= _CHECKS_TO_FIND_A_STALL * longest
+                if not longest:  # no check is set, as in the pause that follows an error
+                    del self._missing_since[key]
             elif left != _NO_EXPIRY:
                 was_renewed = now + left > self._first_deadlines.setdefault(key, now + left)
                 if (renewal := renewals.get(job.worker or "")) and was_renewed:
@@ -276,7 +310,8 @@ class _QueueIdling:
         if not is_safe:
             return []
         self._engine.commands(("PERSIST", key) for key, *_ in to_keep)
-        self._kept_locks += to_keep
+        self.kept_locks += to_keep
+        self._once_kept |= {key: (end, each.period, due) for key, end, each, due in to_keep}
         return chores
 
     def _limit_ends(self) -> int | None:

@@ -10,12 +10,14 @@ import ormsgpack
 
 from flowsim.client.connection import Connection
 from flowsim.client.scripts import RECURSIVE
-from flowsim.hosts.idling import Chore, Idling, Kind
+from flowsim.hosts.denials import Denials
+from flowsim.hosts.idling import Chore, Idling, Kind, next_delayed
 from flowsim.hosts.waits import kind_of_command
 from flowsim.record.format import ConnectionRow, FetchRow
 from flowsim.record.traces import QueueTrace
 from flowsim.store.base import USER_SCRIPT, Reply, Script
 from flowsim.store.blocking import BlockingRead
+from flowsim.store.catalog import refusal
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.raw import to_text
 from flowsim.store.server import Server
@@ -26,6 +28,9 @@ from flowsim.timing.network import Network
 _FETCHING = frozenset(["moveToActive", "moveToFinished", "moveToDelayed"])
 _CHANGE_A_LIMIT = frozenset(["DEL", "PEXPIRE", "SET", "UNLINK"])
 _LONGEST_PACKED_ARGUMENTS = 10_000
+# A worker whose fetch is denied sends the next at once. After so many, each takes this long to
+# arrive, unless something happens that could change its answer.
+_QUICK_DENIALS, _SLOW_FETCH = 10, 1000
 
 
 class Wires:
@@ -38,6 +43,7 @@ class Wires:
         connection: Connection,
         network: Network,
         latency: int,
+        has_simulated_workers: Callable[[], bool],
     ) -> None:
         self.server = Server(engine)
         self.clock = clock
@@ -45,6 +51,7 @@ class Wires:
         self.notes = connection.notes
         self.latency = latency
         self.idling = Idling(clock, engine)
+        self.denials = Denials(self.server, clock, connection, self.idling)
         self.script_names: dict[str, str] = {}  # by SHA-1
         self.scripts_origin: str | None = None  # the BullMQ that an application brings
         self.connections: list[ConnectionRow] = []
@@ -55,7 +62,11 @@ class Wires:
         self._network = network
         self._address: str | None = None
         self._database: int | None = None
+        self._has_simulated_workers = has_simulated_workers
+        self._alarm: Timer | None = None
         self.server.describe_script = self._describe
+        self.server.set_alarm = self._set_alarm
+        self.server.on_pause = self._pause
         self.server.on_ready = lambda: clock.next(self.server.serve_blocked)
 
     @property
@@ -94,6 +105,13 @@ class Wires:
         self.clock.at(self._network.down_until, self.idling.resume_all)
         for wire in list(self.open):
             wire.cut()
+        if self.denials.replica_until:
+            self.denials.end_failover()
+
+    def demote(self) -> list["Wire"]:
+        """Begin a failover, and return the connections that stay on the old primary."""
+        self.server.demote()
+        return list(self.open)
 
     def fetches(self) -> list[FetchRow]:
         """What each host has last asked of each queue whose jobs it fetches."""
@@ -123,6 +141,31 @@ class Wires:
                 f"queues are in Redis databases {self._database or 0} and {database}, and"
                 " flowsim follows one. Put them in the same."
             )
+
+    def _set_alarm(self, epoch_ms: int | None) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if epoch_ms is not None:
+            self._alarm = self.clock.at(epoch_ms - self.clock.epoch, self._wake_server)
+            # BullMQ's own keys expire for ever, and nobody may be waiting to hear of them.
+            if not self.server.paused_until and not self._will_expire_for_a_user():
+                self._alarm.unref()
+
+    def _will_expire_for_a_user(self) -> bool:
+        keys = (
+            key for _, deadlines in self.server.keyspace.databases.values() for key in deadlines
+        )
+        return any(self.recorder.queue_of(to_text(key)) is None for key in keys)
+
+    def _wake_server(self) -> None:
+        if self.server.paused_until:
+            self.idling.resume_all()
+        self.server.wake()
+
+    def _pause(self, _end: int) -> None:
+        if self._has_simulated_workers():
+            raise refusal("CLIENT PAUSE beside simulated workers")
+        self.idling.resume_all()
 
     def _describe(self, digest: str, source: str) -> Script:
         if (name := self.script_names.get(digest)) is None:
@@ -180,19 +223,25 @@ class Wire:
         self.session.on_block = self._blocked
         self.session.on_unblock = self._unblocked
         self.session.on_command = self._record
+        self.session.on_denial = self._denied
+        self.session.on_kill = self._killed
         self._wires = wires
         self._on_cut = on_cut
         self._latency = latency
         self._row = len(wires.connections)
         wires.connections.append(ConnectionRow(host, wires.clock.now, None, False, None))
-        self._in_flight: deque[tuple[Timer, tuple[list[str], ...], str, int]] = deque()
+        self._in_flight: deque[tuple[Timer | Chore, tuple[list[str], ...], str, int]] = deque()
         self._sender = host, 0
         self._timeout: Timer | Chore | None = None
         self._watchdog: Watchdog | None = None
+        self._patience: Timer | None = None  # the read timeout of a command that a pause holds
+        # The fetches in a row that were denied: their number, the last one's time, and its queue.
+        self._denied_fetches: tuple[int, int, QueueTrace] | None = None
         wires.open[self] = None
 
     def send(self, *commands: list[str]) -> None:
-        timer = self._wires.clock.after(self._latency, self._arrive)
+        slow = None if self._denied_fetches is None else self._slow_timer(commands)
+        timer = slow or self._wires.clock.after(self._latency, self._arrive)
         self._in_flight.append((timer, commands, self.host, self.generation))
 
     def send_now(self, *commands: list[str]) -> None:
@@ -207,6 +256,7 @@ class Wire:
 
     def close(self) -> None:
         """Close the connection in good order, so that commands on their way still arrive."""
+        self._hurry()
         if self._in_flight:
             self.session.on_reply = lambda reply: None
             self._wires.clock.at(self._in_flight[-1][0].time + 1, self.drop)
@@ -218,6 +268,8 @@ class Wire:
         while self._in_flight:
             self._in_flight.pop()[0].cancel()
         self.session.close()
+        if self._patience is not None:
+            self._patience.cancel()
         if self in self._wires.open:
             del self._wires.open[self]
             self._update_row(closed_at=self._wires.clock.now)
@@ -228,6 +280,48 @@ class Wire:
         self._update_row(was_cut=True)
         self._on_cut()
 
+    def _killed(self) -> None:
+        self._wires.idling.resume_all()
+        self.cut()
+
+    def _denied(self, error: str, script: Script | None, words: list[str]) -> None:
+        wires, name = self._wires, words[0] if script is None else script.name
+        has_keys = script is not None and words[2].isdecimal()
+        keys = [to_text(key) for key in (words[3 : 3 + int(words[2])] if has_keys else words[1:2])]
+        queue = wires.recorder.queue_of(keys[0]) if keys else None
+        jobs = (None if name.startswith("add") else wires.recorder.job_at(key) for key in keys)
+        wires.notes.denial(error, self._sender[0], name, queue, next(filter(None, jobs), None))
+        if name == "moveToActive" and queue is not None:
+            count = 0 if self._denied_fetches is None else self._denied_fetches[0]
+            self._denied_fetches = count + 1, wires.clock.now, queue
+
+    def _slow_timer(self, commands: tuple[list[str], ...]) -> Chore | None:
+        """The timer for a fetch that is one of an endless series of denied ones, if this is."""
+        assert self._denied_fetches is not None
+        (count, last, queue), wires, words = self._denied_fetches, self._wires, commands[0]
+        self._hurry()
+        is_fetch = words[1:] and wires.script_names.get(words[1]) == "moveToActive"
+        if not is_fetch or self._in_flight or len(commands) > 1:
+            return None
+        now = wires.clock.now
+        is_denying = wires.denials.is_full or self.session.replica_scripts is not None
+        if now - last > self._latency + 1 or not is_denying:
+            self._denied_fetches = None
+        if self._denied_fetches is None or count < _QUICK_DENIALS:
+            return None
+        due = next_delayed(wires.server.engine, queue, wires.clock.epoch)
+        delay = min(due - now, _SLOW_FETCH) if due is not None and due > now else _SLOW_FETCH
+        wires.denials.on_relief[self._hurry] = None
+        delay = max(delay, self._latency)
+        return wires.idling.timer(queue, self.host, "retry", delay, self._arrive)
+
+    def _hurry(self) -> None:
+        """Let a fetch that has been slowed arrive after an ordinary round trip."""
+        if self._in_flight and isinstance((first := self._in_flight[0])[0], Chore):
+            first[0].cancel()
+            timer = self._wires.clock.after(self._latency, self._arrive)
+            self._in_flight[0] = timer, first[1], first[2], first[3]
+
     def _update_row(self, **fields: Any) -> None:
         rows = self._wires.connections
         rows[self._row] = rows[self._row]._replace(**fields)
@@ -237,7 +331,16 @@ class Wire:
         if self._in_flight:
             _, commands, host, generation = self._in_flight.popleft()
             self._sender = host, generation
+            if self._patience is not None:
+                self._patience.cancel()
             self.session.send(*commands)
+            if self.read_timeout is not None and self.session in self._wires.server.held:
+                self._patience = self._wires.clock.after(self.read_timeout, self._give_up_if_held)
+
+    def _give_up_if_held(self) -> None:
+        if self.session in self._wires.server.held:
+            self.has_timed_out = True
+            self.cut()
 
     def _blocked(self, read: BlockingRead) -> None:
         wires, limit = self._wires, self.read_timeout

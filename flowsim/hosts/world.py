@@ -22,7 +22,7 @@ from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.outside import Outside
 from flowsim.patching.owners import Owner
 from flowsim.patching.surroundings import Surroundings
-from flowsim.record.format import APP
+from flowsim.record.format import APP, REDIS
 from flowsim.record.traces import JobTrace
 from flowsim.store.memory import MemoryEngine
 from flowsim.support.errors import BullMQError, InputError
@@ -138,7 +138,14 @@ class World:
                 raise InputError("a real Redis client needs the memory engine. Leave out `engine`.")
             engine.keyspace.seed = self.seed
             latency = _REAL_CLIENTS_LATENCY if self._latency is None else self._latency
-            self._wires = Wires(engine, self.clock, self.connection, self.network, latency)
+            self._wires = Wires(
+                engine,
+                self.clock,
+                self.connection,
+                self.network,
+                latency,
+                self._has_simulated_workers,
+            )
         return self._wires
 
     @property
@@ -193,6 +200,9 @@ class World:
         """Whether a real BullMQ client takes part, which sees all that is in the store."""
         return self._has_real_clients or self.has_application
 
+    def _has_simulated_workers(self) -> bool:
+        return any(host.alive and not host.is_real_client for host in self._hosts.values())
+
     def add_host(self, host: Host) -> None:
         """Register a host under its name. An earlier host of that name becomes a past life."""
         if host.name in self._hosts:
@@ -236,9 +246,9 @@ class World:
         if self.has_real_clients:
             self.clock.at(until, self.resume_housekeeping)
 
-    def cut_network(self, duration: int) -> None:
+    def cut_network(self, duration: int, fault: str = "outage") -> None:
         self.network.cut(duration)
-        self.note_fault("redis", "outage", self.network.reconnects_at)
+        self.note_fault(REDIS, fault, self.network.reconnects_at)
         for host in self._hosts.values():
             if host.alive:
                 host.lose_redis()
@@ -259,7 +269,10 @@ class World:
         self, sent_at: int, action: Callable[[int], object], on_rejection: Callable[[str], object]
     ) -> None:
         network = self.network
-        if not network.is_down:
+        if self._wires is not None and (end := self._wires.server.paused_until):
+            again = partial(self._send, sent_at, action, on_rejection)
+            self.clock.at(max(end - self.clock.epoch, self.clock.now + 1), again)
+        elif not network.is_down:
             action(sent_at)
         elif (deadline := network.gives_up_at(sent_at)) <= self.clock.now:
             on_rejection(GAVE_UP)

@@ -28,6 +28,14 @@ EXIT = "exit"
 # These kinds of row in `faults` are planned changes to a pool of workers, and not real faults.
 ROUTINE = ("scale-up", "scale-down", "deploy-start", "deploy-stop")
 
+# The target of the rows in `faults` that are about Redis itself.
+REDIS = "redis"
+# Their kinds, besides "outage". Memory is full while Redis is over its limit and can evict nothing.
+SERVER_RESTART, FAILOVER = "server restart", "failover"
+MEMORY_LIMIT, FULL_MEMORY = "memory limit", "full memory"
+# The `script` of a transition, and the `command` of a loss, that came of Redis losing writes.
+LOSING_WRITES = ("restartRedis", "failover")
+
 # time, job, from, to, worker, attempt, reason, script
 TransitionRow = tuple[int, int, str | None, str, str | None, int, str | None, str]
 # time, job, event
@@ -174,6 +182,11 @@ class FaultRow(NamedTuple):
     until: int | None
     position: int | None = None  # how many transitions there were when it struck
 
+    @property
+    def is_outage(self) -> bool:
+        """Whether Redis was unreachable."""
+        return self.fault in ("outage", SERVER_RESTART)
+
 
 class LossRow(NamedTuple):
     """An unfinished job that vanished from Redis, though no BullMQ script removed it.
@@ -185,6 +198,54 @@ class LossRow(NamedTuple):
     job: int
     state: str  # that it was in
     command: str  # such as FLUSHALL or DEL, or "user_script", "eviction" or "expiry"
+
+
+class LostWritesRow(NamedTuple):
+    """A restart or a failover in which Redis lost its latest writes."""
+
+    time: int
+    cause: Literal["restartRedis", "failover"]
+    since: int | None  # the writes after this time were lost, or with None all of them
+
+
+class RollbackRow(NamedTuple):
+    """A job whose latest moves Redis lost."""
+
+    time: int
+    job: int
+    before: str  # its state just before the loss
+    state: str  # that it went back to, which is "removed" if its add was lost
+    starts: int  # how many of its starts were lost
+    had_completed: bool  # whether a completion was lost
+
+
+class MemoryLimitRow(NamedTuple):
+    """A change of Redis's `maxmemory` or `maxmemory-policy`."""
+
+    time: int
+    limit: int  # in bytes, or 0 for none
+    policy: str
+
+
+class EvictionRow(NamedTuple):
+    """One of BullMQ's keys that Redis evicted, other than a job's hash."""
+
+    time: int
+    queue_key: str
+    job: int | None  # whose key it was, or None for one of the queue's own
+    part: str  # the end of the key, such as "lock", "dependencies", "id" or "wait"
+
+
+class DenialRow(NamedTuple):
+    """The calls of one kind that Redis turned down for one client, during one fault."""
+
+    time: int  # of the first
+    last: int
+    error: Literal["OOM", "READONLY"]
+    host: str | None  # None for a scenario's own calls, and those made on a Simulation
+    call: str  # the script or the command
+    queue_key: str | None
+    job: int | None  # that the call was about, if it was about one
 
 
 class ImposedFailureRow(NamedTuple):
@@ -349,6 +410,11 @@ class Record:
     fetches: list[FetchRow] = field(default_factory=list)
     connections: list[ConnectionRow] = field(default_factory=list)
     busy: list[BusyRow] = field(default_factory=list)
+    lost_writes: list[LostWritesRow] = field(default_factory=list)
+    rollbacks: list[RollbackRow] = field(default_factory=list)
+    memory_limits: list[MemoryLimitRow] = field(default_factory=list)
+    evictions: list[EvictionRow] = field(default_factory=list)
+    denials: list[DenialRow] = field(default_factory=list)
 
     @property
     def failed_exits(self) -> list[str]:

@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from flowsim.record.format import (
+    REDIS,
     BlockRow,
     BusyRow,
     CallRow,
+    DenialRow,
     DropRow,
     ErrorRow,
+    EvictionRow,
     FaultRow,
+    LostWritesRow,
+    MemoryLimitRow,
     OutlastedRow,
     RefusalRow,
+    RollbackRow,
     SignalRow,
     SlotsRow,
     WorkerEvent,
@@ -45,6 +51,13 @@ class Notes:
         self.slots: list[SlotsRow] = []
         self.busy_spans: list[BusyRow] = []
         self.worker_events: list[WorkerEventRow] = []
+        self.lost_writes: list[LostWritesRow] = []
+        self.rollbacks: list[RollbackRow] = []
+        self.memory_limits: list[MemoryLimitRow] = []
+        self.evictions: list[EvictionRow] = []
+        self.denials: list[DenialRow] = []
+        # Where the row for each kind of denied call is, since the last fault of Redis.
+        self._denied: dict[tuple[object, ...], int] = {}
         # By worker and queue, where its latest `error` events are, while they have one message.
         self._equal_errors: dict[tuple[str, str], list[int]] = {}
         # By qualified name, the `defaultJobOptions` of each Queue that has some.
@@ -74,6 +87,33 @@ class Notes:
 
     def fault(self, target: str, fault: str, until: int | None = None) -> None:
         self.faults.append(FaultRow(self._now(), target, fault, until, self.position))
+        if target == REDIS:
+            self._denied.clear()
+
+    def end_fault(self, fault: str) -> None:
+        """The latest fault of this kind, whose end was not known in advance, has ended."""
+        at = len(self.faults) - 1
+        while self.faults[at].fault != fault:
+            at -= 1
+        self.faults[at] = self.faults[at]._replace(until=self._now())
+
+    def denial(
+        self,
+        message: str,
+        host: str | None,
+        call: str,
+        queue: QueueTrace | None,
+        job: JobTrace | None,
+    ) -> None:
+        """Redis has answered a call with OOM or READONLY."""
+        error: Literal["OOM", "READONLY"] = "OOM" if message.startswith("OOM") else "READONLY"
+        now, queue_key = self._now(), None if queue is None else queue.qualified_name
+        row = DenialRow(now, now, error, host, call, queue_key, None if job is None else job.index)
+        at = self._denied.setdefault(row[2:], len(self.denials))
+        if at == len(self.denials):
+            self.denials.append(row)
+        else:
+            self.denials[at] = self.denials[at]._replace(last=now)
 
     def error(
         self,

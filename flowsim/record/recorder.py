@@ -99,6 +99,7 @@ class Recorder:
         self._removed_jobs = 0
         self._deleted: list[LossRow] = []
         self._unlisted: dict[JobTrace, LossRow] = {}  # their hashes remain, so they may come back
+        self._unsaved: dict[JobTrace, LossRow] = {}  # Redis lost their adds
         self._has_failures = False  # within one script
         self._time: Any = 0  # untyped, so that compiled code shares one int among rows
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
@@ -116,7 +117,7 @@ class Recorder:
 
     @property
     def losses(self) -> list[LossRow]:
-        return sorted([*self._deleted, *self._unlisted.values()])
+        return sorted([*self._deleted, *self._unlisted.values(), *self._unsaved.values()])
 
     def queue(self, prefix: str, name: str) -> QueueTrace:
         """The trace of a queue, made if it is new.
@@ -173,7 +174,7 @@ class Recorder:
             self._read_fields(time, log.fields)
         for key, name in log.deleted_fields:
             if key in self._own_keys:
-                self._change_setting(self._own_keys[key], time, name, None)
+                self.change_setting(self._own_keys[key], time, name, None)
         if log.entries:
             self._read_events(time, script, log.entries)
         if len(log.changes) > _MANY_JOBS and script in _REMOVE_ONE_BY_ONE:
@@ -211,6 +212,32 @@ class Recorder:
         if self._log.changes:
             self.absorb_foreign(time, "expiry")
 
+    def put_back(self, job: JobTrace, state: str, time: int, cause: str) -> None:
+        """Move a job to a state that it was in earlier, since Redis has lost the later writes.
+
+        This is no new start or add, and it sets off no trigger.
+        """
+        if (before := job.state or "removed") == state:
+            return
+        if state == "removed" and before not in FINISHED:
+            self._unlisted.pop(job, None)
+            self._unsaved[job] = LossRow(time, job.index, before, cause)
+        self._removed_jobs += (state == "removed") - (before == "removed")
+        worker = job.worker if "active" in (before, state) else None
+        self._transition_values.extend(
+            (time, job.row_index, before, state, worker, job.starts, None, cause)
+        )
+        job.queue.counts[before] -= 1
+        job.queue.counts[state] += 1
+        job.state, job.reason = state, None
+        if job.parent is not None and job.parent.children is not None:
+            job.parent.children.note(job, state)
+
+    def forget_losses_after(self, time: int) -> None:
+        """Forget the losses that writes after this time caused, since those have been undone."""
+        self._deleted = [loss for loss in self._deleted if loss.time <= time]
+        self._unlisted = {job: loss for job, loss in self._unlisted.items() if loss.time <= time}
+
     def _find_unlisted(self, time: int, command: str, queue: QueueTrace, state: str) -> None:
         """Note the jobs that should be in the list or set of this state, and are not."""
         size, members = (
@@ -243,7 +270,7 @@ class Recorder:
                 if parts[0] != "opts.maxLenEvents":
                     queue = self._queue_owning(key)
                     for name, value in zip(parts[::2], parts[1::2], strict=True):
-                        self._change_setting(queue, time, name, value)
+                        self.change_setting(queue, time, name, value)
             elif _has_reason_or_parent(parts) and (job := self.job_at(to_text(key))):
                 if (reason := _value(parts, "failedReason")) is not None:
                     job.reason = to_text(reason)
@@ -252,7 +279,7 @@ class Recorder:
                     self._has_failures = True
                 self._adopter = self._attach(job, parts)
 
-    def _change_setting(self, queue: QueueTrace, time: int, name: str, value: str | None) -> None:
+    def change_setting(self, queue: QueueTrace, time: int, name: str, value: str | None) -> None:
         """Follow a field of a queue's meta hash. `value` is None if it was deleted."""
         if name == "paused":
             self.hold(queue, "paused", time, time if value is None else None)
@@ -333,7 +360,7 @@ class Recorder:
     def _read_deletion(self, time: int, script: str, key: str, fields: dict[str, str]) -> None:
         if key in self._own_keys:
             for name in fields:
-                self._change_setting(self._own_keys[key], time, name, None)
+                self.change_setting(self._own_keys[key], time, name, None)
             self._own_keys[key].limits_changed(time)
         elif (job := self.job_at(to_text(key))) is not None and job.state != "removed":
             job.attempts_made = int(fields.get("atm") or fields.get("attemptsMade") or 0)
@@ -345,6 +372,9 @@ class Recorder:
             job = queue.jobs[job_id] = JobTrace(len(self.jobs), queue, job_id)
             self.jobs.append(job)
         else:
+            # A job that gets its own id again has been made good. The counter's go to other jobs.
+            if (loss := self._unsaved.pop(job, None)) is not None and job_id.isdigit():
+                self._deleted.append(loss)
             parent = job.parent
             self.reuses.append(ReuseRow(job.index, job.name, parent.index if parent else None))
             if parent is None or _value(fields, "parentKey") != to_raw(parent.key):

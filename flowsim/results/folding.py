@@ -21,7 +21,7 @@ _LONGEST_UNFOLDED_CHAIN = 9
 _MOST_FAILURES_APART = 5
 
 # What can go wrong for a job, each with its bit.
-SETBACKS = {"failed": 1, "stalled": 2, "retried": 4}
+SETBACKS = {"failed": 1, "stalled": 2, "retried": 4, "rolled back": 8, "lost": 16}
 
 
 @dataclass
@@ -66,11 +66,9 @@ def stem(name: str) -> str:
 def setbacks(record: Record) -> list[int]:
     """For each job, a bit mask of the SETBACKS that it ever had."""
     found = [0] * len(record.jobs)
-    for _, job, before, state, _, _, reason, script in record.transitions:
-        if state == "failed" or reason is not None:
-            found[job] |= SETBACKS[setback_of(state, script)]
-        elif before == "failed" and state != "removed":
-            found[job] |= SETBACKS["retried"]
+    for row in record.transitions:
+        if (setback := setback_of(row)) is not None:
+            found[row[1]] |= SETBACKS[setback]
     return found
 
 

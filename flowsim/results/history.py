@@ -7,7 +7,16 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from flowsim.record.format import ENDED, FINISHED, STALLED_CHECK, BusyRow, JobRow, Record
+from flowsim.record.format import (
+    ENDED,
+    FINISHED,
+    LOSING_WRITES,
+    STALLED_CHECK,
+    BusyRow,
+    JobRow,
+    Record,
+    TransitionRow,
+)
 from flowsim.record.rows import Rows
 from flowsim.record.selector import Selector
 from flowsim.results.flows import Flow, find_flows
@@ -17,6 +26,7 @@ from flowsim.support.markup import shortened
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 READY = ("waiting", "prioritized")  # the states that a worker takes jobs from
+_BY_REDIS = frozenset([*LOSING_WRITES, "eviction"])
 
 
 def label(job: JobRow) -> str:
@@ -44,11 +54,18 @@ class Transition(NamedTuple):
     script: str
 
 
-def setback_of(state: str, script: str) -> str:
-    """Names what went wrong in a transition that has a reason: `failed`, `stalled` or `retried`."""
+def setback_of(row: TransitionRow) -> str | None:
+    """Names what went wrong in a transition, if anything did."""
+    _, _, before, state, _, _, reason, script = row
+    if script in _BY_REDIS:
+        if state == "removed" and before not in FINISHED:
+            return "lost"
+        return "rolled back" if script in LOSING_WRITES else None
     if state == "failed":
         return "failed"
-    return "stalled" if script == STALLED_CHECK else "retried"
+    if reason is not None:
+        return "stalled" if script == STALLED_CHECK else "retried"
+    return "retried" if before == "failed" and state != "removed" else None  # by a call of retry()
 
 
 class Stint(NamedTuple):
@@ -188,8 +205,19 @@ class History:
         crashes = (last for first, last in lives if first <= stint.start <= last <= stint.end)
         return min(crashes, default=None)
 
+    @cached_property
+    def _put_back(self) -> set[tuple[int, int]]:
+        rows = self.record.rollbacks
+        return {(row.job, row.time) for row in rows if row.before != "active" == row.state}
+
+    def is_put_back(self, stint: Stint) -> bool:
+        """Whether the job is active only because Redis lost its finish. No worker is running it."""
+        return (stint.job, stint.start) in self._put_back
+
     def busy_until(self, stint: Stint) -> int:
         """The stint's end, or the crash of its worker if that came first."""
+        if self.is_put_back(stint):
+            return stint.start
         crash = self.crash_during(stint)
         return stint.end if crash is None else crash
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from flowsim.client.codec import Json
@@ -71,8 +72,19 @@ _CALLS: dict[type, dict[str, Callable[..., Any]]] = {
     Queue: _public_methods(Queue),
     Worker: _public_methods(Worker),
     Pool: {"scale": Pool.scale, "deploy": Pool.deploy},
-    Simulation: {"outage": Simulation.outage, "evict": Simulation.evict},
+    Simulation: {
+        "outage": Simulation.outage,
+        "restartRedis": Simulation.restart_redis,
+        "failover": Simulation.failover,
+        "limitMemory": Simulation.limit_memory,
+        "evict": Simulation.evict,
+    },
 }
+
+
+def fault_of_redis(name: str) -> Callable[..., Any]:
+    """The method of Simulation that an action with no target calls."""
+    return _CALLS[Simulation][name]
 
 
 def target_kind(action: Json) -> type:
@@ -92,9 +104,12 @@ def target_kind(action: Json) -> type:
     if "queue" in action:
         return Queue
     if action["call"] not in _CALLS[Simulation]:
+        name, faults = action["call"], _CALLS[Simulation]
+        if get_close_matches(name, faults, cutoff=0.75):
+            raise BadValue(("call",), f"flowsim has no fault {name!r}. {suggest(name, faults)}")
         raise BadValue(
             (),
-            "every call but `outage` and `evict` needs a target. Add `job`, `queue` or `worker`.",
+            f"every call but {', '.join(faults)} needs a target. Add `job`, `queue` or `worker`.",
         )
     return Simulation
 

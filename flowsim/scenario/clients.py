@@ -14,7 +14,7 @@ from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.model.worker import new_worker
 from flowsim.hosts.world import World
-from flowsim.support.errors import BullMQError, InputError, WaitingChildrenError
+from flowsim.support.errors import BullMQError, DeniedError, InputError, WaitingChildrenError
 
 
 class Client(Protocol):
@@ -46,7 +46,12 @@ class SimulatedClient:
         connection = self._world.connection
 
         def add() -> None:
-            (root,) = add_flows(connection, DEFAULT_PREFIX, [flow], flow.get("queuesOptions", {}))
+            try:
+                options = flow.get("queuesOptions", {})
+                (root,) = add_flows(connection, DEFAULT_PREFIX, [flow], options)
+            except DeniedError as error:
+                self._note_error(target, "add", str(error))
+                return
             try:
                 root.raise_if_refused()
             except BullMQError as error:
@@ -89,8 +94,12 @@ class SimulatedClient:
 
     def add_children(self, children: list[Json], attempt: Attempt, then: Work) -> None:
         def add(attempt: Attempt) -> None:
-            add_flows(self._world.connection, DEFAULT_PREFIX, children, {})
-            self._go_on(attempt, then)
+            try:
+                add_flows(self._world.connection, DEFAULT_PREFIX, children, {})
+            except DeniedError as error:
+                attempt.fail(error)
+            else:
+                self._go_on(attempt, then)
 
         attempt.after_round_trip(add)
 

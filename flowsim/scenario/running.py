@@ -17,6 +17,7 @@ from flowsim.scenario.checks import FIXED_START, Attached, check_scenario
 from flowsim.scenario.files import parse, read_text
 from flowsim.scenario.staging import stage
 from flowsim.scenario.yaml_reader import lines_of
+from flowsim.simulation.redis_faults import RedisFaults
 from flowsim.simulation.simulation import App, Node, Simulation
 from flowsim.simulation.snapshot import result_of
 from flowsim.support.errors import InputError
@@ -100,6 +101,7 @@ def run_app(main: App, scenario: Source | None = None, **options: Unpack[Options
 
 def finished(simulation: Simulation, scenario: Json, replay: str = "") -> Result:
     """Runs a staged scenario to its end, closes the simulation and returns the result."""
+    simulation.world.service(RedisFaults).keep_no_needless_writes()
     with simulation, collecting_rarely():
         try:
             if "until" in scenario:

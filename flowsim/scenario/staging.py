@@ -13,10 +13,11 @@ from flowsim.record.traces import JobTrace
 from flowsim.scenario.arrivals import timed_flows
 from flowsim.scenario.autoscaling import Autoscaler
 from flowsim.scenario.behaviors import Behaviors
-from flowsim.scenario.calls import AttemptFaults, CallFaults, target_kind
+from flowsim.scenario.calls import AttemptFaults, CallFaults, fault_of_redis, target_kind
 from flowsim.scenario.clients import Client, SimulatedClient
 from flowsim.scenario.pools import Pool, pool_name
 from flowsim.simulation.handles import Worker
+from flowsim.simulation.redis_faults import RedisFaults
 from flowsim.simulation.simulation import Simulation
 from flowsim.support.errors import BullMQError, InputError
 
@@ -43,6 +44,8 @@ def stage(
         act = partial(_act, simulation, client, pools, action)
         if target_kind(action) is AttemptFaults:
             world.triggers.watch_waits()
+        if target_kind(action) is Simulation:
+            world.service(RedisFaults).prepare_for(action["call"], action.get("args", []))
         if "when" in action:
             world.triggers.add(act, **action["when"])
         else:
@@ -101,7 +104,7 @@ def _act(
     if trigger and (action.get(key), action.get("queue")) == (trigger.name, trigger.queue.name):
         action = {**action, key: trigger.id}
     if kind is Simulation:
-        getattr(simulation, name)(*args)
+        fault_of_redis(name)(simulation, *args)
     elif kind is CallFaults:
         getattr(CallFaults(simulation), name)(*args)
     elif kind is Pool:

@@ -36,8 +36,10 @@ from flowsim.record.format import APP, STATES, State
 from flowsim.record.selector import could_mean
 from flowsim.results.result import Result
 from flowsim.simulation.handles import Worker
+from flowsim.simulation.redis_faults import Loss, RedisFaults, lost_span
 from flowsim.simulation.snapshot import result_of
 from flowsim.store import open_engine
+from flowsim.store.maxmemory import Policy, Size, size_in_bytes
 from flowsim.support.errors import InputError
 from flowsim.support.garbage import collecting_rarely
 from flowsim.support.markup import html_block, html_table, html_text
@@ -249,15 +251,40 @@ class Simulation:
         self.world.cut_network(milliseconds(duration))
 
     @checked
+    def restart_redis(self, duration: PositiveTime, lose: Loss = 0) -> None:
+        """Kill Redis, and start it again after this time.
+
+        It loses its scripts, and the writes of the span `lose` before now, or with "all" its data.
+        """
+        self.world.service(RedisFaults).restart(milliseconds(duration), lost_span(lose))
+
+    @checked
+    def failover(self, duration: PositiveTime, lose: Time = 0) -> None:
+        """Promote a replica that lacks the writes of the span `lose` before now.
+
+        Open connections stay on the old primary, now read-only, and are dropped after `duration`.
+        """
+        self.world.service(RedisFaults).fail_over(milliseconds(duration), milliseconds(lose))
+
+    @checked
+    def limit_memory(self, size: Size, policy: Policy = "noeviction") -> None:
+        """Set Redis's `maxmemory`, such as "4mb", and its `maxmemory-policy`. 0 lifts the limit."""
+        self.world.service(RedisFaults).limit_memory(size_in_bytes(size), policy)
+
+    def keep_writes(self) -> None:
+        """Keep every command, so that `lose` works however long the run has been by then."""
+        self.world.service(RedisFaults).keep_writes()
+
+    @checked
     def evict(self, job: str, queue: QueueName | None = None) -> None:
         """Delete a job behind BullMQ's back, as Redis does when it runs out of memory."""
         trace = self.world.find_job(job, queue)
-        link = self.world.connection.link(trace.queue.name, trace.queue.prefix)
+        command, base = self.world.connection.engine.command, trace.queue.base
         if trace.state in ("waiting", "active"):
-            link.command("LREM", "wait" if trace.state == "waiting" else "active", 0, trace.id)
+            command("LREM", base + ("wait" if trace.state == "waiting" else "active"), 0, trace.id)
         elif trace.state is not None:
-            link.command("ZREM", trace.state, trace.id)
-        link.command("DEL", trace.id)
+            command("ZREM", base + trace.state, trace.id)
+        command("DEL", trace.key)
         self.world.recorder.absorb_foreign(self.now, "eviction")
 
     @checked

@@ -144,6 +144,11 @@ def _record(world: World) -> Record:
         fetches=[] if wires is None else wires.fetches(),
         connections=[] if wires is None else list(wires.connections),
         busy=list(notes.busy_spans),
+        lost_writes=list(notes.lost_writes),
+        rollbacks=list(notes.rollbacks),
+        memory_limits=list(notes.memory_limits),
+        evictions=list(notes.evictions),
+        denials=list(notes.denials),
     )
 
 

@@ -39,6 +39,13 @@ _WRITES = {
     "t": """XACK:-4 XADD:-5 XAUTOCLAIM:-6 XCLAIM:-6 XDEL:-3 XGROUP|CREATE:-5 XGROUP|CREATECONSUMER:5
         XGROUP|DELCONSUMER:5 XGROUP|DESTROY:4 XGROUP|SETID:-5 XREADGROUP:-7 XTRIM:-4""",
 }
+# The writes that Redis still takes when its memory is full.
+_NEED_NO_MEMORY = """
+    BLMPOP BLPOP BRPOP BZMPOP BZPOPMAX BZPOPMIN DEL EXPIRE EXPIREAT FLUSHALL FLUSHDB GETDEL GETEX
+    HDEL LMPOP LPOP LREM LTRIM PERSIST PEXPIRE PEXPIREAT RENAME RENAMENX RPOP SMOVE SPOP SREM UNLINK
+    XACK XAUTOCLAIM XCLAIM XDEL XGROUP|DELCONSUMER XGROUP|DESTROY XGROUP|SETID XREADGROUP XTRIM
+    ZMPOP ZPOPMAX ZPOPMIN ZREM ZREMRANGEBYLEX ZREMRANGEBYRANK ZREMRANGEBYSCORE
+"""
 # These are about connections, scripts and the server, so `server.py` answers them.
 _OF_THE_SERVER = """
     AUTH:-2 CLIENT|GETNAME:2 CLIENT|ID:2 CLIENT|INFO:2 CLIENT|KILL:-3 CLIENT|LIST:-2
@@ -72,6 +79,22 @@ CATALOG = {
     )
 }
 _WITH_SUBCOMMANDS = {name.partition("|")[0] for name in CATALOG if "|" in name}
+# By the first word alone.
+WRITES = frozenset(name.partition("|")[0] for name, spec in CATALOG.items() if spec.event_class)
+_TAKEN_WHEN_FULL = frozenset(_NEED_NO_MEMORY.split())
+
+# The two errors with which a server turns writes down.
+OOM = "OOM command not allowed when used memory > 'maxmemory'."
+READONLY = "READONLY You can't write against a read only replica."
+ABORTED = "EXECABORT Transaction discarded because of previous errors."
+DEMOTED = (
+    "UNBLOCKED force unblock from blocking operation, instance state changed (master -> replica?)"
+)
+
+
+def is_denied(spec: CommandSpec, denial: str) -> bool:
+    """Whether a server that answers writes with this error, OOM or READONLY, does so to this."""
+    return bool(spec.event_class) and (denial == READONLY or spec.name not in _TAKEN_WHEN_FULL)
 
 
 def refusal(what: str) -> RedisError:

@@ -67,7 +67,7 @@ class Keyspace:
     def __init__(self) -> None:
         self.now = 0
         self.seed = 0  # decides random replies, and the orders that Redis does not promise
-        self._draws = 0
+        self.draws = 0
         self.log = WriteLog()
         # The values and the deadlines of the selected database.
         # After one key that is not a string, CPython stores each key's hash in the dict itself.
@@ -112,8 +112,8 @@ class Keyspace:
 
     def draw(self) -> str:
         """A new seed for a command with a random reply. The run's seed decides it."""
-        self._draws += 1
-        return f"{self.seed}:{self._draws}"
+        self.draws += 1
+        return f"{self.seed}:{self.draws}"
 
     def expire_at(self, key: str, deadline: int) -> None:
         if deadline <= self.now:
@@ -124,13 +124,26 @@ class Keyspace:
             return
         heappush(self._by_deadline, (deadline, self.selected, key))
         if len(self._by_deadline) > self._heap_limit:
-            self._by_deadline = [
-                (when, database, name)
-                for database, (_, deadlines) in self.databases.items()
-                for name, when in deadlines.items()
-            ]
-            heapify(self._by_deadline)
-            self._heap_limit = 2 * len(self._by_deadline) + 1000
+            self._order_deadlines()
+
+    def load(self, databases: dict[int, tuple[dict[Any, Any], dict[str, int]]]) -> None:
+        """Replaces the values and the deadlines of every database, and logs nothing."""
+        for number, (data, deadlines) in self.databases.items():
+            data.clear()
+            deadlines.clear()
+            if number in databases:
+                data.update(databases[number][0])
+                deadlines.update(databases[number][1])
+        self._order_deadlines()
+
+    def _order_deadlines(self) -> None:
+        self._by_deadline = [
+            (when, database, name)
+            for database, (_, deadlines) in self.databases.items()
+            for name, when in deadlines.items()
+        ]
+        heapify(self._by_deadline)
+        self._heap_limit = 2 * len(self._by_deadline) + 1000
 
     def delete(self, key: str) -> bool:
         value = self.data.pop(key, None)

@@ -212,7 +212,7 @@ class ScriptRunner:
         self._meter = meter
         self._run = run
         self._may_bypass_run = may_bypass_run
-        self._random_state = 1
+        self.random_state = 1
 
     def call(self, entry: Entry, given: list[Any], as_text: bool) -> Reply:
         """Runs a script on raw strings and bytes. With `as_text`, the reply is ordinary text."""
@@ -241,9 +241,9 @@ class ScriptRunner:
             return self.lua.to_lua(refusal)
 
     def random(self, seed: float | None) -> float:
-        state = self._random_state * 48271 if seed is None else int(seed) % (_PRIME - 1) + 1
-        self._random_state = state % _PRIME
-        return self._random_state / _PRIME
+        state = self.random_state * 48271 if seed is None else int(seed) % (_PRIME - 1) + 1
+        self.random_state = state % _PRIME
+        return self.random_state / _PRIME
 
 
 def _run_command(address: int, name: str, *args: Any) -> Any:

@@ -1,9 +1,11 @@
 """Counts what a real Redis would do and hold for a keyspace's commands."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from operator import indexOf
 from typing import Any
 
+from flowsim.store.catalog import WRITES
 from flowsim.store.commands.lists import RedisList
 from flowsim.store.commands.sorted_sets import SortedSet
 from flowsim.store.commands.streams import Stream
@@ -26,11 +28,10 @@ _MOST_FIELDS_TO_ADD_UP = 32
 # For a command that adds elements: where they start in its arguments, and how many make one.
 _ADDS = {"HSET": (1, 2), "HMSET": (1, 2), "SADD": (1, 1), "LPUSH": (1, 1), "RPUSH": (1, 1)}
 _ADDS |= {"ZADD": (2, 1), "XADD": (1, 1)}
-_CHANGES_ALL_ITS_KEYS = {"DEL", "RENAME", "RPOPLPUSH"}
 _CHANGES = {"SET", "INCR", "HINCRBY", "HDEL", "SREM", "LPOP", "RPOP", "LREM", "LTRIM", "ZREM"}
 _CHANGES |= {"ZPOPMIN", "ZREMRANGEBYRANK", "ZREMRANGEBYSCORE", "PEXPIRE", "XTRIM"}
 _SCANS = {"LREM", "LPOS", "LRANGE", "SMEMBERS"}
-_TYPICAL_ELEMENT = 36  # a job's id
+_SAMPLED_ELEMENTS = 100
 
 
 class Meter:
@@ -38,7 +39,7 @@ class Meter:
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.commands = self.scanned = self.stored_bytes = self.memory = 0
-        self.changed: dict[str, None] = {}
+        self.changed: dict[str, None] = dict.fromkeys(keyspace.data)
         self.keyspace = keyspace
         self._data = keyspace.data
         self._sizes: dict[str, tuple[int, int]] = {}
@@ -52,21 +53,30 @@ class Meter:
     def count(self, name: str, args: Sequence[str]) -> None:
         """Counts a script's command, before it runs."""
         self.commands += 1
+        if name in WRITES:
+            self.note_write(name, args)
+        if name in _SCANS:
+            self._scan(name, *args)
+
+    def note_write(self, name: str, args: Sequence[str]) -> None:
+        """Notes the keys whose sizes a command may change, before it runs."""
         if name in _ADDS:
             self.changed[key := args[0]] = None
-            if name[0] != "H" or len(self._data.get(key, ())) >= _MOST_FIELDS_TO_ADD_UP:
+            if (added := self._added.get(key)) is not None:
                 start, parts = _ADDS[name]
                 # Entries of a stream share the names of their fields.
-                words = args[args.index("*") + 2 :: 2] if name == "XADD" else args[start:]
-                added = self._added.get(key) or self._added.setdefault(key, [0, 0])
+                is_entry = name == "XADD" and "*" in args
+                words = args[args.index("*") + 2 :: 2] if is_entry else args[start:]
                 added[0] += sum(map(len, words))
                 added[1] += 1 if name == "XADD" else len(words) // parts
         elif name in _CHANGES:
             self.changed[args[0]] = None
-        elif name in _CHANGES_ALL_ITS_KEYS:
+        else:
             self.changed.update(dict.fromkeys(args))
-        if name in _SCANS:
-            self._scan(name, *args)
+
+    def note_all_keys(self) -> None:
+        """Notes that any key may have changed, come or gone."""
+        self.changed.update(dict.fromkeys([*self._sizes, *self._data]))
 
     def end_script(self) -> None:
         self._in_hash_order = False
@@ -97,9 +107,9 @@ class Meter:
             if max(map(len, value.values())) <= _LONGEST_PACKED_VALUE:
                 overhead = _PER_PACKED_FIELD
         else:
-            size, added = self._added.get(key, (_TYPICAL_ELEMENT, 1))
+            size, added = self._added.get(key) or self._added.setdefault(key, _sample(value))
             count = len(value)
-            text = count * size // added
+            text = count * size // max(added, 1)
         return len(key) + text, _PER_KEY + len(key) + text + count * overhead
 
     def _scan(self, name: str, key: str, *args: Any) -> None:
@@ -118,3 +128,18 @@ class Meter:
             from_the_end = name == "LREM" and int(args[0]) < 0
             order = reversed(entries.items) if from_the_end else entries.items
             self.scanned += indexOf(order, args[-1]) + 1
+
+
+def _sample(value: Any) -> list[int]:
+    """The bytes and the number of some of a collection's elements."""
+    if type(value) is set:  # all of them, since its order differs from process to process
+        return [sum(map(len, value)), len(value)]
+    elements: Iterable[str]
+    if type(value) is Stream:
+        elements = ("".join(entry[1::2]) for entry in value.entries)
+    elif type(value) is dict:
+        elements = (name + text for name, text in value.items())
+    else:
+        elements = value.items.values() if type(value) is RedisList else value.scores
+    sizes = list(map(len, islice(elements, _SAMPLED_ELEMENTS)))
+    return [sum(sizes), len(sizes)]

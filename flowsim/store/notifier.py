@@ -70,9 +70,11 @@ class Notifier:
             for database, key in expired:
                 self._publish(database, KeyEvent("x", "expired", key))
 
-    def note_expiry(self, database: int, key: str) -> None:
+    def note_deletion(self, database: int, key: str, event: str) -> None:
         self._touch(database, key)
-        if "x" in self._flags and self._channels.subscribers:
+        if event == "evicted":
+            self._publish(database, KeyEvent("e", event, key))
+        elif "x" in self._flags and self._channels.subscribers:
             self._expired.append((database, key))
 
     def observe(self, words: Sequence[str], run: Callable[[], Reply]) -> Reply:

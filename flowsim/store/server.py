@@ -7,10 +7,20 @@ from collections import deque
 from collections.abc import Callable
 from itertools import count
 
-from flowsim.store import settings
 from flowsim.store.base import OK, USER_SCRIPT, RedisError, Reply, Script, Status
 from flowsim.store.blocking import MAY_BLOCK, BlockingRead, blocking_read, timeout_in_milliseconds
-from flowsim.store.catalog import VERSION, CommandSpec, refusal, spec_of, wrong_arity
+from flowsim.store.catalog import (
+    ABORTED,
+    DEMOTED,
+    OOM,
+    READONLY,
+    VERSION,
+    CommandSpec,
+    is_denied,
+    refusal,
+    spec_of,
+    wrong_arity,
+)
 from flowsim.store.clients import ClientRow, chosen_to_kill, client_list
 from flowsim.store.commands.keys import TYPE
 from flowsim.store.commands.scans import is_compact, shuffled
@@ -21,11 +31,13 @@ from flowsim.store.memory import MemoryEngine
 from flowsim.store.notifier import Notifier, Watch
 from flowsim.store.pubsub import SUBSCRIBING, Channels
 from flowsim.store.resp import for_resp3
+from flowsim.store.settings import Settings
 
 _SCRIPT_CALLS = frozenset(["EVAL", "EVALSHA", "EVAL_RO", "EVALSHA_RO"])
 _NEVER_QUEUED = frozenset(["DISCARD", "EXEC", "MULTI", "QUIT", "RESET", "WATCH"])
 _WHILE_SUBSCRIBED = SUBSCRIBING | {"PING", "QUIT", "RESET"}  # in RESP2
 _HELD_LIKE_WRITES = frozenset(["EVAL", "EVALSHA", "PFCOUNT", "PUBLISH", "SPUBLISH"])  # in a pause
+_END_A_TRANSACTION = frozenset(["DISCARD", "EXEC", "QUIT", "RESET"])
 _NO_REPLY_YET = object()
 
 
@@ -35,6 +47,7 @@ class Server:
         self.keyspace = engine.keyspace
         self.channels = Channels()
         self.notifier = Notifier(engine, self.channels)
+        self.settings = Settings(engine, self.notifier)
         self.sessions: dict[int, Session] = {}
         self.scripts: dict[str, Script] = {}  # by digest
         # Names a script, given its digest and its source.
@@ -47,6 +60,10 @@ class Server:
         self.set_alarm: Callable[[int | None], None] = lambda time: None
         # Called as CLIENT PAUSE begins, with the time of its end. It may refuse with a RedisError.
         self.on_pause: Callable[[int], None] = _cannot_pause
+        # Called before each command while memory has a limit. It evicts keys, and returns whether
+        # memory is still full.
+        self.make_room: Callable[[], bool] = lambda: False
+        self.is_on_replica = False  # whether the running command came to a former primary
         self.paused_until = 0  # or 0 while clients are not paused
         self.pauses_reads = False
         self.held: dict[Session, None] = {}  # the sessions that the pause holds, longest held first
@@ -142,11 +159,34 @@ class Server:
         self._runnable.extend(self.held)
         self.held.clear()
 
-    def load(self, source: str) -> str:
-        if (name := digest(source)) not in self.scripts:
+    def restart(self) -> None:
+        """Forgets what is not on disk. Whoever calls this drops the connections."""
+        self.scripts = {}
+        self.unpause()
+        self.settings.reset()
+
+    def demote(self) -> None:
+        """Leaves the open connections on a read-only replica.
+
+        Redis closes a blocked connection once it has had its error. New ones reach the new primary,
+        which has no scripts.
+        """
+        for session in list(self.sessions.values()):
+            if session.replica_scripts is None:
+                session.replica_scripts = self.scripts
+            if session.blocked is not None:
+                session.close()
+                session.on_reply(RedisError(DEMOTED))
+                session.on_kill()
+        self.scripts = {}
+        self.unpause()
+        self.serve(None)
+
+    def load(self, source: str, scripts: dict[str, Script]) -> str:
+        if (name := digest(source)) not in scripts:
             script = self.describe_script(name, source)
             self.engine.compile(script)
-            self.scripts[name] = script
+            scripts[name] = script
         return name
 
     def rows(self) -> list[ClientRow]:
@@ -170,7 +210,7 @@ class Server:
 
     def _info(self, *sections: str) -> str:
         blocked = sum(session.blocked is not None for session in self.sessions.values())
-        return settings.info(self.keyspace, len(self.sessions), blocked, sections)
+        return self.settings.info(len(self.sessions), blocked, self.is_on_replica, sections)
 
     def _publish_to_shard(self, channel: str, message: str) -> int:
         return self.channels.publish(channel, message, "S")
@@ -200,17 +240,24 @@ class Session:
         self.protocol = 2
         self.is_closed = False  # by the client, or by its own QUIT or CLIENT KILL once answered
         self.blocked: BlockingRead | None = None
+        # Once a failover has left it on the old primary, that server's scripts.
+        self.replica_scripts: dict[str, Script] | None = None
         self.on_reply = on_reply
         # Called when `blocked` is set. Whoever sets it calls `time_out` when the time is up.
         self.on_block: Callable[[BlockingRead], None] = lambda read: None
         self.on_unblock: Callable[[], None] = lambda: None
-        # Called when another client's CLIENT KILL has closed this session.
+        # Called when the server has closed this session, as for another client's CLIENT KILL.
         self.on_kill: Callable[[], None] = lambda: None
         # Called after each command or script that may touch keys, in a transaction too.
         self.on_command: Callable[[Script | None, list[str], Reply], None] = (
             lambda script, words, reply: None
         )
+        # Called with OOM or READONLY, and the command or script that got it.
+        self.on_denial: Callable[[str, Script | None, list[str]], None] = (
+            lambda error, script, words: None
+        )
         self._server = server
+        self._denial = ""  # the error that the server has for writes during this command
         self._backlog: deque[list[str]] = deque()  # what waits behind a blocking read or a pause
         self._transaction: list[list[str]] | None = None
         self._is_doomed = False  # a command was refused as it was queued
@@ -290,6 +337,10 @@ class Session:
         )
 
     @property
+    def _scripts(self) -> dict[str, Script]:
+        return self._server.scripts if self.replica_scripts is None else self.replica_scripts
+
+    @property
     def _is_subscribed(self) -> bool:
         return self._deliver in self._server.channels.subscribers
 
@@ -333,6 +384,7 @@ class Session:
             self._is_doomed = self._transaction is not None
             raise
         name = self._last_command = spec.name
+        self._admit(spec, words)
         is_subscribed = bool(self._server.channels.subscribers) and self._is_subscribed
         if is_subscribed and self.protocol == 2 and name not in _WHILE_SUBSCRIBED:
             raise RedisError(
@@ -356,6 +408,34 @@ class Session:
         self.on_block(read)
         return _NO_REPLY_YET
 
+    def _admit(self, spec: CommandSpec, words: list[str]) -> None:
+        """Raises the error with which a replica, or a server that is full, meets this command."""
+        server = self._server
+        server.is_on_replica = self.replica_scripts is not None
+        is_full = server.engine.raw.memory is not None and server.make_room()
+        denial = self._denial = READONLY if server.is_on_replica else OOM if is_full else ""
+        if not denial:
+            return
+        queued = self._transaction
+        if queued is not None and spec.name == "EXEC":
+            if any(is_denied(spec_of(each), denial) for each in queued):
+                self._discard()
+                self.on_denial(denial, None, words)
+                raise RedisError(f"EXECABORT Transaction discarded because of: {denial}")
+            return
+        # Queueing a command takes memory, whatever the command is.
+        takes_memory = denial == OOM and queued is not None and spec.name not in _END_A_TRANSACTION
+        if takes_memory or is_denied(spec, denial):
+            self._is_doomed = queued is not None
+            self.on_denial(denial, self._script_called_by(words), words)
+            raise RedisError(denial)
+
+    def _script_called_by(self, words: list[str]) -> Script | None:
+        if words[0] not in _SCRIPT_CALLS:
+            return None
+        name = words[1].lower() if "SHA" in words[0] else digest(words[1])
+        return self._server.describe_script(name, "")
+
     def _execute_queued(self, words: list[str]) -> Reply:
         """Runs a command of a transaction, where nothing blocks."""
         if words[0] in SUBSCRIBING:
@@ -376,8 +456,7 @@ class Session:
         return method(*words[2 if "|" in spec.name else 1 :])
 
     def _run(self, words: list[str]) -> Reply:
-        engine = self._server.engine
-        reply = engine.raw.run(words, self.protocol, self._reshape)
+        reply = self._server.engine.run(words, self.protocol, self._reshape)
         self.on_command(None, words, reply)
         return reply
 
@@ -405,25 +484,28 @@ class Session:
         if not 0 <= key_count <= len(words) - 3:
             problem = "negative" if key_count < 0 else "greater than number of args"
             raise RedisError(f"ERR Number of keys can't be {problem}")
-        script = server.scripts.get(
-            words[1].lower() if "SHA" in words[0] else server.load(words[1])
+        scripts = self._scripts
+        script = scripts.get(
+            words[1].lower() if "SHA" in words[0] else server.load(words[1], scripts)
         )
         if script is None:
             raise RedisError("NOSCRIPT No matching script. Please use EVAL.")
-        reply = server.engine.evaluate(script, words[2:], words[0].endswith("_RO"))
+        reply = server.engine.evaluate(script, words[2:], words[0].endswith("_RO"), self._denial)
+        if self._denial and isinstance(reply, RedisError) and str(reply) == self._denial:
+            self.on_denial(self._denial, script, words)
         self.on_command(script, words, reply)
         return reply
 
     def _script_load(self, source: str) -> Reply:
-        return self._server.load(source)
+        return self._server.load(source, self._scripts)
 
     def _script_exists(self, *digests: str) -> Reply:
-        return [int(name.lower() in self._server.scripts) for name in digests]
+        return [int(name.lower() in self._scripts) for name in digests]
 
     def _script_flush(self, *mode: str) -> Reply:
         if " ".join(mode).upper() not in ("", "SYNC", "ASYNC"):
             raise RedisError("ERR SCRIPT FLUSH only support SYNC|ASYNC option")
-        self._server.scripts.clear()
+        self._scripts.clear()
         return OK
 
     def _script_kill(self) -> Reply:
@@ -444,7 +526,7 @@ class Session:
         has_changed = self._watch_list.has_changed
         self._discard()
         if is_doomed:
-            raise RedisError("EXECABORT Transaction discarded because of previous errors.")
+            raise RedisError(ABORTED)
         if has_changed:
             return None
         return [self._reply_to(self._execute_queued, each) for each in queued]
@@ -487,7 +569,8 @@ class Session:
             options = options[length:]
         self.protocol = protocol
         facts = {"server": "redis", "version": VERSION, "proto": protocol, "id": self.number}
-        return self._as_map(facts | {"mode": "standalone", "role": "master", "modules": []})
+        role = "master" if self.replica_scripts is None else "replica"
+        return self._as_map(facts | {"mode": "standalone", "role": role, "modules": []})
 
     def _quit(self, *_ignored: str) -> Reply:
         self.close()
@@ -571,10 +654,12 @@ class Session:
         return OK
 
     def _config_get(self, *names: str) -> Reply:
-        return self._as_map(settings.config_get(self._server.notifier, names))
+        return self._as_map(self._server.settings.get(names))
 
     def _config_set(self, *words: str) -> Reply:
-        return settings.config_set(self._server.notifier, words)
+        return self._server.settings.set(words)
 
     def _role(self) -> Reply:
+        if self.replica_scripts is not None:
+            return ["slave", "127.0.0.1", 6379, "connected", 0]  # the address is only shown
         return ["master", 0, []]

@@ -12,6 +12,10 @@ class BullMQError(Exception):
     """A call that real BullMQ refuses too, with BullMQ's message."""
 
 
+class DeniedError(BullMQError):
+    """A write that Redis turns down, since its memory is full or it has become a replica."""
+
+
 class NotJson(TypeError):
     """A value that cannot be written as JSON, for which BullMQ throws too."""
 

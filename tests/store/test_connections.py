@@ -139,10 +139,10 @@ def test_every_command_of_the_server_is_in_a_dialogue():
     "line",
     [
         "CONFIG SET maxmemory 4mb",
-        "CONFIG SET maxmemory-policy allkeys-lru",
+        "CONFIG SET appendfsync always",
         "CONFIG SET appendonly yes",
         "CONFIG GET hz",
-        "INFO stats",
+        "INFO cpu",
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused_by_name(line):

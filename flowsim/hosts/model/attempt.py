@@ -24,6 +24,7 @@ OnRejection = Callable[[BullMQError], None]
 class Runner(Protocol):
     """What an attempt needs of the worker that runs it."""
 
+    name: str
     world: World
     clock: Clock
     connection: Connection
@@ -73,7 +74,10 @@ class Attempt:
         recorder = self.worker.connection.recorder
         recorder.generation = self.lease.job.generation + 1
         try:
-            work(self)
+            if self.worker.connection.gate is None:
+                work(self)
+            else:
+                self.worker.world.wires.denials.as_sender(self.worker.name, partial(work, self))
         finally:
             recorder.generation = 0
 

@@ -65,8 +65,13 @@ class ConnectedHost(Host):
             self.network.cut(left, noticed_at=self.frozen_until)
             self._wait_for_touch()
 
-    def _wait_for_touch(self) -> None:
-        if self.network.is_down:
+    def leave_replica(self) -> None:
+        if self.started:
+            self.network.cut(0, noticed_at=self.frozen_until)
+            self._wait_for_touch(keeps_blocking=True)
+
+    def _wait_for_touch(self, keeps_blocking: bool = False) -> None:
+        if self.network.is_down and not keeps_blocking:
             self._reconnecting()
         if self._wake_up is None:
             self._lost_touch_at = self.clock.now
@@ -110,8 +115,11 @@ class ConnectedHost(Host):
     ) -> None:
         sent_at = max(sent_at, self.frozen_until, self.first_connects_at)
         if self._wake_up is None:
-            if self.alive:
+            if self.alive and self.connection.gate is None:
                 self.connection.as_sent_at(sent_at, action)
+            elif self.alive:
+                send = partial(self.connection.as_sent_at, sent_at, action)
+                self.world.wires.denials.as_sender(self.name, send)
         elif (
             on_rejection and (end := self.network.gives_up_at(sent_at)) < self.network.reconnects_at
         ):

@@ -1,22 +1,28 @@
 """What a simulation's simulated workers share."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 
 from flowsim.client.connection import QueueLink
 from flowsim.hosts.model.marker import Marker
 from flowsim.hosts.model.stalls import EveryStallCheck, StallChecks, StallWatch
 from flowsim.hosts.world import Service, World
+from flowsim.record.traces import QueueTrace
+
+
+def _is_full(world: World) -> bool:
+    return world.wires_in_use is not None and world.wires.denials.is_full
 
 
 class QueueWatchers:
     """What wakes the workers of one queue, and checks it for stalls."""
 
-    def __init__(self, world: World, link: QueueLink) -> None:
-        self.marker = Marker(world.clock, link)
+    def __init__(self, world: World, link: QueueLink, checks_really: bool) -> None:
+        self.marker = Marker(world.clock, link, partial(_is_full, world))
         self.stalls: StallChecks = (
             EveryStallCheck(world.wires.idling, link.trace, world.clock)
-            if world.has_real_clients
+            if checks_really
             else StallWatch(world.clock, link)
         )
         # By worker, what to call when a processor extends its own lock.
@@ -34,9 +40,25 @@ class Crew(Service):
         super().__init__(world)
         self.token_numbers: Iterator[int] = count()  # so that no two locks have the same token
         self.follows_behaviors = False  # even the workers that `add_worker` makes
+        self._was_made_real = False
         self._watchers: dict[QueueLink, QueueWatchers] = {}
+
+    @property
+    def has_real_housekeeping(self) -> bool:
+        """Whether workers make their renewals and stalled checks, and do not just work them out."""
+        return self._was_made_real or self.world.has_real_clients
+
+    def make_housekeeping_real(self) -> dict[QueueTrace, StallWatch]:
+        """Run every stalled check from now on, and return what has stood in for them so far."""
+        self._was_made_real, world = True, self.world
+        watches: dict[QueueTrace, StallWatch] = {}
+        for link, watchers in self._watchers.items():
+            if isinstance(watchers.stalls, StallWatch):
+                watches[link.trace] = watchers.stalls
+                watchers.stalls = EveryStallCheck(world.wires.idling, link.trace, world.clock)
+        return watches
 
     def watchers_of(self, link: QueueLink) -> QueueWatchers:
         if link not in self._watchers:
-            self._watchers[link] = QueueWatchers(self.world, link)
+            self._watchers[link] = QueueWatchers(self.world, link, self.has_real_housekeeping)
         return self._watchers[link]

@@ -12,12 +12,15 @@ from flowsim.client.processing import (
     Fetched,
     Processing,
 )
+from flowsim.hosts.idling import next_delayed
 from flowsim.hosts.model.attempt import Attempt
 from flowsim.hosts.model.connected import ConnectedHost
 from flowsim.hosts.model.crew import Crew
 from flowsim.hosts.model.marker import LONGEST_BLOCK, IdleWait, Marker
 from flowsim.hosts.world import World
-from flowsim.support.errors import BullMQError
+from flowsim.store.catalog import DEMOTED
+from flowsim.support.errors import BullMQError, DeniedError
+from flowsim.timing.clock import Timer
 from flowsim.timing.network import Network
 
 _NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
@@ -53,6 +56,9 @@ class FetchingHost(ConnectedHost):
         self._limit_until = 0
         self._paused_at = 0
         self._can_block_at = 0  # when its blocking connection is open again
+        # Node answers a denied fetch with another at once. Here it waits until one could work.
+        self._is_denied = False
+        self._next_try: Timer | None = None
 
     @abstractmethod
     def _new_attempt(self, job: Job) -> Attempt:
@@ -65,6 +71,27 @@ class FetchingHost(ConnectedHost):
     @abstractmethod
     def _drop(self, attempt: Attempt, message: str) -> None:
         """Emit an error, and give up a job that has not started. It is left to stall."""
+
+    @abstractmethod
+    def _note_error_event(self, message: str) -> None:
+        """Record that the worker has emitted an error."""
+
+    def lose_primary(self, until: int) -> None:
+        """Redis ends a blocking read and closes its connection, which then finds the new primary.
+
+        One that was not blocked stays on the replica, where it cannot block.
+        """
+        reopened = Network(self.clock, 0)
+        reopened.cut(0)
+        if (wait := self._blocked) is None:
+            if self.started:
+                self._can_block_at = reopened.reconnects_at + until - self.clock.now
+            return
+        self._note_error_event(DEMOTED)
+        self._marker.leave(wait)
+        self._blocked, self._block_until = None, _NEVER
+        self._can_block_at = reopened.reconnects_at
+        self._fill_slots()
 
     def _stop_fetching(self, stay_blocked: bool) -> None:
         if not self.paused:
@@ -98,7 +125,7 @@ class FetchingHost(ConnectedHost):
     def _fill_slots(self) -> None:
         """Node's main loop: fetch until the slots are full or nothing comes, then start."""
         limited = self._limit_until > self.clock.now
-        idle = self._fetching or self._blocked or self._limited
+        idle = self._fetching or self._blocked or self._limited or self._is_denied
         if len(self.attempts) < self.slots and not (idle or limited or self.paused):
             self._fetching, self._fetch_sent_at = True, self.clock.now
             blocks = self._drained and not self._limit_until
@@ -182,7 +209,32 @@ class FetchingHost(ConnectedHost):
         self._fill_slots()
 
     def _move_to_active(self) -> None:
-        self._receive(self._calls.fetch(f"{self.name}:{next(self._tokens)}"), by_loop=True)
+        try:
+            fetched = self._calls.fetch(f"{self.name}:{next(self._tokens)}")
+        except DeniedError as error:
+            self._note_error_event(str(error))
+            if not self._drained or self._limit_until or self._block_until:
+                self._wait_out_denial()
+        else:
+            self._receive(fetched, by_loop=True)
+
+    def _wait_out_denial(self) -> None:
+        self._is_denied = True
+        self.world.wires.denials.on_relief[self._try_again] = None
+        # A full Redis takes a fetch that begins by removing a job from the delayed ones.
+        due = next_delayed(self.connection.engine, self._marker.queue, self.clock.epoch)
+        if due is not None and due > self.clock.now:
+            self._next_try = self.clock.at(due, self._try_again)
+
+    def _try_again(self) -> None:
+        if self._is_denied:
+            self._stop_waiting_out_denial()
+            self._fill_slots()
+
+    def _stop_waiting_out_denial(self) -> None:
+        self._is_denied = False
+        if self._next_try is not None:
+            self._next_try.cancel()
 
     def _receive(self, fetched: Fetched[Job], by_loop: bool) -> None:
         """Take the reply to a fetch: the main loop's own, or one that came with a job's end."""
@@ -226,7 +278,8 @@ class FetchingHost(ConnectedHost):
         self._fill_slots()
 
     def _wants_next(self) -> bool:
-        is_asking = (self._fetching and not self._fetch_adds_next) or self._blocked is not None
+        is_fetching = (self._fetching and not self._fetch_adds_next) or self._is_denied
+        is_asking = is_fetching or self._blocked is not None
         slots_in_use = len(self.attempts) + is_asking
         return slots_in_use <= self.slots and not self._was_paused_when_sent
 
@@ -234,6 +287,8 @@ class FetchingHost(ConnectedHost):
         """Go on after an attempt. `fetched` is the next job, if its last script asked for one."""
         if not self._fetching:
             self._loop_waits = False
+        if self._is_denied:
+            self._stop_waiting_out_denial()
         if fetched is not None:
             self._receive(fetched, by_loop=False)
             self._start_fetched()

@@ -5,7 +5,7 @@ renewed in time is taken for ever, and is cut back to the time that it would rea
 when renewal stops. So a job that runs for a week costs no more than a short one.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,7 @@ class Locks:
         self._clock = clock
         self._calls = calls
         self._stalls = stalls
-        self._duration: int = opts["lockDuration"]
+        self.duration: int = opts["lockDuration"]
         self._renews = not opts.get("skipLockRenewal")
         self._taken_for_ever = first_lock_duration(opts) == FOR_EVER
         self._period = max(_renew_time(opts) // 2, 1)
@@ -59,7 +59,7 @@ class Locks:
 
     def take(self, job: JobTrace, token: str) -> Lease:
         now = self._clock.now
-        lease = Lease(job, token, now, now + self._duration, self._taken_for_ever)
+        lease = Lease(job, token, now, now + self.duration, self._taken_for_ever)
         self._stalls.forget(job)
         if not lease.for_ever:
             self._renew_if_in_time(lease)
@@ -83,7 +83,7 @@ class Locks:
             now, lease.for_ever = self._clock.now, False
             last_tick = next_tick(self.timer_started_at, self._period, now) - self._period
             if last_tick >= self._next_renewal(lease):
-                lease.set_at, lease.expiry = last_tick, last_tick + self._duration
+                lease.set_at, lease.expiry = last_tick, last_tick + self.duration
             self._calls.extend_locks([lease.job.id], [lease.token], max(lease.expiry - now, 1))
         self._watch(lease)
 
@@ -93,6 +93,11 @@ class Locks:
             self.timer_started_at = self._clock.now
         for lease in leases:
             self._renew_if_in_time(lease)
+
+    def last_renewal(self, taken_at: int, time: int) -> int:
+        """When a lock that was always renewed in time had last been set, at this time."""
+        tick = time - (time - self.timer_started_at) % self._period
+        return tick if tick >= taken_at + self._period else taken_at
 
     def _watch(self, lease: Lease) -> None:
         if lease.job.starts != lease.start:
@@ -108,7 +113,7 @@ class Locks:
         return next_tick(self.timer_started_at, self._period, earliest)
 
     def _renew_if_in_time(self, lease: Lease) -> None:
-        keeps_up = self._renews and self._period < self._duration
+        keeps_up = self._renews and self._period < self.duration
         if keeps_up and self._next_renewal(lease) < lease.expiry:
             lost = self._calls.extend_locks([lease.job.id], [lease.token], FOR_EVER)
             lease.for_ever = not lost
@@ -116,7 +121,7 @@ class Locks:
 
 
 class RenewedLocks(Locks):
-    """Locks that are really renewed, since an application's workers can see their expiries."""
+    """Locks that are really renewed, since an application can see them or Redis may lose them."""
 
     def __init__(
         self,
@@ -126,9 +131,11 @@ class RenewedLocks(Locks):
         clock: Clock,
         calls: Processing[Any],
         opts: Mapping[str, Any],
+        housekeep: Callable[[Callable[[], object]], bool],
     ) -> None:
         super().__init__(clock, calls, StallChecks(), opts)
         self._taken_for_ever = False
+        self._housekeep = housekeep
         self._set_timer = partial(idling.tick, queue, worker, "renewal")
         self._leases: dict[Lease, None] = {}
         self._timer: Chore | None = None
@@ -143,6 +150,13 @@ class RenewedLocks(Locks):
         lease.job.queue.changed(self._clock.now)
         self.finished(lease)
 
+    def resume(self, leases: Iterable[Lease], stopped_at: int) -> None:
+        is_overdue = next_tick(self.timer_started_at, self._period, stopped_at) <= self._clock.now
+        super().resume(leases, stopped_at)
+        if is_overdue and self._timer is not None:
+            self._timer.cancel()
+            self._renew()
+
     def _renew_if_in_time(self, lease: Lease) -> None:
         if self._renews:
             self._leases[lease] = None
@@ -154,5 +168,5 @@ class RenewedLocks(Locks):
         due = [each for each in self._leases if each.taken_at + self._period <= self._clock.now]
         if due:
             ids, tokens = [each.job.id for each in due], [each.token for each in due]
-            self._calls.extend_locks(ids, tokens, self._duration)
+            self._housekeep(partial(self._calls.extend_locks, ids, tokens, self.duration))
         self._timer = self._set_timer(self._clock.now + self._period, self._period, self._renew)

@@ -63,10 +63,11 @@ class IdleWait:
 class Marker:
     """Pops one queue's marker for its blocked workers, and plans the next poll that matters."""
 
-    def __init__(self, clock: Clock, link: QueueLink) -> None:
+    def __init__(self, clock: Clock, link: QueueLink, is_full: Callable[[], bool]) -> None:
+        self._is_full = is_full  # whether Redis's memory is
         self._clock = clock
         self._link = link
-        self._trace = link.trace
+        self.queue = link.trace
         self._blocked: dict[IdleWait, None] = {}  # longest blocked first, as Redis serves them
         # Grouped by `terms`, since many workers meet a rate limit at the same moment.
         self._limited: dict[tuple[int, int, int], dict[IdleWait, None]] = {}
@@ -103,12 +104,16 @@ class Marker:
         if self._poll is not None:
             self._poll.cancel()
             self._poll = None
-        if self._blocked and (popped := self._link.command("ZPOPMIN", "marker")):
+        if self._blocked and (popped := self._pop()):
             marker_time = max(int(float(popped[1])) - self._clock.epoch, 0)
             self._wake([next(iter(self._blocked))], marker_time)
         elif self._blocked or self._limited:
-            self._trace.on_next_change[self._review_soon] = None
+            self.queue.on_next_change[self._review_soon] = None
             self._plan_poll()
+
+    def _pop(self) -> list[str]:
+        """Pops the marker as a blocking connection would, which no failover leaves on a replica."""
+        return list(self._link.connection.engine.command("ZPOPMIN", self._link.base + "marker"))
 
     def _wake(self, waits: list[IdleWait], marker_time: int | None) -> None:
         for wait in waits:
@@ -117,15 +122,15 @@ class Marker:
                 self.leave(wait)  # after the wake, so that the next review follows the fetch
 
     def _plan_poll(self) -> None:
-        counts, now = self._trace.counts, self._clock.now
+        counts, now = self.queue.counts, self._clock.now
         ready = counts["waiting"] + counts["prioritized"] > 0
-        due = next_delayed(self._link.connection.engine, self._trace, self._clock.epoch)
+        due = next_delayed(self._link.connection.engine, self.queue, self._clock.epoch)
         if not ready and due is None:
             return
         polls = self._blocked_polls(ready, due) if self._blocked else {}
         for alike in self._limited.values():
             wait = next(iter(alike))
-            if self._trace.limits_changed_at >= wait.since:
+            if self.queue.limits_changed_at >= wait.since:
                 polls[wait] = wait.next_poll_when_limited(now)
             else:
                 polls[wait] = wait.next_poll_when_limited(wait.until if due is None else due)
@@ -147,7 +152,7 @@ class Marker:
         expecting = (wait for wait in reversed(self._blocked) if wait.until == due)
         if not ready and due is not None and (wait := next(expecting, None)):
             return {wait: due}
-        if link.command("HEXISTS", "meta", "paused") or link.run("isMaxed", ()):
+        if self._is_full() or link.command("HEXISTS", "meta", "paused") or link.run("isMaxed", ()):
             if due is None:
                 return {}
             earliest = max(due, earliest)  # nothing can start, but a poll still promotes

@@ -14,6 +14,8 @@ from flowsim.hosts.idling import Chore, Idling
 from flowsim.record.traces import JobTrace, QueueTrace
 from flowsim.timing.clock import Clock, Timer, next_tick
 
+_PAUSE_AFTER_AN_ERROR = 5000  # which Node adds to the interval
+
 
 @dataclass(eq=False)
 class Checker:
@@ -22,7 +24,7 @@ class Checker:
     worker: str
     since: int
     interval: int
-    check: Callable[[], None]
+    check: Callable[[], bool]  # returns False if Redis turned it down
 
 
 class StallChecks:
@@ -51,18 +53,20 @@ class EveryStallCheck(StallChecks):
         self._timers: dict[Checker, Chore] = {}
 
     def join(self, checker: Checker) -> None:
-        self._set(checker, max(checker.since, self._clock.now))
+        self._set(checker, max(checker.since, self._clock.now), checker.interval)
 
     def leave(self, checker: Checker) -> None:
-        self._timers.pop(checker).cancel()
+        chore = self._timers.pop(checker)
+        chore.cancel()
+        checker.since = chore.time  # which an error may have put off
 
-    def _set(self, checker: Checker, time: int) -> None:
+    def _set(self, checker: Checker, time: int, period: int) -> None:
         def check() -> None:
-            checker.check()
-            self._set(checker, self._clock.now + checker.interval)
+            wait = checker.interval + (0 if checker.check() else _PAUSE_AFTER_AN_ERROR)
+            self._set(checker, self._clock.now + wait, wait)
 
         self._timers[checker] = self._idling.tick(
-            self._queue, checker.worker, "stalled check", time, checker.interval, check
+            self._queue, checker.worker, "stalled check", time, period, check
         )
 
 
@@ -74,7 +78,7 @@ class StallWatch(StallChecks):
         self._link = link
         self._checkers: dict[Checker, None] = {}
         self._next: tuple[int, Checker] | None = None
-        self._last_check = -1
+        self._first_check = self._last_check = -1
         self._quiet_until = 0
         self._at_risk: dict[JobTrace, tuple[int, int]] = {}  # last renewal and expiry
         self._first_expiry = 0  # of the locks at risk; it may be too early, but never too late
@@ -108,6 +112,14 @@ class StallWatch(StallChecks):
             del self._at_risk[job]
             self._set_timer()
 
+    def last_check_by(self, time: int) -> tuple[int, int]:
+        """When the last check up to this time was, and until when it silenced others, or -1."""
+        if not 0 <= self._first_check <= time:
+            return -1, -1
+        interval = self._quiet_until - self._last_check
+        last = min(self._last_check, time - (time - self._last_check) % interval)
+        return last, last + interval
+
     def _consider(self, checker: Checker) -> None:
         time = next_tick(checker.since, checker.interval, max(self._quiet_until, self._clock.now))
         if self._next is None or time < self._next[0]:
@@ -116,10 +128,13 @@ class StallWatch(StallChecks):
     def _count_past_checks(self) -> None:
         if self._next is not None and self._next[0] < self._clock.now:
             time, checker = self._next
+            self._checked(time, checker)
             last = next_tick(time, checker.interval, self._clock.now) - checker.interval
             self._checked(last, checker)
 
     def _checked(self, time: int, checker: Checker) -> None:
+        if self._first_check < 0:
+            self._first_check = time
         self._last_check = time
         self._quiet_until = time + checker.interval
         self._next = self._quiet_until, checker

@@ -1,6 +1,6 @@
 """A worker that runs and finishes jobs as Node BullMQ's does. `fetching.py` gets it the jobs."""
 
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ from flowsim.hosts.model.processors import after_behaviors, ask_strategy
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.world import World
 from flowsim.record.format import WorkerEvent, WorkerRow
-from flowsim.support.errors import BullMQError, NotJson, UnrecoverableError
+from flowsim.support.errors import BullMQError, DeniedError, NotJson, UnrecoverableError
 from flowsim.timing.clock import next_tick
 
 _DEFAULTS = {
@@ -47,8 +47,9 @@ class SimulatedWorker(FetchingHost):
     def __init__(self, world: World, name: str, queue: str, opts: Json, work: Work) -> None:
         opts = {**_DEFAULTS, **opts}
         link = world.connection.link(queue, opts["prefix"])
-        watchers = world.service(Crew).watchers_of(link)
-        duration = opts["lockDuration"] if world.has_real_clients else first_lock_duration(opts)
+        crew = world.service(Crew)
+        watchers, is_real = crew.watchers_of(link), crew.has_real_housekeeping
+        duration = opts["lockDuration"] if is_real else first_lock_duration(opts)
         calls = Processing(link, Job, name, opts, duration)
         super().__init__(world, name, opts, calls, watchers.marker)
         self.link = link
@@ -58,10 +59,8 @@ class SimulatedWorker(FetchingHost):
         self._stalls = watchers.stalls
         self.waits_out_outages = self._calls.waits_out_outages
         self._calls.on_unclaimed = self._leave_to_stall
-        self.locks = (
-            RenewedLocks(world.wires.idling, self.link.trace, name, self.clock, self._calls, opts)
-            if world.has_real_clients
-            else Locks(self.clock, self._calls, self._stalls, opts)
+        self.locks: Locks = (
+            self._renewed_locks() if is_real else Locks(self.clock, self._calls, self._stalls, opts)
         )
         self._checker: Checker | None = None
         self._first_check = 0
@@ -92,6 +91,8 @@ class SimulatedWorker(FetchingHost):
         if not self.started:
             self.started, self.started_at = True, self.clock.now
             self.lose_redis()
+            if self.connection.gate is not None:
+                self.world.wires.denials.on_new_primary.add(self.name)
             self.first_connects_at = self.network.reconnects_at
         if self.paused:
             self._note_event("resume")
@@ -148,13 +149,14 @@ class SimulatedWorker(FetchingHost):
         wanted = self.started and not self.paused and not self.opts.get("skipStalledCheck")
         if wanted and self._wake_up is None:
             interval = self.opts["stalledInterval"]
-            self._checker = Checker(self.name, first_check, interval, self._calls.recover_stalled)
+            check = partial(self._housekeep, self._calls.recover_stalled)
+            self._checker = Checker(self.name, first_check, interval, check)
             self._stalls.join(self._checker)
 
     def _stop_checking_stalls(self) -> None:
         if self._checker is not None:
             self._stalls.leave(self._checker)
-            self._checker = None
+            self._first_check, self._checker = self._checker.since, None
 
     # Freezes and outages
 
@@ -167,6 +169,41 @@ class SimulatedWorker(FetchingHost):
         self.locks.resume([attempt.lease for attempt in self.attempts], lost_at)
         due = next_tick(self._first_check, self.opts["stalledInterval"], lost_at)
         self._check_stalls_from(max(due, self.clock.now))
+
+    # Redis's own faults
+
+    def stop_housekeeping(self) -> None:
+        self._lost_touch()
+
+    def restart_housekeeping(self) -> None:
+        """Go on after `stop_housekeeping`, but with real renewals and checks."""
+        started_at, self.locks = self.locks.timer_started_at, self._renewed_locks()
+        self.locks.timer_started_at = started_at
+        self._stalls = self.world.service(Crew).watchers_of(self.link).stalls
+        self._calls.set_lock_duration(self.locks.duration)
+        if self._wake_up is None:
+            self._regained_touch(self.clock.now)
+
+    def _renewed_locks(self) -> RenewedLocks:
+        idling, queue = self.world.wires.idling, self.link.trace
+        return RenewedLocks(
+            idling, queue, self.name, self.clock, self._calls, self.opts, self._housekeep
+        )
+
+    def _housekeep(self, call: Callable[[], object]) -> bool:
+        """Make a renewal or a stalled check, and return whether Redis took it."""
+        if self.connection.gate is None:
+            call()
+            return True
+        try:
+            self.world.wires.denials.as_sender(self.name, call)
+        except DeniedError as error:
+            self._note_error_event(str(error))
+            return False
+        return True
+
+    def _note_error_event(self, message: str) -> None:
+        self._note_event("error", message)
 
     # Locks
 

@@ -51,6 +51,11 @@ class PlayedClient:
         def note_error(_value: None, error: str | None) -> None:
             if error is None:
                 return
+            if error.startswith(("EXECABORT", "READONLY")):  # Redis's own error codes
+                world.notes.call(
+                    flow.get("opts", {}).get("jobId") or flow["name"], "add", error=error
+                )
+                return
             if before == (world.clock.now, connection.scripts_run):  # it never went to Redis
                 problem = f"{world.scripts_origin} refuses the flow {flow['name']!r}: {error}."
                 world.clock.fail(InputError(f"{problem} Change its options."))

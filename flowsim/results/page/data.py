@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from flowsim.record.format import APP, ENDED, STATES, TransitionRow
+from flowsim.record.format import APP, ENDED, REDIS, STATES
 from flowsim.record.selector import Selector
 from flowsim.results.expectations import Unmet
 from flowsim.results.folding import SETBACKS, kinds, setbacks
-from flowsim.results.history import History, Transition, setback_of
+from flowsim.results.history import History, setback_of
 from flowsim.results.plots.palette import COLOURS, QUIET_FAULTS
 from flowsim.results.text import outside_note
 from flowsim.results.why import waiting
@@ -35,6 +35,7 @@ _DROPS = {
 _WAITS = {
     waiting.PAUSED: "while the queue was paused",
     waiting.OUTAGE: "during an outage",
+    waiting.DENIED: "while Redis turned down its workers' fetches",
     waiting.RATE_LIMIT: "for the rate limit",
     waiting.GLOBAL_CONCURRENCY: "for the global concurrency",
     waiting.NO_FREE_SLOT: "for a free slot",
@@ -76,7 +77,10 @@ def encode(history: History, explanation: Explanation, unmet: Sequence[Unmet]) -
             (each.added_at, each.latency, each.job) for each in history.flows if each.latency
         ],
         "notes": list(_notes(history, texts)),
-        "faults": [{**row._asdict(), "quiet": row.fault in QUIET_FAULTS} for row in record.faults],
+        "faults": [
+            {**row._asdict(), "quiet": row.fault in QUIET_FAULTS, "ofRedis": row.target == REDIS}
+            for row in record.faults
+        ],
         "calls": [
             {name: getattr(row, name) for name in ("time", "target", "call", "error", "position")}
             for row in record.calls
@@ -153,16 +157,8 @@ def _changes(history: History, texts: _Texts) -> dict[str, list[int]]:
         "worker": texts.column(row[4] for row in rows),
         "reason": texts.column(reasons),
         "script": texts.column(row[7] for row in rows),
-        "setback": [_setback(row) if row[6] or "failed" in row[2:4] else 0 for row in rows],
+        "setback": [SETBACKS.get(setback_of(row) or "", 0) for row in rows],
     }
-
-
-def _setback(row: TransitionRow) -> int:
-    """The bit of SETBACKS that a transition earns its job, or 0."""
-    change = Transition(*row)
-    if change.state == "failed" or change.reason is not None:
-        return SETBACKS[setback_of(change.state, change.script)]
-    return 0 if change.state == "removed" else SETBACKS["retried"]  # by a call of retry()
 
 
 def _waits(history: History, texts: _Texts) -> dict[str, dict[str, list[int]]]:
@@ -232,6 +228,13 @@ def _notes(history: History, texts: _Texts) -> Iterator[dict[str, Any]]:
             yield note(call.time, job, text, **about)
     for loss in record.losses:
         yield note(loss.time, loss.job, f"It vanished from Redis ({loss.command}).")
+    for rollback in record.rollbacks:
+        if rollback.before == rollback.state:
+            text = "Redis lost its latest moves, which had led back to the same state."
+            yield note(rollback.time, rollback.job, text)
+    for evicted in record.evictions:
+        if evicted.job is not None:
+            yield note(evicted.time, evicted.job, f"Redis evicted its key :{evicted.part}.")
     for wait in record.resource_waits:
         length = "to the end" if wait.end is None else readable(wait.end - wait.start)
         place = f" at {wait.place}" if wait.place else ""

@@ -32,6 +32,8 @@ _MARKS: dict[str, dict[str, Any]] = {
     "removed": {"marker": "s", "color": style.COLOURS["removed"], "mec": "white", "ms": 5},
     "retry": {"marker": "v", "color": "white", "mec": style.INK},
     "stall": {"marker": "D", "color": "white", "mec": style.INK, "ms": 5},
+    "rolled back": {"marker": "<", "color": style.INK, "mec": "white", "ms": 8},
+    "lost": {"marker": "^", "color": style.COLOURS["failed"], "mec": "white", "ms": 9},
 }
 
 
@@ -94,7 +96,7 @@ class _Chart:
             look: Any = {"ls": "", "mew": 0.7, "ms": 7, **_MARKS[kind]}
             if np.bincount(ys[kept].astype(int)).max() > _MOST_FULL_SIZE_MARKS:
                 ys, look = ys - _HEIGHT / 2 - 0.08, {**look, "ms": look["ms"] * 0.55, "mew": 0.4}
-            zorder = 5 if kind == "failed" else 4
+            zorder = 5 if kind in ("failed", "lost") else 4
             self._legend[kind] = self.ax.plot(times[kept], ys[kept], zorder=zorder, **look)[0]
 
     def mark_setbacks(self, ends: Sequence[tuple[int, int, Stint]]) -> None:
@@ -161,6 +163,12 @@ def by_job(focus: Focus, ax: Axes | None) -> Axes:
     chart.mark_setbacks(
         [(s.end, row_of[s.job], s) for s in focus.history.stints if s.job in row_of]
     )
+    record = focus.record
+    lost = {(row.time, row.job) for row in record.losses}
+    undone = {(row.time, row.job) for row in record.rollbacks} - lost
+    for kind, hits in (("rolled back", undone), ("lost", lost)):
+        places = [(time, row_of[job]) for time, job in sorted(hits) if job in row_of]
+        chart.mark(kind, *np.array(places, dtype=float).reshape(-1, 2).T)
     if len(focus.flows) <= _MOST_ROWS:
         chart.underline([(row_of[s.job], s.start, s.end) for s in focus.path if s.job in row_of])
     return chart.finish("Jobs", folding_note(groups))

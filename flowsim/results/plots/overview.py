@@ -14,6 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
 from flowsim.results.focus import Focus
+from flowsim.results.folding import SETBACKS
 from flowsim.results.history import setback_of
 from flowsim.results.lanes import worker_lanes
 from flowsim.results.percentiles import percentile
@@ -201,11 +202,11 @@ class _Panels:
         return legend
 
     def failures(self, ax: Axes) -> _Legend:
-        times: dict[str, list[int]] = {"failed": [], "stalled": [], "retried": []}
-        for time, _, _, state, _, _, reason, script in self._changes:
-            if state == "failed" or reason is not None:
-                times[setback_of(state, script)].append(time)
-        colours = style.COLOURS["failed"], style.INK, _PALE
+        times: dict[str, list[int]] = {word: [] for word in SETBACKS}
+        for row in self._changes:
+            if (setback := setback_of(row)) is not None:
+                times[setback].append(row[0])
+        colours = style.COLOURS["failed"], style.INK, _PALE, "#CC79A7", "#7A1F00"
         floor, legend = np.zeros(len(self._edges) - 1), {}
         for (word, own), colour in zip(times.items(), colours, strict=True):
             if (counts := self._counts(own)).any():

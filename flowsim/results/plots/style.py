@@ -15,7 +15,7 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
-from flowsim.record.format import FaultRow
+from flowsim.record.format import REDIS, FaultRow
 from flowsim.results.export import check_free, replacing
 from flowsim.results.plots.fonts import as_typed as as_typed
 from flowsim.results.plots.palette import COLOURS as COLOURS
@@ -171,7 +171,8 @@ def name_faults(ax: Axes, faults: Sequence[FaultRow]) -> bool:
     for row in faults:
         if row.fault in QUIET_FAULTS or not left <= row.time <= right:
             continue
-        words = f" {row.fault} {shortened(row.target, 14)} "
+        is_plain = row.target == REDIS and row.fault != "outage"
+        words = f" {row.fault} " if is_plain else f" {row.fault} {shortened(row.target, 14)} "
         length = len(words) * per_character
         start = row.time if row.time + length <= right else row.time - length
         if start >= free_from and len(texts) < _MOST_FAULT_LABELS:

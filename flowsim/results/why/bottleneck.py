@@ -18,6 +18,7 @@ _PHRASES = {
     waiting.GLOBAL_CONCURRENCY: "held back by its global concurrency",
     waiting.RATE_LIMIT: "rate-limited",
     waiting.OUTAGE: "waiting while Redis was unreachable",
+    waiting.DENIED: "waiting while Redis turned down fetches",
     waiting.BLOCKED: "waiting while its workers' event loops were blocked",
     waiting.WORKERS_PAUSED: "waiting while its workers were paused",
     waiting.NO_LIVE_WORKER: "waiting with no live worker",

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import orjson
 
 from flowsim.record.format import (
+    FAILOVER,
     BusyRow,
     FaultRow,
     ImposedFailureRow,
@@ -47,7 +48,9 @@ class Evidence:
         self.name = history.name
         self.version = Version(history.record.scripts)
         self.waits = WaitCauses(history)
-        self.outages = [fault for fault in self.record.faults if fault.fault == "outage"]
+        self.outages = [fault for fault in self.record.faults if fault.is_outage]
+        # Each of these cuts clients' connections.
+        self.cuts = [row for row in self.record.faults if row.is_outage or row.fault == FAILOVER]
         self.fetches = {(row.worker, row.queue_key): row for row in self.record.fetches}
         self.workers: dict[str, list[WorkerRow]] = defaultdict(list)
         self._lives: dict[tuple[str | None, str], list[WorkerRow]] = defaultdict(list)
@@ -91,9 +94,9 @@ class Evidence:
 
     def reconnected_by(self, host: str | None) -> int:
         """When the host was back in touch with Redis after the last outage, or should have been."""
-        if not self.outages:
+        if not self.cuts:
             return 0
-        outage = max(self.outages, key=self.reconnection_deadline)
+        outage = max(self.cuts, key=self.reconnection_deadline)
         deadline, opened = self.reconnection_deadline(outage), self._openings.get(host, [])
         return max((time for time in opened if outage.time < time <= deadline), default=deadline)
 

@@ -23,6 +23,7 @@ from flowsim.results.why.lost_jobs import find_lost_jobs
 from flowsim.results.why.lost_locks import find_lost_locks
 from flowsim.results.why.option_mistakes import find_option_mistakes
 from flowsim.results.why.processor_mistakes import find_processor_mistakes
+from flowsim.results.why.redis_faults import find_redis_faults
 from flowsim.results.why.removals import find_removals
 from flowsim.results.why.schedulers import find_scheduler_faults
 from flowsim.results.why.silent_workers import (
@@ -36,6 +37,7 @@ from flowsim.results.why.wasted_work import find_work_after_failure
 FINDERS: list[Callable[[Findings], None]] = [
     # These note `Findings.first_mistakes`, which `find_causes` blames in place of their symptoms.
     find_lost_jobs,
+    find_redis_faults,
     find_add_mistakes,
     find_processor_mistakes,
     find_lost_locks,

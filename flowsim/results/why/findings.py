@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from flowsim.record.format import SignalRow
-from flowsim.results.history import History
+from flowsim.results.history import History, Stint
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.wording import chain, listed, quoted, sentences
 
@@ -40,6 +40,11 @@ Kind = Literal[
     "doubled-scheduler",
     "stranded-by-close",
     "worker-error",
+    # Redis's own faults
+    "rolled-back",
+    "denied-write",
+    "full-memory",
+    "evicted-key",
     # Mistakes in a processor
     "moved-without-error",
     "error-without-move",
@@ -121,6 +126,8 @@ class Findings:
         self.unmoved: list[SignalRow] = []
         # For a job that stalled, a function that says what is known of why it last did.
         self.stall_causes: dict[int, Callable[[], str]] = {}
+        # Gives the finding for a stall that Redis caused. See `redis_faults.py`.
+        self.stall_by_redis: Callable[[Stint, int, Callable[[], str]], Finding | None] | None = None
         self._found: dict[tuple[str, Hashable], Finding] = {}
 
     def add(

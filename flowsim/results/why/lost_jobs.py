@@ -13,6 +13,18 @@ _HOW = {
     "eviction": "Redis evicted its key",
     "expiry": "its key expired",
     "user_script": "a Lua script that is not BullMQ's deleted it",
+    "restartRedis": "Redis restarted without it",
+    "failover": "a replica that lacked it became the primary",
+}
+NEVER_EVICT = "Set Redis's maxmemory-policy to noeviction."
+# What keeps Redis from losing writes that it has answered, by the fault that lost them.
+SAFE_WRITES = {
+    "restartRedis": "Set Redis's appendonly to yes and appendfsync to always, so that it answers"
+    " only once a write is on disk. With everysec a crash can lose a second or two, and with"
+    " snapshots alone all that came after the last one.",
+    "failover": "No Redis setting rules this out, since replication is asynchronous."
+    " min-replicas-to-write 1 with a low min-replicas-max-lag limits how much is lost, and WAIT"
+    " after a write tells whether a replica has it.",
 }
 
 
@@ -44,10 +56,19 @@ def how_it_was_lost(loss: LossRow) -> str:
 
 def prevention(loss: LossRow) -> str:
     if loss.command == "eviction":
-        return "Set Redis's maxmemory-policy to noeviction."
+        return NEVER_EVICT
+    if loss.command in SAFE_WRITES:
+        return SAFE_WRITES[loss.command]
     if loss.command == "expiry":
         return "Set no time to live on BullMQ's keys."
     return "Keep whatever did that away from BullMQ's keys, and remove jobs only through BullMQ."
+
+
+def _start_without_data(run: Evidence, loss: LossRow) -> int | None:
+    """When a worker fetched what was left of a job, which brings its hash back with no add."""
+    later = (change for change in run.history.changes(loss.job) if change.time >= loss.time)
+    back = next((change for change in later if change.before is None), None)
+    return back.time if back is not None and back.state == "active" else None
 
 
 def _describe(run: Evidence, loss: LossRow) -> Advice:
@@ -57,6 +78,11 @@ def _describe(run: Evidence, loss: LossRow) -> Advice:
         return (
             f"{message} Its hash is still there, but its queue no longer lists it.",
             f"{prevention(loss)} Remove the job and add it again.",
+        )
+    if (start := _start_without_data(run, loss)) is not None:
+        message += (
+            f" Its id was still queued, so at {readable(start)} a worker took it with no name, data"
+            " or options."
         )
     options, again = run.options(loss.job), "Add the job"
     if "repeat" in options:

@@ -71,6 +71,8 @@ class _LostLocks:
     def _mistake(self, stint: Stint) -> Finding | None:
         run, job = self._run, stint.job
         add, queue = self._findings.add, run.jobs[job].queue_key
+        if stint.stalled and (finding := self._caused_by_redis(stint)):
+            return finding
         if signals := _during(self._unmoved[job], stint):
             signal = signals[0]
             describe = partial(describe_unmoved, run, signal, self._consequence(stint))
@@ -93,6 +95,13 @@ class _LostLocks:
         if cause is not None and cause.block is not None:
             return add("blocked-event-loop", queue, job, partial(self._blocked, stint, cause.block))
         return None
+
+    def _caused_by_redis(self, stint: Stint) -> Finding | None:
+        if (explain := self._findings.stall_by_redis) is None:
+            return None
+        options = self._options(stint)
+        slack = _lock_duration(options) - _renew_time(options)
+        return explain(stint, slack, partial(self._consequence, stint))
 
     def _options(self, stint: Stint) -> Options:
         return self._run.worker_options(stint.worker, stint.job, stint.start)

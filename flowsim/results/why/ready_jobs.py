@@ -10,6 +10,7 @@ from flowsim.results.why.evidence import grouped
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
 from flowsim.results.why.limits import note_socket_timeout
 from flowsim.results.why.lookalike_queues import LookalikeQueues
+from flowsim.results.why.redis_faults import note_denied_fetch
 from flowsim.results.why.silent_workers import note_silent_worker, silent_worker
 from flowsim.results.why.wording import RAISE_THE_LIMIT, RESUME_THE_QUEUE, at_place, quoted
 from flowsim.support.times import readable
@@ -63,7 +64,7 @@ class ReadyJobs:
             return "running" in self._statuses[queue]
         if cause == waiting.UNKNOWN:
             return queue not in self._fetched  # nothing shows what its workers are asking for
-        return cause in (waiting.RATE_LIMIT, waiting.OUTAGE, waiting.BLOCKED)
+        return cause in (waiting.RATE_LIMIT, waiting.OUTAGE, waiting.BLOCKED, waiting.DENIED)
 
     def _note(self, job: int) -> Finding | None:
         run, row = self._run, self._run.jobs[job]
@@ -83,6 +84,8 @@ class ReadyJobs:
         is_full = wait.cause in (waiting.GLOBAL_CONCURRENCY, waiting.NO_FREE_SLOT)
         if is_full and "running" in self._statuses[queue]:
             kind, describe = "queue-full", partial(self._full_queue, job, wait.cause)
+        elif wait.cause == waiting.DENIED:
+            return note_denied_fetch(self._findings, job)
         elif self._timed_out(queue, ready_at):
             return note_socket_timeout(self._findings, job)
         elif fetch := silent_worker(run, queue, since):

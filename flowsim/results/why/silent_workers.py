@@ -119,7 +119,8 @@ def find_late_starts(findings: Findings) -> None:
 
     # After a stall or a loss, a processor can hold a slot for a job that is no longer active.
     record = run.record
-    if not run.fetches or run.history.has_stalls or record.losses or record.socket_timeouts:
+    has_lost = record.losses or record.rollbacks
+    if not run.fetches or run.history.has_stalls or has_lost or record.socket_timeouts:
         return
     last_starts: dict[tuple[str, str], int] = {}
     for position, (time, job, _, state, _, _, _, _) in enumerate(record.transitions):
@@ -158,7 +159,7 @@ def find_worker_errors(findings: Findings) -> None:
 
     if findings.causes_first():
         return
-    cuts = [(row.time, run.reconnection_deadline(row)) for row in run.outages]
+    cuts = [(row.time, run.reconnection_deadline(row)) for row in run.cuts]
     cuts += [(row.closed_at or 0,) * 2 for row in run.record.connections if row.was_cut]
     for row in run.record.worker_events:
         if row.event == "error" and not any(start <= row.time <= end for start, end in cuts):

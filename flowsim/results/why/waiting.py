@@ -9,6 +9,7 @@ from itertools import accumulate, groupby
 from operator import itemgetter
 from typing import NamedTuple
 
+from flowsim.record.format import FAILOVER, FULL_MEMORY
 from flowsim.results.history import History
 from flowsim.results.queue_figures import slot_changes
 
@@ -21,6 +22,7 @@ NO_FREE_SLOT = "waiting for a worker"  # every slot is in use, on the workers th
 BLOCKED = "blocked event loop"
 WORKERS_PAUSED = "workers paused"
 NO_LIVE_WORKER = "no live worker"
+DENIED = "fetches denied"  # a worker has room, and Redis answers it with OOM or READONLY
 # The record shows no cause. Usually a round trip, a poll or a reconnection is under way.
 UNKNOWN = "waiting to be fetched"
 
@@ -134,8 +136,15 @@ def _limits(history: History) -> _Changes:
     for hold in record.holds:
         yield from _lasting(hold.queue_key, None, hold.cause, hold.start, hold.end)
     for fault in record.faults:
-        if fault.fault == "outage":
+        if fault.is_outage:
             yield from _lasting(None, None, OUTAGE, fault.time, fault.until)
+    spans = {"OOM": FULL_MEMORY, "READONLY": FAILOVER}
+    faults = {error: [f for f in record.faults if f.fault == kind] for error, kind in spans.items()}
+    for denial in record.denials:
+        if denial.call == "moveToActive" and denial.queue_key is not None:
+            alike = faults[denial.error]
+            end = alike[bisect_right(alike, denial.time, key=itemgetter(0)) - 1].until
+            yield from _lasting(denial.queue_key, None, DENIED, denial.time, end)
     for setting in record.settings:
         if setting.name == "concurrency":
             yield setting.queue_key, _Change(setting.time, None, "limit", setting.value)
@@ -175,6 +184,11 @@ def _slots_in_use(history: History) -> _Changes:
     let_go: dict[int, list[int]] = defaultdict(list)
     for signal in record.signals:
         let_go[signal.job].append(signal.time)
+    for rollback in record.rollbacks:
+        let_go[rollback.job].append(rollback.time)
+    for denial in record.denials:
+        if denial.job is not None and denial.call.startswith(("moveTo", "retryJob")):
+            let_go[denial.job].append(denial.last)
     for stint in history.stints:
         if stint.stalled or stint.result == "active":
             times = [time for time in let_go[stint.job] if stint.start <= time <= stint.end]
@@ -225,7 +239,7 @@ class _Queue:
     """The state of one queue and its workers, as its changes are replayed."""
 
     def __init__(self) -> None:
-        self._held = dict.fromkeys(_QUEUE_WIDE, 0)
+        self._held = dict.fromkeys((*_QUEUE_WIDE, DENIED), 0)
         self._limit: int | None = None  # the global concurrency
         self._active = 0
         self._workers: dict[str, _Worker] = defaultdict(_Worker)
@@ -246,12 +260,12 @@ class _Queue:
             self._workers_by_cause[worker.cause()] += 1
 
     def cause(self) -> str:
-        for cause, count in self._held.items():
-            if count:
+        for cause in _QUEUE_WIDE:
+            if self._held[cause]:
                 return cause
         if self._limit is not None and self._active >= self._limit:
             return GLOBAL_CONCURRENCY
         for cause in _WORKERS_BEST_FIRST:
             if self._workers_by_cause[cause]:
-                return cause
+                return DENIED if cause == UNKNOWN and self._held[DENIED] else cause
         return NO_LIVE_WORKER

@@ -23,6 +23,12 @@ class RedisList:
     def __len__(self) -> int:
         return len(self.items)
 
+    def copy(self) -> "RedisList":
+        twin = RedisList()
+        for value in self.items.values():
+            twin.push(value, False)
+        return twin
+
     def push(self, value: str, left: bool) -> None:
         key: object = value
         if value in self.items:

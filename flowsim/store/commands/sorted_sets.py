@@ -22,6 +22,11 @@ class SortedSet:
     def __len__(self) -> int:
         return len(self.scores)
 
+    def copy(self) -> "SortedSet":
+        twin = SortedSet()
+        twin.scores.update(self.scores)
+        return twin
+
     def add(self, member: str, score: float) -> None:
         if self._index is not None or self._first is not None:
             self.remove(member)

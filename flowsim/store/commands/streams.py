@@ -15,17 +15,22 @@ _HIGHEST: Final = 2**64
 
 
 class Stream:
-    def __init__(self) -> None:
+    def __init__(self, last_time: int = 0, last_number: int = 0) -> None:
         self.ids: list[str] = []
-        self._last_time = 0
-        self._last_number = 0
-        self._time_prefix = "0-"
+        self._last_time = last_time
+        self._last_number = last_number
+        self._time_prefix = f"{last_time}-"
         self.entries: list[tuple[str, ...]] = []
         self.trimmed = 0  # how many entries have been dropped
         self._full_first_node = 0  # the length of the oldest node once it is full, or else 0
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def copy(self) -> "Stream":
+        twin = Stream(self._last_time, self._last_number)
+        twin.ids, twin.entries, twin.trimmed = self.ids.copy(), self.entries.copy(), self.trimmed
+        return twin
 
     @property
     def last_id(self) -> str:

@@ -10,6 +10,7 @@ from remedies import (
     node_applications,
     options,
     processors,
+    redis_faults,
     silent_effects,
     stuck_flows,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "node_applications",
     "options",
     "processors",
+    "redis_faults",
     "silent_effects",
     "stuck_flows",
 ]

@@ -14,6 +14,7 @@ import { READY } from './search.js';
 
 const TITLE_HEIGHT = 20;
 const LANE_HEIGHT = 38;
+const MARKED = ['retried', 'stalled', 'rolled back', 'lost', 'failed']; // the last is on top
 const MARKS_HEIGHT = 14;
 const BAR_WIDTH = 4;
 const FEWEST_FLOWS_FOR_A_LANE = 10;
@@ -85,7 +86,7 @@ export class Overview {
     }
 
     this.completions = new Float64Array(this.#columnCount());
-    const marks = new Map(['retried', 'stalled', 'failed'].map((kind) => [kind, new Set()]));
+    const marks = new Map(MARKED.map((kind) => [kind, new Set()]));
     for (const change of changes) {
       const time = run.changes.time[change];
       if (run.changes.state[change] === COMPLETED) this.completions[this.#columnOf(time)]++;
@@ -183,6 +184,8 @@ export class Overview {
     const symbols = [
       had('retried') && '▽ retried',
       had('stalled') && '◇ stalled',
+      had('rolled back') && '◁ rolled back',
+      had('lost') && '△ lost',
       faults.some((fault) => !fault.quiet) && '┊ fault',
       faults.some((fault) => fault.quiet) && '╵ worker started or stopped',
       path.length > 0 && '▁ critical path',

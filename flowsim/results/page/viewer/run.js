@@ -4,7 +4,7 @@ import { bisect, clamp, find } from './dom.js';
 
 /**
  * @typedef {{time: number, target: string, position: number?}} Act
- * @typedef {Act & {fault: string, until: number?, quiet: boolean}} Fault
+ * @typedef {Act & {fault: string, until: number?, quiet: boolean, ofRedis: boolean}} Fault
  * @typedef {Act & {call: string, error: string?}} Call
  * @typedef {{queue_key: string, start: number, end: number?}} Pause
  * @typedef {{job: number, phase: string, start: number, end: number}} Step
@@ -231,7 +231,7 @@ export class RunIndex {
   }
 
   /**
-   * Whether a change is a failure, a stall or a retry, which together are called setbacks.
+   * Whether a change is a failure, a stall, a retry, a rollback or a loss. All are called setbacks.
    * @param {number} change
    */
   setback(change) {

@@ -47,7 +47,8 @@ export function stateWords(run) {
     words.push(FAILED_AND_REMOVED);
   }
   const setbacks = [...new Set(run.changes.setback)].map((bit) => run.setbackNames.get(bit));
-  return [...words, ...['stalled', 'retried'].filter((word) => setbacks.includes(word))];
+  const others = Object.keys(run.tables.setbacks).filter((word) => !states.includes(word));
+  return [...words, ...others.filter((word) => setbacks.includes(word))];
 }
 
 export class JobSearch {

@@ -75,7 +75,14 @@ class Story {
     const calls = CALLS[texts[changes.script[change]]] ?? [];
     const call = calls.map((name) => `${name}()`).join(' or ');
     if ((before === ACTIVE || call) && !this.turns.has(time)) this.turns.set(time, change);
-    if (previous === NONE || before === REMOVED) {
+    if (this.run.setback(change) === 'rolled back') {
+      const where =
+        state === REMOVED
+          ? 'it no longer knew of the job'
+          : `the job was ${tables.states[state]} again`;
+      const why = `: Redis lost its latest writes, so ${where}.`;
+      this.#tell(change, () => [make('b', {}, 'Rolled back'), why], true);
+    } else if (previous === NONE || before === REMOVED) {
       this.attempt = 0;
       this.#tell(change, () => [previous === NONE ? 'Added.' : 'Added again.']);
     } else if (before === ACTIVE && state !== REMOVED && tables.endings[previous] !== 'unrun') {
@@ -140,6 +147,8 @@ class Story {
     const worker = run.texts[run.changes.worker[change]];
     if (run.tables.endings[change] === 'unrun') {
       this.#tell(change, () => [`Taken by ${worker}, only to be failed.`]);
+    } else if (state === ACTIVE && run.setback(change) === 'rolled back') {
+      this.#tell(change, () => ['No worker was running it.']);
     } else if (state === ACTIVE) {
       const text = `Attempt ${++this.attempt} started${worker && ` on ${worker}`}.`;
       this.#tell(change, () => [text, lasts ? ' It was still active when the run ended.' : '']);
@@ -183,7 +192,7 @@ class Story {
     this.moments.push({ time: start, order: change, parts });
   }
 
-  /** Tells of any outage during a state, and of faults of the worker that was running the job. */
+  /** Tells of Redis's faults during a state, and of faults of the worker that was running the job. */
   #tellFaults(
     /** @type {number} */ change,
     /** @type {number} */ start,
@@ -195,7 +204,7 @@ class Story {
     const isLost =
       isActive && (run.next[change] === NONE || run.tables.endings[change] === 'stalled');
     for (const fault of run.tables.faults) {
-      if (this.told.has(fault) || (fault.fault !== 'outage' && fault.target !== worker)) continue;
+      if (this.told.has(fault) || (!fault.ofRedis && fault.target !== worker)) continue;
       const overlaps = fault.time < end && (fault.until ?? fault.time) > start;
       if (!overlaps && !(isLost && start <= fault.time && fault.time <= end)) continue;
       this.told.add(fault);
