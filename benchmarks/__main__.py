@@ -6,6 +6,7 @@ from benchmarks.against_node import against_node
 from benchmarks.day import day
 from benchmarks.features import features, start_up
 from benchmarks.live import applications, node_application, on_a_live_redis
+from benchmarks.real_services import real_services
 from benchmarks.scaling import engines, sizes, small_runs
 from benchmarks.studies import studies
 
@@ -18,6 +19,7 @@ TABLES = {
     "start-up": start_up,
     "applications": applications,
     "node-application": node_application,
+    "real-services": real_services,
     "day": day,
     "studies": studies,
     "live": on_a_live_redis,
