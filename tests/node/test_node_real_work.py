@@ -70,6 +70,17 @@ def test_a_job_is_called_stuck_beside_a_thread_that_the_application_does_not_wai
     assert project.run(THREAD + "ask(0).then(() => thread.unref());", ONE_JOB).outcome == "stuck"
 
 
+def test_an_atomic_wait_times_out_on_the_virtual_clock(project):
+    code = """
+        new Worker('q', async () => {
+          const shared = new Int32Array(new SharedArrayBuffer(4));
+          say(await Atomics.waitAsync(shared, 0, 0, 3600000).value);
+        }, { connection });
+    """
+    result = project.run(code, ONE_JOB)
+    assert (project.said(), result.end_time // 1000) == ([["timed-out"]], 3600)
+
+
 def test_a_file_watcher_does_not_hold_the_clock_for_ever(project):
     code = """
         const watcher = require('node:fs').watch('.');

@@ -10,6 +10,7 @@ const { onRestore, patch } = require('./patching.cjs');
 const { handlesOf, setAside } = require('./real/handles.cjs');
 const programs = require('./real/programs.cjs');
 const realWork = require('./real/work.cjs');
+const { sleep } = require('./timers.cjs');
 const { ask, on, spend, tell } = require('./turns.cjs');
 
 const OUTSIDE = { isOutside: true };
@@ -157,6 +158,15 @@ function install() {
     const result = wait(array, index, value, 0);
     if (result === 'timed-out' && timeout > 0) spend(Math.ceil(timeout));
     return result;
+  });
+  // Its timeout is V8's, which libuv does not count, so Node would seem idle meanwhile.
+  patch(Atomics, 'waitAsync', (waitAsync) => (/** @type {any[]} */ ...args) => {
+    const result = waitAsync(...args);
+    if (!result.async || !Number.isFinite(args[3])) return result;
+    const ended = new AbortController();
+    const timeout = sleep(args[3], 'timed-out', { ref: false, signal: ended.signal });
+    const value = Promise.race([result.value, timeout]).finally(() => ended.abort());
+    return { async: true, value };
   });
 }
 
