@@ -3,7 +3,8 @@ const { existsSync } = require('node:fs');
 const path = require('node:path');
 
 /** @type {{ name: string, optionalDependencies?: object }} A release adds the platforms. */
-const { name, optionalDependencies = {} } = require('../package.json');
+const manifest = require('../package.json');
+const { name, optionalDependencies = {} } = manifest;
 
 const ROOT = path.dirname(__dirname);
 const PLATFORM = `${process.platform}-${process.arch}`;

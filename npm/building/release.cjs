@@ -3,11 +3,12 @@
 // installs the one that fits.
 const fs = require('node:fs');
 const path = require('node:path');
-const { scripts, devDependencies, ...manifest } = require('../../package.json');
+const source = require('../../package.json');
 
 const ROOT = path.resolve(__dirname, '../..');
 const PLATFORMS = ['darwin-arm64', 'darwin-x64', 'linux-arm64', 'linux-x64'];
 
+const { scripts, devDependencies, ...manifest } = source;
 const { name, version, license } = manifest;
 const { platform, arch, env } = process;
 const packages = {

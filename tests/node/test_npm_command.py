@@ -51,7 +51,7 @@ def test_an_application_is_explained_and_reported(suite):
 @built
 def test_two_runs_are_compared(suite):
     for seed in (1, 2):
-        assert npx(suite, f"run import.flow.yaml --seed {seed} --output {seed}.result.json") == 0
+        assert npx(suite, f"run import.flow.yaml --seed {seed} --save {seed}.result.json") == 0
     npx(suite, "diff 1.result.json 2.result.json")
     assert "1.result.json" in suite.output
 
@@ -59,8 +59,9 @@ def test_two_runs_are_compared(suite):
 @built
 def test_a_search_gives_the_same_in_several_processes(suite):
     def search(processes):
-        npx(suite, f"explore import.flow.yaml --max-runs 12 --processes {processes} --json")
-        return json.loads(suite.output)
+        npx(suite, f"explore import.flow.yaml --max-runs 12 --processes {processes} --no-progress")
+        assert "12 runs" in suite.output
+        return suite.output
 
     assert search(2) == search(1)
     npx(suite, "explore app.js --max-runs 4 --processes 2")
