@@ -1,10 +1,12 @@
 """The flows of a run. A root whose id is removed and added again makes a new flow each time."""
 
+import json
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
-from flowsim.record.format import ENDED, FINISHED, Record, ReuseRow
+from flowsim.record.format import ENDED, FINISHED, JobRow, Record, ReuseRow
 from flowsim.results.forest import Forest
 from flowsim.support.flat import Json
 
@@ -21,7 +23,7 @@ class Flow:
 
     job: int  # its root
     name: str
-    added_at: int
+    added_at: int  # for a scheduler's job, which is added a period early, when it was due
     position: int  # in `Record.transitions`, of the root's finish or else of its last change
     state: FlowState = "open"
     finished_at: int | None = None
@@ -30,6 +32,11 @@ class Flow:
     @property
     def latency(self) -> int | None:
         return None if self.finished_at is None else self.finished_at - self.added_at
+
+
+def is_scheduled(job: JobRow) -> bool:
+    """Whether a job scheduler added this job."""
+    return job.id.startswith("repeat:") and "repeat" in json.loads(job.options)
 
 
 def find_flows(record: Record, forest: Forest, scenario: Json | None) -> list[Flow]:
@@ -41,12 +48,14 @@ def find_flows(record: Record, forest: Forest, scenario: Json | None) -> list[Fl
     flow_of: list[Flow | None] = [None] * len(record.jobs)  # for the latest use of each job's id
     adopted = []  # jobs that were added before their parents
     lost = {(loss.time, loss.job) for loss in record.losses}
+    dues = {(time, job): due for time, job, due in record.delays if is_scheduled(record.jobs[job])}
     for position, (time, job, before, state, _, _, _, _) in enumerate(record.transitions):
         if before is None:
             earlier = earlier_uses[job].popleft() if earlier_uses.get(job) else None
             use = earlier or record.jobs[job]
             if use.parent is None or (earlier is None and forest.root[job] == job):
-                flows.append(Flow(job, use.name, time, position))
+                due = min(max(dues.get((time, job), time), time), record.end_time) if dues else time
+                flows.append(Flow(job, use.name, due, position))
                 flow_of[job] = flows[-1]
             else:
                 flow_of[job] = flow_of[use.parent]
@@ -56,6 +65,8 @@ def find_flows(record: Record, forest: Forest, scenario: Json | None) -> list[Fl
                 joined.size += 1
         if (flow := flow_of[job]) is None or flow.job != job:
             continue
+        if before == "delayed" and time < flow.added_at:  # it was promoted or removed
+            flow.added_at = time
         if state in FINISHED:
             flow.state = "completed" if state == "completed" else "failed"
             flow.position, flow.finished_at = position, time
@@ -70,7 +81,7 @@ def find_flows(record: Record, forest: Forest, scenario: Json | None) -> list[Fl
         stuck = _stuck_jobs(record, forest, scenario)
         for flow in still_open:
             flow.state = "stuck" if stuck[flow.job] else "open"
-    return flows
+    return sorted(flows, key=attrgetter("added_at")) if dues else flows
 
 
 def _stuck_jobs(record: Record, forest: Forest, scenario: Json | None) -> list[bool]:

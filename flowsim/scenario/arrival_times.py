@@ -101,7 +101,6 @@ class _Stream(_Lasting, total=False):
     cron: Annotated[str, AfterValidator(_cron)]
     every: Duration
     batch: Copies
-    ignoresLoad: bool
 
 
 def _consistent(stream: Json) -> Json:
@@ -154,11 +153,6 @@ def spaced(every: Any, load: float, gap_draw: Callable[[int], float]) -> Iterato
     for number in count():
         yield round(time / load)
         time += every if isinstance(every, int) else quantile(every, gap_draw(number))
-
-
-def load_on(stream: Json, scenario: Json) -> float:
-    """The factor by which a stream's arrivals are multiplied."""
-    return 1 if stream.get("ignoresLoad") else float(scenario.get("load", 1))
 
 
 def arrival_times(stream: Json, load: float, chance: Chance, epoch: int) -> Iterator[int]:

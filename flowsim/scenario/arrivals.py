@@ -12,7 +12,6 @@ from flowsim.scenario.arrival_times import (
     Chance,
     arrival_times,
     expected_arrivals,
-    load_on,
     scaled,
     spaced,
 )
@@ -37,7 +36,7 @@ def timed_flows(scenario: Json, seed: int, epoch: int = EPOCH) -> Iterator[tuple
             yield from _copies_of(roots[0], label, load, seed)
         else:
             chance = partial(_draw, seed, label)
-            times = arrival_times(stream, load_on(stream, scenario), chance, epoch)
+            times = arrival_times(stream, load, chance, epoch)
             yield from _mix(roots, times, stream.get("batch", 1), chance)
 
 
@@ -48,7 +47,7 @@ def expected_jobs(scenario: Json) -> int:
         if stream is None:
             jobs += count_jobs(roots) * scenario.get("load", 1)
         else:
-            arrivals = expected_arrivals(stream) * load_on(stream, scenario)
+            arrivals = expected_arrivals(stream) * scenario.get("load", 1)
             flows = arrivals * max(mean_of(stream.get("batch", 1)), 1)
             weighted = sum(root.get("weight", 1) * count_jobs([root]) for root in roots)
             jobs += flows * weighted / sum(root.get("weight", 1) for root in roots)

@@ -131,7 +131,7 @@ def _record(world: World) -> Record:
         uncalled=_uncalled(world, is_over=outcome != "unfinished"),
         outlasted=list(notes.outlasted),
         settings=list(recorder.settings),
-        schedulers=[] if wires is None else _schedulers(connection),
+        schedulers=_schedulers(connection),
         unsettled=[
             *world.attempts.unsettled(),
             *(row for host in hosts if host.alive for row in host.unsettled_calls()),

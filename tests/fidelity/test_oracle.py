@@ -32,6 +32,15 @@ def test_random_scenarios_with_faults(first):
     assert all(found[seed] for seed in seeds if seed in RACES)
 
 
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (25, 50, 75))]
+)
+def test_random_scenarios_with_schedulers(first):
+    scenarios = {seed: random_scenario(seed, schedulers=True) for seed in range(first, first + 25)}
+    found = {seed: differences(scenario, orders=ORDERS) for seed, scenario in scenarios.items()}
+    assert {seed: found[seed] for seed in found if found[seed]} == {}
+
+
 @pytest.mark.parametrize("seed", [249, 1104, 1321, 1439, 1640, 1676, 1892])
 def test_a_worker_that_is_paused_or_closed_during_an_outage(seed):
     assert differences(random_scenario(seed), orders=ORDERS) == []

@@ -270,8 +270,38 @@ def test_a_regular_beat_is_not_a_limiter(every, source):
             write_events(url, [(t, t, None, t + 90) for t in beats])
         model = flowsim.capture(url, progress=False)
     assert "limiter" not in model["workers"][0]["opts"]
-    flows = len(flowsim.run(model | {"load": 3}).flows)
-    assert flows == pytest.approx(99 if source == "scheduler" else 297, abs=3)
+    assert len(flowsim.run(model).flows) == pytest.approx(99, abs=1)
+    assert bool(model["flows"]) == (source != "scheduler")
+
+
+def test_a_model_has_the_schedulers_that_were_found(node_and_redis, tmp_path, npm_bullmq):
+    (tmp_path / "node_modules").symlink_to(npm_bullmq.parent)
+    (tmp_path / "app.cjs").write_text("""
+        const { Queue, Worker } = require('bullmq');
+        const connection = { host: '127.0.0.1', port: 1 };
+        const sleep = (ms) => new Promise((done) => setTimeout(done, ms));
+        new Worker('q', (job) => sleep(job.name === 'sync' ? 2000 : 500), { connection });
+        const queue = new Queue('q', { connection });
+        const nightly = { pattern: '*/20 1-3 * * *', tz: 'Europe/Paris' };
+        queue.upsertJobScheduler('ann@example.com', nightly, { name: 'report' });
+        queue.upsertJobScheduler('s', { every: 300_000 }, { name: 'sync', opts: { attempts: 3 } });
+    """)
+    sim = flowsim.Simulation(node=tmp_path / "app.cjs", start="2025-10-25T22:01Z", progress=False)
+    sim.run_until("5h")
+    real = sim.result()
+    with on_a_server(sim, "5h", {"bull:q": 1}) as url:
+        model = flowsim.capture(url, progress=False)
+    repeats = {action["args"][0]: action["args"][1] for action in model["actions"]}
+    assert (repeats["sync"]["every"], repeats["report"]["tz"]) == ("5m", "Europe/Paris")
+    assert not model["flows"]
+    assert "caveats" not in model
+    assert "ann@" not in str(dict(model))
+
+    def finishes(result):
+        done = result.flows[result.flows.state == "completed"]
+        return sorted(zip(done.name, (done.finished_at + result.record.start) // 1000, strict=True))
+
+    assert finishes(flowsim.run(model)) == finishes(real)
 
 
 @pytest.mark.usefixtures("redis_program")

@@ -403,12 +403,11 @@ def test_an_answer_with_an_interval_says_what_that_covers():
         assert ("95% interval" in answer) == ("Intervals cover only" in answer) == has_interval
 
 
-def test_load_spares_a_stream_that_ignores_it():
-    def added(**more):
-        flow = {"name": "j", "queueName": "q", "arrivals": {"every": "1s", "for": "5s", **more}}
-        return list(flowsim.sweep({"flows": [flow]}, {"load": [1, 3]}, seeds=1).runs.jobs)
-
-    assert (added(), added(ignoresLoad=True)) == ([5, 15], [5, 5])
+def test_load_multiplies_streams_and_not_schedulers():
+    flow = {"name": "j", "queueName": "q", "arrivals": {"every": "1s", "for": "5s"}}
+    upsert = {"queue": "q", "call": "upsertJobScheduler", "args": ["s", {"every": 9, "limit": 2}]}
+    scenario = {"flows": [flow], "workers": [{"queueName": "q"}], "actions": [upsert]}
+    assert list(flowsim.sweep(scenario, {"load": [1, 3]}, seeds=1).runs.jobs) == [7, 17]
 
 
 def test_studies_report_a_lost_job():

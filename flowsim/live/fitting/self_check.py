@@ -7,7 +7,6 @@ from math import ceil, isnan
 from statistics import mean
 from typing import NamedTuple
 
-from flowsim.live.fitting.arrival_fit import without_the_first
 from flowsim.live.fitting.occupancy import Span, busy_slots, time_within
 from flowsim.live.fitting.shapes import descendants
 from flowsim.live.fitting.workload import WorkloadModel
@@ -54,9 +53,7 @@ class SelfCheck:
     def __init__(self, model: WorkloadModel) -> None:
         skipped, jobs = _part_to_compare(model)
         self._model, self._start, self._span = model, model.start + skipped, model.span - skipped
-        streams = model.scenario["arrivals"].items()
-        arrivals = {name: without_the_first(skipped, stream) for name, stream in streams}
-        scenario = model.scenario | {"arrivals": arrivals}
+        scenario = model.shortened(skipped)
         seeds = range(min(ceil(_JOBS_TO_SIMULATE / jobs), _MOST_SEEDS))
         runs = [run(scenario, seed=seed, progress=False).history for seed in seeds]
         self._off: list[str] = []

@@ -6,11 +6,18 @@ from math import ceil
 
 from flowsim.client.codec import Json
 from flowsim.live.events import runs
-from flowsim.live.fitting.arrival_fit import fit_arrivals, mean_arrivals, repeated, written
+from flowsim.live.fitting.arrival_fit import (
+    fit_arrivals,
+    mean_arrivals,
+    repeated,
+    without_the_first,
+    written,
+)
 from flowsim.live.fitting.behavior_fit import fit_behavior, fit_options, match_of
 from flowsim.live.fitting.censoring import Running
 from flowsim.live.fitting.linking import Parentage
 from flowsim.live.fitting.past_jobs import Kind, PastJob, past_jobs
+from flowsim.live.fitting.schedules import Schedule, fit_schedules
 from flowsim.live.fitting.shapes import Shapes, descendants, split_by_shape
 from flowsim.live.fitting.sources import Source, read_sources
 from flowsim.live.fitting.window import Window, date_of
@@ -21,7 +28,7 @@ from flowsim.live.reader import JobReader
 from flowsim.live.replay import global_limits, prefix_option
 from flowsim.live.translation import Assumptions
 from flowsim.support.errors import InputError
-from flowsim.support.times import readable
+from flowsim.support.times import readable, start_text
 
 _ENOUGH_FLOWS = 200
 _LIFETIMES_TO_SETTLE = 10
@@ -86,7 +93,9 @@ class WorkloadModel:
         self.roots = {k: roots for k, roots in self.roots.items() if roots[-1].added >= self.start}
         self._whole_flows = 0
         self.slots: dict[LiveQueue, int] = {}  # of all of each queue's workers
-        self.scenario = self._scenario()
+        self._schedules: list[Schedule] = []
+        self._unscheduled = self._scenario()
+        self.scenario = self._with(self._unscheduled["arrivals"], self.start)
         self._note_what_was_not_read()
 
     def lengthened(self) -> Json:
@@ -107,7 +116,21 @@ class WorkloadModel:
         self.assumed.note(f"The traffic repeats {times:,} times, since some jobs outlast it")
         streams = self.scenario["arrivals"].items()
         arrivals = {name: repeated(stream, self.span, times) for name, stream in streams}
-        return self.scenario | {"arrivals": arrivals}
+        return self._with(arrivals, self.start, longer_by=(times - 1) * self.span)
+
+    def shortened(self, skipped: int) -> Json:
+        """The scenario without the first part of its period."""
+        streams = self.scenario["arrivals"].items()
+        arrivals = {name: without_the_first(skipped, stream) for name, stream in streams}
+        return self._with(arrivals, self.start + skipped)
+
+    def _with(self, arrivals: Json, start: int, longer_by: int = 0) -> Json:
+        """The scenario with these streams, and with the schedulers of a run from `start`."""
+        scenario = self._unscheduled | {"arrivals": arrivals}
+        upserts = [call for each in self._schedules if (call := each.upsert(start, longer_by))]
+        if not upserts:
+            return scenario
+        return {"start": start_text(start), **scenario, "actions": scenario["actions"] + upserts}
 
     def _note_what_was_not_read(self) -> None:
         for queue, source in self.sources.items():
@@ -203,14 +226,15 @@ class WorkloadModel:
         }
         names = Counter(kind.name for kind in self.roots)
         for kind in sorted(self.roots, key=lambda kind: -len(self.roots[kind])):
+            if self.roots[kind][0].is_scheduled:
+                self._add_schedulers(kind, shapes)
+                continue
             stream = (
                 kind.name
                 if kind.name and names[kind.name] == 1
                 else f"{kind.queue.title}/{kind.name}"
             )
             scenario["arrivals"][stream] = self._arrivals(kind)
-            if all(root.is_scheduled for root in self.roots[kind]):
-                scenario["arrivals"][stream]["ignoresLoad"] = True
             groups = split_by_shape(whole := self._whole(kind))
             for group in groups:
                 weight = {"weight": round(len(group) / len(whole), 4)} if len(groups) > 1 else {}
@@ -239,6 +263,14 @@ class WorkloadModel:
         self.assumed.note("Durations and failures do not depend on the load, or on each other")
         return scenario
 
+    def _add_schedulers(self, kind: Kind, shapes: Shapes) -> None:
+        tree = shapes.tree(self._whole(kind))
+        if "children" in tree:  # a scheduler adds one job, so that job must have added the rest
+            shapes.added_by.setdefault(kind, tree["children"])
+        is_older = self._covered[kind] > self.start
+        opts = tree.get("opts", {})
+        self._schedules += fit_schedules(self.roots[kind], opts, is_older, self.assumed)
+
     def _running(self, kind: Kind, known: Sequence[PastJob]) -> Running:
         """The unfinished attempts among a kind's known jobs, and those from before its history."""
         now, covered = kind.queue.seen.time, self._covered[kind]
@@ -262,12 +294,14 @@ class WorkloadModel:
         if not jobs:
             return False
         duration = 2 * sum(self.now - (job.running_since or 0) for job in jobs) // len(jobs)
-        name = f"{kind.queue.title}/{kind.name}"
-        stream: Json = {"rate": f"{len(jobs)}/{written(duration)}", "for": written(self.span)}
-        is_scheduled = all(job.is_scheduled for job in jobs)
-        scenario["arrivals"][name] = stream | ({"ignoresLoad": True} if is_scheduled else {})
-        node = {"name": kind.name, "queueName": kind.queue.name, **prefix_option(kind.queue)}
-        scenario["flows"].append({**node, "arrivals": name})
+        if jobs[0].is_scheduled:
+            repeat, end = {"every": max(duration // len(jobs), 1)}, self.start + self.span
+            self._schedules.append(Schedule(kind, kind.name, repeat, {}, self.start, end))
+        else:
+            name, rate = f"{kind.queue.title}/{kind.name}", f"{len(jobs)}/{written(duration)}"
+            scenario["arrivals"][name] = {"rate": rate, "for": written(self.span)}
+            node = {"name": kind.name, "queueName": kind.queue.name, **prefix_option(kind.queue)}
+            scenario["flows"].append({**node, "arrivals": name})
         scenario["behaviors"].append({"match": match_of(kind), "duration": duration})
         note = "A job that was seen only while still running takes twice as long as it has so far"
         self.assumed.note(note, repr(kind.name))

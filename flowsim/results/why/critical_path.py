@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flowsim.record.format import ENDED, ResourceWaitRow, TransitionRow, is_stall
+from flowsim.results.flows import is_scheduled
 from flowsim.results.history import History
 from flowsim.results.why.waiting import WaitCauses
 
@@ -149,8 +150,9 @@ class CriticalPaths:
             delays = self._delays[job]
             begun = bisect_right(delays, end - 1, key=lambda delay: delay[0])
             due = min(max(delays[begun - 1][1], start), end) if begun else end
-            *_, reason, _ = entered
-            yield Step(job, "delay" if reason is None else "backoff", start, due)
+            _, _, before, *_, reason, _ = entered
+            if before is not None or not is_scheduled(self._history.jobs[job]):
+                yield Step(job, "delay" if reason is None else "backoff", start, due)
             yield Step(job, _READY, due, end)
         else:
             yield Step(job, _READY, start, end)

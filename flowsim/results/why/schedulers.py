@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from flowsim.record.format import SchedulerRow
+from flowsim.record.format import ENDED, SchedulerRow
 from flowsim.results.history import READY
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Findings
@@ -26,7 +26,8 @@ def find_scheduler_faults(findings: Findings) -> None:
             for job in upcoming:
                 describe = partial(_describe_doubled, run, scheduler, upcoming)
                 findings.add("doubled-scheduler", group, job, describe)
-        elif jobs and not upcoming:
+        elif jobs and not upcoming and run.jobs[jobs[-1]].state in ENDED:
+            # Until then it may start again, after a stall or a failure, and so add the next.
             last = jobs[-1]
             is_settled = run.has_lasted(run.history.last_change(last).time, _TIME_TO_ADD_NEXT)
             if is_settled and not _may_have_ended(run, scheduler, last):

@@ -6,7 +6,7 @@ The runs themselves cannot show that, since a rare kind of run may be in none of
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from flowsim.scenario.arrival_times import expected_arrivals, load_on
+from flowsim.scenario.arrival_times import expected_arrivals
 from flowsim.scenario.copies import templates_in
 from flowsim.scenario.counts import drawn_count, mean_of
 from flowsim.support.flat import Json
@@ -45,7 +45,7 @@ def chances_in(scenario: Json, has_code: bool) -> Chances:
         or any("at" in behavior for behavior in scenario["behaviors"])
         or any(map(_has_long_tail, parts))
         or any(
-            expected_arrivals(each) * load_on(each, scenario) < _FEW_ARRIVALS for each in streams
+            expected_arrivals(each) * scenario.get("load", 1) < _FEW_ARRIVALS for each in streams
         )
     )
     excesses = [_rare_excess(root, _stream_of(root, scenario)) for root in scenario["flows"]]
