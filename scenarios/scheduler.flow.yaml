@@ -3,7 +3,7 @@
 # `backup` is due at 02:30, which does not exist that night, so it runs at 03:30. `sync` is due
 # every 10 minutes but takes 25. Each job adds the next only when it starts, so `sync` does not
 # pile up: it runs back to back, and the times that it misses are skipped.
-start: 2025-03-30T01:00:00+01:00
+start: "2025-03-30T01:00:00+01:00"
 workers:
   - {queueName: backups}
   - {queueName: syncs}

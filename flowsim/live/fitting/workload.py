@@ -126,7 +126,7 @@ class WorkloadModel:
 
     def _with(self, arrivals: Json, start: int, longer_by: int = 0) -> Json:
         """The scenario with these streams, and with the schedulers of a run from `start`."""
-        scenario = self._unscheduled | {"arrivals": arrivals}
+        scenario: Json = self._unscheduled | {"arrivals": arrivals}
         upserts = [call for each in self._schedules if (call := each.upsert(start, longer_by))]
         if not upserts:
             return scenario
