@@ -1,19 +1,17 @@
 """What the hosts of one simulation share, and the loop that moves it on."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from math import inf
-from typing import Any, Final, NoReturn, TypeVar, cast
+from typing import Final, NoReturn, TypeVar, cast
 
 from flowsim.client.codec import Json
 from flowsim.client.connection import Connection
 from flowsim.client.job import Job
 from flowsim.client.job_fields import read_job
 from flowsim.hosts.attempts import Attempts
-from flowsim.hosts.attempts import Injection as Injection  # OLD
 from flowsim.hosts.host import Host
 from flowsim.hosts.run_progress import showing_progress
 from flowsim.hosts.waits import Waits
@@ -25,7 +23,7 @@ from flowsim.patching.surroundings import Surroundings
 from flowsim.record.format import APP, REDIS
 from flowsim.record.traces import JobTrace
 from flowsim.store.memory import MemoryEngine
-from flowsim.support.errors import BullMQError, InputError
+from flowsim.support.errors import InputError
 from flowsim.support.garbage import collecting_rarely
 from flowsim.support.times import LONGEST
 from flowsim.timing.clock import Clock
@@ -86,6 +84,7 @@ class World:
         self.waits: Final = Waits(self.clock, self.recorder, self.triggers)
         self.outside: Final = Outside(allow, self.clock, self.notes, patience)
         self._hosts: dict[str, Host] = {}
+        self.hosts: Final[Mapping[str, Host]] = self._hosts  # the latest life of each, by name
         self._replaced_hosts: list[Host] = []
         self._services: dict[type[Service], Service] = {}
         self._loop: VirtualLoop | None = None
@@ -98,26 +97,7 @@ class World:
         self._is_running = False
         self._is_closed = False
         self._patched: ExitStack | None = None  # the patches that are in force now
-        connection.round_trip = self._round_trip
-        # OLD from here
-        self.hosts = self._hosts
-        self.replaced_hosts = self._replaced_hosts
-        self.scripts_origin = connection.scripts.origin
-        self.has_application = False
-        self.injects_into_all = False
-        self.has_user_code = False
-        self.while_running: list[Callable[[], AbstractContextManager[object]]] = []
-        self.while_advancing = ExitStack()
-        self.on_close: list[Callable[[], None]] = []
-        self.shared: dict[object, Any] = {}
-
-    @property
-    def inject(self) -> Callable[[JobTrace, int], Injection] | None:  # OLD
-        return self.attempts.injection if self.attempts.injects else None
-
-    @inject.setter
-    def inject(self, injector: Callable[[JobTrace, int], Injection]) -> None:
-        self.attempts.inject(injector)
+        connection.round_trip = self.network.round_trip
 
     # What is made on first use, so that a plain scenario pays nothing for it
 
@@ -198,7 +178,7 @@ class World:
     @property
     def has_real_clients(self) -> bool:
         """Whether a real BullMQ client takes part, which sees all that is in the store."""
-        return self._has_real_clients or self.has_application
+        return self._has_real_clients
 
     def _has_simulated_workers(self) -> bool:
         return any(host.alive and not host.is_real_client for host in self._hosts.values())
@@ -280,16 +260,6 @@ class World:
             again = partial(self._send, sent_at, action, on_rejection)
             self.clock.at(min(network.reconnects_at, deadline), again)
 
-    async def _round_trip(self) -> None:
-        """The wait of an async processor's call to Redis, which an outage may hold up."""
-        network, sent_at = self.network, self.clock.now
-        await asyncio.sleep(network.latency / 1000)  # even 0 lets other tasks run
-        while network.is_down:
-            deadline = network.gives_up_at(sent_at)
-            if deadline <= self.clock.now:
-                raise BullMQError(GAVE_UP)
-            await asyncio.sleep((min(network.reconnects_at, deadline) - self.clock.now) / 1000)
-
     # Jobs
 
     def find_job(self, reference: str, queue: str | None = None) -> JobTrace:
@@ -341,7 +311,6 @@ class World:
             if self._progress:
                 contexts.enter_context(showing_progress(self.connection))
             self._apply_patches(contexts)
-            self.while_advancing = contexts  # OLD
             is_done = clock.run(min(horizon, _END_OF_TIME), done, guard.has_horizon)
             if clock.pending and horizon == inf and not is_done and not clock.is_stopping:
                 guard.verdict = "the next thing to happen is over 1,000 years away"
@@ -388,8 +357,6 @@ class World:
                 self._apply_patches(contexts)
             if self._wires is not None:
                 contexts.callback(self._wires.close)
-            for listener in self.on_close:  # OLD
-                contexts.callback(listener)
             for service in self._services.values():
                 contexts.callback(service.close)
             if self._loop is not None:
@@ -398,12 +365,10 @@ class World:
                 contexts.callback(host.shut_down)
 
     def _apply_patches(self, contexts: ExitStack) -> None:
-        if not (self._has_user_code or self.has_user_code):
+        if not self._has_user_code:
             return
         contexts.enter_context(self._surroundings.in_place())
         self._loop = self._surroundings.loop
-        for context in self.while_running:  # OLD
-            contexts.enter_context(context())
         services, self._patched = list(self._services.values()), contexts
         contexts.callback(setattr, self, "_patched", None)
         for service in services:

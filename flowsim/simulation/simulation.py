@@ -199,7 +199,7 @@ class Simulation:
         work = Attempt.complete if processor is None else processor_work(processor)
         if duration:
             work = partial(Attempt.after, duration=duration, then=work)
-        if self.world.service(Crew).follows_behaviors or self.world.injects_into_all:
+        if self.world.service(Crew).follows_behaviors:
             work = after_behaviors(self.world, work)
         if processor is not None:
             self.world.expect_user_code()

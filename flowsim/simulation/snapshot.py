@@ -94,7 +94,7 @@ def _record(world: World) -> Record:
         stop_reason = " ".join(filter(None, (host.unfinished_business() for host in hosts))) or None
     return Record(
         seed=world.seed,
-        scripts=(wires and wires.scripts_origin) or world.scripts_origin,
+        scripts=(wires and wires.scripts_origin) or world.connection.scripts.origin,
         outcome=outcome,
         stop_reason=stop_reason,
         endless=is_endless,

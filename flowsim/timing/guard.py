@@ -104,7 +104,6 @@ class Guard:
         self._work_at_progress = self._work
 
     def job_started(self, job: JobTrace) -> None:
-        job.last_processed = job.starts  # OLD
         self._latest = job
         self._add_work(_LATE_START if job.starts > _MANY_STARTS else _START)
 

@@ -1,7 +1,9 @@
 """The connection to Redis: its latency, its outages, and how clients reconnect."""
 
+import asyncio
 from math import exp
 
+from flowsim.support.errors import BullMQError
 from flowsim.timing.clock import Clock, next_tick
 
 _LONGEST_RETRY_GAP = 20_000
@@ -58,6 +60,16 @@ class Network:
             time, number = self._first_retry(self._clock.now)
             self._retry = max(time, until), number
             self.reconnects_at, _ = self._first_retry(self.down_until)
+
+    async def round_trip(self) -> None:
+        """The wait of an async processor's call to Redis, which an outage may hold up."""
+        sent_at = self._clock.now
+        await asyncio.sleep(self.latency / 1000)  # even 0 lets other tasks run
+        while self.is_down:
+            deadline = self.gives_up_at(sent_at)
+            if deadline <= self._clock.now:
+                raise BullMQError(GAVE_UP)
+            await asyncio.sleep((min(self.reconnects_at, deadline) - self._clock.now) / 1000)
 
     def _first_retry(self, earliest: int) -> tuple[int, int]:
         time, number = self._retry

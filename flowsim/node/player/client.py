@@ -57,7 +57,9 @@ class PlayedClient:
                 )
                 return
             if before == (world.clock.now, connection.scripts_run):  # it never went to Redis
-                problem = f"{world.scripts_origin} refuses the flow {flow['name']!r}: {error}."
+                problem = (
+                    f"{world.connection.scripts.origin} refuses the flow {flow['name']!r}: {error}."
+                )
                 world.clock.fail(InputError(f"{problem} Change its options."))
             world.notes.call(str(rows[0][1]), "add", error=error)
 

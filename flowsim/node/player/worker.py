@@ -118,7 +118,7 @@ class PlayedWorker(Host):
         strategy = opts.pop("settings", {}).get("backoffStrategy")
         if callable(strategy):
             raise InputError(
-                f"{self.world.scripts_origin} runs in Node, and cannot call a Python function."
+                f"{self.world.connection.scripts.origin} runs in Node, and cannot call a Python function."
                 " Give `backoffStrategy` as a list of delays."
             )
         renewal = opts.get("lockRenewTime") or (_DEFAULTS | opts)["lockDuration"] // 2
