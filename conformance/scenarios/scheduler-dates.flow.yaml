@@ -1,5 +1,5 @@
 description: cron-parser reads a date with no zone in `tz`, and BullMQ reads it in the machine's.
-start: 2025-11-01T20:00:00Z
+start: "2025-11-01T20:00:00Z"
 workers: [{queueName: q}]
 behaviors: [{duration: 1s}]
 actions:
