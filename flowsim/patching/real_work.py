@@ -10,7 +10,7 @@ the future that the task waits for. So a reply may come in any number of pieces,
 import asyncio
 import selectors
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from math import inf
 from typing import Any, NamedTuple, Protocol
 
@@ -76,6 +76,7 @@ class PythonWork:
         # For each ThreadPoolExecutor, its slots and its unfinished futures.
         self.executors: dict[object, tuple[threading.Semaphore, dict[Any, None]]] = {}
         self._loop = loop
+        self._watched_fds: Mapping[Any, selectors.SelectorKey] = loop.selector.get_map()
         self._on_thread = on_thread
         self._raw_futures: set[object] = set()  # made since the last review
         self._calls: dict[asyncio.Task[Any], _Call] = {}
@@ -131,6 +132,8 @@ class PythonWork:
 
     def poll(self, seconds: float) -> bool:
         """Waits for the descriptors that the loop watches, and queues their callbacks."""
+        if not seconds and not self._watched_fds:
+            return False
         connections, has_news = self.outside.connections, False
         with unpatched():
             ready = self._loop.selector.select(seconds)
@@ -166,10 +169,13 @@ class PythonWork:
 
     def _review_tasks(self) -> None:
         """Finds out which of the tasks that have run are now waiting for something real."""
+        if not self._stepped and not self._raw_futures:
+            return
         unexplained: dict[asyncio.Task[Any], _Call] = {}
+        could_be_real = self._watched_fds or self.outside.children or self._raw_futures
         for task, (used, owner) in self._stepped.items():
             earlier = self._calls.pop(task, None)
-            if (future := future_that_may_be_real(task)) is not None:
+            if could_be_real and (future := future_that_may_be_real(task)) is not None:
                 since = real_time() if earlier is None else earlier.busy_since
                 found = unexplained if used is None else self._calls
                 found[task] = _Call(used or _UNKNOWN, future, owner, since)
@@ -193,7 +199,7 @@ class PythonWork:
 
     def _readers(self) -> Iterator[tuple[RealThing, list[object]]]:
         """Each real thing that the loop watches, with the objects that act on news of it."""
-        for key in self._loop.selector.get_map().values():
+        for key in self._watched_fds.values():
             roots: list[object] = []
             for handle in filter(None, key.data):
                 roots += handle._args
@@ -210,11 +216,10 @@ class PythonWork:
 
     def _is_watched(self, connection: RealConnection) -> bool:
         is_current = self.outside.connections.by_fd.get(connection.fd) is connection
-        return is_current and connection.fd in self._loop.selector.get_map()
+        return is_current and connection.fd in self._watched_fds
 
     def _watched(self) -> list[RealConnection]:
-        by_fd = self.outside.connections.by_fd
-        return [by_fd[key.fd] for key in self._loop.selector.get_map().values()]
+        return [self.outside.connections.by_fd[fd] for fd in self._watched_fds]
 
     def _open_calls(self) -> list[_Call]:
         for task, call in list(self._calls.items()):

@@ -121,11 +121,16 @@ def running_step() -> Iterator[FrameType]:
 def awaiting(coroutine: Any) -> Iterator[tuple[Any, FrameType]]:
     """A waiting coroutine and each one that it waits for, with their frames, outermost first."""
     while coroutine is not None:
-        if type(coroutine).__name__ in _GO_BETWEENS:
-            coroutine = gc.get_referents(coroutine)[0]
-        kind = next((k for k in ("cr", "gi", "ag") if hasattr(coroutine, f"{k}_frame")), None)
-        if kind is None:
+        if hasattr(coroutine, "cr_frame"):
+            frame, inner = coroutine.cr_frame, coroutine.cr_await
+        elif hasattr(coroutine, "gi_frame"):
+            frame, inner = coroutine.gi_frame, coroutine.gi_yieldfrom
+        elif hasattr(coroutine, "ag_frame"):
+            frame, inner = coroutine.ag_frame, coroutine.ag_await
+        elif type(coroutine).__name__ in _GO_BETWEENS:
+            frame, inner = None, gc.get_referents(coroutine)[0]
+        else:
             return
-        if (frame := getattr(coroutine, f"{kind}_frame")) is not None:
+        if frame is not None:
             yield coroutine, frame
-        coroutine = getattr(coroutine, "gi_yieldfrom" if kind == "gi" else f"{kind}_await")
+        coroutine = inner

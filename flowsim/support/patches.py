@@ -104,15 +104,19 @@ class unpatched:
         this_thread.contexts = self._contexts
 
 
-def real_time() -> float:
-    """The real `time.monotonic()`."""
-    with unpatched():
-        return time.monotonic()
+def _fields_of(builtin: Any) -> "ctypes.Array[ctypes.c_void_p]":
+    """The fields of a PyCFunctionObject: m_ml, m_self, m_module, m_weakreflist and vectorcall."""
+    return (ctypes.c_void_p * 5).from_address(id(builtin) + object.__basicsize__)
 
 
-def real_sleep(seconds: float) -> None:
-    with unpatched():
-        time.sleep(seconds)
+def _copy_of(builtin: Any) -> Any:
+    """Another object for the same C function, which `Patches.builtin` leaves alone."""
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    return make(("PyCFunction_NewEx", ctypes.pythonapi))(*_fields_of(builtin)[:3])
+
+
+real_time: Callable[[], float] = _copy_of(time.monotonic)
+real_sleep: Callable[[float], None] = _copy_of(time.sleep)
 
 
 @contextmanager
@@ -149,11 +153,8 @@ class _Redirect:
     _TAKES_TUPLE_AND_DICT = 3  # METH_VARARGS | METH_KEYWORDS
 
     def __init__(self, function: Any, wrap: Callable[[Any], Callable[..., Any]]) -> None:
-        # The fields of PyCFunctionObject: m_ml, m_self, m_module, m_weakreflist and vectorcall.
-        self._fields = (ctypes.c_void_p * 5).from_address(id(function) + object.__basicsize__)
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-        original = make(("PyCFunction_NewEx", ctypes.pythonapi))(*self._fields[:3])
-        self._target = wrap(original)
+        self._fields = _fields_of(function)
+        self._target = wrap(_copy_of(function))
         self._name = ctypes.create_string_buffer(function.__name__.encode())
         call = ctypes.cast(ctypes.pythonapi.PyObject_Call, ctypes.c_void_p).value
         self._definition = (ctypes.c_void_p * 4)(ctypes.addressof(self._name), call)
