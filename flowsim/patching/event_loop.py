@@ -40,7 +40,6 @@ class Cancellable(Protocol):
     def cancel(self) -> None: ...
 
 
-Callback = tuple[asyncio.Handle, Callable[..., object], tuple[Any, ...], Context]
 # Sets a timer for an owner's code, given its delay and its action.
 SetTimer = Callable[[Owner | None, int, Callable[[], None]], Cancellable]
 
@@ -122,8 +121,8 @@ class VirtualLoop(LoopWithIO):
         self._clock = clock
         self._on_wake = on_wake
         self._on_blocked = on_blocked
-        self._due: list[Callback] = []
-        self._held: dict[Owner, list[Callback]] = {}
+        self._due: list[Any] = []
+        self._held: dict[Owner, list[asyncio.Handle]] = {}
         self._timers: dict[asyncio.TimerHandle, tuple[Cancellable, Owner | None]] = {}
         self._tasks: dict[asyncio.Task[Any], Owner | None] = {}
         self._task_numbers = count()
@@ -176,8 +175,8 @@ class VirtualLoop(LoopWithIO):
 
     def release(self, owner: Owner) -> None:
         """Run what came due while the owner was frozen."""
-        for callback in self._held.pop(owner, ()):
-            self._enqueue(callback)
+        for handle in self._held.pop(owner, ()):
+            self._enqueue(handle)
 
     def close(self, last: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
         """Cancel the tasks that are left, as `asyncio.run` does. Then run `last`."""
@@ -211,9 +210,8 @@ class VirtualLoop(LoopWithIO):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
-        context = copy_context() if context is None else context
         handle = asyncio.Handle(callback, args, self, context)
-        self._enqueue((handle, callback, args, context))
+        self._enqueue(handle)
         return handle
 
     def call_soon_threadsafe(  # type: ignore[override]
@@ -221,19 +219,16 @@ class VirtualLoop(LoopWithIO):
     ) -> asyncio.Handle:
         if threading.get_ident() == self._thread or running_thread() is not None:
             return self.call_soon(callback, *args, context=context)
-        context = copy_context() if context is None else context
         handle = asyncio.Handle(callback, args, self, context)
-        self.work.other_threads.requests.append(
-            partial(self._enqueue, (handle, callback, args, context))
-        )
+        self.work.other_threads.requests.append(partial(self._enqueue, handle))
         self.work.begin()
         return handle
 
     def run_handle(self, handle: Any, connection: RealConnection) -> None:
         """Queues a descriptor's callback, as code of whoever is using that connection."""
-        context = handle._context.copy()
-        context.run(origin.set, connection.user)
-        self._enqueue((handle, handle._callback, handle._args, context))
+        handle._context = handle._context.copy()
+        handle._context.run(origin.set, connection.user)
+        self._enqueue(handle)
 
     def call_later(  # type: ignore[override]
         self, delay: float, callback: Callable[..., object], *args: Any, context: Any = None
@@ -248,7 +243,7 @@ class VirtualLoop(LoopWithIO):
 
         def fire() -> None:
             del self._timers[handle]
-            self._enqueue((handle, callback, args, context))
+            self._enqueue(handle)
 
         delay = when * 1000 - self._clock.now
         if delay <= LONGEST:  # a longer one is meant never to end
@@ -327,30 +322,31 @@ class VirtualLoop(LoopWithIO):
         if not task.cancelled() and (error := task.exception()) and stops_the_run(error):
             self._clock.fail(error)
 
-    def _enqueue(self, callback: Callback) -> None:
+    def _enqueue(self, handle: asyncio.Handle) -> None:
         if not self._due and not self._closing:
             self._clock.after(0, self._run_ready)
-        self._due.append(callback)
+        self._due.append(handle)
 
     @starts_steps
     def _run_ready(self) -> None:
         batch, self._due, clock, work = self._due, [], self._clock, self.work
         connections = self.outside.connections
         with _InPlaceOf(self):
-            for handle, callback, args, context in batch:
-                owner, generation = context.get(origin, NOBODY)
-                if handle.cancelled():
+            for handle in batch:
+                if handle._cancelled:
                     continue
+                callback, context = handle._callback, handle._context
+                owner, generation = context.get(origin, NOBODY)
                 if owner is not None and (owner.frozen or not owner.alive):
                     if owner in self._killed:
                         continue
                     if not self._closing:
-                        self._held.setdefault(owner, []).append((handle, callback, args, context))
+                        self._held.setdefault(owner, []).append(handle)
                         continue
                 self._on_wake(owner, generation)
                 connections.just_used = None
                 try:
-                    context.run(callback, *args)
+                    context.run(callback, *handle._args)
                 except Killed:
                     pass
                 except BaseException as error:

@@ -30,6 +30,10 @@ class OtherThreads:
     def exist(self) -> bool:
         return threading.active_count() > 1 + self._ours.count
 
+    @property
+    def are_involved(self) -> bool:
+        return bool(self.requests or self.awaited_locks or self._woken)
+
     def holdings(self) -> set[object]:
         """The futures and locks that they refer to, and so could complete or release."""
         frames = (frame for top in self._frames().values() for frame, _ in walk_stack(top))

@@ -92,10 +92,19 @@ class PythonWork:
         self.begin()
         self._on_thread()
 
+    @property
+    def _has_nothing_real(self) -> bool:
+        """True again once, say, the only call of `to_thread` has ended."""
+        is_using_io = self._watched_fds or self.outside.children or self._calls or self._raw_futures
+        return not (is_using_io or self.threads.all or self.other_threads.are_involved)
+
     # What Pacing asks
 
     def stand_still(self) -> bool:
         """Holds the clock for work that has only just begun. Returns True if there is news."""
+        if self._has_nothing_real:
+            self._stepped.clear()
+            return False
         self._review_tasks()
         if self.threads.all and self.threads.weigh_daemons(are_awaited=self._is_anyone_waiting):
             return True
@@ -107,6 +116,8 @@ class PythonWork:
         return True
 
     def in_progress(self) -> list[str]:
+        if self._has_nothing_real:
+            return []
         self._review_tasks()
         now = real_time()
         return [str(work) for work, until in self._known_work() if now < until]
@@ -132,8 +143,6 @@ class PythonWork:
 
     def poll(self, seconds: float) -> bool:
         """Waits for the descriptors that the loop watches, and queues their callbacks."""
-        if not seconds and not self._watched_fds:
-            return False
         connections, has_news = self.outside.connections, False
         with unpatched():
             ready = self._loop.selector.select(seconds)
@@ -172,10 +181,9 @@ class PythonWork:
         if not self._stepped and not self._raw_futures:
             return
         unexplained: dict[asyncio.Task[Any], _Call] = {}
-        could_be_real = self._watched_fds or self.outside.children or self._raw_futures
         for task, (used, owner) in self._stepped.items():
             earlier = self._calls.pop(task, None)
-            if could_be_real and (future := future_that_may_be_real(task)) is not None:
+            if (future := future_that_may_be_real(task)) is not None:
                 since = real_time() if earlier is None else earlier.busy_since
                 found = unexplained if used is None else self._calls
                 found[task] = _Call(used or _UNKNOWN, future, owner, since)

@@ -15,6 +15,7 @@ import redis
 import redis.asyncio
 
 from flowsim.client.scripts import installed_folder
+from flowsim.hosts.python.encoding import as_read, as_words
 from flowsim.hosts.waits import kind_of_command
 from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import Service, World
@@ -24,7 +25,7 @@ from flowsim.patching.event_loop import after_blocking
 from flowsim.patching.owners import Owner, origin
 from flowsim.patching.threads import running_thread
 from flowsim.record.format import APP
-from flowsim.store.base import RedisError, Reply
+from flowsim.store.base import Reply
 from flowsim.store.lua import digest
 from flowsim.store.raw import to_raw
 from flowsim.support.errors import InputError
@@ -44,27 +45,6 @@ def _script_names() -> dict[str, str]:
 
 class _Commands(list[list[str]]):
     """What stands in for the bytes that redis-py would send."""
-
-
-def _words(connection: Any, args: Iterable[Any]) -> list[str]:
-    encode = connection.encoder.encode
-    words = [
-        arg if type(arg) is str and arg.isascii() else str(encode(arg), "latin-1") for arg in args
-    ]
-    return [*words[0].split(), *words[1:]] if " " in words[0] else words
-
-
-def _as_read(reply: Reply, connection: Any, as_text: bool) -> Any:
-    if isinstance(reply, str):
-        if as_text and reply.isascii():
-            return str(reply)
-        encoded = reply.encode("latin-1")
-        return connection.encoder.decode(encoded) if as_text else encoded
-    if isinstance(reply, list):
-        return [_as_read(item, connection, as_text) for item in reply]
-    if isinstance(reply, dict):
-        return dict(_as_read([list(pair) for pair in reply.items()], connection, as_text))
-    return connection._parser.parse_error(str(reply)) if isinstance(reply, RedisError) else reply
 
 
 class _Link:
@@ -92,7 +72,7 @@ class _Link:
 
     def take(self, connection: Any, disable_decoding: bool) -> Any:
         as_text = connection.encoder.decode_responses and not disable_decoding
-        reply = _as_read(self.replies.popleft(), connection, as_text)
+        reply = as_read(self.replies.popleft(), connection, as_text)
         if isinstance(reply, redis.RedisError):
             raise reply
         return reply
@@ -116,10 +96,10 @@ class Links(Service):
         return connection in self._links
 
     def pack_command(self, connection: Any, *args: Any) -> _Commands:
-        return _Commands([_words(connection, args)])
+        return _Commands([as_words(connection, args)])
 
     def pack_commands(self, connection: Any, commands: Iterable[Iterable[Any]]) -> _Commands:
-        return _Commands(_words(connection, command) for command in commands)
+        return _Commands(as_words(connection, command) for command in commands)
 
     def _try_to_connect(self, connection: Any) -> _Link | None:
         path = getattr(connection, "path", None)
@@ -221,7 +201,7 @@ class Links(Service):
             seconds = (
                 timeout if timeout is not None else connection.socket_timeout if is_timed else inf
             )
-            link.arrival = self.world.loop.create_future()
+            link.arrival = asyncio.Future(loop=self.world.loop)
             timer = self.world.loop.call_later(seconds, link.signal) if seconds < inf else None
             try:
                 await link.arrival
