@@ -75,8 +75,8 @@ def explore(
         typer.Option(metavar="GLOB", help="Jobs that may fail; by default all children."),
     ] = None,
     vary: Annotated[
-        str, typer.Option(help="What to vary, with commas between.")
-    ] = "failures,durations,order,crashes,freezes,outages",
+        str, typer.Option(help="What to vary, with commas between. There is also data-loss.")
+    ] = "failures,durations,order,crashes,freezes,outages,shutdowns,hangs",
     max_faults: Annotated[int, typer.Option(min=0, help="The most faults in one run.")] = 3,
     max_runs: Annotated[
         int | None,
@@ -113,7 +113,9 @@ def explore(
             found.finds[0].save(save, overwrite=overwrite)
     finally:
         invocation.echo(found)
-    invocation.status = UNMET if found else _status(found.errors, found.stopped_by)
+    invocation.status = (
+        UNMET if found else _status([*found.errors, *found.unrepeated], found.stopped_by)
+    )
     if table:
         write_csv(found.failures, table)
     if save and found:

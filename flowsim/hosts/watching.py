@@ -22,7 +22,7 @@ from flowsim.client.flow_producer import FlowProducer
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.hosts.failures import Error
-from flowsim.hosts.waits import Wait, WaitKind, kind_of_command
+from flowsim.hosts.waits import Wait, WaitKind, kind_of_command, source_line
 from flowsim.hosts.world import Service, World
 from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.killing import doom_running_code
@@ -36,6 +36,7 @@ from flowsim.support.frames import (
     line_of,
     module_of,
     running_step,
+    users_line,
 )
 from flowsim.support.patches import Patches
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, RETURNING
@@ -66,7 +67,7 @@ class Watch:
         self._waits = world.waits
         self._job = job
         self._start = start
-        world.service(_Watching)
+        world.service(Watching)
 
     def call(self, processor: Callable[..., object], *args: object) -> object:
         """Run a plain processor. This raises Killed if its worker crashes meanwhile."""
@@ -115,7 +116,9 @@ class Watch:
 
     def block(self, moment: str, wait: Wait | None) -> None:
         if wait is not None and running_thread() is None and self._has_a_rival:
-            self._waits.blind_spots["two workers cannot take turns inside blocking code"] = None
+            self._waits.blind_spots[
+                "two workers on one job, since they cannot take turns inside blocking code"
+            ] = None
         self.hit_now(moment, wait)
 
     def hit_now(self, moment: str, wait: Wait | None) -> None:
@@ -212,8 +215,10 @@ def _kind_of_wait(frames: list[FrameType]) -> WaitKind:
 
 def _wait_in(frames: Iterable[FrameType], kind: WaitKind, origin: Wait) -> Wait:
     frames = list(filter(is_beyond_flowsim, frames))
-    lines = tuple(map(line_of, filter(is_users, frames))) + origin.lines
-    return Wait(kind, lines, path=tuple(map(line_of, frames)) + origin.path)
+    own = list(filter(is_users, frames))
+    lines = (*map(line_of, own), *origin.lines)
+    sources = (*(source_line(f.f_code.co_filename, f.f_lineno) for f in own), *origin.sources)
+    return Wait(kind, lines, sources, path=(*map(line_of, frames), *origin.path))
 
 
 def _wait_here(kind: WaitKind) -> Wait:
@@ -278,18 +283,26 @@ def _starting_tasks(create_task: Any) -> Any:
     return call
 
 
-class _Watching(Service):
-    """Makes calls report themselves, from the first attempt that is watched."""
+class Watching(Service):
+    """Makes calls report themselves, once a search or a watched attempt asks for it."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
         world.outside.observer = self
 
     def blocking_call(self, moment: str, kind: WaitKind) -> None:
+        if kind == "write":
+            self._note_if_outside_processors()
         _blocking_call(moment, kind)
+
+    def _note_if_outside_processors(self) -> None:
+        if _running_watch() is None and (line := users_line(running_step())):
+            spot = f"the call at {line}, since it is Python code outside any processor"
+            self.world.waits.blind_spots[spot] = None
 
     def async_request(self) -> None:
         """By the time that its task waits, the request will have been sent. So report it now."""
+        self._note_if_outside_processors()
         task = asyncio.current_task() if asyncio._get_running_loop() else None
         if task is not None and (watch := _running_watch()) and not watch.has_sent:
             watch.has_sent = True

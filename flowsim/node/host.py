@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from flowsim.hosts.host import Host
 from flowsim.hosts.world import World
-from flowsim.node.channel import Channel
+from flowsim.node.channel import Messenger
 from flowsim.node.commands import NodeCommand
 from flowsim.node.endless import EndlessWatch
 from flowsim.node.messages.turns import NewChild, Signal, Spawned, Welcome
@@ -99,7 +99,15 @@ class NodeHost(Host):
         return self._was_killed
 
     def rows(self) -> list[WorkerRow]:
-        return [self._row(w) for parts in self._parts.values() for w in parts.workers.all.values()]
+        return self.rows_of(self)
+
+    def rows_of(self, host: Host) -> list[WorkerRow]:
+        """The rows of the workers in its processes that belong to this host."""
+        workers = (worker for each in self.all_workers() for worker in each.all.values())
+        return [_row(worker) for worker in workers if worker.host is host]
+
+    def all_workers(self) -> list[Workers]:
+        return [parts.workers for parts in self._parts.values()]
 
     def unsettled_calls(self) -> list[UnsettledRow]:
         return [row for parts in self._parts.values() for row in parts.workers.calls.values()]
@@ -119,15 +127,6 @@ class NodeHost(Host):
             )
         return self._failure
 
-    def _row(self, worker: NodeWorker) -> WorkerRow:
-        row = self.row(worker.queue.base[:-1], int(worker.opts["concurrency"]), worker.opts)
-        status = worker.status if worker.status != "paused" or self.alive else None
-        return row._replace(
-            started_at=worker.started_at,
-            stopped_at=self.stopped_at if worker.stopped_at is None else worker.stopped_at,
-            status=status or ("running" if self.alive else row.status),
-        )
-
     # Its processes
 
     def new_program(self) -> Program:
@@ -137,12 +136,12 @@ class NodeHost(Host):
     def refuse(self, error: InputError) -> None:
         raise error
 
-    def join(self, channel: Channel, parent: NodeProcess | None = None, number: int = 0) -> None:
+    def join(self, channel: Messenger, parent: NodeProcess | None = None, number: int = 0) -> None:
         """Take a process that has said hello into the run, and give it its first turn."""
         process = NodeProcess(self, channel, parent, number)
         workers = Workers(process, self, is_test=self.is_test)
         sockets = Sockets(process, self._policy)
-        timers = Timers(process, workers.queue_of, sockets.wire_of)
+        timers = Timers(process, workers.describe, sockets.wire_of)
         self._parts[process] = _Parts(sockets, timers, workers)
         self._real_work.follow(process)
         process.on(NewChild, lambda _: next(self._process_numbers))
@@ -224,6 +223,17 @@ class NodeHost(Host):
             self.program.kill()
         if self._real_work in self.clock.pacing.sources:
             self.clock.pacing.sources.remove(self._real_work)
+
+
+def _row(worker: NodeWorker) -> WorkerRow:
+    host = worker.host
+    row = host.row(worker.queue.base[:-1], int(worker.opts["concurrency"]), worker.opts)
+    status = worker.status if worker.status != "paused" or host.alive else None
+    return row._replace(
+        started_at=worker.started_at,
+        stopped_at=host.stopped_at if worker.stopped_at is None else worker.stopped_at,
+        status=status or ("running" if host.alive else row.status),
+    )
 
 
 def _signal(status: int) -> str | None:

@@ -54,7 +54,7 @@ class NodeProcess:
         self.before_exit: Callable[[], None] = lambda: None
         self.actions: deque[Message] = deque()  # reported, and not yet carried out
         self.real_work: turns.RealWorkStatus | None = None  # as of its last report
-        self._channel = channel
+        self.channel = channel
         self._clock = host.world.clock
         self._handlers: dict[type[Message], Callable[[Any], object]] = {}
         self._events: list[Event] = []
@@ -76,7 +76,7 @@ class NodeProcess:
 
     def begin(self, welcome: turns.Welcome) -> None:
         """Answer its hello, which lets it run its main script."""
-        self._channel.send(welcome)
+        self.channel.send(welcome)
         self._finish_turn()
 
     def post(self, event: Event) -> None:
@@ -135,14 +135,14 @@ class NodeProcess:
 
     def _give_turn(self) -> None:
         events, self._events = self._events, []
-        self._channel.send(turns.Turn(now=self._clock.now, events=list(map(encode, events))))
+        self.channel.send(turns.Turn(now=self._clock.now, events=list(map(encode, events))))
         self._finish_turn()
 
     def _finish_turn(self) -> None:
-        message = self._channel.receive()
+        message = self.channel.receive()
         while message is not None and not isinstance(message, turns.Report | turns.LastReport):
-            self._channel.send(self._handlers[type(message)](message))
-            message = self._channel.receive()
+            self.channel.send(self._handlers[type(message)](message))
+            message = self.channel.receive()
         if message is not None:
             self.actions.extend(map(decode, filter(None, message.actions)))
         if isinstance(message, turns.Report):
@@ -158,8 +158,8 @@ class NodeProcess:
         for child in list(self.children.values()):
             child.kill()  # a process waits for its threads
         self.before_exit()
-        self._channel.send(None)
-        self._channel.receive()
+        self.channel.send(None)
+        self.channel.receive()
 
     def _act(self) -> None:
         actions, handlers = self.actions, self._handlers
@@ -196,7 +196,7 @@ class NodeProcess:
             child.kill()
         for clean_up in self.on_end:
             clean_up(is_killed)
-        self._channel.close()
+        self.channel.close()
 
     # Child processes and threads
 

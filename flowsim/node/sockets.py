@@ -5,8 +5,9 @@ address that has been allowed. Any other stops the run.
 """
 
 import re
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
@@ -39,6 +40,11 @@ class _Addresses(Service):
         self.numbers = count(1)
 
 
+def share_numbers(world: World, other: World) -> None:
+    """Keeps apart the sockets of two simulations that take turns with one process."""
+    world.service(_Addresses).numbers = other.service(_Addresses).numbers
+
+
 @dataclass(eq=False)
 class _Socket:
     owner: "Sockets"
@@ -51,10 +57,17 @@ class _Socket:
     wire: Wire | None = None
     unparsed: str = ""
     is_open: bool = False
+    host: str | None = None  # whose connection it is, if not that of its process's own host
+    arriving: deque[Callable[[], None]] = field(default_factory=deque)
 
     def post(self, event: Event) -> None:
         if not self.owner.process.has_ended:
             self.owner.process.post(event)
+
+    def deliver(self, arrival: Callable[[], None]) -> None:
+        """Have something come from its peer, in order even if timers are shuffled."""
+        self.arriving.append(arrival)
+        self.owner.world.clock.after(0, lambda: self.arriving.popleft()())
 
     def post_end(self) -> None:
         self.post(network.Ended(self.number))
@@ -94,6 +107,7 @@ class Sockets:
         host, port, shared = asked.host, asked.port, self._addresses
         address, place = same_address(host, port), place_of(host, port)
         socket = _Socket(self, next(shared.numbers), address, written(host, port))
+        socket.host = asked.process
         socket.is_redis = asked.is_redis or address in shared.redis
         if not socket.is_redis and place in shared.servers:
             socket.place = place
@@ -129,9 +143,7 @@ class Sockets:
         if (socket := self.open.get(number)) is None or not socket.is_open:
             return
         if socket.peer is not None:
-            self.world.clock.after(
-                0, partial(socket.peer.post, network.Data(socket.peer.number, [data]))
-            )
+            socket.peer.deliver(partial(socket.peer.post, network.Data(socket.peer.number, [data])))
             return
         if socket.wire is None:
             if not _REDIS_COMMAND.match(data):
@@ -152,7 +164,7 @@ class Sockets:
         if (socket := self.open.get(number)) is None:
             return
         if socket.peer is not None:
-            self.world.clock.after(0, socket.peer.post_end)
+            socket.peer.deliver(socket.peer.post_end)
         else:
             self._refuse_if_silent(socket)
             self._after_round_trip(partial(self._hang_up, socket))
@@ -164,7 +176,7 @@ class Sockets:
             self._refuse_if_silent(socket)
         socket.is_open = False
         if socket.peer is not None:
-            self.world.clock.after(0, partial(socket.peer.owner.lose_peer, socket.peer))
+            socket.peer.deliver(partial(socket.peer.owner.lose_peer, socket.peer))
         elif socket.wire is not None:
             (socket.wire.drop if is_killed else socket.wire.close)()
 
@@ -210,7 +222,7 @@ class Sockets:
             if wire.session.is_closed:  # by QUIT
                 self._hang_up(socket)
 
-        socket.is_redis, name = True, self.process.host.name
+        socket.is_redis, name = True, socket.host or self.process.host.name
         self._addresses.redis.add(socket.address)
         try:
             wire = self.world.wires.connect(

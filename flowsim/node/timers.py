@@ -24,7 +24,7 @@ class Timers:
     def __init__(
         self,
         process: NodeProcess,
-        queue_of_worker: Callable[[int], QueueTrace],
+        describe_worker: Callable[[int], tuple[QueueTrace, str]],
         wire_of_socket: Callable[[int], Wire | None],
     ) -> None:
         self.own: dict[int, Timer] = {}  # the application's, oldest first
@@ -35,7 +35,7 @@ class Timers:
         self._chores: dict[int, Chore | Watchdog] = {}
         self._process = process
         self._world = process.host.world
-        self._queue_of_worker = queue_of_worker
+        self._describe_worker = describe_worker  # gives its queue and its host's name
         self._wire_of_socket = wire_of_socket
         process.on_end.append(self._clear_all)
         process.on(SetTimer, self.set)
@@ -46,7 +46,7 @@ class Timers:
         delay = timer.due - world.clock.now
         fire = partial(self._fire, number, "interval" if timer.repeats else "timeout")
         if timer.chore is not None:
-            queue, name = self._queue_of_worker(timer.worker), self._process.host.name
+            queue, name = self._describe_worker(timer.worker)
             idling = world.wires.idling
             self._chores[number] = idling.timer(queue, name, timer.chore, max(delay, 0), fire)
         elif not timer.repeats and (wire := self._wire_watched(delay)) is not None:

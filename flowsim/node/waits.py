@@ -1,14 +1,16 @@
-"""Answers a Node process that reports the waits of its processors. See `js/faults/waits.cjs`."""
+"""Answers a Node process that reports the waits of its code. See `js/faults/waits.cjs`."""
 
+import os
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from flowsim.hosts.waits import Wait, kind_of_command
-from flowsim.node.messages.bullmq import (
-    CalledParent,
-    JobKey,
+from flowsim.hosts.waits import Wait, kind_of_command, source_line
+from flowsim.node.messages.bullmq import JobKey
+from flowsim.node.messages.faults import (
+    BlindSpot,
     LetGo,
     NodeOrder,
+    NodeWait,
     Reached,
     TakeOrder,
     Watch,
@@ -16,9 +18,6 @@ from flowsim.node.messages.bullmq import (
 from flowsim.node.messages.turns import Resume
 from flowsim.node.process import NodeProcess
 from flowsim.record.traces import JobTrace
-
-# BullMQ's parent process makes these calls, and for most of them the processor does not wait.
-_CALLS_FROM_A_SANDBOX = "no fault was put at the calls that a sandboxed processor makes on its job"
 
 
 class _WatchedAttempt(NamedTuple):
@@ -36,9 +35,7 @@ class NodeWaits:
         process.on(Watch, self._watch)
         process.on(Reached, self._reached)
         process.on(TakeOrder, self._after_fault)
-        process.on(
-            CalledParent, lambda _: self._waits.blind_spots.setdefault(_CALLS_FROM_A_SANDBOX)
-        )
+        process.on(BlindSpot, lambda spot: self._waits.blind_spots.setdefault(spot.what))
 
     def _watch(self, question: Watch) -> int | None:
         key = question.job
@@ -48,32 +45,46 @@ class NodeWaits:
         self._attempts.append(_WatchedAttempt(job, job.starts, key))
         return len(self._attempts) - 1
 
-    def _reached(self, question: Reached) -> NodeOrder | Literal["report"] | None:
-        wait = None
-        if (told := question.wait) is not None:
-            kind = kind_of_command(told["command"]) if told["kind"] == "command" else told["kind"]
-            wait = Wait(kind, tuple(told["lines"]), told["on_raw_socket"])
-        if self._waits.reached(self._attempts[question.attempt].job, question.moment, wait):
+    def _reached(self, asked: Reached) -> NodeOrder | Literal["report"] | None:
+        wait = None if asked.wait is None else _read_wait(asked.wait)
+        if asked.attempt is not None:
+            job = self._attempts[asked.attempt].job
+            is_due = self._waits.reached(job, asked.moment, wait, False, asked.handles_sigterm)
+        else:
+            assert wait is not None
+            host = asked.process or self._process.host.name
+            is_due = self._waits.reached_outside(host, asked.moment, wait, asked.handles_sigterm)
+        if is_due:
             self._process.post(Resume())
             return "report"
-        return self._take_order(question.attempt, question.orders)
+        return self._take_order(asked.attempt, asked.orders)
 
     def _after_fault(self, question: TakeOrder) -> NodeOrder | None:
         host = self._world.hosts[self._process.host.name]
         # A freeze holds only the main process, but this one was meant to stop the processor here.
         if host.frozen and self._process.parent is not None and "freeze" in question.orders:
             return NodeOrder(name="hold", detail=host.frozen_until - self._world.clock.now)
+        if (order := self._waits.take_order_for_call()) is not None:
+            return NodeOrder(name=order[0], detail=order[1])
         return self._take_order(question.attempt, question.orders)
 
-    def _take_order(self, attempt: int, possible: Sequence[str]) -> NodeOrder | None:
+    def _take_order(self, attempt: int | None, possible: Sequence[str]) -> NodeOrder | None:
+        if attempt is None:
+            return None
         job, start, key = self._attempts[attempt]
         if (order := self._waits.take_order(job, start, possible)) is None:
             return None
-        name: Any
         name, detail = order
-        if name != "fail":
+        if name in ("crash", "freeze"):
             until = self._world.clock.now + detail if name == "freeze" else None
             self._world.note_fault(self._process.host.name, name, until)
             if self._process.parent is not None:
                 self._process.parent.post(LetGo(key))
         return NodeOrder(name=name, detail=detail)
+
+
+def _read_wait(told: NodeWait) -> Wait:
+    kind = kind_of_command(told["call"]) if told["kind"] == "command" else told["kind"]
+    lines = tuple(f"{os.path.basename(file)}:{line}" for file, line in told["frames"])
+    sources = tuple(source_line(*frame) for frame in told["frames"])
+    return Wait(kind, lines, sources, told["medium"], told["call"])

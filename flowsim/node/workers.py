@@ -16,6 +16,7 @@ from flowsim.record.traces import QueueTrace
 
 @dataclass
 class NodeWorker:
+    host: Host
     queue: QueueTrace
     opts: Json
     started_at: int
@@ -51,8 +52,13 @@ class Workers:
     def is_busy(self) -> bool:
         return bool(self._attempts)
 
-    def queue_of(self, worker: int) -> QueueTrace:
-        return self.all[worker].queue
+    def describe(self, worker: int) -> tuple[QueueTrace, str]:
+        return self.all[worker].queue, self.all[worker].host.name
+
+    def crash_those_of(self, host: Host) -> None:
+        for worker in self.all.values():
+            if worker.host is host and worker.stopped_at is None:
+                self._stop(worker, "crashed")
 
     def _learn_scripts(self, loaded: bullmq.ScriptsLoaded) -> None:
         origin = f"bullmq {loaded.version or 'of unknown version'} (npm)"
@@ -66,13 +72,14 @@ class Workers:
 
     def _add_worker(self, started: bullmq.WorkerStarted) -> None:
         queue = self._world.recorder.queue(started.prefix, started.queue)
-        self.all[started.worker] = NodeWorker(queue, started.opts, self._world.clock.now)
+        host = self._world.hosts[started.process] if started.process else self._host
+        self.all[started.worker] = NodeWorker(host, queue, started.opts, self._world.clock.now)
 
     def _note_event(self, did: bullmq.WorkerDid) -> None:
         worker = self.all[did.worker]
         if worker.stopped_at is not None:
             return
-        self._world.notes.worker_event(self._host.name, worker.queue, did.event, did.error)
+        self._world.notes.worker_event(worker.host.name, worker.queue, did.event, did.error)
         if did.event == "closed":
             self._stop(worker, "closed")
         elif did.event in ("paused", "resumed"):
@@ -129,7 +136,7 @@ class Workers:
         worker = self.all[began.worker]
         job = worker.queue.jobs.get(began.job_id)
         if job is not None and worker.stopped_at is None:
-            self._attempts[began.attempt] = worker, self._world.attempts.begin(job, self._host)
+            self._attempts[began.attempt] = worker, self._world.attempts.begin(job, worker.host)
             if not self._is_test:
                 self._world.guard.count_if_repeated(job, self._host.name)
 

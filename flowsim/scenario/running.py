@@ -10,6 +10,7 @@ from typing import Any, TypedDict, Unpack
 from flowsim.client.codec import Json
 from flowsim.client.scripts import node_scripts
 from flowsim.hosts.model.processors import Processor
+from flowsim.hosts.world import World
 from flowsim.node.commands import is_script, script_command
 from flowsim.patching.allowed import Allowed
 from flowsim.results.result import Result, attach_result
@@ -59,13 +60,13 @@ def run(scenario: Source, **options: Unpack[Options]) -> Result:
         valid = read_scenario(scenario, options)
         simulation = staged(valid, options)
         result = finished(simulation, valid, _replay(scenario, options, valid, simulation))
-    check_points_reached(simulation)
+    check_points_reached(simulation.world)
     return result
 
 
-def check_points_reached(simulation: Simulation) -> None:
+def check_points_reached(world: World) -> None:
     """Refuses a run that never came to the code at which a fault was to hit. It shows nothing."""
-    for code in simulation.world.triggers.unreached.values():
+    for code in world.triggers.unreached.values():
         raise InputError(
             f"the run never reached the point of this fault, so it shows nothing: {code!r}. If the"
             " code there has changed, search again."

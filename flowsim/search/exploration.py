@@ -11,7 +11,7 @@ from flowsim.client.codec import Json
 from flowsim.results.result import Result
 from flowsim.scenario.copies import templates_in
 from flowsim.scenario.writing import save_scenario
-from flowsim.search.faults import FaultKind
+from flowsim.search.faults import KINDS, FaultKind
 from flowsim.search.replaying import ReplayAdvice
 from flowsim.studies.setup import Setup
 from flowsim.support.markup import clipped, html_block, html_text, printable
@@ -21,15 +21,6 @@ if TYPE_CHECKING:
 
 SINGLES, PAIRS, RANDOM = "single faults", "pairs", "random runs"
 
-_PLURALS: dict[FaultKind, str] = {
-    "crash": "crashes",
-    "producer crash": "crashes between adds",
-    "failure": "failures",
-    "late failure": "failures after taking effect",
-    "duration": "durations",
-    "freeze": "freezes",
-    "outage": "outages",
-}
 _UNSAVED = "found.flow.yaml"
 
 
@@ -42,6 +33,7 @@ class Find:
     scenario: Json
     result: Result | None
     run: int  # the number of the run that first showed it
+    _lines: dict[str, str]  # the text of each FILE:LINE at which a fault hit
     _setup: Setup = field(compare=False)
     _replay: ReplayAdvice
     _saved_as: str | None = None
@@ -50,14 +42,19 @@ class Find:
     def size(self) -> int:
         return len(templates_in(self.scenario["flows"]))
 
-    def __repr__(self) -> str:
+    @property
+    def account(self) -> str:
+        """The faults, what went wrong, the lines of code and the tree of jobs."""
         cause = f"If {' and '.join(self.faults)}" if self.faults else "Even with no fault"
-        lines = [printable(f"{cause}: {clipped(self.problem, 1000).removesuffix('.')}.")]
-        if self.result is not None:
-            lines += ["", indent(str(self.result), "    ")]
+        parts = [printable(f"{cause}: {clipped(self.problem, 1000).removesuffix('.')}.")]
+        code = [printable(f"{line}  {text}") for line, text in self._lines.items() if text]
+        details = ["\n".join(code), "" if self.result is None else str(self.result)]
+        return "\n\n".join([*parts, *(indent(text, "    ") for text in details if text)])
+
+    def __repr__(self) -> str:
         how = "To replay it" if self._saved_as else f"To replay it, save it as {_UNSAVED} and run"
         advice = self._replay.advice(self._saved_as or _UNSAVED)
-        return "\n".join([*lines, "", printable(f"{how}: {clipped(advice, 1000)}")])
+        return f"{self.account}\n\n{printable(f'{how}: {clipped(advice, 1000)}')}"
 
     def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write a plain scenario, in YAML or else JSON, that replays this run."""
@@ -88,38 +85,42 @@ class Coverage:
     tried: Counter[FaultKind] = field(default_factory=Counter)
     possible: Counter[FaultKind] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)  # the reasons why it is not exhaustive
+    gaps: list[str] = field(default_factory=list)  # what was left out, and why
     has_harmful_singles: bool = False
 
     def __str__(self) -> str:
-        parts = ["the scenario as it is"]
+        return "\n".join(map(printable, [*self._conclusion(), *self._tried(), *self.notes]))
+
+    def _conclusion(self) -> list[str]:
+        if self.gaps:
+            return ["Not exhaustive. It left out:", *(f"- {g}." for g in dict.fromkeys(self.gaps))]
+        if not self.possible:
+            return ["No fault of the chosen kinds applies here."]
+        pairs = " and every pair" if PAIRS in self.stages else ""
+        pairs += " of the harmless ones" if pairs and self.has_harmful_singles else ""
+        return [f"Exhaustive: every single fault{pairs}, at every effect that was seen."]
+
+    def _tried(self) -> list[str]:
+        parts = []
         for name, (runs, total) in self.stages.items():
-            some = f"all {runs:,}" if runs == total else f"{runs:,} of {total:,}"
             if runs and name == RANDOM:
                 parts.append(f"{runs:,} {name if runs > 1 else name[:-1]}")
-            elif total and name != RANDOM:
-                parts.append(f"{some} {name}")
-        sentences = [f"Tried {', '.join(parts)}."]
-        kinds = [
-            f"{plural} {self.tried[kind]:,} of {self.possible[kind]:,}"
-            for kind, plural in _PLURALS.items()
-            if self.possible[kind]
-        ]
-        if kinds:
-            sentences.append(f"Points tried alone: {', '.join(kinds)}.")
-        return " ".join([*sentences, *self.notes, self._conclusion()])
+            elif total:
+                some = f"all {runs:,}" if runs == total else f"{runs:,} of {total:,}"
+                parts.append(f"{some} {name}{self._kinds() if name == SINGLES else ''}")
+        return [f"Tried {', '.join(parts)}."] if parts else []
 
-    def _conclusion(self) -> str:
-        if self.gaps:
-            return f"That is not exhaustive: {'; '.join(dict.fromkeys(self.gaps))}."
-        if not self.possible:
-            return "No fault of the chosen kinds applies here."
-        if PAIRS not in self.stages:
-            return "That is every single fault at these points."
-        if self.has_harmful_singles:
-            pairs = "every pair of the harmless ones"
-            return f"That is every single fault, and {pairs}, at these points."
-        return "That is every single fault and pair at these points."
+    def _kinds(self) -> str:
+        tried, possible = Counter[str](), Counter[str]()
+        for kind, (_, plural, _) in KINDS.items():
+            tried[plural] += self.tried[kind]
+            possible[plural] += self.possible[kind]
+        counts = [
+            f"{plural} {tried[plural]:,}" + (f" of {total:,}" if tried[plural] < total else "")
+            for plural, total in possible.items()
+            if total
+        ]
+        return f" ({', '.join(counts)})"
 
 
 @dataclass(repr=False)
@@ -132,6 +133,7 @@ class Exploration:
     finds: list[Find]
     more_causes: int
     errors: list[str]  # of runs that broke off, and so have no verdict
+    unrepeated: list[str]  # the runs that went wrong only once
     stopped_by: str | None
     _coverage: Coverage
     _failure_rows: list[tuple[Any, ...]]
@@ -141,10 +143,14 @@ class Exploration:
         return bool(self.finds)
 
     def expect(self) -> None:
-        """Raise AssertionError if something was found, or if runs broke off or were interrupted."""
+        """Raise AssertionError if something was found, or if some run has no verdict."""
         __tracebackhide__ = True
-        if self.finds or self.errors or self.stopped_by:
+        if not self.is_clean:
             raise AssertionError(repr(self))
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self.finds or self.errors or self.unrepeated or self.stopped_by)
 
     @property
     def runs(self) -> int:
@@ -152,7 +158,7 @@ class Exploration:
 
     @property
     def exhaustive(self) -> bool:
-        """Whether every single fault and pair was tried, with equivalent jobs tried as one."""
+        """Whether each fault that was asked for was tried at every effect, in runs that count."""
         return not self._coverage.gaps
 
     @cached_property
@@ -170,23 +176,28 @@ class Exploration:
         if self.stopped_by is None:
             return str(self._coverage)
         warning = " Finds may not be shrunk." if self.finds else ""
-        return f"{self.stopped_by}{warning} {self._coverage}"
+        return f"{self.stopped_by}{warning}\n{self._coverage}"
 
     def __repr__(self) -> str:
-        count = len(self.finds) + self.more_causes
-        found = (
-            f"Found {count:,} {'way' if count == 1 else 'ways'} to go wrong."
-            if count
-            else "Found nothing."
-        )
-        parts = [f"{found} {self.coverage}"]
-        parts += [f"{number}. {find!r}" for number, find in enumerate(self.finds, 1)]
-        if self.more_causes:
-            parts.append(f"{self.more_causes:,} more are not shown. Mend these and search again.")
+        return self.told([f"{number}. {find!r}" for number, find in enumerate(self.finds, 1)])
+
+    def told(self, finds: list[str]) -> str:
+        """The whole verdict, the answer first, with these texts for the finds."""
+        count, runs = len(self.finds) + self.more_causes, f"{self.runs:,} run{'s'[: self.runs - 1]}"
+        doubts = [printable(clipped(sentence, 1000)) for sentence in self.unrepeated]
         if self.errors:
             first = printable(clipped(self.errors[0], 1000))
-            parts.append(f"{len(self.errors):,} runs broke off, the first {first}")
-        return "\n\n".join([*parts, *self._caveats])
+            many = f"{len(self.errors):,} runs broke off, the first"
+            doubts.append(f"{many if len(self.errors) > 1 else 'A run broke off'} {first}")
+        if self.more_causes:
+            doubts.append(f"{self.more_causes:,} more are not shown. Mend these and search again.")
+        if count:
+            answer = f"Found {count:,} {'way' if count == 1 else 'ways'} to go wrong, in {runs}."
+        elif doubts:
+            answer = f"No verdict, after {runs}."
+        else:
+            return "\n\n".join([f"Found nothing in {runs}.\n{self.coverage}", *self._caveats])
+        return "\n\n".join([answer, *finds, *doubts, self.coverage, *self._caveats])
 
     def _repr_html_(self) -> str:
         return html_block(html_text("pre", repr(self)))

@@ -7,45 +7,109 @@ from flowsim.client.codec import Json
 from flowsim.hosts.waits import Wait
 from flowsim.record.format import APP
 from flowsim.scenario.behaviors import Behaviors
+from flowsim.support.globs import literally
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, FINISHING, RETURNING
 
 INJECTED = "injected failure"
+GRACE_PERIOD = 30_000  # between SIGTERM and SIGKILL, as in Kubernetes
+LOST_WRITES = 1000  # the milliseconds that Redis's `appendfsync everysec` can lose
 
 _DEADLINES = ("within", "latency")
 
+Vary = Literal[
+    "failures",
+    "durations",
+    "order",
+    "crashes",
+    "freezes",
+    "outages",
+    "shutdowns",
+    "hangs",
+    "data-loss",
+]
 # A failure takes the place of the processor, and a late failure comes after it has done some work.
 FaultKind = Literal[
-    "failure", "late failure", "duration", "crash", "producer crash", "freeze", "outage"
+    "crash",
+    "producer crash",
+    "shutdown",
+    "failure",
+    "late failure",
+    "refusal",
+    "hang",
+    "duration",
+    "freeze",
+    "outage",
+    "restart",
+    "failover",
+    "full memory",
+    "lossy failover",
+    "wipe",
 ]
+
+
+class KindOfFault(NamedTuple):
+    varied_by: Vary
+    plural: str
+    words: str = ""  # what happens, where `{who}` is a process and `{time}` the fault's amount
+
+
+KINDS: dict[FaultKind, KindOfFault] = {
+    "crash": KindOfFault("crashes", "crashes", "{who} crashes and restarts"),
+    "producer crash": KindOfFault("crashes", "crashes"),
+    "shutdown": KindOfFault("shutdowns", "shutdowns", "{who} gets SIGTERM"),
+    "failure": KindOfFault("failures", "failed jobs"),
+    "late failure": KindOfFault("failures", "errors", "{who} gets an error"),
+    "refusal": KindOfFault("failures", "errors", "{who} gets an error"),
+    "hang": KindOfFault("hangs", "hangs", "{who} never gets an answer"),
+    "duration": KindOfFault("durations", "durations"),
+    "freeze": KindOfFault("freezes", "freezes", "{who} freezes for {time}"),
+    "outage": KindOfFault("outages", "outages", "Redis is down for {time}"),
+    "restart": KindOfFault("outages", "outages", "Redis takes {time} to restart"),
+    "failover": KindOfFault("outages", "outages", "Redis takes {time} to fail over"),
+    "full memory": KindOfFault("outages", "outages", "Redis's memory is full for {time}"),
+    "lossy failover": KindOfFault(
+        "data-loss", "losses of data", "Redis fails over and loses its last second"
+    ),
+    "wipe": KindOfFault("data-loss", "losses of data", "Redis restarts with no data"),
+}
+_OF_A_CALL = ("late failure", "refusal", "hang")
 
 
 class Target(NamedTuple):
     """A job, named so that it can be found again in another run."""
 
-    id: str
+    id: str  # empty if ids may differ between runs. It then stands for every job with its name
     name: str
     queue: str
 
+    @property
+    def reference(self) -> str:
+        return self.id or self.name
+
+
+NO_JOB = Target("", "", "")
+
 
 class InjectedFault(NamedTuple):
-    """One fault on one job. As a string, it is the words that a find uses for it."""
+    """One fault. As a string, it is the words that a find uses for it."""
 
     kind: FaultKind
     job: Target
     # Milliseconds or, for a failure, the number of attempts that fail, where 0 stands for all.
     amount: int = 0
-    # The fault hits the `nth` time that the job reaches this moment. One with no moment is a
-    # behavior, which holds for the whole run.
+    # The fault hits the `nth` time that the job, or else the process, reaches this moment at the
+    # code of `wait`. One with no moment and no `time` is a behavior, which holds for the whole run.
     moment: str = ""
     nth: int = 1
-    wait: Wait | None = None  # where the processor is waiting then, or where it last waited
-    producer: str = ""  # for a producer crash, the application that crashes
+    wait: Wait | None = None  # where the code is waiting then, or where it last waited
+    process: str = ""  # the application that it hits, where the job alone does not say
     spares_process: bool = False  # a crash or freeze that hits only this attempt
+    time: int | None = None
 
     def __str__(self) -> str:
-        job = f"'{clipped(self.job.id, 60)}'"
+        job = f"'{clipped(self.job.reference, 60)}'"
         match self.kind:
             case "duration":
                 return f"{job} takes {readable(self.amount)}"
@@ -54,69 +118,130 @@ class InjectedFault(NamedTuple):
                 return f"{job} fails its first {first}" if self.amount else f"{job} fails"
             case "late failure" if self.moment == RETURNING:
                 always = " on every attempt" if self.amount > 1 else ""
-                return f"{job} does its work and then fails{always}{self._details()}"
-            case "late failure":
-                return f"{job} gets an error from its wait{self._details()}"
+                return f"{job} does its work and then fails{always}{self._last_wait()}"
             case "producer crash":
-                who = "the application" if self.producer == APP else self.producer
+                who = "the application" if self.process == APP else self.process
                 return f"{who} crashes and restarts between adding {job} and its next add"
-            case "crash":
-                what = "the worker crashes and restarts"
-            case "freeze":
-                what = f"the worker freezes for {readable(self.amount)}"
-            case "outage":
-                what = f"Redis is down for {readable(self.amount)}"
-        if self.moment in (BEFORE_WAIT, AFTER_WAIT):
-            return f"{what} while {job} waits{self._details()}"
-        return f"{what} when {job} is {self.moment}{self._details()}"
+        is_of_job = self.job != NO_JOB
+        who = job if is_of_job and self.kind in _OF_A_CALL else self.process or "the worker"
+        what = KINDS[self.kind].words.format(who=who, time=readable(self.amount))
+        if self.time is not None:
+            return f"{what} at {readable(self.time)}, while no job runs"
+        if not self.is_at_wait:
+            return f"{what} when {job} is {self.moment}{self._last_wait()}"
+        if self.kind in _OF_A_CALL:
+            return f"{what} from {self._call() or 'its wait'}{self._place()}{self._effect()}"
+        waiter = job if is_of_job else "it" if what.startswith(who) else who
+        call = f" for {self._call()}" if self._call() else ""
+        return f"{what} while {waiter} waits{call}{self._place()}{self._effect()}"
 
-    def _details(self) -> str:
-        """Where in the user's code the fault hits, to end its description with."""
+    def _call(self) -> str:
+        return f"`{self.wait.call}`" if self.wait and self.wait.call else ""
+
+    def _place(self) -> str:
         lines = self.wait.lines if self.wait else ()
         place = f" at {lines[0]}" if lines else ""
-        if len(lines) > 1:
-            place += f", called from {lines[-1]}"
-        if self.moment not in (BEFORE_WAIT, AFTER_WAIT):
-            notes = [f"time {self.nth}"] if self.nth > 1 else []
-            if place:
-                notes.append(f"it last waited{place}")
-            return f" ({'; '.join(notes)})" if notes else ""
-        if self.wait is None or self.wait.kind != "write":
-            return place
-        if self.moment == BEFORE_WAIT:
-            return f"{place} (before the call takes effect)"
-        return f"{place} (after the call took effect)"
+        return f"{place}, called from {lines[-1]}" if len(set(lines)) > 1 else place
+
+    def _last_wait(self) -> str:
+        notes = [f"time {self.nth}"] if self.nth > 1 else []
+        if place := self._place():
+            notes.append(f"it last waited{place}")
+        return f" ({'; '.join(notes)})" if notes else ""
+
+    def _effect(self) -> str:
+        notes = [f"time {self.nth}"] if self.nth > 1 and self.code else []
+        if self.wait and self.wait.kind == "write" and self.kind not in ("hang", "shutdown"):
+            is_before = self.moment == BEFORE_WAIT
+            notes.append(
+                f"{'before the call takes' if is_before else 'after the call took'} effect"
+            )
+        return f" ({'; '.join(notes)})" if notes else ""
 
     def actions(self) -> Iterator[Json]:
-        """The scenario's actions for a fault that has a `moment`."""
-        job = self.job
-        when: Json = {"job": job.id, "queue": job.queue, "becomes": self.moment}
-        call: Json = {"workerOf": job.id, "queue": job.queue, "call": "restart"}
-        times = 1
-        if self.kind == "late failure":
-            call = {"job": job.id, "queue": job.queue, "call": "failAttempt", "args": [INJECTED]}
-            times = self.amount
-        elif self.kind == "producer crash":
-            call = {"worker": self.producer, "call": "restart"}
-        elif self.spares_process:
-            call = {"job": job.id, "queue": job.queue, "call": f"{self.kind}Attempt"}
-            call |= {"args": [self.amount]} if self.amount else {}
-        elif self.kind == "freeze":
-            call |= {"call": "freeze", "args": [self.amount]}
-        elif self.kind == "outage":
-            call = {"call": "outage", "args": [self.amount]}
+        """The scenario's actions for a fault that is not a behavior."""
+        times = self.amount if self.kind == "late failure" else 1
         for nth in range(self.nth, self.nth + times):
-            yield {"when": when | {"nth": nth} if nth > 1 else when, **call}
+            for delay, call in self._calls():
+                yield {**self._timing(nth, delay), **call}
+
+    def _timing(self, nth: int, delay: int) -> Json:
+        if self.time is not None:
+            return {"at": self.time + delay}
+        when: Json = {"job": literally(self.job.reference), "queue": self.job.queue}
+        if self.job == NO_JOB:
+            when = {"worker": self.process}
+        details = {
+            "becomes": self.moment,
+            "code": self.code,
+            "nth": nth > 1 and nth,
+            "after": delay,
+        }
+        return {"when": when | {key: value for key, value in details.items() if value}}
+
+    def _calls(self) -> list[tuple[int, Json]]:
+        """Each call that makes up the fault, with how long after its point it comes."""
+        job = {"job": self.job.reference, "queue": self.job.queue}
+        worker = {"workerOf": self.job.reference, "queue": self.job.queue}
+        if self.process:
+            worker = {"worker": self.process}
+        amount = [self.amount]
+        call: Json
+        match self.kind:
+            case "crash" | "freeze" if self.spares_process:
+                call = {**job, "call": f"{self.kind}Attempt", "args": amount if self.amount else []}
+            case "crash" | "producer crash":
+                call = {**worker, "call": "restart"}
+            case "shutdown":
+                stop = {**worker, "call": "close"}
+                return [(0, stop), (GRACE_PERIOD, {**worker, "call": "restart"})]
+            case "freeze":
+                call = {**worker, "call": "freeze", "args": amount}
+            case "late failure" if self.job != NO_JOB:
+                call = {**job, "call": "failAttempt", "args": [INJECTED]}
+            case "late failure" | "refusal":
+                call = {"call": "failCall", "args": [INJECTED]}
+            case "hang":
+                call = {"call": "hangCall"}
+            case "full memory":
+                limit = {"call": "limitMemory"}
+                return [(0, {**limit, "args": [1]}), (self.amount, {**limit, "args": [0]})]
+            case "lossy failover":
+                call = {"call": "failover", "args": [self.amount, LOST_WRITES]}
+            case "wipe":
+                call = {"call": "restartRedis", "args": [self.amount, "all"]}
+            case _:
+                call = {"call": "restartRedis" if self.kind == "restart" else self.kind}
+                call["args"] = amount
+        return [(0, call)]
+
+    @property
+    def is_behavior(self) -> bool:
+        return not self.moment and self.time is None
+
+    @property
+    def is_at_wait(self) -> bool:
+        return self.moment in (BEFORE_WAIT, AFTER_WAIT)
+
+    @property
+    def code(self) -> str:
+        return self.wait.code if self.wait and self.is_at_wait else ""
+
+    @property
+    def varied_by(self) -> Vary:
+        return KINDS[self.kind].varied_by
 
     @property
     def is_slow(self) -> bool:
         """Whether the search has chosen a long time for it, so that deadlines may be missed."""
-        return self.kind in ("duration", "freeze", "outage")
+        return self.varied_by not in ("crashes", "failures")
 
     @property
-    def resets_a_socket(self) -> bool:
-        is_at_socket = self.moment == AFTER_WAIT and self.wait and self.wait.on_raw_socket
-        return self.kind == "late failure" and bool(is_at_socket)
+    def may_end_its_process(self) -> bool:
+        """Whether a correct Node process may exit on it, and count on being started again."""
+        is_at_socket = self.is_at_wait and self.wait and self.wait.medium in ("socket", "sql")
+        is_error = self.kind in _OF_A_CALL and (self.job == NO_JOB or bool(is_at_socket))
+        return is_error or self.varied_by in ("shutdowns", "outages", "data-loss")
 
     @property
     def is_after_the_work(self) -> bool:
@@ -131,8 +256,8 @@ class Variation(NamedTuple):
     seed: int | None = None
 
     @property
-    def has_outage(self) -> bool:
-        return any(fault.kind == "outage" for fault in self.faults)
+    def hits_redis(self) -> bool:
+        return any(fault.varied_by in ("outages", "data-loss") for fault in self.faults)
 
     def describe(self) -> list[str]:
         words = [str(fault) for fault in self.faults]
@@ -151,14 +276,15 @@ def with_faults(scenario: Json, variation: Variation) -> Json:
     behaviors: dict[Target, Json] = {}
     actions: list[Json] = []
     for fault in variation.faults:
-        if fault.moment:
+        if not fault.is_behavior:
             actions += fault.actions()
             continue
         job = fault.job
         if job not in behaviors:
             usual = Behaviors(scenario["behaviors"]).match(job.name, job.queue, job.id) or {}
             behaviors[job] = {"match": None, **usual}  # so that `match` is first in a saved file
-            behaviors[job]["match"] = {"jobId": job.id, "queueName": job.queue}
+            match = {"jobId" if job.id else "name": job.reference, "queueName": job.queue}
+            behaviors[job]["match"] = {key: literally(text) for key, text in match.items()}
         behavior = behaviors[job]
         if fault.kind == "duration":
             behavior["duration"] = fault.amount

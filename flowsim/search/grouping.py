@@ -15,6 +15,7 @@ from flowsim.scenario.behaviors import Behaviors
 from flowsim.scenario.checks import FIXED_START
 from flowsim.scenario.copies import templates_in
 from flowsim.search.faults import Target
+from flowsim.search.places import target_of
 from flowsim.timing.start import start_ms
 
 SIBLINGS_KEPT = 3
@@ -57,7 +58,11 @@ def written_out(scenario: Json, default_start: str = FIXED_START) -> Json:
 
 
 def group_jobs(
-    scenario: Json, history: History, points: Sequence[Point], may_fail: Callable[[int], bool]
+    scenario: Json,
+    history: History,
+    points: Sequence[Point],
+    may_fail: Callable[[int], bool],
+    by_name: bool,
 ) -> list[JobGroup]:
     """Groups the jobs of a run, so that a fault need be tried on only one of each group.
 
@@ -67,7 +72,7 @@ def group_jobs(
     jobs, forest, behaviors = history.jobs, history.forest, Behaviors(scenario["behaviors"])
     waits: dict[int, set[Wait]] = defaultdict(set)
     for point in points:
-        if point.wait is not None:
+        if point.wait is not None and point.job is not None:
             waits[point.job.index].add(point.wait)
     shapes: dict[object, int] = {}
     shape, is_timed = [0] * len(jobs), [False] * len(jobs)
@@ -87,7 +92,7 @@ def group_jobs(
         place = group_of.get(job.parent, -1), shape[index]
         if place not in groups:
             groups[place] = JobGroup([], may_fail(index), is_timed[index])
-        groups[place].members.append(Target(job.id, job.name, job.queue))
+        groups[place].members.append(target_of(job, by_name))
         group_of[index] = id(groups[place])
     return list(groups.values())
 

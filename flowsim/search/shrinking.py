@@ -10,7 +10,6 @@ from flowsim.scenario.checks import Attached, check_scenario
 from flowsim.scenario.copies import Declarations, templates_in
 from flowsim.search.faults import Variation, with_faults
 from flowsim.search.trials import Cause, Trials
-from flowsim.support.errors import InputError
 
 T = TypeVar("T")
 
@@ -76,7 +75,7 @@ class Shrinker:
             needs_faults = changes and variation != Variation()
             if needs_faults and self._trials.run(scenario, Variation()).verdict.cause:
                 return False
-        except (InputError, LookupError):  # something refers to what was taken away
+        except Exception:  # the scenario, the check or the user's code needs what was taken away
             return False
         self.scenario, self.variation = scenario, variation
         return True

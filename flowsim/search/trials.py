@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from flowsim.client.codec import Json
 from flowsim.hosts.waits import Point
+from flowsim.hosts.watching import Watching
+from flowsim.hosts.world import World
 from flowsim.record.format import APP, EXIT, CallRow, ImposedFailureRow, Record
 from flowsim.results.expectations import unmet_expectations
 from flowsim.results.folding import stem
@@ -31,9 +33,6 @@ from flowsim.support.times import readable, start_text
 FAILED_EXIT = ("exit",)  # the rule that a Node command breaks by failing
 
 _RUNNABLE = ("waiting", "prioritized", "delayed", "active")
-# A Node process tells why it died only in its output. This is how its Redis clients say there
-# that they have lost the server.
-_LOST_REDIS = ("ConnectionError", "ECONNREFUSED", "Connection is closed", "max retries per request")
 # The line with which Node begins an uncaught error, such as "TypeError [CODE]: message".
 _UNCAUGHT_ERROR = re.compile(r"^ *([\w.]*Error\b(?: \[\w+\])?(?::.*)?)$", re.MULTILINE)
 
@@ -62,6 +61,8 @@ class Verdict(NamedTuple):
     problem: str | None = None
     # The application ended before the fault had played out, so the run shows nothing.
     is_inconclusive: bool = False
+    cut_short_by: str | None = None  # what ended the run when more might have happened
+    missed_its_fault: bool = False  # it never came to the code at which a fault was to hit
     # For choosing pairs of faults: a digest of what happened, and the faults that could come next.
     state: int = 0
     further: Faults | None = None
@@ -73,9 +74,10 @@ class Trial(NamedTuple):
     verdict: Verdict
     result: Result | None  # None if an error stopped the run
     points: Sequence[Point]
-    producers: Sequence[str]  # the hosts that are whole applications
-    blind_spots: Sequence[str]  # sentences about the places where no fault could be put
+    applications: Sequence[str]  # the hosts that are whole processes
+    blind_spots: Sequence[str]  # the places where no fault could be put
     start: str
+    shared: Sequence[str]  # the real servers and programs that it used
 
 
 @dataclass
@@ -86,14 +88,22 @@ class Trials:
     setup: Setup
     is_node: bool
     candidates: Candidates | None = None  # if given, each verdict lists further faults
+    by_name: bool = False  # whether faults find their jobs by name, and not by id
+    # Whether the user has said which applications are services, so that none is a script.
+    declares_services: ClassVar[bool] = False
 
     def __reduce__(self) -> tuple[object, ...]:
         # A deep flow would overflow pickle's stack, so the scenario is sent flattened.
-        return _received, (self._flat, self.setup, self.is_node, self.candidates)
+        return _received, (self._flat, self.setup, self.is_node, self.candidates, self.by_name)
 
     @cached_property
     def _flat(self) -> Json:
         return flatten(self.scenario)
+
+    @property
+    def has_code(self) -> bool:
+        """Whether a run could depend on more than the scenario."""
+        return self.setup.has_code or self.is_node
 
     def __call__(self, variation: Variation) -> Verdict:
         trial = self.run(self.scenario, variation, lists_points=self.candidates is not None)
@@ -101,7 +111,7 @@ class Trials:
         if self.candidates is None or result is None or verdict.cause or verdict.is_inconclusive:
             return verdict
         done = variation.faults[-1]
-        further = self.candidates.after(done, result.record, trial.points, trial.producers)
+        further = self.candidates.after(done, result.record, trial.points)
         return verdict._replace(state=_digest(trial.points), further=further)
 
     def run(self, scenario: Json, variation: Variation, lists_points: bool = False) -> Trial:
@@ -111,39 +121,69 @@ class Trials:
                 nowhere = contexts.enter_context(open(os.devnull, "w", encoding="utf-8"))
                 contexts.enter_context(redirect_stdout(nowhere))
                 contexts.enter_context(redirect_stderr(nowhere))
-            simulation = self.setup.stage(varied)
+            simulation = self.stage(varied)
             world = simulation.world
             points = world.waits.list_points() if lists_points else []
-            producers = [name for name, host in world.hosts.items() if host.is_application]
+            if lists_points and self.setup.has_code:
+                world.service(Watching)
             verdict, result = self._judge(simulation, varied, variation)
-            blind_spots, start = list(world.waits.blind_spots), start_text(world.clock.epoch)
-            return Trial(verdict, result, points, producers, blind_spots, start)
+        if verdict.cause is None and result is not None:
+            verdict = verdict._replace(
+                cut_short_by=self.cut_short_by(world, result.record, varied),
+                missed_its_fault=len(variation.faults) == 1 and bool(world.triggers.unreached),
+            )
+        applications = [name for name, host in world.hosts.items() if host.is_application]
+        blind_spots, start = list(world.waits.blind_spots), start_text(world.clock.epoch)
+        shared = list(world.notes.outside)
+        return Trial(verdict, result, points, applications, blind_spots, start, shared)
+
+    def stage(self, scenario: Json) -> Simulation:
+        return self.setup.stage(scenario)
+
+    def play(self, simulation: Simulation, scenario: Json) -> Result:
+        return finished(simulation, scenario)
+
+    def broken_in_code(self, scenario: Json) -> Breach | None:
+        """A rule that the run which has just been played broke, if `play` did not raise for it."""
+        return None
+
+    def cut_short_by(self, world: World, record: Record, scenario: Json) -> str | None:
+        if world.guard.polled_in_vain is not None:
+            return "timers kept firing until `patience` ran out. Say when to stop, with --until"
+        if record.outcome == "unfinished" and "until" not in scenario:
+            return (record.stop_reason or "").removesuffix(".")
+        return None
 
     def _judge(
         self, simulation: Simulation, scenario: Json, variation: Variation
     ) -> tuple[Verdict, Result | None]:
         try:
-            result = finished(simulation, scenario)
+            result = self.play(simulation, scenario)
         except Exception as error:
-            is_assertion = isinstance(error, AssertionError | ExceptionGroup)
-            if not is_assertion and APP_RAISED not in getattr(error, "__notes__", ()):
+            leaves = _leaves(error)
+            is_assertion = any(isinstance(each, AssertionError) for each in leaves)
+            notes = [note for each in (error, *leaves) for note in getattr(each, "__notes__", ())]
+            if not is_assertion and APP_RAISED not in notes:
                 raise
-            name, imposed = type(error).__name__, simulation.world.recorder.imposed.rows
+            name, imposed = type(leaves[0]).__name__, simulation.world.recorder.imposed.rows
             is_excused = _hit_stall_limit(variation, imposed) or _is_from_outage(error, variation)
             if is_excused and not is_assertion:
                 return Verdict("stopped", None, is_inconclusive=True), None
             place, message = _place_and_message(error)
             what = "an assertion failed" if is_assertion else f"the application raised {name}"
             cause = Cause(("assertion", place), "stopped", ())
-            return Verdict("stopped", None, cause, f"{what}: {message}"), None
+            return Verdict("stopped", None, cause, f"{what}: {message or place}"), None
         record, ending = result.record, (result.outcome, result.end_time)
-        breach = self._unmet(result, scenario, variation)
+        breach = self.broken_in_code(scenario) or self._unmet(result, scenario, variation)
         if breach is None and self.setup.check is not None:
             breach = failed_check(self.setup.check, result)
         exited = next((row for row in record.calls if row.call == EXIT and row.error), None)
+        if any(fault.kind == "shutdown" for fault in variation.faults):
+            exited = None  # it may give any status on SIGTERM, and is started again
+        if exited and any(fault.may_end_its_process for fault in variation.faults):
+            return Verdict(*ending, is_inconclusive=True), result
         if exited and "expect" not in scenario:
-            hit_limit = _hit_stall_limit(variation, record.imposed_failures)
-            if hit_limit or _lost_a_connection(exited, variation):
+            if _hit_stall_limit(variation, record.imposed_failures):
                 return Verdict(*ending, is_inconclusive=True), result
             breach = Breach(FAILED_EXIT, _exit_in_short(exited))
         elif breach is not None and variation.faults and _was_cut_short(record):
@@ -162,12 +202,13 @@ class Trials:
         if _hit_stall_limit(variation, record.imposed_failures) and record.outcome != "stuck":
             expect = {}
         for unmet in unmet_expectations(expect, result.history, True):
-            return Breach(unmet.clause, unmet.message)
+            if expect or unmet.clause != ("calls",):  # a failed exit is judged apart
+                return Breach(unmet.clause, unmet.message)
         return None
 
 
-def _received(flat: Json, setup: Setup, is_node: bool, candidates: Candidates | None) -> Trials:
-    return Trials(unflatten(flat), setup, is_node, candidates)
+def _received(flat: Json, *fields: Any) -> Trials:
+    return Trials(unflatten(flat), *fields)
 
 
 def failed_check(check: Callable[[Result], object], result: Result) -> Breach | None:
@@ -185,15 +226,22 @@ def failed_check(check: Callable[[Result], object], result: Result) -> Breach | 
 
 def _place_and_message(error: BaseException) -> tuple[str, str]:
     """Where in the user's code an error was raised, and its message on one line."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    leaves, whole = _leaves(error), error
+    error = next((each for each in leaves if isinstance(each, AssertionError)), leaves[0])
     if place := getattr(error, "flowsim_place", None):  # in Node, whose messages span lines
         return place, " ".join(str(error).split())
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frame = traceback.extract_tb(error.__traceback__ or whole.__traceback__)[-1]
     return f"{frame.name}:{frame.lineno}", str(error).partition("\n")[0] or frame.line or ""
 
 
-# A correct application may give up in the next three cases, so its error is then no find.
+def _leaves(error: BaseException) -> list[BaseException]:
+    """The errors in an ExceptionGroup, or else the error itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]
+
+
+# A correct application may give up in the next two cases, so its error is then no find.
 
 
 def _hit_stall_limit(variation: Variation, imposed: Sequence[ImposedFailureRow]) -> bool:
@@ -204,16 +252,10 @@ def _hit_stall_limit(variation: Variation, imposed: Sequence[ImposedFailureRow])
 def _is_from_outage(error: Exception, variation: Variation) -> bool:
     """Whether a Python application raised because the search took Redis down."""
     from redis.exceptions import ConnectionError as RedisConnectionError
+    from redis.exceptions import ResponseError
 
-    return variation.has_outage and isinstance(error, ConnectionError | RedisConnectionError)
-
-
-def _lost_a_connection(exited: CallRow, variation: Variation) -> bool:
-    """Whether a Node process died because the search reset a socket or took Redis down."""
-    output = exited.error or ""
-    if "ECONNRESET" in output and any(fault.resets_a_socket for fault in variation.faults):
-        return True
-    return variation.has_outage and any(words in output for words in _LOST_REDIS)
+    lost = ConnectionError | RedisConnectionError | ResponseError
+    return variation.hits_redis and all(isinstance(each, lost) for each in _leaves(error))
 
 
 def _exit_in_short(exited: CallRow) -> str:
@@ -252,5 +294,5 @@ def _finding(result: Result) -> tuple[str, ...]:
 
 def _digest(points: Sequence[Point]) -> int:
     """A hash that is equal for runs whose jobs passed the same states and lines equally often."""
-    counts = Counter((point.job.index, point.moment, point.wait or ()) for point in points)
+    counts = Counter((p.job.index if p.job else -1, p.moment, p.wait or ()) for p in points)
     return zlib.crc32(repr(sorted(counts.items())).encode())

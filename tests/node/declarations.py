@@ -34,6 +34,8 @@ def declarations():
             return hint.__name__
         if origin is Literal:
             return " | ".join(map(json.dumps, args))
+        if origin is tuple:
+            return f"[{', '.join(map(spelt, args))}]"
         if origin in (list, dict):
             return f"{'Array' if origin is list else 'Record'}<{', '.join(map(spelt, args))}>"
         return " | ".join(map(spelt, args)) if args else SIMPLE[hint]

@@ -34,7 +34,7 @@ def assert_replays(find, tmp_path, **options):
 
 def assert_clean(found):
     found.expect()
-    assert "Tried the scenario as it is, all " in found.coverage
+    assert "Tried all " in found.coverage
 
 
 def two_hundred_leaves(careless):
@@ -258,5 +258,51 @@ def test_a_find_that_does_not_repeat_says_so(tmp_path):
         return True
 
     scenario = {"flows": [job("x")], "workers": [{"queueName": "q"}]}
-    (find,) = flowsim.explore(scenario, fails_once, vary="crashes", max_runs=3).finds
-    assert "run 2 went wrong, but the same run then passed" in find.problem
+    found = flowsim.explore(scenario, fails_once, vary="crashes", max_faults=1)
+    assert (found.finds, found.exhaustive) == ([], False)
+    with pytest.raises(AssertionError, match=r"(?s)^No verdict.*Run 2 went wrong, but did not"):
+        found.expect()
+
+
+def test_state_that_a_faulty_run_leaves_behind_is_not_blamed_on_a_fault(tmp_path):
+    def fails_from_then_on(result):
+        if result.record.faults:
+            (tmp_path / "left").touch()
+        return not (tmp_path / "left").exists()
+
+    scenario = {"flows": [job("x")], "workers": [{"queueName": "q"}]}
+    found = flowsim.explore(scenario, fails_from_then_on, vary="crashes", max_faults=1)
+    assert (found.finds, found.exhaustive) == ([], False)
+    assert "state leaks between runs" in repr(found)
+
+
+def test_an_object_that_runs_must_share_is_named(tmp_path):
+    with (tmp_path / "ledger").open("w") as ledger:
+        processors = {"cards": lambda job: ledger.write(job.id)}
+        found = flowsim.explore(ORDER, processors=processors, vary="crashes", max_faults=1)
+    assert (found.exhaustive, "TextIOWrapper" in found.coverage) == (False, True)
+
+
+def test_a_search_of_single_faults_stops_when_they_are_done():
+    scenario = {"flows": [job("x")], "workers": [{"queueName": "q"}]}
+    found = flowsim.explore(scenario, vary="crashes", max_faults=1, max_runs=500)
+    # The job is active, is finishing, and has completed.
+    assert (found.runs, found.exhaustive) == (1 + 3, True)
+    assert repr(found).startswith("Found nothing in 4 runs.\nExhaustive: every single fault, ")
+
+
+def test_an_error_in_the_check_while_shrinking_keeps_the_find():
+    def needs_b(result):
+        return result.jobs.query("name == 'b'").state.item() and result.outcome != "stuck"
+
+    flow = job("root", job("a"), job("b", ignoreDependencyOnFailure=True))
+    (find,) = flowsim.explore({"flows": [flow], "workers": WORKERS}, needs_b, max_runs=3).finds
+    assert names(find) == ["a", "b", "root"]
+
+
+def test_an_id_is_not_read_as_a_glob():
+    flow = job("root", job("row[1]", ignoreDependencyOnFailure=True), job("row1"))
+    found = flowsim.explore(
+        {"flows": [flow], "workers": WORKERS}, may_fail="row[1]", vary="failures"
+    )
+    assert (bool(found), list(found.failures.outcome)) == (False, ["completed"])

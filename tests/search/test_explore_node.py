@@ -65,6 +65,7 @@ def provider():
 
 def with_fault(moment, call, *args):
     target = {"job": "t"} if call.endswith("Attempt") else {"workerOf": "t"}
+    target = {} if call.endswith("Call") else target
     action = {"when": {"job": "t", "becomes": moment}, **target, "call": call, "args": list(args)}
     return {"flows": [job("t")], "actions": [action]}
 
@@ -77,6 +78,7 @@ def with_fault(moment, call, *args):
         ("http", ("after-wait", "crashAttempt"), 2, ["2"]),
         ("http", ("after-wait", "freezeAttempt", "2m"), 2, ["2", "1"]),
         ("http", ("after-wait", "failAttempt"), 1, ["ECONNRESET"]),
+        ("http", ("before-wait", "failCall"), 0, ["ECONNRESET"]),
         ("socket", ("before-wait", "restart"), 1, ["1"]),
         ("socket", ("after-wait", "restart"), 2, ["2"]),
         ("socket", ("after-wait", "failAttempt"), 1, ["ECONNRESET"]),
@@ -117,7 +119,8 @@ def test_a_double_charge_is_found_and_replays_and_its_twin_is_not_accused(
     shop(project, provider, client, "charge-once")
     twin = CliRunner().invoke(app, f"{search} --vary failures --vary crashes --max-runs 7")
     assert twin.exit_code == 0
-    assert ("every single fault" in twin.stdout) == (client != "socket")
+    assert "what app does outside its processors" in twin.stdout
+    assert ("at a raw socket" in twin.stdout) == (client == "socket")
 
 
 def test_a_process_that_exits_on_losing_a_socket_is_neither_accused_nor_cleared(project, provider):
@@ -132,7 +135,7 @@ def test_a_process_that_exits_on_losing_a_socket_is_neither_accused_nor_cleared(
         processes=1,
     )
     assert not found
-    assert "in 1 runs the application ended before the fault had played out" in found.coverage
+    assert "1 run in which the application ended before the fault had played out" in found.coverage
 
 
 def sandboxed(project, body, threads="false"):

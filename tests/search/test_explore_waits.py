@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import shlex
 import socket
 import socketserver
@@ -230,8 +231,8 @@ def test_stalling_too_often_is_a_find_only_if_a_flow_sticks():
 
     cleared = search(failParentOnFailure=True)
     assert (bool(cleared), cleared.exhaustive) == (False, True)
-    assert "That is every single fault and pair" in cleared.coverage
-    assert "Left out of `vary`: failures, durations, order, freezes, outages" in cleared.coverage
+    assert "Exhaustive: every single fault and every pair" in cleared.coverage
+    assert "Not asked for in `vary`: failures, durations, order, freezes" in cleared.coverage
     (find,) = search().finds
     assert (len(find.faults), find.result.outcome) == (2, "stuck")
 
@@ -295,6 +296,42 @@ def test_an_application_that_ends_before_a_job_stalls_is_not_accused():
     found = flowsim.explore(producer(lambda name: {"jobId": name}), vary="crashes", max_runs=5)
     assert not found
     assert "the application ended before the fault had played out" in found.coverage
+
+
+@pytest.mark.parametrize(
+    ("error", "problem"),
+    [(KeyError("k"), "the application raised KeyError"), (AssertionError("a"), "an assertion")],
+)
+def test_an_exception_group_is_judged_by_what_it_holds(error, problem):
+    async def main():
+        raise ExceptionGroup("tasks", [ValueError("v"), error][isinstance(error, KeyError) :])
+
+    (find,) = flowsim.explore(main).finds
+    assert find.problem.startswith(problem)
+
+
+def test_a_saved_find_follows_its_code_and_fails_if_that_is_gone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = """import asyncio
+log = []
+async def pay(job):
+    # first
+    log.append(1); await asyncio.sleep(1)
+    log.append(-1)
+def check(result):
+    return sum(log) == 0
+"""
+
+    def run(command, name, text):
+        (tmp_path / name).write_text(text)
+        return CliRunner().invoke(app, f"{command} --processor q={name}:pay --check {name}:check")
+
+    (tmp_path / "t.json").write_text(json.dumps(ONE_JOB))
+    assert run("explore t.json --vary crashes --save f.json", "a.py", source).exit_code == 1
+    longer = source.replace("# first", "await asyncio.sleep(2)\n    await asyncio.sleep(2)")
+    assert run("run f.json", "b.py", longer).exit_code == 1
+    gone = run("run f.json", "c.py", source.replace("sleep(1)", "sleep(3)"))
+    assert (gone.exit_code, "never reached the point" in gone.output) == (2, True)
 
 
 def build(seed):

@@ -4,6 +4,7 @@
 const { createHash } = require('node:crypto');
 const EventEmitter = require('node:events');
 const { readFileSync } = require('node:fs');
+const { processName } = require('./faults/life.cjs');
 const { onNewEmitter } = require('./network/redis-clients.cjs');
 const { isOwn } = require('./own-code.cjs');
 const { observe, observeProperty, override } = require('./patching.cjs');
@@ -28,6 +29,8 @@ const workerIds = new WeakMap();
 const knownClasses = new WeakSet();
 /** Other modules replace these two functions, to get between a worker and its processor. */
 const processing = {
+  /** Whether the scenario has behaviors. */
+  injects: false,
   /** @type {(worker: any, process: () => unknown) => unknown} */
   around: (_worker, process) => process(),
   /** @type {(worker: any, job: any, process: () => unknown) => unknown} */
@@ -38,8 +41,8 @@ const processing = {
 let workerCount = 0;
 let attemptCount = 0;
 
-/** @param {any} error */
-function describeError(error) {
+/** @param {any} error @param {boolean} [needsFrames] Even if it is no assertion. */
+function describeError(error, needsFrames = false) {
   const isAssertion =
     error?.name === 'AssertionError' || error?.code === 'ERR_ASSERTION' || !!error?.matcherResult;
   const message = typeof error?.message === 'string' ? error.message : String(error);
@@ -49,7 +52,7 @@ function describeError(error) {
     message: text(message),
     stack: text(error?.stack),
     is_assertion: isAssertion,
-    own_frames: isAssertion ? framesOf(error).filter(isOwn) : [],
+    own_frames: isAssertion || needsFrames ? framesOf(error).filter(isOwn) : [],
   };
 }
 
@@ -78,7 +81,13 @@ function announce(worker) {
   const [slotsOwner, slots] =
     '_concurrency' in worker ? [worker, '_concurrency'] : [worker.opts, 'concurrency'];
   const all = { ...Object.fromEntries(options), concurrency: slotsOwner[slots] };
-  tell('WorkerStarted', { worker: id, prefix: prefixOf(worker), queue: worker.name, opts: all });
+  tell('WorkerStarted', {
+    worker: id,
+    prefix: prefixOf(worker),
+    queue: worker.name,
+    opts: all,
+    process: processName(),
+  });
   observeProperty(slotsOwner, slots, (concurrency) => {
     tell('ConcurrencyChanged', { worker: id, concurrency });
   });
@@ -150,8 +159,8 @@ function attempt(worker, job, process) {
   }
 }
 
-/** @param {any} worker @param {boolean} injects Whether the scenario has behaviors. */
-function observeWorker(worker, injects) {
+/** @param {any} worker */
+function observeWorker(worker) {
   const prototype = Object.getPrototypeOf(worker);
   observe(worker, 'run', () => announce(worker));
   observe(worker, 'getNextJob', () => announce(worker));
@@ -169,7 +178,7 @@ function observeWorker(worker, injects) {
     return attempt(
       worker,
       args[0],
-      injects ? () => afterBehavior(worker, args[0], process) : process,
+      processing.injects ? () => afterBehavior(worker, args[0], process) : process,
     );
   });
 }
@@ -272,13 +281,22 @@ function announceScripts(connection) {
 
 /** @param {boolean} injects Whether the scenario has behaviors. */
 function install(injects) {
+  processing.injects = injects;
   onNewEmitter((emitter) => {
     if ('loadCommands' in emitter && 'reconnect' in emitter) announceScripts(emitter);
     // This is ioredis's Cluster, which is refused before it looks up its nodes.
     if ('refreshSlotsCache' in emitter) ask('UsesCluster', {});
     if ('checkConnectionError' in emitter) observeQueueBase(emitter);
-    if ('callProcessJob' in emitter) observeWorker(emitter, injects);
+    if ('callProcessJob' in emitter) observeWorker(emitter);
   });
 }
 
-module.exports = { install, attemptsMade, keyOf, processing, reportIfAssertion, workerIds };
+module.exports = {
+  install,
+  attemptsMade,
+  describeError,
+  keyOf,
+  processing,
+  reportIfAssertion,
+  workerIds,
+};

@@ -4,12 +4,15 @@ export interface Events {
   ApiReturned: { call: number; value: any; error: string | null };
   AwaitRealWork: { milliseconds: number };
   Begin: { epoch: number };
+  BeginRun: { epoch: number; seed: string };
   ChildExited: { child: number };
   ChildPosted: { child: number; data: string };
   ChildPrinted: { child: number; stream: "stdout" | "stderr"; data: string };
+  CloseRun: Record<string, never>;
   Connected: { socket: number };
   Data: { socket: number; parts: Array<string> };
   Ended: { socket: number };
+  Explored: { failure: string | null; is_find?: boolean; runs?: number; is_exhaustive?: boolean; coverage?: string; epoch?: number };
   FailTest: { message: string; is_endless?: boolean };
   Finish: { job: number; start: number; text: string; error_class: string | null };
   Fire: { timer: number };
@@ -17,6 +20,7 @@ export interface Events {
   LetGo: { job: JobKey };
   ParentDisconnected: Record<string, never>;
   ParentPosted: { data: string };
+  ProcessesChanged: Record<string, never>;
   Refused: { socket: number };
   Request: { request: number; name: string; args: Array<any> };
   Reset: Record<string, never>;
@@ -40,13 +44,16 @@ export interface Actions {
   End: { socket: number };
   EndedFile: Record<string, never>;
   Exited: Record<string, never>;
+  Explore: { processes: Array<string>; options: Record<string, any> };
   Kill: { child: number | null; signal: string };
   Post: { child: number | null; data: string };
   Print: { stream: "stdout" | "stderr"; data: string };
+  ProcessExited: { name: string; problem: string | null };
   Processing: { job: number; job_id: string; attempts_made: number };
   QueueMade: { prefix: string; name: string; defaults: Record<string, any> | null };
   Raced: { names: Array<string> };
   RanProgram: Record<string, never>;
+  RunEnded: { error?: NodeError | null; stops_search?: string | null };
   ScriptsLoaded: { names: Record<string, string>; version: string | null };
   SetTimer: { timer: number; due: number; repeats: boolean; chore?: "poll" | "listen" | "retry" | "renewal" | "stalled check" | null; worker?: number };
   Settled: { request: number; value: string; error: string | null };
@@ -57,13 +64,13 @@ export interface Actions {
   WorkerCrashed: { worker: number };
   WorkerDid: { worker: number; event: "pause" | "resume" | "close" | "paused" | "resumed" | "closed" | "error"; error?: string | null };
   WorkerFailedJob: { job_id: string; message: string; start: number | null; skips_processor: boolean };
-  WorkerStarted: { worker: number; prefix: string; queue: string; opts: Record<string, any> };
+  WorkerStarted: { worker: number; prefix: string; queue: string; opts: Record<string, any>; process?: string | null };
   Write: { socket: number; data: string };
 }
 export interface Questions {
   Allow: { address: any };
   BehaviorFor: { job: JobKey; attempts_made: number };
-  CalledParent: Record<string, never>;
+  BlindSpot: { what: string };
   CpuTime: { pid: number };
   Hello: { node: string; child: number | null };
   IsRedisHost: { host: string };
@@ -73,11 +80,13 @@ export interface Questions {
   MayReach: { host: string; port: number | null; use: "connect" | "redis" | "look-up"; outsider?: "launcher" | "child" | null; script?: string };
   NewChild: Record<string, never>;
   OpenFile: { node: string; file: string; seed: any; allow: any; start: any };
-  Reached: { attempt: number; moment: string; wait: NodeWait | null; orders: Array<"fail" | "crash" | "freeze"> };
+  Reached: { attempt: number | null; moment: string; wait: NodeWait | null; orders: Array<"fail" | "crash" | "freeze">; process: string | null; handles_sigterm: boolean };
   Report: { actions: Array<any>; real: RealWorkStatus | null };
-  Route: { host: string; port: number | null; is_redis: boolean };
+  Route: { host: string; port: number | null; is_redis: boolean; process?: string | null };
+  RunClosed: Record<string, never>;
   Serving: { place: number | string; pid: number };
-  TakeOrder: { attempt: number; orders: Array<"fail" | "crash" | "freeze"> };
+  TakeOrder: { attempt: number | null; orders: Array<"fail" | "crash" | "freeze"> };
+  TakeProcessOrders: Record<string, never>;
   Unlisten: { place: number | string };
   UsesCluster: Record<string, never>;
   Watch: { job: JobKey };
@@ -87,7 +96,7 @@ export interface Questions {
 export interface Answers {
   Allow: number | string;
   BehaviorFor: Behavior;
-  CalledParent: null;
+  BlindSpot: null;
   CpuTime: number;
   Hello: Welcome;
   IsRedisHost: boolean;
@@ -100,8 +109,10 @@ export interface Answers {
   Reached: NodeOrder | "report" | null;
   Report: Turn;
   Route: Destination;
+  RunClosed: null;
   Serving: null;
   TakeOrder: NodeOrder | null;
+  TakeProcessOrders: Array<[string, "start" | "crash" | "close" | "freeze" | "thaw"]>;
   Unlisten: null;
   UsesCluster: null;
   Watch: number | null;
@@ -112,8 +123,8 @@ export type Behavior = { duration: number; error: string | null; is_unrecoverabl
 export type Destination = { to: "redis" | "server" | "real" | "launcher"; socket: number };
 export type JobKey = { prefix: string; queue: string; id: string };
 export type NodeError = { name: string; message: string; stack: string; is_assertion: boolean; own_frames: Array<string> };
-export type NodeOrder = { name: "fail" | "crash" | "freeze" | "hold"; detail: any };
-export type NodeWait = { kind: "timer" | "write" | "other" | "command"; command: string; lines: Array<string>; on_raw_socket: boolean };
+export type NodeOrder = { name: "fail" | "crash" | "freeze" | "hang" | "hold"; detail: any };
+export type NodeWait = { kind: "timer" | "read" | "write" | "other" | "command"; medium: "" | "add" | "redis" | "http" | "sql" | "file" | "socket"; call: string; frames: Array<[string, number]> };
 export type RealWorkStatus = { busy: Array<string>; dormant: Array<string>; listens: boolean };
 export type Turn = { now: number; events: Array<any> };
 export type Welcome = { epoch: number; now: number; seed: string; injects?: boolean; watches?: boolean; folder?: string };

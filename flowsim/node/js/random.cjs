@@ -5,6 +5,8 @@ const { patch } = require('./patching.cjs');
 
 const BLOCK = Buffer.alloc(4096);
 
+let fill = byteStream('');
+
 /**
  * Returns a function that fills a buffer with the next bytes of a stream that the seed decides.
  * @param {string} seed
@@ -20,6 +22,11 @@ function byteStream(seed) {
       target[i] = block[used++];
     }
   };
+}
+
+/** @param {string} seed */
+function reseed(seed) {
+  fill = byteStream(seed);
 }
 
 /**
@@ -38,7 +45,7 @@ function withOptionalCallback(compute) {
  * @param {string} seed
  */
 function install(global, seed) {
-  const fill = byteStream(seed);
+  reseed(seed);
   const scratch = Buffer.alloc(16);
 
   function random() {
@@ -83,4 +90,4 @@ function install(global, seed) {
   patch(crypto.webcrypto, 'getRandomValues', () => randomFill);
 }
 
-module.exports = { install };
+module.exports = { install, reseed };

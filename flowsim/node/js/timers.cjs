@@ -13,7 +13,10 @@ const LONGEST_DELAY = 2 ** 31 - 1;
 const waiting = new Map();
 /** @type {Map<number, Timeout>} Timers whose number the application has asked for. */
 const known = new Map();
-/** @type {{ ownerOfTimer: () => { isDead: boolean } | undefined }} A dead owner's never fires. */
+/**
+ * A dead owner's timer never fires, and a frozen one's waits.
+ * @type {{ ownerOfTimer: () => { isDead: boolean, whenAwake?: Function } | undefined }}
+ */
 const hooks = { ownerOfTimer: () => undefined };
 let numbers = 0;
 
@@ -98,10 +101,18 @@ class Timeout {
   fire() {
     waiting.delete(this.#number);
     keepingAlive.delete(this);
-    if (this.#owner?.isDead) return;
-    if (this.#repeats) this.refresh();
-    else known.delete(this.#id);
-    this.#context.runInAsyncScope(this.#callback);
+    const run = () => {
+      if (this.#isCleared || this.hasDeadOwner) return;
+      if (this.#repeats) this.refresh();
+      else known.delete(this.#id);
+      this.#context.runInAsyncScope(this.#callback);
+    };
+    if (this.#owner?.whenAwake) this.#owner.whenAwake(run);
+    else run();
+  }
+
+  get hasDeadOwner() {
+    return this.#owner?.isDead ?? false;
   }
 
   #unset() {
@@ -114,6 +125,10 @@ class Timeout {
 }
 
 on('Fire', ({ timer }) => waiting.get(timer)?.fire());
+
+function dropThoseOfTheDead() {
+  for (const timer of [...waiting.values()]) if (timer.hasDeadOwner) timer.close();
+}
 
 /** @param {Function} clearReal */
 function clearing(clearReal) {
@@ -193,4 +208,13 @@ function install(global) {
   });
 }
 
-module.exports = { install, setTimeout, setInterval, clearing, sleep, hooks };
+module.exports = {
+  install,
+  setTimeout,
+  setInterval,
+  clearing,
+  sleep,
+  hooks,
+  waiting,
+  dropThoseOfTheDead,
+};

@@ -1,11 +1,9 @@
-"""Messages about BullMQ's objects, their processors, and the faults that hit a processor."""
+"""Messages about BullMQ's objects and their processors."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
-from flowsim.node.messages.base import Action, Event, Question
+from flowsim.node.messages.base import Action, Question
 from flowsim.record.format import WorkerEvent
-
-OrderName = Literal["fail", "crash", "freeze"]
 
 
 class JobKey(TypedDict):
@@ -38,6 +36,7 @@ class WorkerStarted(Action):
     prefix: str
     queue: str
     opts: dict[str, Any]
+    process: str | None = None  # in a test's search, the one of its `processes` that made it
 
 
 class WorkerDid(Action):
@@ -101,50 +100,3 @@ class AssertionFailed(Action):
     """An assertion failed outside any processor."""
 
     error: NodeError
-
-
-# The rest is sent only in a run that watches the waits of processors.
-
-
-class NodeWait(TypedDict):
-    kind: Literal["timer", "write", "other", "command"]
-    command: str  # the Redis command, if that is its kind
-    lines: list[str]  # FILE:LINE for each of the user's frames, innermost first
-    on_raw_socket: bool
-
-
-class NodeOrder(TypedDict):
-    """A fault on one attempt. "hold" stops a sandboxed processor while its parent is frozen."""
-
-    name: OrderName | Literal["hold"]
-    detail: Any  # a message or a duration
-
-
-class Watch(Question[int | None]):
-    """An attempt begins. The answer is its number, or None if the job is unknown."""
-
-    job: JobKey
-
-
-class Reached(Question[NodeOrder | Literal["report"] | None]):
-    """An attempt is at a moment. "report" ends the turn there, so that a fault can hit."""
-
-    attempt: int
-    moment: str
-    wait: NodeWait | None
-    orders: list[OrderName]  # those that can be carried out here
-
-
-class TakeOrder(Question[NodeOrder | None]):
-    attempt: int
-    orders: list[OrderName]
-
-
-class CalledParent(Question[None]):
-    """A sandboxed processor has called a method of its job."""
-
-
-class LetGo(Event):
-    """A sandboxed attempt was crashed or frozen, so its worker is to forget the job."""
-
-    job: JobKey

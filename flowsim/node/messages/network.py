@@ -17,6 +17,7 @@ class Route(Question[Destination]):
     host: str
     port: int | None
     is_redis: bool  # whether the client is known to be one of Redis
+    process: str | None = None  # in a test's search, the one of its `processes` that asks
 
 
 class MayReach(Question[str | None]):

@@ -66,7 +66,9 @@ class Actor(NodeProcess):
         self._wires: dict[int, Wire] = {}
         self._handshaking: set[int] = set()
         self._requests: dict[int, OnOutcome] = {}
-        self.timers = Timers(self, lambda _worker: cast(QueueTrace, queue), self._wires.get)
+        self.timers = Timers(
+            self, lambda _: (cast(QueueTrace, queue), self.host.name), self._wires.get
+        )
         self.on_end.append(self._drop_wires)
         self.on(Settled, self._take_outcome)
         self.on(

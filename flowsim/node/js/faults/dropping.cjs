@@ -64,7 +64,7 @@ function install() {
   /** @type {object | undefined} */
   let receiving;
   onNewEmitter((emitter) => {
-    if (!('escapeIdentifier' in emitter && 'setTypeParser' in emitter)) return;
+    if (!isPgClient(emitter)) return;
     pgClients.add(emitter);
     process.nextTick(() => emitter.connection?.once('end', () => pgClients.delete(emitter)));
   });
@@ -98,4 +98,18 @@ function install() {
   });
 }
 
-module.exports = { install };
+/** Whether pg uses this socket. @param {object} socket */
+function isOfPg(socket) {
+  for (const client of pgClients) {
+    if (client.connection?.stream === socket) return true;
+    if (client.connection?.stream?.destroyed) pgClients.delete(client);
+  }
+  return false;
+}
+
+/** @param {object} emitter @returns {boolean} */
+function isPgClient(emitter) {
+  return 'escapeIdentifier' in emitter && 'setTypeParser' in emitter;
+}
+
+module.exports = { install, isOfPg, isPgClient, noteUse };

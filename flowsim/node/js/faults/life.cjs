@@ -9,9 +9,18 @@ const { onRestore, patch, patchGetter } = require('../patching.cjs');
 const timers = require('../timers.cjs');
 const { caller, isOwnSite, ownLines, processorFrames } = require('../own-code.cjs');
 
-/** @type {AsyncLocalStorage<{ isDead: boolean }>} The Life, or the test, that code belongs to. */
+/**
+ * What the running code belongs to: a Life, a test, or the housekeeping of a library.
+ * @typedef {object} Owner
+ * @property {boolean} isDead
+ * @property {boolean} [isQuiet] Its calls are a library's own, and no effects of the user's code.
+ * @property {any} [process] The process of a test's search that it is part of.
+ */
+
+/** @type {AsyncLocalStorage<Owner>} */
 const current = new AsyncLocalStorage();
 const NEVER = new Promise(() => {});
+const QUIET = { isDead: false, isQuiet: true };
 
 class Life {
   isDead = false;
@@ -69,16 +78,21 @@ function stopContinuations(NativePromise) {
     return function then(onValue, onError) {
       const life = currentLife();
       if (!life) return nativeThen.call(this, onValue, onError);
-      const handlers =
-        awaited.has(this) || isForOwnCode()
-          ? [
-              whileAlive(life, onValue, (value) => value),
-              whileAlive(life, onError, (error) => NativePromise.reject(error)),
-            ]
-          : [onValue, onError];
+      const pass = (/** @type {unknown} */ value) => value;
+      const passError = (/** @type {unknown} */ error) => NativePromise.reject(error);
+      const isAwaited = awaited.has(this);
+      const isGated = isAwaited || isForOwnCode();
       isInsideThen = true;
       try {
-        return nativeThen.apply(this, handlers);
+        if (!isGated) return nativeThen.call(this, onValue, onError);
+        const handlers = isAwaited ? [] : [onValue, onError];
+        const gated = nativeThen.call(
+          this,
+          whileAlive(life, handlers[0], pass),
+          whileAlive(life, handlers[1], passError),
+        );
+        // V8 finds the `await` for its async stack traces only if it sees its own handlers.
+        return isAwaited ? nativeThen.call(gated, onValue, onError) : gated;
       } finally {
         isInsideThen = false;
       }
@@ -129,10 +143,25 @@ function install(global) {
   removeListenersOnCrash();
   killProgramsOnCrash();
   timers.hooks.ownerOfTimer = () => {
+    const owner = current.getStore();
+    if (owner?.process === owner) return owner;
     // A timer that a library sets by itself, such as to reconnect, serves other jobs too.
-    return currentLife() && ownLines().length === 0 ? undefined : current.getStore();
+    return currentLife() && ownLines().length === 0 ? owner?.process : owner;
   };
   onRestore(() => current.disable());
 }
 
-module.exports = { Life, NEVER, current, currentLife, install };
+/**
+ * Runs a library's own work, which belongs to the process but to no attempt, and has no points.
+ * @template T @param {() => T} work
+ */
+function quietly(work) {
+  return current.run(current.getStore()?.process?.quiet ?? QUIET, work);
+}
+
+/** Returns the name of the process of a test's search that the running code is part of. */
+function processName() {
+  return current.getStore()?.process?.name ?? null;
+}
+
+module.exports = { Life, NEVER, QUIET, current, currentLife, install, processName, quietly };

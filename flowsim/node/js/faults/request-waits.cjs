@@ -1,16 +1,74 @@
-// Makes waits of the requests that a processor sends with `node:http` or on a raw socket.
+// Makes waits of the requests that users' code sends with `fetch`, `node:http` or a raw socket.
 const { Socket } = require('node:net');
+const { isRedisCommand, onNewEmitter } = require('../network/redis-clients.cjs');
 const { override, patch } = require('../patching.cjs');
-const { running, waitHere } = require('./attempt.cjs');
-const { current } = require('./life.cjs');
+const { setTimeout } = require('../timers.cjs');
+const { isOfPg } = require('./dropping.cjs');
+const { QUIET, current } = require('./life.cjs');
+const { waitHere, withoutIds } = require('./places.cjs');
+const { promising, running } = require('./waiter.cjs');
 
 const ENDS_OF_A_REQUEST = ['response', 'upgrade', 'connect', 'error'];
+const HEADERS_TIMEOUT = 300_000; // after which Node's fetch gives up
 
 /** @typedef {import('../messages').NodeWait} Wait */
+
+/** The sockets of HTTP clients, which pass from one caller to the next. */
+const sharedSockets = new WeakSet();
 
 /** Makes an error look as a lost reply does to a client. @param {Error} error */
 function asReset(error) {
   return Object.assign(error, { code: 'ECONNRESET' });
+}
+
+/** Only the start of the path is kept, since the rest often has ids.
+ * @param {string} method @param {string} path */
+function nameOfRequest(method, path) {
+  const start = /^(\/(api|v\d))*\/[^/?]*/.exec(path)?.[0] ?? '';
+  return `${method.toUpperCase()} ${withoutIds(start)}`;
+}
+
+/** @param {typeof fetch} original */
+function watchedFetch(original) {
+  /** @param {unknown} _waiter @param {any} input @param {RequestInit} [options] */
+  function describe(_waiter, input, options) {
+    const path = String(input?.url ?? input).replace(/^\w+:\/\/[^/]*/, '') || '/';
+    return waitHere(
+      'write',
+      'http',
+      nameOfRequest(options?.method ?? input?.method ?? 'GET', path),
+    );
+  }
+  /** @param {any} input @param {RequestInit} [options] @returns {Promise<never>} */
+  function hang(input, options) {
+    const signal = options?.signal ?? input?.signal;
+    return new Promise((_, reject) => {
+      signal?.throwIfAborted();
+      const cause = Object.assign(new Error('Headers Timeout Error'), {
+        code: 'UND_ERR_HEADERS_TIMEOUT',
+      });
+      const timer = setTimeout(reject, HEADERS_TIMEOUT, new TypeError('fetch failed', { cause }));
+      signal?.addEventListener('abort', () => timer.close() && reject(signal.reason));
+    });
+  }
+  // Its connections serve every caller, so they belong to none.
+  return promising(original, describe, (call) => current.run(QUIET, call), hang);
+}
+
+/** Returns a socket that takes every write and never answers. @param {number} timeout */
+function silentSocket(timeout) {
+  const socket = new Socket();
+  /** @type {ReturnType<typeof setTimeout> | undefined} */
+  let timer;
+  const swallow = (/** @type {any[]} */ ...args) => args.at(-1)();
+  for (const name of ['_write', '_writev', '_final']) override(socket, name, swallow);
+  override(socket, '_read', () => {});
+  override(socket, 'setTimeout', (/** @type {number} */ delay, /** @type {any} */ listener) => {
+    timer?.close();
+    if (delay > 0) timer = setTimeout(() => socket.emit('timeout'), delay);
+    return delay > 0 && listener ? socket.once('timeout', listener) : socket;
+  });
+  return socket.setTimeout(timeout).once('close', () => timer?.close());
 }
 
 /**
@@ -19,15 +77,17 @@ function asReset(error) {
  * @param {any} request One whose constructor has only just begun.
  */
 function watchRequest(request) {
-  const attempt = running();
-  if (!attempt) return;
-  const wait = waitHere('write');
-  const { emit } = request;
+  const waiter = running();
+  if (!waiter) return;
+  const wait = waitHere('write', 'http');
+  const { emit, onSocket } = request;
+  const owner = current.getStore();
   let hasEnded = false;
   let isLost = false;
 
   /** @param {unknown[]} args */
-  const deliver = (...args) => current.run(attempt, () => emit.apply(request, args));
+  const deliver = (...args) =>
+    current.run(/** @type {any} */ (owner), () => emit.apply(request, args));
   /** @param {Error} [error] */
   function lose(error) {
     isLost = true;
@@ -39,42 +99,65 @@ function watchRequest(request) {
     });
   }
 
+  override(request, 'onSocket', (/** @type {any} */ socket, /** @type {unknown} */ error) => {
+    if (!socket) return onSocket.call(request, socket, error);
+    sharedSockets.add(socket);
+    wait.call = nameOfRequest(request.method, request.path);
+    const fault = waiter.begin(wait);
+    if (fault && !fault.hangs) lose(fault.error);
+    if (!fault?.hangs) return onSocket.call(request, socket, error);
+    socket.on('error', () => {}).destroy();
+    const silent = silentSocket(request.timeout ?? socket.timeout ?? 0);
+    sharedSockets.add(silent);
+    return onSocket.call(request, silent);
+  });
   override(request, 'emit', (/** @type {string} */ event, /** @type {unknown[]} */ ...args) => {
     if (isLost) return true;
     // Node discards a response that nobody listens for.
     const isHeard = request.listenerCount(event) > 0;
     const proceed = () => deliver(event, ...args);
-    if (hasEnded || !ENDS_OF_A_REQUEST.includes(event)) attempt.whenAwake(proceed);
+    if (hasEnded || !ENDS_OF_A_REQUEST.includes(event)) waiter.whenAwake(proceed);
     else {
       hasEnded = true;
-      attempt.pass('after-wait', wait, proceed, event === 'error' ? undefined : lose);
+      waiter.pass('after-wait', wait, proceed, event === 'error' ? undefined : lose);
     }
-    if (attempt.isDead && !isLost) lose();
+    if (waiter.isDead && !isLost) lose();
     return isHeard;
   });
-  if (!attempt.begin(wait)) lose();
 }
 
 /**
- * Makes a wait of each write on a raw socket.
+ * Makes a wait of each write on a raw socket, unless its client's calls are followed higher up.
  *
  * Other jobs may need the socket after this one, and only its client knows which reply is whose.
  * So an attempt cannot be stopped there alone, and it fails by losing the connection.
  */
 function watchSockets() {
-  /** @type {WeakMap<object, { attempt: NonNullable<ReturnType<typeof running>>, wait: Wait }>} */
+  /** @type {WeakMap<object, { waiter: NonNullable<ReturnType<typeof running>>, wait: Wait }>} */
   const awaitingReply = new WeakMap();
   const writing = new WeakSet(); // one request may be written in several pieces
+  /** @type {WeakMap<object, boolean>} */
+  const areRaw = new WeakMap();
+
+  /** @param {any} socket @param {any} data Its first. */
+  function isRaw(socket, data) {
+    if (socket._isStdio || socket._httpMessage || socket.server || isOfPg(socket)) return false;
+    return !sharedSockets.has(socket) && !isRedisCommand(Buffer.from(data.slice(0, 16)));
+  }
+  onNewEmitter((emitter) => {
+    if (emitter instanceof Socket && current.getStore()?.isQuiet) areRaw.set(emitter, false);
+  });
   patch(Socket.prototype, 'write', (write) => {
-    /** @this {any} @param {unknown[]} args */
+    /** @this {any} @param {any[]} args */
     return function (...args) {
-      const attempt = running();
-      if (attempt && !this._isStdio && !this._httpMessage && !writing.has(this)) {
-        const wait = waitHere('write', { on_raw_socket: true });
+      const waiter = running();
+      if (waiter && args[0]?.slice && !areRaw.has(this)) areRaw.set(this, isRaw(this, args[0]));
+      if (waiter && areRaw.get(this) && !writing.has(this)) {
+        const wait = waitHere('write', 'socket');
         writing.add(this);
         queueMicrotask(() => writing.delete(this));
-        attempt.reach('before-wait', wait, []);
-        awaitingReply.set(this, { attempt, wait });
+        waiter.reach('before-wait', wait, []);
+        awaitingReply.set(this, { waiter, wait });
       }
       return write.apply(this, args);
     };
@@ -84,7 +167,7 @@ function watchSockets() {
     return function (...args) {
       const call = awaitingReply.get(this);
       awaitingReply.delete(this);
-      const error = call?.attempt.reach('after-wait', call.wait, ['fail']);
+      const error = call?.waiter.reach('after-wait', call.wait, ['fail'])?.error;
       if (!error) return push.apply(this, args);
       this.destroy(asReset(error));
       return false;
@@ -92,4 +175,4 @@ function watchSockets() {
   });
 }
 
-module.exports = { watchRequest, watchSockets };
+module.exports = { sharedSockets, watchRequest, watchSockets, watchedFetch };

@@ -1,7 +1,7 @@
 // Follows an attempt into BullMQ's sandbox, where its processor runs in a child process or thread.
 const { withParent } = require('../children.cjs');
 const { ask, on } = require('../turns.cjs');
-const { Attempt, running } = require('./attempt.cjs');
+const { Attempt, running } = require('./waiter.cjs');
 const { current } = require('./life.cjs');
 
 // BullMQ's numbers for its messages, which are the same in versions 4 to 6.
@@ -31,9 +31,10 @@ function install() {
   };
   withParent.sending = (message) => {
     const attempt = running();
-    if (!attempt || typeof message?.cmd !== 'number' || message.cmd === LOG) return;
+    if (!(attempt instanceof Attempt) || typeof message?.cmd !== 'number' || message.cmd === LOG)
+      return;
     if (ENDINGS.includes(message.cmd)) attempt.isOver = true;
-    else ask('CalledParent', {});
+    else ask('BlindSpot', { what: 'the calls that a sandboxed processor makes on its job' });
   };
 }
 

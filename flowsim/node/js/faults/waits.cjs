@@ -1,29 +1,36 @@
-// Tells Python of each wait in a processor, and lets a fault hit there. It is loaded only for a
-// run that asks for it. `../../waits.py` is the other side.
+// Tells Python of each wait in users' code, and lets a fault hit there. It is loaded only for a
+// run that asks for it, and for tests. `../../waits.py` is the other side.
 const { ClientRequest } = require('node:http');
 const timers = require('node:timers');
 const timersPromises = require('node:timers/promises');
 const { promisify } = require('node:util');
 const { keyOf, processing, reportIfAssertion } = require('../bullmq.cjs');
-const { isIoredis, isNodeRedis, onNewEmitter } = require('../network/redis-clients.cjs');
-const { override, patch } = require('../patching.cjs');
+const clients = require('../network/redis-clients.cjs');
+const { patch } = require('../patching.cjs');
 const { ask } = require('../turns.cjs');
-const { Attempt, running, waitHere } = require('./attempt.cjs');
 const dropping = require('./dropping.cjs');
+const files = require('./file-waits.cjs');
 const life = require('./life.cjs');
-const { watchRequest, watchSockets } = require('./request-waits.cjs');
+const places = require('./places.cjs');
+const { watchBullmq, watchIoredis, watchNodeRedis } = require('./redis-waits.cjs');
+const { watchRequest, watchSockets, watchedFetch } = require('./request-waits.cjs');
 const sandboxes = require('./sandbox-waits.cjs');
+const { isPgPool, watchPgClient, watchPgPool } = require('./sql-waits.cjs');
+const { Attempt, Waiter, promising, running, scene } = require('./waiter.cjs');
 
-const { current } = life;
+const { current, quietly } = life;
+const { waitHere } = places;
 
-/** @typedef {import('../messages').NodeWait} Wait */
+/** @type {WeakMap<object, InstanceType<typeof Waiter>>} The process of a test that made a Worker. */
+const homes = new WeakMap();
 
 /** @param {any} worker @param {any} job @param {() => unknown} process */
 function watch(worker, job, process) {
-  const number = ask('Watch', { job: keyOf(worker, job) });
+  if (homes.get(worker)?.isDead) return Promise.reject(processing.LET_GO);
+  const number = scene.isWatched ? ask('Watch', { job: keyOf(worker, job) }) : null;
   if (number === null) return process();
   return new Promise((resolve, reject) => {
-    const attempt = new Attempt(number, () => reject(processing.LET_GO));
+    const attempt = new Attempt(number, () => reject(processing.LET_GO), homes.get(worker));
     if (worker.childPool) sandboxes.follow(attempt, keyOf(worker, job));
     /** @param {(outcome: unknown) => void} settle */
     const end = (settle) => (/** @type {unknown} */ outcome) => {
@@ -40,24 +47,10 @@ function watch(worker, job, process) {
   });
 }
 
-/**
- * Makes a wait of each call of a function that returns a promise.
- * @param {Function} original @param {(...args: any[]) => Wait} describe
- */
-function promising(original, describe) {
-  /** @this {unknown} @param {unknown[]} args */
-  return function (...args) {
-    const attempt = running();
-    if (!attempt) return original.apply(this, args);
-    const wait = describe(...args);
-    return new Promise((resolve, reject) => {
-      if (!attempt.begin(wait)) return;
-      Promise.resolve(current.exit(() => original.apply(this, args))).then(
-        (value) => attempt.pass('after-wait', wait, () => resolve(value), reject),
-        (error) => attempt.pass('after-wait', wait, () => reject(error)),
-      );
-    });
-  };
+/** A timer is no effect. It is a point only in a processor, whose job has a lock to lose.
+ * @param {unknown} waiter */
+function describeSleep(waiter) {
+  return waiter instanceof Attempt ? waitHere('timer') : undefined;
 }
 
 /** Makes a wait of each timer that the processor's own code sets. @param {Function} original */
@@ -65,13 +58,13 @@ function timing(original) {
   /** @param {any} callback @param {unknown} delay @param {unknown[]} args */
   function set(callback, delay, ...args) {
     const attempt = running();
-    const wait = attempt && typeof callback === 'function' && waitHere('other');
-    if (!wait || wait.lines.length === 0) return original(callback, delay, ...args);
+    const wait = typeof callback === 'function' && describeSleep(attempt);
+    if (!wait || wait.frames.length === 0) return original(callback, delay, ...args);
     // In `new Promise((resolve) => setTimeout(resolve))`, the promise can be made to reject.
     const isResolve = callback.name === '' && String(callback).includes('[native code]');
     const fail = (/** @type {Error} */ error) => callback(Promise.reject(error));
-    if (isResolve) wait.kind = 'timer';
-    attempt.begin(wait);
+    if (!isResolve) wait.kind = 'other';
+    attempt?.begin(wait);
     /** @this {unknown} */
     function fire() {
       const proceed = () => callback.apply(this, args);
@@ -83,73 +76,32 @@ function timing(original) {
 }
 
 /**
- * Makes a wait of each command. A pipeline is one wait, which ends with the reply to its first
- * command, or to its EXEC if it has one.
- * @param {any} client
+ * @param {typeof globalThis} global
+ * @param {boolean} [isTest] Then nothing is reported until the test begins a search.
  */
-function watchIoredis(client) {
-  const { sendCommand } = Object.getPrototypeOf(client);
-  const seen = new WeakSet(); // ioredis sends a command again when it has connected
-  /** @type {WeakMap<object, { wait: Wait, isSent: boolean, isMulti: boolean }>} */
-  const calls = new WeakMap();
-  override(client, 'sendCommand', (/** @type {any} */ command, /** @type {any[]} */ ...rest) => {
-    const attempt = seen.has(command) ? undefined : running();
-    seen.add(command);
-    const pipeline = rest[0]?.isPipeline ? rest[0] : undefined;
-    const isFirst = !calls.has(pipeline ?? command);
-    // A client that a processor has made shakes hands in the processor's context.
-    const isHandshake = /^(info|hello|auth|select|client)$/.test(command.name);
-    const send = () => current.exit(() => sendCommand.call(client, command, ...rest));
-    if (!attempt || isHandshake) return send();
-    if (isFirst) {
-      const wait = pipeline ? waitHere('write') : waitHere('command', { command: command.name });
-      const isMulti = !!pipeline && command.name === 'multi';
-      calls.set(pipeline ?? command, { wait, isSent: attempt.begin(wait), isMulti });
-    }
-    const call = calls.get(pipeline ?? command);
-    if (!call?.isSent) return command.promise;
-    if (call.isMulti ? command.name === 'exec' : isFirst) {
-      const { resolve, reject } = command;
-      command.resolve = (/** @type {unknown} */ reply) => {
-        attempt.pass('after-wait', call.wait, () => resolve(reply), reject);
-      };
-    }
-    return send();
-  });
-}
-
-/** @param {any} client */
-function watchNodeRedis(client) {
-  const { connect, sendCommand, _executeMulti, _executePipeline } = Object.getPrototypeOf(client);
-  /** Its handshake is not a request of the processor's. @this {unknown} */
-  function connectOutside() {
-    return current.exit(() => connect.call(this));
-  }
-  override(client, 'connect', connectOutside);
-  for (const [name, method] of Object.entries({ sendCommand, _executeMulti, _executePipeline })) {
-    const describe = (/** @type {unknown[]} */ words) =>
-      method === sendCommand
-        ? waitHere('command', { command: String(words[0]) })
-        : waitHere('write');
-    if (method) override(client, name, promising(method, describe));
-  }
-}
-
-/** @param {typeof globalThis} global */
-function install(global) {
+function install(global, isTest = false) {
+  if (!isTest) Object.assign(scene, { isWatched: true, wholeProcess: new Waiter() });
   life.install(global);
   dropping.install();
+  places.install();
   processing.watch = watch;
-  patch(timersPromises, 'setTimeout', (sleep) => promising(sleep, () => waitHere('timer')));
-  patch(timersPromises.scheduler, 'wait', (wait) => promising(wait, () => waitHere('timer')));
+  patch(timersPromises, 'setTimeout', (sleep) => promising(sleep, describeSleep, quietly));
+  patch(timersPromises.scheduler, 'wait', (wait) => promising(wait, describeSleep, quietly));
   for (const owner of [global, timers]) patch(owner, 'setTimeout', timing);
-  patch(global, 'fetch', (fetch) => promising(fetch, () => waitHere('write')));
+  if (!isTest) patch(global, 'fetch', watchedFetch);
   watchSockets();
+  files.install();
   sandboxes.install();
-  onNewEmitter((emitter) => {
+  clients.onNewEmitter((emitter) => {
     if (emitter instanceof ClientRequest) watchRequest(emitter);
-    else if (isIoredis(emitter)) watchIoredis(emitter);
-    else if (isNodeRedis(emitter)) watchNodeRedis(emitter);
+    else if (clients.isIoredis(emitter)) watchIoredis(emitter);
+    else if (clients.isNodeRedis(emitter)) watchNodeRedis(emitter);
+    else if (dropping.isPgClient(emitter)) watchPgClient(emitter);
+    else if (isPgPool(emitter)) watchPgPool(emitter);
+    else if (clients.isBullmqObject(emitter)) {
+      homes.set(emitter, current.getStore()?.process);
+      watchBullmq(emitter);
+    }
   });
 }
 

@@ -3,6 +3,7 @@
 const dns = require('node:dns');
 const net = require('node:net');
 const tls = require('node:tls');
+const { processName } = require('../faults/life.cjs');
 const { patch } = require('../patching.cjs');
 const connections = require('../real/connections.cjs');
 const { ask, tell } = require('../turns.cjs');
@@ -18,7 +19,7 @@ const LOOPBACK = { address: '127.0.0.1', family: 4 };
 
 /** @param {Address} address */
 function route(address, isRedis = isRedisAddress(address)) {
-  return ask('Route', { ...address, is_redis: isRedis });
+  return ask('Route', { ...address, is_redis: isRedis, process: processName() });
 }
 
 /** @param {any} socket @param {number} id @param {Address} address */

@@ -74,4 +74,4 @@ function install() {
   });
 }
 
-module.exports = { install };
+module.exports = { install, servers };

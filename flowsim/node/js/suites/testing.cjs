@@ -3,8 +3,7 @@ const { syncBuiltinESMExports } = require('node:module');
 const path = require('node:path');
 const { setImmediate } = require('node:timers/promises');
 const { MessagePort } = require('node:worker_threads');
-const dropping = require('../faults/dropping.cjs');
-const life = require('../faults/life.cjs');
+const waits = require('../faults/waits.cjs');
 const { isRedisAddress } = require('../network/redis-clients.cjs');
 const { links } = require('../network/virtual-socket.cjs');
 const { onRestore, patch, restoreAll } = require('../patching.cjs');
@@ -84,13 +83,16 @@ function setUp(global, { python, seed, allow, start }, runner) {
   const realTimers = { setTimeout: global.setTimeout, clearTimeout: global.clearTimeout };
   SETTINGS.folder = String(welcome.folder);
   takeOver(global, channel, welcome);
-  life.install(global);
-  dropping.install();
+  waits.install(global, true);
   if (runner.exitsAfter !== 0) keepingAlive.add(runner);
   unreferenceThoseOfTheRunner();
   makePollingVirtual(global);
   handleIdleness(runner);
-  global.flowsim = sim;
+  /** @param {unknown} options @param {NodeJS.Require} [testRequire] */
+  const explore = (options, testRequire) => {
+    return require('../exploring/explore.cjs').explore(global, sim, options, testRequire);
+  };
+  global.flowsim = { ...sim, explore };
   /** Lets the clock rest until the process has another file to run. */
   const endFile = () => void turns.tell('EndedFile', {});
   return { watch, hold, patch, realTimers, beginFile, endFile, closeSharedSockets, tearDown };

@@ -1,0 +1,116 @@
+// Gives a process fresh copies of the project's own modules, in each test runner. Those in
+// node_modules stay loaded, which is what makes a run fast.
+const Module = require('node:module');
+const path = require('node:path');
+const { fileURLToPath, pathToFileURL } = require('node:url');
+const { isOwn } = require('../own-code.cjs');
+const { withLife } = require('./resolving.cjs');
+
+/** The number of the process that is starting, or 0. Node's loader thread reads it too. */
+const life = new Int32Array(new SharedArrayBuffer(4));
+let lives = 0;
+let hasHooks = false;
+
+/** @param {string} file */
+function isReloaded(file) {
+  return isOwn(file) && !file.endsWith('.node');
+}
+
+/**
+ * Finds the Map in which jest keeps its modules. Its own `resetModules` would drop them all.
+ * @param {NodeJS.Require} jestRequire Its `cache` is a view of that Map.
+ * @returns {Map<string, unknown> | undefined}
+ */
+function registryOfJest(jestRequire) {
+  const { has } = Map.prototype;
+  let registry;
+  Map.prototype.has = function (/** @type {unknown} */ key) {
+    registry = this;
+    return has.call(this, key);
+  };
+  try {
+    Reflect.has(jestRequire.cache, '');
+  } finally {
+    Map.prototype.has = has;
+  }
+  return registry;
+}
+
+/** Node never forgets an ES module, so each life imports it at another address. */
+function hookIntoImports() {
+  if (hasHooks) return;
+  hasHooks = true;
+  const { registerHooks, register } = /** @type {any} */ (Module);
+  if (!registerHooks) {
+    return register(pathToFileURL(path.join(__dirname, 'resolving.cjs')), { data: life });
+  }
+  registerHooks({
+    /** @param {string} name @param {any} context @param {Function} next */
+    resolve(name, context, next) {
+      const resolved = next(name, context);
+      return [...context.conditions].includes('import') ? withLife(resolved, life[0]) : resolved;
+    },
+  });
+}
+
+class OwnModules {
+  #vitest;
+  #registry;
+  /** @type {[string, any][]} */
+  #before;
+
+  /** @param {any} global @param {NodeJS.Require} [testRequire] One that the test's runner made. */
+  constructor(global, testRequire) {
+    this.#vitest = global.__vitest_index__?.vi;
+    this.#registry = !this.#vitest && testRequire ? registryOfJest(testRequire) : undefined;
+    if (!this.isCompiledInMemory) hookIntoImports();
+    this.#before = this.#loaded();
+  }
+
+  get isCompiledInMemory() {
+    return Boolean(this.#vitest ?? this.#registry);
+  }
+
+  forget() {
+    this.#vitest?.resetModules();
+    for (const [file] of this.#loaded()) {
+      if (this.#registry) this.#registry.delete(file);
+      else delete require.cache[file];
+    }
+    life[0] = ++lives;
+  }
+
+  /** Leaves later tests with none of the copies, whose processes are dead. */
+  restore() {
+    this.forget();
+    life[0] = 0;
+    for (const [file, loaded] of this.#before) {
+      if (this.#registry) this.#registry.set(file, loaded);
+      else require.cache[file] = loaded;
+    }
+  }
+
+  #loaded() {
+    const all = this.#registry ? [...this.#registry] : Object.entries(require.cache);
+    return all.filter(([file]) => isReloaded(file));
+  }
+}
+
+/** @type {Map<string, string | undefined>} */
+const mapAddresses = new Map();
+
+/** Asks V8 for the source map of a file that was compiled in memory. @param {string} file */
+function addressOfMap(file) {
+  if (mapAddresses.has(file)) return mapAddresses.get(file);
+  const session = new (require('node:inspector').Session)();
+  session.connect();
+  session.on('Debugger.scriptParsed', ({ params: { url, sourceMapURL } }) => {
+    if (!isOwn(url)) return;
+    mapAddresses.set(url.startsWith('file:') ? fileURLToPath(url) : url, sourceMapURL || undefined);
+  });
+  session.post('Debugger.enable');
+  session.disconnect();
+  return mapAddresses.get(file);
+}
+
+module.exports = { OwnModules, addressOfMap };

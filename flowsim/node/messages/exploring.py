@@ -1,0 +1,57 @@
+"""Messages of a search that a test makes. `js/exploring/` is the other side."""
+
+from typing import Any, Literal
+
+from flowsim.node.messages.base import Action, Event, Question
+from flowsim.node.messages.bullmq import NodeError
+
+ProcessOrder = Literal["start", "crash", "close", "freeze", "thaw"]
+
+
+class Explore(Action):
+    """Until the answer, each turn is one of a run's own simulation."""
+
+    processes: list[str]
+    options: dict[str, Any]  # the user's, which have not been checked yet
+
+
+class Explored(Event):
+    failure: str | None  # the text with which the test fails
+    is_find: bool = False  # then the last run was the one that it describes
+    runs: int = 0
+    is_exhaustive: bool = False
+    coverage: str = ""
+    epoch: int = 0  # of the file's own simulation
+
+
+class BeginRun(Event):
+    epoch: int
+    seed: str
+
+
+class RunEnded(Action):
+    """`run` has ended and the run has settled, or there is an error."""
+
+    error: NodeError | None = None
+    stops_search: str | None = None  # why no more runs can be made
+
+
+class CloseRun(Event):
+    """Whatever the run has started is to be stopped."""
+
+
+class RunClosed(Question[None]):
+    pass
+
+
+class ProcessExited(Action):
+    name: str
+    problem: str | None  # None if it gave the status 0
+
+
+class ProcessesChanged(Event):
+    """There are orders to take."""
+
+
+class TakeProcessOrders(Question[list[tuple[str, ProcessOrder]]]):
+    pass
