@@ -79,10 +79,26 @@ function start(toPython, { epoch, now }) {
     isExiting = step();
     return isExiting && emit.call(process, event, ...args);
   });
+  keepEmitPatched();
   // Neither of these keeps Node from exiting, so they run only while something else does.
   const looks = setInterval(() => hidden.look() && step(), hidden.LOOK_EVERY).unref();
   onRestore(() => clearTimeout(looks));
   countRound();
+}
+
+/**
+ * A library that was loaded earlier, such as signal-exit, may put back the `process.emit` that it
+ * found. The process would then exit in the middle of the run, with status 0.
+ */
+function keepEmitPatched() {
+  const { emit } = process;
+  function patchAgain() {
+    if (isExiting || !channel) return;
+    process.emit = emit;
+    setImmediate(() => {});
+  }
+  process.on('beforeExit', patchAgain);
+  onRestore(() => process.off('beforeExit', patchAgain));
 }
 
 /** Sends the last report. */

@@ -3,6 +3,8 @@ const { join, leave } = require('../setup.cjs');
 
 // jest says nothing to a set-up file when a test file fails to load, or runs no test.
 const EXITS_AFTER = 1000;
+// These are Node's own. Those of an environment such as jsdom would not be seen as the runner's.
+const REAL_TIMERS = { setTimeout, clearTimeout };
 
 /** @typedef {import('../setup.cjs').Settings} Settings */
 
@@ -12,6 +14,11 @@ function watchAll(block, suite) {
     if (part.type === 'describeBlock') watchAll(part, suite);
     else if (part.fn) part.fn = suite.watch(part.fn, 0);
   }
+}
+
+/** jest sets its status only at the end, so an earlier exit would count as a pass. */
+function failIfUnfinished() {
+  process.exitCode ||= 1;
 }
 
 /**
@@ -28,10 +35,11 @@ async function runFile(runCircus, environment, settings, file) {
   };
   // jest-circus takes its timers from the global object as it loads, and timeouts must stay real.
   const { setTimeout, clearTimeout } = global;
-  Object.assign(global, suite.realTimers);
+  Object.assign(global, REAL_TIMERS);
   const result = runCircus();
   Object.assign(global, { setTimeout, clearTimeout });
-  return result.finally(leave);
+  process.on('exit', failIfUnfinished);
+  return result.finally(() => process.off('exit', failIfUnfinished) && leave());
 }
 
 /**
