@@ -9,6 +9,7 @@ from benchmarks.live import applications, node_application, on_a_live_redis
 from benchmarks.real_services import real_services
 from benchmarks.scaling import engines, sizes, small_runs
 from benchmarks.studies import studies
+from benchmarks.suites import suites
 
 TABLES = {
     "node": against_node,
@@ -20,6 +21,7 @@ TABLES = {
     "applications": applications,
     "node-application": node_application,
     "real-services": real_services,
+    "suites": suites,
     "day": day,
     "studies": studies,
     "live": on_a_live_redis,

@@ -273,10 +273,13 @@ def node_setup(
 ) -> None:
     """Print the path of a set-up file for vitest or jest.
 
-    With it, a suite runs in virtual time and needs no Redis.
+    With it, a suite runs in virtual time and needs no Redis. It does not cover a globalSetup or
+    globalTeardown, jest's setupFiles, node:test or mocha. The npm package bullmq-flowsim does.
     """
-    from flowsim.node.suites.setup_file import write_setup_file
+    from flowsim.node.suites.setup_file import uncovered_code, write_setup_file
 
+    for warning in uncovered_code(Path()):
+        complain(warning)
     allow, start = list(invocation.options["allow"]), invocation.options["start"]
     invocation.write(f"{write_setup_file(seed, allow, str(start) if start else None)}\n")
 

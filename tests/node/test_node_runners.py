@@ -1,11 +1,13 @@
 """A suite that needs Redis runs with none, in each test runner."""
 
 import json
+import re
 import subprocess
 
 import pytest
 import redis
 from databases import free_port
+from helpers import ROOT
 from runners import INSTALLED, MODULES, Suite, failures
 from typer.testing import CliRunner
 
@@ -84,7 +86,31 @@ def test_node_setup(suite, runner, monkeypatch):
     check_basics(suite.run(runner, *ONE_PROCESS[runner], setup_file=setup))
 
 
-def test_settle_and_advance(suite):
+def test_a_library_may_put_back_the_process_emit_that_it_found(suite):
+    """signal-exit does, each time that jest writes to its cache."""
+    suite.write("early.cjs", "const { emit } = process; global.undo = () => process.emit = emit;")
+    suite.write("late.js", "undo(); setTimeout(console.log, 86400000, 'a day later');")
+    suite.call("-r", "./early.cjs", "--import", "bullmq-flowsim/register", "late.js")
+    assert suite.output == "a day later\n"
+
+
+def test_node_setup_says_what_it_cannot_cover(project, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project.folder / "cache"))
+    project.write("vitest.config.mjs", "export default { test: { setupFiles: [] } };")
+    assert CliRunner().invoke(app, ["node-setup"]).stderr == ""
+    project.write("vitest.config.mjs", "export default { test: { globalSetup: 'a.js' } };")
+    assert "has globalSetup" in CliRunner().invoke(app, ["node-setup"]).stderr
+
+
+@slow
+def test_the_manuals_test_passes(suite):
+    page = (ROOT / "docs/suites.md").read_text("utf-8")
+    suite.write("one.test.ts", re.search(r"```ts\n(.*?)```", page, re.DOTALL)[1])
+    suite.env["REDIS_HOST"] = "redis.invalid"
+    assert failures(suite.run("vitest")) == {}
+
+
+def test_the_methods_of_sim(suite):
     suite.add("node:test", "one", "settling.js")
     assert failures(suite.run("node:test")) == {}
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -16,6 +17,23 @@ const main = require('node:vm').runInThisContext('process');
 const modules = main.mainModule?.constructor ?? require('node:module');
 modules.createRequire({0})({0})(globalThis, {1}, (name) => import(name));
 """
+_RUNS_EARLIER_IN_JEST = r"\b(globalSetup|globalTeardown|setupFiles)\b"
+_RUNS_EARLIER = {
+    "vite*.config.*": r"\b(globalSetup)\b",
+    "jest*.config.*": _RUNS_EARLIER_IN_JEST,
+    "package.json": _RUNS_EARLIER_IN_JEST,
+}
+
+
+def uncovered_code(project: Path) -> list[str]:
+    """A warning for each setting in a project's configuration that runs code without the file."""
+    return [
+        f"{file} has {setting}, which node-setup cannot cover, so that code can reach a real Redis."
+        " The npm package bullmq-flowsim covers it."
+        for name, pattern in _RUNS_EARLIER.items()
+        for file in sorted(filter(Path.is_file, project.glob(name)))
+        for setting in dict.fromkeys(re.findall(pattern, file.read_text("utf-8", "replace")))
+    ]
 
 
 def write_setup_file(seed: int, allow: list[str], start: str | None = None) -> Path:
