@@ -142,6 +142,12 @@ class VirtualLoop(LoopWithIO):
         """Whether a live worker or application has code that is waiting."""
         return any(owner is not POOLS and is_alive(owner) for owner in self._tasks.values())
 
+    def check_it_is_running(self, what: str) -> None:
+        """Refuses something that cannot be simulated on a loop of the user's own."""
+        if asyncio.get_running_loop() is not self:
+            remedy = "Await it from your application, without `asyncio.run`."
+            self.outside.refuse(f"{what} on an event loop of its own", remedy)
+
     def drop_timers(self, owner: Owner) -> None:
         for handle in [handle for handle, (_, its) in self._timers.items() if its is owner]:
             self._timers.pop(handle)[0].cancel()

@@ -2,6 +2,7 @@
 
 # ruff: noqa: SLF001
 
+import asyncio
 import os
 import selectors
 import socket
@@ -140,8 +141,11 @@ def _is_readable(sock: socket.socket, seconds: float) -> bool:
 def _select(work: PythonWork, select: Any, selector: Any, timeout: float | None = None) -> Any:
     if timeout == 0:
         return select(selector, 0)
-    watched = [work.outside.connections.find(key.fd) for key in selector.get_map().values()]
-    if watched and all(each and each.is_inside for each in watched):
+    watched = [work.outside.connections.find(fd) for fd in selector.get_map()]
+    is_inside = watched and all(each and each.is_inside for each in watched)
+    # An event loop of the user's own, with no timers and only the pipe by which threads wake it.
+    is_an_idle_loop = timeout is None and len(watched) == 1 and asyncio._get_running_loop()
+    if is_inside or (is_an_idle_loop and running_thread()):
         seconds = inf if timeout is None else timeout
         wait_until(work, selector, lambda: bool(select(selector, 0)), seconds)
         timeout = 0

@@ -2,12 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import queue
 import selectors
 import socket
 import threading
 import time
 
+import bullmq
 import pytest
 import redis
 from helpers import job, times
@@ -238,3 +240,33 @@ def test_a_crash_leaves_a_lock_in_redis_held():
 
     run(process, actions=[{"at": "5s", "worker": "w", "call": "restart"}])
     assert was_held == [0, 1]
+
+
+def test_blocking_code_adds_a_job_on_a_loop_of_its_own_but_starts_no_worker_there():
+    options = {"connection": {"host": "redis.invalid"}}
+
+    async def add():
+        await bullmq.Queue("q", options).add("a", {})
+
+    async def work():
+        await bullmq.Worker("q", add, {**options, "autorun": False}).run()
+
+    result = flowsim.run_app(lambda: asyncio.to_thread(asyncio.run, add()))
+    assert list(result.jobs.state) == ["waiting"]
+    with pytest.raises(flowsim.InputError, match="a Worker on an event loop of its own"):
+        flowsim.run_app(lambda: asyncio.to_thread(asyncio.run, work()))
+
+
+def test_an_idle_loop_on_a_thread_does_not_slow_the_run():
+    async def main():
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            thread = threading.Thread(target=loop.run_forever)
+            thread.start()
+            await asyncio.sleep(3600)
+            answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0, 42), loop).result()
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+        return answer
+
+    result = flowsim.run_app(main)
+    assert (result.returned, result.record.slowed_by) == (42, [])

@@ -175,6 +175,9 @@ class Links(Service):
     async def send_packed_command(self, connection: Any, commands: _Commands, **_: Any) -> None:
         if self.world.is_closed:
             raise asyncio.CancelledError
+        if asyncio.get_running_loop() is not self.world.loop:  # as inside `asyncio.run`
+            self.send_now(connection, commands)
+            return
         await after_blocking(self.world.clock)
         if connection not in self._links:
             await self.connect(connection)
@@ -193,6 +196,7 @@ class Links(Service):
     ) -> Any:
         link = self._links.get(connection)
         if link is not None and not link.replies:
+            self.world.loop.check_it_is_running("a wait for Redis")
             # The wire times a blocking read, and any other reply comes after one round trip.
             limit = link.wire.read_timeout
             is_timed = limit is not None and (

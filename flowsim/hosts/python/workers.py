@@ -246,6 +246,7 @@ class AppWorkers(Service):
         if worker.running:
             await _run(worker)  # which refuses
         world = self.world
+        world.loop.check_it_is_running("a Worker")
         if names := self._names_to_reuse.get((worker.name, worker.opts.get("name"))):
             name = names.pop(0)
         else:
