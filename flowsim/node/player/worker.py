@@ -118,8 +118,8 @@ class PlayedWorker(Host):
         strategy = opts.pop("settings", {}).get("backoffStrategy")
         if callable(strategy):
             raise InputError(
-                f"{self.world.connection.scripts.origin} runs in Node, and cannot call a Python function."
-                " Give `backoffStrategy` as a list of delays."
+                f"{self.world.connection.scripts.origin} runs in Node, and cannot call a Python"
+                " function. Give `backoffStrategy` as a list of delays."
             )
         renewal = opts.get("lockRenewTime") or (_DEFAULTS | opts)["lockDuration"] // 2
         opts["lockRenewTime"] = 2 * (max(renewal // 2, 1) - _A_MOMENT)
