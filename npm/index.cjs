@@ -1,6 +1,7 @@
 // A test runner loads this through its own module system, perhaps once for each file. So it holds
 // no state, and passes each call on to the simulation that the file has.
-const METHODS = ['advance', 'allow', 'crash', 'explain', 'outage', 'save', 'settle'];
+const METHODS = ['advance', 'allow', 'crash', 'explain', 'save', 'settle'];
+const FAULTS = ['outage', 'restartRedis', 'failover', 'limitMemory'];
 
 function current() {
   const { flowsim } = /** @type {any} */ (globalThis);
@@ -16,6 +17,6 @@ function passingOn(name) {
   return async (/** @type {unknown[]} */ ...args) => await current()[name](...args);
 }
 
-const sim = Object.fromEntries(METHODS.map((name) => [name, passingOn(name)]));
+const sim = Object.fromEntries([...METHODS, ...FAULTS].map((name) => [name, passingOn(name)]));
 
 module.exports = { sim };

@@ -1,6 +1,10 @@
 /** Milliseconds, or a time with a unit, such as `'30s'`, `'1h'` or `'7d'`. */
 export type Duration = number | string;
 
+/** A value of Redis's `maxmemory-policy`. */
+export type MemoryPolicy =
+  'noeviction' | 'volatile-ttl' | `${'allkeys' | 'volatile'}-${'lru' | 'lfu' | 'random'}`;
+
 /** The options of each test runner's set-up. */
 export interface Options {
   /** The real servers that tests may reach, each as `HOST:PORT`, or as `HOST` for any port. */
@@ -27,6 +31,18 @@ export interface Sim {
   crash(worker: { close(force?: boolean): Promise<void> }): Promise<void>;
   /** Drops every Redis connection, and refuses new ones for this long. It resolves at once. */
   outage(duration: Duration): Promise<void>;
+  /**
+   * Kills Redis, and starts it again after `duration`. It loses its scripts, and the writes of the
+   * span `lose` before now, or with `'all'` its data. It resolves at once.
+   */
+  restartRedis(duration: Duration, lose?: Duration | 'all'): Promise<void>;
+  /**
+   * Promotes a replica that lacks the writes of the span `lose` before now. Open connections stay
+   * on the old primary, now read-only, and are dropped after `duration`. It resolves at once.
+   */
+  failover(duration: Duration, lose?: Duration): Promise<void>;
+  /** Sets Redis's `maxmemory`, in bytes or such as `'4mb'`, and its policy. 0 lifts the limit. */
+  limitMemory(size: number | string, policy?: MemoryPolicy): Promise<void>;
   /** Lets this file's tests reach one more real server, given as `HOST:PORT`. */
   allow(address: string): Promise<void>;
   /** Says what has happened to the jobs so far, and why. */

@@ -111,7 +111,7 @@ def test_the_manuals_test_passes(suite):
 
 
 def test_the_methods_of_sim(suite):
-    suite.add("node:test", "one", "settling.js")
+    suite.add("node:test", "one", "settling.js", "redis-faults.js")
     assert failures(suite.run("node:test")) == {}
 
 

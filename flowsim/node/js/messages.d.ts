@@ -32,7 +32,7 @@ export interface Actions {
   AttemptBegan: { attempt: number; worker: number; job_id: string };
   AttemptEnded: { attempt: number; error: NodeError | null };
   BeganTest: Record<string, never>;
-  CallApi: { call: number; method: "advance" | "settle" | "outage" | "explain" | "save"; arguments: Array<any> };
+  CallApi: { call: number; method: "advance" | "settle" | "explain" | "save" | "outage" | "restartRedis" | "failover" | "limitMemory"; arguments: Array<any> };
   CallBegan: { call: number; method: string; queue_key: string | null; job_id: string | null; place: string };
   CallEnded: { call: number };
   CannotLoad: { message: string };

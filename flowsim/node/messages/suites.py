@@ -35,7 +35,9 @@ class CallApi(Action):
     """A test has called a method of `sim`."""
 
     call: int
-    method: Literal["advance", "settle", "outage", "explain", "save"]
+    method: Literal[
+        "advance", "settle", "explain", "save", "outage", "restartRedis", "failover", "limitMemory"
+    ]
     arguments: list[Any]
 
 

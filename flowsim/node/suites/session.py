@@ -26,7 +26,13 @@ from flowsim.timing.start import Start, default_start
 
 _NAME = "test"
 # A test that polls in vain should be told why before the runner's own timeout ends it.
-_PATIENCE = 0.25
+PATIENCE = 0.25
+_FAULTS: dict[str, Callable[..., None]] = {
+    "outage": Simulation.outage,
+    "restartRedis": Simulation.restart_redis,
+    "failover": Simulation.failover,
+    "limitMemory": Simulation.limit_memory,
+}
 
 
 class SuiteHost(NodeHost):
@@ -39,7 +45,7 @@ class SuiteHost(NodeHost):
         self.started, self.started_at = True, 0
         self.program = self.new_program()  # for the processes that its tests start
         self._simulation = simulation
-        self._opened = opened
+        self.opened = opened
         self._settlings: dict[int, Settling] = {}  # by the number of the call
 
     def tell(self, event: Event) -> None:
@@ -53,7 +59,7 @@ class SuiteHost(NodeHost):
     def welcome(self, process: NodeProcess, basics: Welcome) -> None:
         assert self.program is not None
         self.listen_to(process)
-        seed = f"{basics['seed']} {self._opened.file}"
+        seed = f"{basics['seed']} {self.opened.file}"
         process.begin(basics | {"seed": seed, "folder": self.program.folder})
 
     def listen_to(self, process: NodeProcess) -> None:
@@ -98,7 +104,7 @@ class SuiteHost(NodeHost):
 
     def _allow(self, question: suites.Allow) -> int | str:
         try:
-            self.world.allow(str(question.address), moves_start=self._opened.start is None)
+            self.world.allow(str(question.address), moves_start=self.opened.start is None)
         except InputError as error:
             return str(error)
         return self.clock.epoch
@@ -117,7 +123,7 @@ class SuiteHost(NodeHost):
                 simulation.result().save(call.arguments[0], overwrite=True)
                 answer()
             else:
-                getattr(simulation, call.method)(*call.arguments)
+                _FAULTS[call.method](simulation, *call.arguments)
                 answer()
         except (InputError, OSError) as error:
             answer(str(error))
@@ -140,7 +146,7 @@ def _new_simulation(opened: suites.OpenFile) -> Simulation:
     allow = validate(list[Allowed], opened.allow, "allow")
     seed = validate(Seed, opened.seed, "seed")
     start = validate(Start | None, opened.start, "start") or default_start(True, allow)
-    return Simulation(seed=seed, allow=allow, start=start, patience=_PATIENCE, progress=False)
+    return Simulation(seed=seed, allow=allow, start=start, patience=PATIENCE, progress=False)
 
 
 def serve_test_file(connection: socket.socket, fill_redis: Callable[[World], None]) -> None:
@@ -154,6 +160,7 @@ def serve_test_file(connection: socket.socket, fill_redis: Callable[[World], Non
         channel.send(str(error))
         return
     with simulation:
+        simulation.keep_writes()
         fill_redis(simulation.world)
         host = SuiteHost(simulation, opened)
         simulation.world.add_host(host)

@@ -47,3 +47,16 @@ test('a crash rolls back a transaction, on a port that is allowed at run time', 
   assert.strictEqual((await own.query(`SELECT attempt FROM ${table}`)).rows[0].attempt, 2);
   await own.end();
 });
+
+for (const useWorkerThreads of [false, true]) {
+  test(`a sandboxed processor shares the clock, in a ${useWorkerThreads ? 'thread' : 'process'}`, async () => {
+    const file = `${__dirname}/sleeps.cjs`;
+    const code = 'module.exports = () => new Promise((wake) => setTimeout(wake, 86400000, 7));';
+    require('node:fs').writeFileSync(file, code);
+    closing(new Worker('sandbox', file, { connection, useWorkerThreads }));
+    const jobs = queue('sandbox');
+    const { id } = await jobs.add('sleep', {});
+    await sim.settle();
+    assert.strictEqual((await jobs.getJob(id)).returnvalue, 7);
+  });
+}

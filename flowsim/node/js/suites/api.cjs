@@ -70,6 +70,12 @@ module.exports = {
   advance: (duration) => call('advance', duration),
   /** @param {number | string} duration */
   outage: (duration) => call('outage', duration),
+  /** @param {number | string} duration @param {number | string} lose */
+  restartRedis: (duration, lose = 0) => call('restartRedis', duration, lose),
+  /** @param {number | string} duration @param {number | string} lose */
+  failover: (duration, lose = 0) => call('failover', duration, lose),
+  /** @param {number | string} size */
+  limitMemory: (size, policy = 'noeviction') => call('limitMemory', size, policy),
   explain: () => call('explain'),
   /** @param {string} file */
   save: (file) => call('save', path.resolve(file)),

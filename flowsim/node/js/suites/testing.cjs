@@ -80,7 +80,6 @@ function setUp(global, { python, seed, allow, start }, runner) {
   const opened = { node: process.versions.node, file, seed, allow, start };
   const { channel, welcome } = connect(python, opened);
   if (typeof welcome === 'string') throw new Error(`flowsim: ${welcome}`);
-  const realTimers = { setTimeout: global.setTimeout, clearTimeout: global.clearTimeout };
   SETTINGS.folder = String(welcome.folder);
   takeOver(global, channel, welcome);
   waits.install(global, true);
@@ -95,7 +94,7 @@ function setUp(global, { python, seed, allow, start }, runner) {
   global.flowsim = { ...sim, explore };
   /** Lets the clock rest until the process has another file to run. */
   const endFile = () => void turns.tell('EndedFile', {});
-  return { watch, hold, patch, realTimers, beginFile, endFile, closeSharedSockets, tearDown };
+  return { watch, hold, patch, beginFile, endFile, closeSharedSockets, tearDown };
 }
 
 module.exports = { setUp };

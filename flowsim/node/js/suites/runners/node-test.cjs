@@ -1,5 +1,6 @@
 // Puts a process of node:test under flowsim.
 const { createHook } = require('node:async_hooks');
+const { existsSync, realpathSync } = require('node:fs');
 const { guardRedis, join } = require('../setup.cjs');
 const { beginRun } = require('../test-server.cjs');
 
@@ -10,10 +11,17 @@ function startsTheFiles() {
   return process.execArgv.includes('--test') && !process.env.NODE_TEST_CONTEXT && !runsThemItself;
 }
 
+/** Whether this is a tool such as npm or tsx, which got the import through NODE_OPTIONS. */
+function isTool() {
+  const script = process.argv[1] ?? '';
+  const file = existsSync(script) ? realpathSync(script) : script;
+  return /\/node_modules\/|\/(pnpm|yarn)[^/]*$/.test(file) && !process.env.NODE_TEST_CONTEXT;
+}
+
 /** @param {import('../setup.cjs').Settings} settings */
 function attach(settings) {
   if (!process.env.NODE_TEST_CONTEXT) beginRun(settings.python);
-  if (startsTheFiles()) return guardRedis(settings.python);
+  if (startsTheFiles() || isTool()) return guardRedis(settings.python);
   require('node:test'); // so that it keeps the real timers for its timeouts
   const suite = join(globalThis, settings, { file: process.argv[1] ?? '', exitsAfter: 0 });
   // Each test and hook is an async resource. Its function cannot be reached in any other way, short
