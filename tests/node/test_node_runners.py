@@ -174,6 +174,28 @@ def test_global_setup_fills_each_files_redis_and_leaves_the_real_one(suite, runn
     assert client.keys() == [b"precious"]
 
 
+@slow
+def test_the_global_setup_of_node_test_needs_require(suite):
+    suite.write(
+        "global.cjs",
+        """exports.globalSetup = async () => {
+          if (!process.env.FLOWSIM_RUNNER_PID) return;
+          const redis = new (require('ioredis'))({ host: 'redis.invalid' });
+          await redis.set('seeded', 1).then(() => redis.quit());
+        };""",
+    )
+    option = "--test-global-setup=./global.cjs"
+    if suite.call(option, "-e", ""):
+        pytest.skip("this Node has no global set-up")
+    test = """test('sees the data', async () => {
+          assert.strictEqual(await new (require('ioredis'))(connection).get('seeded'), '1');
+        });"""
+    suite.add("node:test", "one", test)
+    assert suite.call("--require", "bullmq-flowsim/register", "--test", option) == 0
+    assert suite.call("--import", "bullmq-flowsim/register", "--test", option) == 1
+    assert "Use --require" in suite.output
+
+
 def test_the_seed_decides_chance(suite):
     suite.write("say.js", "console.log(Math.random());")
 

@@ -27,6 +27,7 @@ from flowsim.timing.start import Start, default_start
 _NAME = "test"
 # A test that polls in vain should be told why before the runner's own timeout ends it.
 PATIENCE = 0.25
+_IF_ONLY_LONG = "If it is only a long wait, use sim.advance."
 _FAULTS: dict[str, Callable[..., None]] = {
     "outage": Simulation.outage,
     "restartRedis": Simulation.restart_redis,
@@ -117,6 +118,7 @@ class SuiteHost(NodeHost):
             elif call.method == "advance":
                 duration = validate(Time, call.arguments[0], "duration")
                 self.clock.after(milliseconds(duration), answer)
+                self.world.guard.reset()  # so that heartbeats meanwhile do not seem endless
             elif call.method == "explain":
                 answer(value=str(simulation.result().explain()))
             elif call.method == "save":
@@ -181,7 +183,7 @@ def _run_until_idle(host: SuiteHost) -> None:
         host.tell(suites.FailTest(_describe_bug(error)))
     else:
         if verdict := world.guard.verdict:
-            message = host.explained(f"This seems endless: {verdict}.")
+            message = host.explained(f"This seems endless: {verdict}. {_IF_ONLY_LONG}")
             host.tell(suites.FailTest(message, is_endless=True))
         else:
             host.became_idle()

@@ -8,6 +8,12 @@ test('advance lets exactly that much time pass', async () => {
   assert.deepStrictEqual(done, ['59']);
 });
 
+test('advance is never endless, however often a heartbeat has fired', async () => {
+  const timer = setInterval(() => {}, 1000);
+  for (const _ of [1, 2, 3]) await sim.advance('30m');
+  clearInterval(timer);
+});
+
 /** Each starts something that never ends, and returns a function that stops it. */
 const endless = {
   nothing: async () => () => {},

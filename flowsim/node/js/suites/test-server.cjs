@@ -43,6 +43,11 @@ function beginRun(python) {
   startServer(python);
 }
 
+/** Whether the runner's main process has loaded flowsim. */
+function hasBegunRun() {
+  return RUNNER_PID in process.env;
+}
+
 /** @returns {never} */
 function lost() {
   throw new Error("flowsim's engine has ended.");
@@ -70,4 +75,4 @@ function connect(python, file) {
   }
 }
 
-module.exports = { beginRun, connect, startServer };
+module.exports = { beginRun, hasBegunRun, connect, startServer };

@@ -2,12 +2,15 @@
 const { createHook } = require('node:async_hooks');
 const { existsSync, realpathSync } = require('node:fs');
 const { guardRedis, join } = require('../setup.cjs');
-const { beginRun } = require('../test-server.cjs');
+const { beginRun, hasBegunRun } = require('../test-server.cjs');
+
+function nodeOptions() {
+  return `${process.execArgv.join(' ')} ${process.env.NODE_OPTIONS ?? ''}`;
+}
 
 /** Whether this process only starts others, one for each test file. */
 function startsTheFiles() {
-  const options = `${process.execArgv.join(' ')} ${process.env.NODE_OPTIONS ?? ''}`;
-  const runsThemItself = /-test-isolation[= ]none\b/.test(options);
+  const runsThemItself = /-test-isolation[= ]none\b/.test(nodeOptions());
   return process.execArgv.includes('--test') && !process.env.NODE_TEST_CONTEXT && !runsThemItself;
 }
 
@@ -21,6 +24,12 @@ function isTool() {
 /** @param {import('../setup.cjs').Settings} settings */
 function attach(settings) {
   if (!process.env.NODE_TEST_CONTEXT) beginRun(settings.python);
+  else if (!hasBegunRun() && /--test-global-setup[= ]\S/.test(nodeOptions())) {
+    throw new Error(
+      'flowsim: Node runs --test-global-setup without any --import, so that code could reach a' +
+        ' real Redis. Use --require bullmq-flowsim/register instead.',
+    );
+  }
   if (startsTheFiles() || isTool()) return guardRedis(settings.python);
   require('node:test'); // so that it keeps the real timers for its timeouts
   const suite = join(globalThis, settings, { file: process.argv[1] ?? '', exitsAfter: 0 });
