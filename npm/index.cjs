@@ -19,4 +19,18 @@ function passingOn(name) {
 
 const sim = Object.fromEntries([...METHODS, ...FAULTS].map((name) => [name, passingOn(name)]));
 
-module.exports = { sim };
+/** @param {unknown} options */
+async function explore(options) {
+  const call = { stack: '' };
+  Error.captureStackTrace(call, explore);
+  try {
+    // jest's own `require` is the only way to the modules that it has loaded.
+    return await current().explore(options, require);
+  } catch (error) {
+    // The test's own line is of more use than flowsim's.
+    const frames = call.stack.slice(call.stack.indexOf('\n'));
+    throw Object.assign(/** @type {Error} */ (error), { stack: `${error}${frames}` });
+  }
+}
+
+module.exports = { explore, sim };

@@ -52,3 +52,52 @@ export interface Sim {
 }
 
 export declare const sim: Sim;
+
+/** A kind of fault. A search tries all of them by default, but for `'data-loss'`. */
+export type Vary =
+  | 'crashes'
+  | 'failures'
+  | 'freezes'
+  | 'outages'
+  | 'shutdowns'
+  | 'hangs'
+  | 'durations'
+  | 'order'
+  | 'data-loss';
+
+export interface ExploreOptions {
+  /**
+   * The functions that start your service, by name, as in `() => import('../src/api')`. A crash
+   * stops all that one has started, and it is called again with fresh copies of your own modules.
+   */
+  processes: Record<string, () => unknown>;
+  /** Resets whatever outlives a run, such as a database. Redis is emptied for you. */
+  beforeRun?: () => unknown;
+  /** Uses the service once its processes are up, and asserts what must hold whatever goes wrong. */
+  run: (sim: Sim) => unknown;
+  vary?: readonly Vary[];
+  /** Globs for the names of the jobs that may fail on every attempt. By default, all children. */
+  mayFail?: string | readonly string[];
+  /** The most faults in one run. The default is 1. */
+  maxFaults?: number;
+  /** The most runs. The default is 1,000. */
+  maxRuns?: number;
+  seed?: number;
+  start?: string | Date;
+  /** Makes one run in place of a search, with the value that a find has printed. */
+  replay?: object;
+}
+
+export interface Exploration {
+  runs: number;
+  /** Whether each fault that was asked for was tried at every effect. */
+  exhaustive: boolean;
+  /** What was tried and what was left out, in a few lines. */
+  coverage: string;
+}
+
+/**
+ * Runs a test again and again, with a different fault each time. It rejects if an assertion fails
+ * or a flow ends stuck or lost, and says at which line the fault hit.
+ */
+export declare function explore(options: ExploreOptions): Promise<Exploration>;

@@ -181,8 +181,11 @@ class Exploration:
     def __repr__(self) -> str:
         return self.told([f"{number}. {find!r}" for number, find in enumerate(self.finds, 1)])
 
-    def told(self, finds: list[str]) -> str:
-        """The whole verdict, the answer first, with these texts for the finds."""
+    def told(self, finds: list[str], *, is_brief: bool = False) -> str:
+        """The whole verdict, the answer first, with these texts for the finds.
+
+        With `is_brief`, a find is told without what else was tried.
+        """
         count, runs = len(self.finds) + self.more_causes, f"{self.runs:,} run{'s'[: self.runs - 1]}"
         doubts = [printable(clipped(sentence, 1000)) for sentence in self.unrepeated]
         if self.errors:
@@ -191,6 +194,8 @@ class Exploration:
             doubts.append(f"{many if len(self.errors) > 1 else 'A run broke off'} {first}")
         if self.more_causes:
             doubts.append(f"{self.more_causes:,} more are not shown. Mend these and search again.")
+        if count and is_brief:
+            return "\n\n".join([*finds, *doubts])
         if count:
             answer = f"Found {count:,} {'way' if count == 1 else 'ways'} to go wrong, in {runs}."
         elif doubts:

@@ -12,7 +12,7 @@ export interface Events {
   Connected: { socket: number };
   Data: { socket: number; parts: Array<string> };
   Ended: { socket: number };
-  Explored: { failure: string | null; is_find?: boolean; runs?: number; is_exhaustive?: boolean; coverage?: string; epoch?: number };
+  Explored: { failure: string | null; is_find?: boolean; runs?: number; is_exhaustive?: boolean; coverage?: string };
   FailTest: { message: string; is_endless?: boolean };
   Finish: { job: number; start: number; text: string; error_class: string | null };
   Fire: { timer: number };

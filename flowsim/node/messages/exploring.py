@@ -21,7 +21,6 @@ class Explored(Event):
     runs: int = 0
     is_exhaustive: bool = False
     coverage: str = ""
-    epoch: int = 0  # of the file's own simulation
 
 
 class BeginRun(Event):

@@ -5,6 +5,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 
 from flowsim.hosts.world import World
 from flowsim.node.channel import Channel
@@ -12,6 +13,7 @@ from flowsim.node.commands import NodeCommand, check_version
 from flowsim.node.host import NodeHost
 from flowsim.node.messages import suites
 from flowsim.node.messages.base import Event
+from flowsim.node.messages.exploring import Explore
 from flowsim.node.messages.turns import Welcome
 from flowsim.node.process import NodeProcess
 from flowsim.node.suites.settling import Settling
@@ -54,8 +56,7 @@ class SuiteHost(NodeHost):
             self.main.post(event)
 
     def refuse(self, error: InputError) -> None:
-        message = str(error).replace("with --allow", "with flowsim's option `allow`:")
-        self.tell(suites.FailTest(message))
+        self.tell(suites.FailTest(in_terms_of_tests(error)))
 
     def welcome(self, process: NodeProcess, basics: Welcome) -> None:
         assert self.program is not None
@@ -71,6 +72,7 @@ class SuiteHost(NodeHost):
         process.on(suites.WhyFailed, lambda question: self._causes_since(question.since))
         process.on(suites.CallApi, self._call)
         process.on(suites.Allow, self._allow)
+        process.on(Explore, self._explore)
 
     def main_ended(self) -> None:
         self.shut_down()
@@ -114,7 +116,7 @@ class SuiteHost(NodeHost):
         simulation, answer = self._simulation, partial(self._answer, call.call)
         try:
             if call.method == "settle":
-                self._settlings[call.call] = Settling(self.world, self._timers, answer)
+                self.settle(call.call, answer)
             elif call.method == "advance":
                 duration = validate(Time, call.arguments[0], "duration")
                 self.clock.after(milliseconds(duration), answer)
@@ -130,12 +132,23 @@ class SuiteHost(NodeHost):
         except (InputError, OSError) as error:
             answer(str(error))
 
+    def settle(self, call: int, answer: Callable[[str | None], None]) -> None:
+        self._settlings[call] = Settling(self.world, self._timers, answer)
+
+    def _explore(self, asked: Explore) -> None:
+        # Few suites search, so the others are spared the time that this takes to import.
+        self.tell(import_module("flowsim.search.in_tests").explore_in_test(self, asked))
+
     def _answer(self, call: int, error: str | None = None, value: object = None) -> None:
         self._settlings.pop(call, None)
         self.tell(suites.ApiReturned(call, value, error))
 
     def _timers(self) -> list[Timers]:
         return [parts.timers for parts in self._parts.values()]
+
+
+def in_terms_of_tests(error: InputError) -> str:
+    return str(error).replace("with --allow", "with flowsim's option `allow`:")
 
 
 def warm_up() -> None:

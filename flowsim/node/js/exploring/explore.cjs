@@ -1,5 +1,5 @@
 // A test's `explore`. Python makes the search, and has this process make each of its runs in a
-// new simulation. `search/in_tests.py` and `node/suites/runs.py` are the other side.
+// new simulation. `search/in_tests.py` and `search/borrowing.py` are the other side.
 const { syncBuiltinESMExports } = require('node:module');
 const { processing } = require('../bullmq.cjs');
 const { current } = require('../faults/life.cjs');
@@ -32,6 +32,7 @@ class Search {
   #test;
   #timeout;
   #deadline;
+  #epochOfTheFile = state.epoch;
   #timersOfTheFile = new Set(timers.waiting.keys());
   /** @type {{ original: unknown, watched: unknown } | undefined} */
   #fetch;
@@ -60,9 +61,8 @@ class Search {
     });
   }
 
-  /** @param {number} epoch */
-  finish(epoch) {
-    this.#moveTo(epoch);
+  finish() {
+    this.#moveTo(this.#epochOfTheFile);
     this.#test.modules.restore();
     if (this.#fetch && this.#global.fetch === this.#fetch.watched) {
       this.#global.fetch = this.#fetch.original;
@@ -169,7 +169,7 @@ async function explore(global, sim, given, testRequire) {
   });
   [search, scene.isWatched] = [undefined, false];
   Object.assign(processing, { around, injects });
-  ours.finish(answer.epoch ?? 0);
+  ours.finish();
   if (answer.failure === null) {
     return { runs: answer.runs, exhaustive: answer.is_exhaustive, coverage: answer.coverage };
   }

@@ -1,0 +1,9 @@
+import flowsim from 'bullmq-flowsim/vitest';
+import { defineConfig } from 'vitest/config';
+
+const { PGHOST = 'localhost', PGPORT = '5432' } = process.env;
+
+export default defineConfig({
+  plugins: [flowsim({ allow: `${PGHOST}:${PGPORT}` })],
+  test: { testTimeout: 120_000 },
+});

@@ -1,0 +1,35 @@
+test('fails: assertion', () => search('assertion'));
+test('fails: exit', () => search('exit'));
+test('fails: option', () => search('', { maxRun: 1 }));
+test('fails: client', () => search('', { run: () => fetch('http://localhost:3000') }));
+test('fails: leak', () => search('twice', { beforeRun: () => (outside.shipped ??= 0) }));
+test('fails: gone', () => {
+  const when = { worker: 'shop', becomes: 'after-wait', code: 'await old();' };
+  return search('', { replay: { actions: [{ when, worker: 'shop', call: 'restart' }] } });
+});
+test('fails: stuck', () => {
+  const children = [{ name: 'child', queueName: 'q' }];
+  const run = () => flows().add({ name: 'parent', queueName: 'q', children });
+  return search('', { vary: ['failures'], run });
+});
+test('fails: worker', () => {
+  work(async () => {});
+  return search('');
+});
+test('fails: shutdown', () => {
+  function shop() {
+    const worker = new Worker('q', (job) => job.log('').then(() => outside.shipped++), { connection });
+    process.on('SIGTERM', () => worker.close(true).then(() => process.exit(0)));
+    process.once('SIGTERM', () => outside.shipped++);
+  }
+  async function run(sim) {
+    await new Queue('q', { connection }).add('ship', {});
+    await sim.settle();
+    assert.equal(outside.shipped, 1);
+  }
+  return search('', { vary: ['shutdowns'], processes: { shop }, run });
+});
+test('no default fault harms the mended service', async () => {
+  assert.ok((await search('', { vary: undefined })).exhaustive);
+});
+test('fails: data-loss', () => search('lost', { vary: ['data-loss'] }));

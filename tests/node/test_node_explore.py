@@ -1,0 +1,80 @@
+"""`explore` inside a project's own tests."""
+
+import re
+import shutil
+
+import pytest
+from helpers import ROOT
+from runners import FILES, MODULES, Suite, failures
+
+# How each runner's tests start the service. A dynamic import is the runner's own only in vitest.
+STARTS = {
+    "vitest": "import('./service.mjs')",
+    "jest": "require('./service.cjs')",
+    "node:test": "import('./service.mjs')",
+    "mocha": "require('./service.cjs')",
+}
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def suite(npm_bullmq, tmp_path):
+    return Suite(tmp_path)
+
+
+def run(suite, runner, *parts):
+    source = (FILES / "service.cjs").read_text()
+    suite.write("service.cjs", source)
+    suite.write(
+        "service.mjs", re.sub(r"const (.*) = require\((.*)\)", r"import \1 from \2", source)
+    )
+    suite.add(runner, "one", f"const startService = () => {STARTS[runner]};", *parts)
+    return failures(suite.run(runner))
+
+
+@pytest.mark.parametrize(
+    "runner", ["vitest", *(pytest.param(name, marks=slow) for name in list(STARTS)[1:])]
+)
+def test_a_search_names_the_line_and_replays(suite, runner):
+    told = run(suite, runner, "exploring.js")["lost"]
+
+    lines = (FILES / "service.cjs").read_text().splitlines()
+    number = next(n for n, line in enumerate(lines, 1) if "queue.add" in line)
+    assert "If shop crashes and restarts while it waits for `queue.add`" in told
+    assert re.search(rf"at service\..js:{number}, called from service", told)
+    assert "await add(); // the order is lost here" in told
+
+
+@slow
+def test_what_else_fails_a_search(suite):
+    told = run(suite, "node:test", "exploring.js", "exploring-badly.js")
+
+    assert "Even with no fault: an assertion failed: a second request" in told["assertion"]
+    assert "shop exited on an uncaught RangeError: by itself" in told["exit"]
+    assert "'maxRuns'" in told["option"]
+    assert "No verdict" in told["client"]
+    assert "the test threw TypeError: fetch failed" in told["client"]
+    assert "two runs of the scenario differed" in told["leak"]
+    assert "never reached the point" in told["gone"]
+    assert "If 'child' fails: no flow should end stuck" in told["stuck"]
+    assert "a Worker is open outside" in told["worker"]
+    assert "If shop gets SIGTERM" in told["shutdown"]
+    assert "If Redis " in told["data-loss"]
+
+
+@slow
+def test_the_example_shop(suite, postgres_port):
+    example = ROOT / "examples/shop"
+    shutil.copytree(
+        example, suite.folder, ignore=shutil.ignore_patterns("node_modules"), dirs_exist_ok=True
+    )
+    suite.env |= {"PGHOST": "127.0.0.1", "PGPORT": str(postgres_port), "PGUSER": "postgres"}
+
+    suite.call(MODULES / "vitest/vitest.mjs", "run")
+
+    assert "2 failed | 1 passed" in suite.output
+    assert re.search(
+        r"If api crashes .* `INSERT INTO shop_orders` at api.ts:9 .*unpaid", suite.output
+    )
+    assert re.search(r"If worker crashes .* worker.ts:\d.*the number of charges", suite.output)
+    assert "Exhaustive: every single fault" in suite.output
