@@ -336,7 +336,7 @@ class VirtualLoop(LoopWithIO):
     @starts_steps
     def _run_ready(self) -> None:
         batch, self._due, clock, work = self._due, [], self._clock, self.work
-        connections = self.outside.connections
+        connections, on_wake = self.outside.connections, self._on_wake
         with _InPlaceOf(self):
             for handle in batch:
                 if handle._cancelled:
@@ -349,7 +349,7 @@ class VirtualLoop(LoopWithIO):
                     if not self._closing:
                         self._held.setdefault(owner, []).append(handle)
                         continue
-                self._on_wake(owner, generation)
+                on_wake(owner, generation)
                 connections.just_used = None
                 try:
                     context.run(callback, *handle._args)
@@ -366,7 +366,7 @@ class VirtualLoop(LoopWithIO):
                     blocked := clock.take_blocked_time()
                 ):
                     self._on_blocked(owner, blocked)
-        self._on_wake(None, 0)
+        on_wake(None, 0)
         if work.has_begun and not self._closing:
             self._rounds = self._rounds + 1 if self._due else 0
             if self._rounds > _MOST_ROUNDS_WITHOUT_IO:

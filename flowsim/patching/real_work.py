@@ -257,6 +257,8 @@ class PythonWork:
 
         That is a reply that comes while another is awaited, or a notification that comes late.
         """
+        if replying.is_inside:
+            return
         calls = [call for call in self._calls.values() if call.owner is not POOLS]
         if replying.listens and not replying.owes_a_reply:
             if real_time() > self._quiet_from(replying):

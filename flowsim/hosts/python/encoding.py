@@ -10,6 +10,8 @@ def as_words(connection: Any, args: Any) -> list[str]:
     for arg in args:
         if type(arg) is str and arg.isascii():
             words.append(arg)
+        elif type(arg) is bytes:
+            words.append(arg.decode("latin-1"))
         else:
             words.append(str(connection.encoder.encode(arg), "latin-1"))
     return [*words[0].split(), *words[1:]] if " " in words[0] else words
