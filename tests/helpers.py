@@ -7,6 +7,7 @@ import flowsim
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted(ROOT.glob("scenarios/*.flow.yaml"))
+FOR_ANY_ENGINE = [path for path in EXAMPLES if not path.name.startswith("redis-")]
 RECORDED = sorted(ROOT.glob("tests/recorded/scenarios/*.json"))
 LIVE_CASES = sorted(ROOT.glob("conformance/scenarios/*.flow.yaml"))
 

@@ -10,7 +10,8 @@ from flowsim.client.refusals import check_options, check_size, script_refusal
 from flowsim.client.scripts import RELEASE_PARENT
 from flowsim.record.notes import PARENT_CANNOT_BE_REPLACED
 from flowsim.store.base import Reply
-from flowsim.support.errors import BullMQError, InputError
+from flowsim.store.catalog import ABORTED
+from flowsim.support.errors import BullMQError, DeniedError, InputError
 from flowsim.support.option_names import POLICIES
 
 # A FlowJob that has been validated.
@@ -101,6 +102,8 @@ class Entry:
             check_size(node["name"], self.data, call.opts["sizeLimit"])
 
     def raise_if_refused(self) -> None:
+        if isinstance(self.reply, DeniedError):
+            raise self.reply
         if isinstance(self.reply, int) and self.reply < 0:
             raise script_refusal(self.reply, "addJob", parent=self.call.parent_key)
 
@@ -148,6 +151,11 @@ def add_flows(
             _release_parents(connection, entries)
         else:
             send(entries)
+    except DeniedError as error:
+        if str(error) == ABORTED:
+            raise
+        for root in roots:  # each script fails by itself, so only `add` tells of it
+            root.reply = error
     finally:
         connection.transaction_after = None
     return roots

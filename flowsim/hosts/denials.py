@@ -7,7 +7,7 @@ from flowsim.client.connection import Connection, QueueLink
 from flowsim.hosts.idling import Idling
 from flowsim.patching.owners import current_owner
 from flowsim.record.format import FULL_MEMORY, MEMORY_LIMIT, REDIS, EvictionRow, MemoryLimitRow
-from flowsim.record.traces import JobTrace
+from flowsim.record.traces import JobTrace, QueueTrace
 from flowsim.store.base import RedisError, Reply
 from flowsim.store.catalog import ABORTED, CATALOG, OOM, READONLY, is_denied
 from flowsim.store.maxmemory import Policy
@@ -15,6 +15,11 @@ from flowsim.store.raw import to_text
 from flowsim.store.server import Server
 from flowsim.support.errors import DeniedError
 from flowsim.timing.clock import Clock
+
+_CHECKS_META = {"opts.maxLenEvents"}  # the one field of a queue's meta hash that a check sets
+# Right at the limit, the key that each stalled check sets can fill memory until it expires, and so
+# on for ever. After so many such crossings with no job moving, they wake no housekeeping.
+_MOST_IDLE_CROSSINGS, _SMALL_KEYS = 20, 1000
 
 
 class Denials:
@@ -32,12 +37,15 @@ class Denials:
         self.replica_until = 0  # when a failover will drop the simulated client's connections
         self.on_new_primary: set[str] = set()  # the simulated workers that have started since
         self._sender: str | None = None
+        self._server = server
         self._engine = server.engine
         self._clock = clock
         self._connection = connection
         self._recorder = connection.recorder
         self._notes = connection.notes
         self._idling = idling
+        self._idle_crossings = 0, 0  # the timeline's position at the last, and how many in a row
+        self._evicted_before: set[tuple[str, str]] = set()  # of queues' own keys
         self._last_moves: dict[int, int] = {}  # by job, when the limit was set
         server.make_room = self._make_room
         server.settings.limit_memory = self.limit_memory
@@ -67,6 +75,7 @@ class Denials:
         """Note that all connections to an old primary have been dropped."""
         self.replica_until = 0
         self._gate_if_needed()
+        self._idling.resume_all()
         self._relieve()
 
     def as_sender(self, worker: str, calls: Callable[[], object]) -> None:
@@ -117,35 +126,52 @@ class Denials:
                 self._evict(*place)
                 is_full = memory.used() > memory.limit
         if is_full != self.is_full:
-            self.is_full = is_full
-            if is_full:
-                self._notes.fault(REDIS, FULL_MEMORY)
-                self._idling.resume_all()
-            else:
-                self._notes.end_fault(FULL_MEMORY)
-                self._relieve()
+            self._cross_limit()
         return is_full
 
+    def _cross_limit(self) -> None:
+        self.is_full, memory, notes = not self.is_full, self._engine.memory, self._notes
+        position, count = self._idle_crossings
+        is_idle = position == notes.position and abs(memory.used() - memory.limit) < _SMALL_KEYS
+        self._idle_crossings = notes.position, count + 1 if is_idle else 0
+        if self._idle_crossings[1] < _MOST_IDLE_CROSSINGS:
+            self._idling.resume_all()
+        if self.is_full:
+            notes.fault(REDIS, FULL_MEMORY)
+        else:
+            notes.end_fault(FULL_MEMORY)
+            self._relieve()
+
     def _relieve(self) -> None:
-        self._idling.resume_all()
         listeners, self.on_relief = self.on_relief, {}
         for listener in listeners:
             self._clock.after(0, listener)
 
     def _evict(self, database: int, raw_key: str) -> None:
-        recorder, key, now = self._recorder, to_text(raw_key), self._clock.now
-        is_home = database == self._engine.keyspace.selected
-        self._engine.evict(database, raw_key)
-        if not is_home or (queue := recorder.queue_of(key)) is None:
-            self._engine.log.clear()
+        engine, recorder, now = self._engine, self._recorder, self._clock.now
+        key, value = to_text(raw_key), engine.keyspace.databases[database][0][raw_key]
+        engine.evict(database, raw_key)
+        if database != self._server.home_database or (queue := recorder.queue_of(key)) is None:
+            engine.log.clear()
+            return
+        part = key.removeprefix(queue.base)
+        if recorder.job_at(key) is None:
+            self._note_eviction(queue, self._owner_of(key), part)
+        # Each stalled check writes these again, so waking the checks for them would never end.
+        if part in ("stalled-check", "stalled") or (part == "meta" and set(value) <= _CHECKS_META):
+            engine.log.clear()
             return
         recorder.absorb_foreign(now, "eviction", [raw_key])
+        queue.has_lost_keys = True
         queue.changed(now)
-        if recorder.job_at(key) is None:
-            job, part = self._owner_of(key), key.removeprefix(queue.base)
-            part = part if job is None else key.rpartition(":")[2]
-            row = EvictionRow(now, queue.qualified_name, None if job is None else job.index, part)
-            self._notes.evictions.append(row)
+
+    def _note_eviction(self, queue: QueueTrace, job: JobTrace | None, part: str) -> None:
+        now, name = self._clock.now, queue.qualified_name
+        if job is not None:
+            self._notes.evictions.append(EvictionRow(now, name, job.index, part.rpartition(":")[2]))
+        elif (name, part) not in self._evicted_before:
+            self._evicted_before.add((name, part))
+            self._notes.evictions.append(EvictionRow(now, name, None, part))
 
     def _owner_of(self, key: str) -> JobTrace | None:
         """The job whose lock, logs or set of children this is."""

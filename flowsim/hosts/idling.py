@@ -29,10 +29,22 @@ _NO_EXPIRY, _NO_KEY = -1, -2  # replies of PTTL
 
 def next_delayed(engine: Engine, queue: QueueTrace, epoch: int) -> int | None:
     """When the first delayed job is due."""
-    if not queue.counts["delayed"]:
+    if not queue.counts["delayed"] and not queue.has_lost_keys:
         return None
     first = engine.command("ZRANGE", queue.base + "delayed", 0, 0, "WITHSCORES")
     return int(float(first[1]) / _SCORES_PER_MILLISECOND) - epoch if first else None
+
+
+def has_ready_jobs(engine: Engine, queue: QueueTrace) -> bool:
+    if queue.has_lost_keys:
+        return bool(engine.command("EXISTS", queue.base + "wait", queue.base + "prioritized"))
+    return queue.counts["waiting"] + queue.counts["prioritized"] > 0
+
+
+def _has_active_jobs(engine: Engine, queue: QueueTrace) -> bool:
+    if queue.has_lost_keys:
+        return bool(engine.command("EXISTS", queue.base + "active"))
+    return queue.counts["active"] > 0
 
 
 class Chore:
@@ -221,9 +233,9 @@ class _QueueIdling:
         self._once_kept.clear()
 
     def idle_timers(self) -> int:
-        counts = self._queue.counts
-        is_ready = counts["waiting"] + counts["prioritized"] > 0 and not self._is_paused()
-        if is_ready or counts["active"] or counts["delayed"]:
+        engine, queue = self._engine, self._queue
+        is_ready = has_ready_jobs(engine, queue) and not self._is_paused()
+        if is_ready or _has_active_jobs(engine, queue) or queue.counts["delayed"]:
             return 0
         return sum(chore.timer is not None for chore in self.chores)
 
@@ -261,7 +273,7 @@ class _QueueIdling:
         if chore.kind != "listen":
             due = next_delayed(self._engine, queue, self.clock.epoch)
             limit_ends = self._limit_ends()
-            is_ready = queue.counts["waiting"] + queue.counts["prioritized"] > 0
+            is_ready = has_ready_jobs(self._engine, queue)
             if is_ready and limit_ends is None and not has_given_up and not self._is_paused():
                 return []
             lead = 2 * chore.period + _LONGEST_ROUND_TRIPS
@@ -279,7 +291,7 @@ class _QueueIdling:
         for so long that no check is going to find the job.
         """
         now, queue, command = self.clock.now, self._queue, self._engine.command
-        if not queue.counts["active"]:
+        if not _has_active_jobs(self._engine, queue):
             return [chore]
         if now - queue.changed_at < chore.delay:
             return []

@@ -15,7 +15,7 @@ from flowsim.hosts.idling import Chore, Idling, Kind, next_delayed
 from flowsim.hosts.waits import kind_of_command
 from flowsim.record.format import ConnectionRow, FetchRow
 from flowsim.record.traces import QueueTrace
-from flowsim.store.base import USER_SCRIPT, Reply, Script
+from flowsim.store.base import USER_SCRIPT, RedisError, Reply, Script
 from flowsim.store.blocking import BlockingRead
 from flowsim.store.catalog import refusal
 from flowsim.store.memory import MemoryEngine
@@ -28,9 +28,9 @@ from flowsim.timing.network import Network
 _FETCHING = frozenset(["moveToActive", "moveToFinished", "moveToDelayed"])
 _CHANGE_A_LIMIT = frozenset(["DEL", "PEXPIRE", "SET", "UNLINK"])
 _LONGEST_PACKED_ARGUMENTS = 10_000
-# A worker whose fetch is denied sends the next at once. After so many, each takes this long to
-# arrive, unless something happens that could change its answer.
-_QUICK_DENIALS, _SLOW_FETCH = 10, 1000
+# A worker whose fetch is denied sends the next at once. After so many, each reply takes this
+# long, unless something happens that could change the next one.
+_QUICK_DENIALS, _SLOW_REPLY = 10, 1000
 
 
 class Wires:
@@ -230,18 +230,17 @@ class Wire:
         self._latency = latency
         self._row = len(wires.connections)
         wires.connections.append(ConnectionRow(host, wires.clock.now, None, False, None))
-        self._in_flight: deque[tuple[Timer | Chore, tuple[list[str], ...], str, int]] = deque()
+        self._in_flight: deque[tuple[Timer, tuple[list[str], ...], str, int]] = deque()
         self._sender = host, 0
         self._timeout: Timer | Chore | None = None
         self._watchdog: Watchdog | None = None
         self._patience: Timer | None = None  # the read timeout of a command that a pause holds
-        # The fetches in a row that were denied: their number, the last one's time, and its queue.
-        self._denied_fetches: tuple[int, int, QueueTrace] | None = None
+        self._denied_fetches = 0, 0  # how many in a row, and when the last was answered
+        self._slow_reply: tuple[Chore, Callable[[Reply], None], list[Reply]] | None = None
         wires.open[self] = None
 
     def send(self, *commands: list[str]) -> None:
-        slow = None if self._denied_fetches is None else self._slow_timer(commands)
-        timer = slow or self._wires.clock.after(self._latency, self._arrive)
+        timer = self._wires.clock.after(self._latency, self._arrive)
         self._in_flight.append((timer, commands, self.host, self.generation))
 
     def send_now(self, *commands: list[str]) -> None:
@@ -256,7 +255,7 @@ class Wire:
 
     def close(self) -> None:
         """Close the connection in good order, so that commands on their way still arrive."""
-        self._hurry()
+        self._release_reply(is_wanted=False)
         if self._in_flight:
             self.session.on_reply = lambda reply: None
             self._wires.clock.at(self._in_flight[-1][0].time + 1, self.drop)
@@ -267,6 +266,7 @@ class Wire:
         """Close the connection at once. Commands on their way are lost."""
         while self._in_flight:
             self._in_flight.pop()[0].cancel()
+        self._release_reply(is_wanted=False)
         self.session.close()
         if self._patience is not None:
             self._patience.cancel()
@@ -292,35 +292,35 @@ class Wire:
         jobs = (None if name.startswith("add") else wires.recorder.job_at(key) for key in keys)
         wires.notes.denial(error, self._sender[0], name, queue, next(filter(None, jobs), None))
         if name == "moveToActive" and queue is not None:
-            count = 0 if self._denied_fetches is None else self._denied_fetches[0]
-            self._denied_fetches = count + 1, wires.clock.now, queue
+            count, last = self._denied_fetches
+            is_next = wires.clock.now - last <= 2 * self._latency + 1
+            self._denied_fetches = count + 1 if is_next else 1, wires.clock.now
+            if is_next and count >= _QUICK_DENIALS and self._slow_reply is None:
+                self._hold_reply(queue)
 
-    def _slow_timer(self, commands: tuple[list[str], ...]) -> Chore | None:
-        """The timer for a fetch that is one of an endless series of denied ones, if this is."""
-        assert self._denied_fetches is not None
-        (count, last, queue), wires, words = self._denied_fetches, self._wires, commands[0]
-        self._hurry()
-        is_fetch = words[1:] and wires.script_names.get(words[1]) == "moveToActive"
-        if not is_fetch or self._in_flight or len(commands) > 1:
-            return None
-        now = wires.clock.now
-        is_denying = wires.denials.is_full or self.session.replica_scripts is not None
-        if now - last > self._latency + 1 or not is_denying:
-            self._denied_fetches = None
-        if self._denied_fetches is None or count < _QUICK_DENIALS:
-            return None
-        due = next_delayed(wires.server.engine, queue, wires.clock.epoch)
-        delay = min(due - now, _SLOW_FETCH) if due is not None and due > now else _SLOW_FETCH
-        wires.denials.on_relief[self._hurry] = None
-        delay = max(delay, self._latency)
-        return wires.idling.timer(queue, self.host, "retry", delay, self._arrive)
+    def _hold_reply(self, queue: QueueTrace) -> None:
+        """Delay the reply that is about to be sent, until the next fetch could get another."""
+        wires, deliver = self._wires, self.session.on_reply
+        due = next_delayed(wires.server.engine, queue, wires.clock.epoch) or 0
+        delay = min(due - wires.clock.now, _SLOW_REPLY) if due > wires.clock.now else _SLOW_REPLY
+        held: list[Reply] = []
 
-    def _hurry(self) -> None:
-        """Let a fetch that has been slowed arrive after an ordinary round trip."""
-        if self._in_flight and isinstance((first := self._in_flight[0])[0], Chore):
-            first[0].cancel()
-            timer = self._wires.clock.after(self._latency, self._arrive)
-            self._in_flight[0] = timer, first[1], first[2], first[3]
+        def hold(reply: Reply) -> None:
+            held.append(reply)
+            if len(held) > 1:  # replies keep their order
+                self._release_reply()
+
+        timer = wires.idling.timer(queue, self._sender[0], "retry", delay, self._release_reply)
+        self.session.on_reply, self._slow_reply = hold, (timer, deliver, held)
+        wires.denials.on_relief[self._release_reply] = None
+
+    def _release_reply(self, is_wanted: bool = True) -> None:
+        if self._slow_reply is not None:
+            (timer, self.session.on_reply, held), self._slow_reply = self._slow_reply, None
+            timer.cancel()
+            self._denied_fetches = self._denied_fetches[0], self._wires.clock.now
+            for reply in held if is_wanted else ():
+                self.session.on_reply(reply)
 
     def _update_row(self, **fields: Any) -> None:
         rows = self._wires.connections
@@ -388,6 +388,8 @@ class Wire:
         wires = self._wires
         recorder, now = wires.recorder, wires.clock.now
         is_bullmqs = script is not None and script.name != USER_SCRIPT
+        if self._denied_fetches[0] and not isinstance(reply, RedisError):
+            self._denied_fetches = 0, 0
         if is_bullmqs:
             wires.use_database(self.session.database)
             wires.count_script()
@@ -426,7 +428,8 @@ class Wire:
         elif not is_refusal:
             wires.idling.resume(queue)
         elif name.startswith("add"):
-            wires.notes.refused_add(queue, *_job_and_parent(queue, words), reply)
+            if self.session.replica_scripts is None:  # there, its parent's add was denied
+                wires.notes.refused_add(queue, *_job_and_parent(queue, words), reply)
         elif job := next(filter(None, map(wires.recorder.job_at, keys)), None):
             wires.notes.refusal(job, name, reply)
 

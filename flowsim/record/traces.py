@@ -19,6 +19,7 @@ class QueueTrace:
         self.base = f"{prefix}:{name}:"
         self.jobs: dict[str, JobTrace] = {}
         self.counts: dict[str | None, int] = dict.fromkeys((None, *STATES), 0)
+        self.has_lost_keys = False  # to eviction, so its lists may not be as `counts` says
         self.changed_at = 0
         self.limits_changed_at = -1
         # Each is called once, at the next change, in the order in which they were added.

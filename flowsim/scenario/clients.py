@@ -46,9 +46,11 @@ class SimulatedClient:
         connection = self._world.connection
 
         def add() -> None:
+            options = flow.get("queuesOptions", {})
             try:
-                options = flow.get("queuesOptions", {})
                 (root,) = add_flows(connection, DEFAULT_PREFIX, [flow], options)
+                if isinstance(root.reply, DeniedError):
+                    raise root.reply
             except DeniedError as error:
                 self._note_error(target, "add", str(error))
                 return

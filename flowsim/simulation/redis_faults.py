@@ -123,12 +123,12 @@ class RedisFaults(Service):
     def _lose_writes(self, cause: Literal["restartRedis", "failover"], lose: Span) -> None:
         world, engine = self.world, self._check_engine(cause)
         recorder, now = world.recorder, world.clock.now
-        since, position = None, 0
+        since, position, cut = None, 0, None
         if lose != "all":
-            since = max(now - lose, self._safe[0])
-            position = max(rollback.position_after(recorder, since), self._safe[1])
+            since, cut = max(now - lose, self._safe[0]), world.clock.epoch + now - lose
+            position = max(rollback.position_after(recorder, now - lose), self._safe[1])
         settings = rollback.queue_settings(recorder)
-        engine.lose_writes_after(None if since is None else world.clock.epoch + since)
+        engine.lose_writes_after(cut)
         world.notes.lost_writes.append(LostWritesRow(now, cause, since and max(since, 0)))
         recorder.forget_losses_after(now if since is None else since)
         world.notes.rollbacks += rollback.roll_back(recorder, now, cause, position, settings)

@@ -62,7 +62,7 @@ class Memory:
         self.limit = 0  # in bytes, or 0 for none
         self.policy: Policy = "noeviction"
         self.evicted_keys = 0
-        # Called at the first change since `used` was last asked for.
+        # Called when use may have crossed the limit, since `used` was last asked for.
         self.on_change: Callable[[], None] = lambda: None
         # When a key was last used, for one that has not been since the limit was set.
         self.earlier_use: Callable[[str], int] = lambda key: 0
@@ -118,9 +118,11 @@ class Memory:
 
     def note_deletion(self, database: int, key: str) -> None:
         """Follow a key that has expired or been evicted."""
+        was_over = self.used() > self.limit
         self._meters[database].changed[key] = None
         self._uses.pop((database, key), None)
-        self._note_change()
+        if was_over and self.used() <= self.limit:
+            self.on_change()
 
     def next_to_evict(self) -> Place | None:
         """The key that the policy gives up next, if there is any."""

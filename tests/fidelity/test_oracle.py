@@ -9,7 +9,7 @@ from flowsim.scenario.running import read_scenario
 
 pytestmark = pytest.mark.usefixtures("node_and_redis")
 
-LARGE = ("random-load.flow.yaml", "import.flow.yaml", "day.flow.yaml")
+LARGE = ("random-load.flow.yaml", "import.flow.yaml", "day.flow.yaml", "redis-memory.flow.yaml")
 CASES = [path for path in [*EXAMPLES, *LIVE_CASES] if path.name not in LARGE]
 # As an outage ends, these turn on an order of replies that flowsim's own client never has.
 RACES = {

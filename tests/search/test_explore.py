@@ -6,7 +6,7 @@ import secrets
 from functools import partial
 
 import pytest
-from helpers import EXAMPLES, ROOT, job
+from helpers import FOR_ANY_ENGINE, ROOT, job
 from hypothesis import given, settings
 from typer.testing import CliRunner
 
@@ -206,7 +206,7 @@ def test_processors_that_differ_from_run_to_run_are_refused():
         flowsim.explore(ORDER, processors={"cards": lambda job: secrets.token_hex()})
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", FOR_ANY_ENGINE, ids=lambda path: path.name)
 def test_writing_a_scenario_out_keeps_its_run(path):
     assert flowsim.run(written_out(read_scenario(path))).to_json() == flowsim.run(path).to_json()
 

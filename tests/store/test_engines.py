@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 import redis
-from helpers import EXAMPLES, LIVE_CASES, ROOT, assert_timeline_is_whole, job
+from helpers import FOR_ANY_ENGINE, LIVE_CASES, ROOT, assert_timeline_is_whole, job
 from hypothesis import given, settings
 from strategies import scenarios
 
@@ -25,7 +25,7 @@ REPORT = ROOT / "scenarios" / "report.flow.yaml"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", [*EXAMPLES, *LIVE_CASES], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*FOR_ANY_ENGINE, *LIVE_CASES], ids=lambda path: path.name)
 def test_examples_give_the_same_bytes(path, engine, monkeypatch):
     expected = flowsim.run(path).to_json()
     monkeypatch.setattr("flowsim.store.MemoryEngine", partial(MemoryEngine, lua.REFERENCE))
@@ -114,7 +114,7 @@ def test_a_run_needs_no_key_but_its_own(shared):
     url, client = shared
     client.execute_command("ACL SETUSER sim on >secret ~flowsim:* +@all -scan -keys -flushall")
     limited = f"redis://sim:secret@{url.rpartition('@')[2]}"
-    for path in EXAMPLES:
+    for path in FOR_ANY_ENGINE:
         assert flowsim.run(path, engine=limited).unmet_expectations == []
     assert client.acl_log() == []
 

@@ -7,7 +7,7 @@ import uuid
 import msgpack
 import pytest
 import redis
-from helpers import EXAMPLES
+from helpers import FOR_ANY_ENGINE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from redis_commands import ARGUMENTS, FILLERS, flattened, sequences
@@ -72,7 +72,7 @@ def test_commands_reply_as_redis_does(family, server, redis_url, data):
         assert list(zip(commands, got, strict=True)) == expected
 
 
-@pytest.mark.parametrize("path", EXAMPLES[::3], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", FOR_ANY_ENGINE[::3], ids=lambda path: path.name)
 def test_every_engine_logs_the_same_writes(path, redis_url, monkeypatch):
     def comparable(value):  # each cjson writes keys in an order of its own
         if isinstance(value, dict):

@@ -8,7 +8,7 @@ at the time when Node would make it, so idle time is free.
 from collections.abc import Callable
 
 from flowsim.client.connection import QueueLink
-from flowsim.hosts.idling import next_delayed
+from flowsim.hosts.idling import has_ready_jobs, next_delayed
 from flowsim.timing.clock import Clock, Timer, next_tick
 
 LONGEST_BLOCK = 10_000
@@ -122,9 +122,9 @@ class Marker:
                 self.leave(wait)  # after the wake, so that the next review follows the fetch
 
     def _plan_poll(self) -> None:
-        counts, now = self.queue.counts, self._clock.now
-        ready = counts["waiting"] + counts["prioritized"] > 0
-        due = next_delayed(self._link.connection.engine, self.queue, self._clock.epoch)
+        engine, now = self._link.connection.engine, self._clock.now
+        ready = has_ready_jobs(engine, self.queue)
+        due = next_delayed(engine, self.queue, self._clock.epoch)
         if not ready and due is None:
             return
         polls = self._blocked_polls(ready, due) if self._blocked else {}

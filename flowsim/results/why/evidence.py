@@ -123,6 +123,10 @@ class Evidence:
         count = bisect_right(delays, until, key=itemgetter(0))
         return delays[count - 1][2] if count else 0
 
+    def is_upset_by_redis(self, job: int, time: int) -> bool:
+        """Whether Redis had lost some of a job's writes or keys, which its worker cannot know."""
+        return self._first_upsets.get(job, inf) <= time
+
     def overdue(self, job: int) -> str:
         """Says since when a job could have been started."""
         since = readable(self.ready_at(job))
@@ -216,6 +220,14 @@ class Evidence:
             for index, job in enumerate(self.jobs)
             if "repeat" in self.options(index)
         }
+
+    @cached_property
+    def _first_upsets(self) -> dict[int | None, int]:
+        record = self.record
+        rows = [(row.time, row.job) for row in record.rollbacks]
+        rows += [(row.time, row.job) for row in record.losses]
+        rows += [(row.time, row.job) for row in record.evictions if row.job is not None]
+        return {job: time for time, job in sorted(rows, reverse=True)}
 
     @cached_property
     def _delays(self) -> dict[int, list[tuple[int, int, int]]]:

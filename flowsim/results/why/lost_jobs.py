@@ -1,6 +1,7 @@
 """Jobs that vanished from Redis without BullMQ removing them."""
 
 from functools import partial
+from itertools import pairwise
 
 from flowsim.record.format import LossRow
 from flowsim.results.history import Transition
@@ -36,6 +37,8 @@ def find_lost_jobs(findings: Findings) -> None:
         if is_still_lost and job.state == "removed" and loss.job in awaited:
             continue  # `causes.py` reports it, with the parent that waits for it
         finding = findings.add("lost-job", loss.command, loss.job, partial(_describe, run, loss))
+        if loss.job in awaited and job.parent is not None and _start_without_data(run, loss):
+            findings.first_mistakes[job.parent] = finding  # what ran knew of no parent
         if job.state != "removed" and is_still_lost:
             findings.first_mistakes[loss.job] = finding
         elif job.parent is None:
@@ -66,9 +69,10 @@ def prevention(loss: LossRow) -> str:
 
 def _start_without_data(run: Evidence, loss: LossRow) -> int | None:
     """When a worker fetched what was left of a job, which brings its hash back with no add."""
-    later = (change for change in run.history.changes(loss.job) if change.time >= loss.time)
-    back = next((change for change in later if change.before is None), None)
-    return back.time if back is not None and back.state == "active" else None
+    for removal, back in pairwise(run.history.changes(loss.job)):
+        if (removal.time, removal.state, back.state) == (loss.time, "removed", "active"):
+            return back.time if back.before is None else None
+    return None
 
 
 def _describe(run: Evidence, loss: LossRow) -> Advice:

@@ -60,6 +60,8 @@ def _finishes_by_hand(findings: Findings) -> None:
             is_finish = end.state in FINISHED or end.reason is not None
             if end.before != "active" or end.script not in _FINISHING_SCRIPTS or not is_finish:
                 continue
+            if run.is_upset_by_redis(job, end.time):
+                break
             if (job, end.attempt) in run.outlasted and end.time <= refused_at[job]:
                 queue = run.jobs[job].queue_key
                 finding = findings.add("finished-by-hand", queue, job, partial(describe, end))
@@ -95,10 +97,11 @@ def _steps_by_job(run: Evidence) -> dict[int, list[tuple[int, int, object]]]:
     """The moves, errors, refused calls and stalls of each job that has an error or a refusal."""
     steps: dict[int, list[tuple[int, int, object]]] = defaultdict(list)
     for signal in run.record.signals:
-        if signal.signal in _METHODS:
+        if signal.signal in _METHODS and not run.is_upset_by_redis(signal.job, signal.time):
             steps[signal.job].append((signal.time, _SIGNALLED, signal))
     for refusal in run.record.refusals:
-        if refusal.script in _FINISHING_SCRIPTS or refusal.script in _MOVES:
+        is_move = refusal.script in _FINISHING_SCRIPTS or refusal.script in _MOVES
+        if is_move and not run.is_upset_by_redis(refusal.job, refusal.time):
             steps[refusal.job].append((refusal.time, _REFUSED, refusal))
     for job, own in steps.items():
         own += _ways_out_of_active(run, job)
@@ -216,7 +219,7 @@ def _early_returns(findings: Findings) -> None:
     run = findings.run
     explained = findings.jobs_with("moved-without-error") | findings.first_mistakes.keys()
     for block in {block.job: block for block in run.record.blocks}.values():
-        if block.job in explained:
+        if block.job in explained or run.is_upset_by_redis(block.job, block.time):
             continue
         job = run.jobs[block.job]
         if block.job not in findings.early_returns:

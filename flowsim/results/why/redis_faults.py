@@ -111,6 +111,11 @@ class _RedisFaults:
         rows = [row for row in self._run.record.evictions if row.part not in _PASSING_KEYS]
         if rows:
             self._findings.add("evicted-key", None, None, partial(self._evicted, rows))
+        for row in rows:
+            if row.part == "dependencies" and row.job in self._run.record.pending:
+                describe = partial(self._no_dependencies, row)
+                finding = self._findings.add("evicted-key", row.part, row.job, describe)
+                self._findings.first_mistakes[row.job] = finding
 
     def explain_stall(
         self, stint: Stint, lock_slack: int, consequence: Callable[[], str]
@@ -126,11 +131,18 @@ class _RedisFaults:
         for evicted in self._evictions[job, "lock"]:
             if stint.start <= evicted.time <= stint.end:
                 return add("evicted-key", "lock", job, partial(self._no_lock, evicted, consequence))
+        losses = [row for row in self._losses.values() if stint.start <= row.time <= stint.end]
+        unrenewed_since = max(losses[0].since or 0, stint.start) if losses else stint.end
+        if losses and losses[0].time - unrenewed_since >= lock_slack:
+            describe = partial(self._lost_renewals, stint, losses[0], consequence)
+            return add("rolled-back", (losses[0].cause, "lock"), job, describe)
         place = stint.worker, self._run.jobs[job].queue_key
         for row in (*self._denials[*place, job], *self._denials[*place, None]):
             span = min(row.last, stint.end) - max(row.time, stint.start)
             is_renewal = row.call.startswith("extendLock")
             is_ending = row.job is not None and row.call.startswith(("moveTo", "retryJob"))
+            if is_renewal and span >= 0 and losses and row.time - losses[0].time < lock_slack:
+                span += max(row.time - unrenewed_since, 0)
             if span >= lock_slack if is_renewal else is_ending and span >= 0:
                 describe = partial(self._stalled, stint, row, is_renewal, consequence)
                 return add("denied-write", (row.error, is_renewal), job, describe)
@@ -164,6 +176,15 @@ class _RedisFaults:
             return f"{_lost(loss)} {effect} {twice}", f"{SAFE_WRITES[loss.cause]} {_IDEMPOTENT}"
         return f"{_lost(loss)} {effect}", SAFE_WRITES[loss.cause]
 
+    def _lost_renewals(
+        self, stint: Stint, loss: LostWritesRow, consequence: Callable[[], str]
+    ) -> Advice:
+        return (
+            f"{_lost(loss)} That undid the renewals of the lock on {self._run.name(stint.job)}."
+            f" {consequence()}",
+            f"{SAFE_WRITES[loss.cause]} {_IDEMPOTENT}",
+        )
+
     def _denied(self, rows: list[DenialRow]) -> Advice:
         first, error = rows[0], rows[0].error
         purposes = list(dict.fromkeys(_purpose(row.call) for row in rows))
@@ -174,6 +195,9 @@ class _RedisFaults:
                 f"From {readable(first.time)} it answered {listed(purposes[:8])} with {error}.",
                 "A job whose add is turned down does not exist, unless it is added again."
                 if _PURPOSES["add"] in purposes
+                else "",
+                "FlowProducer.addBulk does not report this error."
+                if _PURPOSES["add"] in purposes and error == "READONLY"
                 else "",
             ),
             _REMEDIES[error],
@@ -203,6 +227,13 @@ class _RedisFaults:
             f"Redis evicted the lock of {self._run.name(row.job or 0)} at {readable(row.time)},"
             f" under maxmemory-policy {policy}. {consequence()}",
             f"{NEVER_EVICT} {_IDEMPOTENT}",
+        )
+
+    def _no_dependencies(self, row: EvictionRow) -> Advice:
+        return (
+            f"At {readable(row.time)} Redis evicted the set of children that"
+            f" {self._run.name(row.job or 0)} waits for, so none of them can release it.",
+            f"{NEVER_EVICT} Remove the flow and add it again.",
         )
 
     def _evicted(self, rows: list[EvictionRow]) -> Advice:
