@@ -86,6 +86,7 @@ class Recorder:
         self.reuses: list[ReuseRow] = []
         self.settings: list[SettingRow] = []
         self.uncalled: list[UncalledRow] = []
+        self.detached: set[JobTrace] = set()  # by removeChildDependency
         self.imposed = ImposedFailures()
         self.added_jobs = 0
         self.finished_jobs = 0
@@ -175,6 +176,8 @@ class Recorder:
         for key, name in log.deleted_fields:
             if key in self._own_keys:
                 self.change_setting(self._own_keys[key], time, name, None)
+            elif name == "parentKey" and (child := self.job_at(to_text(key))) is not None:
+                self.detached.add(child)
         if log.entries:
             self._read_events(time, script, log.entries)
         if len(log.changes) > _MANY_JOBS and script in _REMOVE_ONE_BY_ONE:
@@ -400,6 +403,8 @@ class Recorder:
             stored = _value(fields, "parent") or "{}"
             has_flags = stored.count(",") > 1  # beside the parent's id and queue
             job.attach_to(parent, _policy(stored) if has_flags else None)
+            if self.detached:
+                self.detached.discard(job)
         return parent
 
     def _note_removal(self, time: int, keys: list[str]) -> None:

@@ -199,7 +199,8 @@ def _orphans_keys(connection: Connection) -> dict[int, int]:
     below = [job for job in connection.recorder.jobs if job.state == "removed" and not job.parent]
     for job in below:  # the loop appends each job's children
         if job.children is not None:
-            below += dict.fromkeys(child for child in job.children.jobs if child.parent is job)
+            own = dict.fromkeys(child for child in job.children.jobs if child.parent is job)
+            below += (child for child in own if child not in connection.recorder.detached)
     left = [job for job in below if job.state != "removed"]
     checks = (("EXISTS", job.key + ending) for job in left for ending in _KEY_ENDINGS)
     found = iter(connection.engine.commands(checks))

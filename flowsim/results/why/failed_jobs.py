@@ -61,6 +61,16 @@ def find_earlier_failures(findings: Findings) -> None:
                 finding.roots[flow.job] = None
 
 
+def find_detached_failures(findings: Findings) -> None:
+    """Finds children that failed with no policy, under a parent that completed without them."""
+    jobs = findings.run.jobs
+    for index, job in enumerate(jobs):
+        if job.state == "failed" and not job.policy and job.parent is not None:
+            parent = jobs[job.parent]
+            if parent.last_finish == "completed" and parent.state in ("completed", "removed"):
+                note_failure(findings, index, index, None)
+
+
 def _describe(run: Evidence, origin: int, last: int, waiting: int | None) -> Advice:
     name = run.name
     climbed = [origin]

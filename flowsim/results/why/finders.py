@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from flowsim.results.why.add_mistakes import find_add_mistakes
 from flowsim.results.why.causes import find_causes
-from flowsim.results.why.failed_jobs import find_earlier_failures
+from flowsim.results.why.failed_jobs import find_detached_failures, find_earlier_failures
 from flowsim.results.why.findings import Finding, Findings
 from flowsim.results.why.limits import find_limits
 from flowsim.results.why.lost_jobs import find_lost_jobs
@@ -46,6 +46,7 @@ FINDERS: list[Callable[[Findings], None]] = [
     find_causes,
     find_earlier_failures,
     # Warnings
+    find_detached_failures,
     find_deaf_workers,
     find_late_starts,
     find_scheduler_faults,

@@ -143,3 +143,10 @@ def a_deleted_list(fix):
 def a_job_moved_from_under_its_worker(fix):
     move = [] if fix else [call(50, "moveToDelayed", 0, job="c")]
     return run(job("c"), behaviors=TAKES_10S, actions=move)
+
+
+@shows("failure", "'c' failed with", attempts="set attempts and a backoff")
+def a_detached_child_that_fails(fix):
+    """It outlives its root, but is no leftover, since removing the root would not remove it."""
+    flow = job("p", job("c", attempts=2 if fix else 1), removeOnComplete=True)
+    return run(flow, behaviors=FAILS_ONCE, actions=[call(50, "removeChildDependency", job="c")])
