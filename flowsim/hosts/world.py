@@ -228,7 +228,8 @@ class World:
 
     def cut_network(self, duration: int, fault: str = "outage") -> None:
         self.network.cut(duration)
-        self.note_fault(REDIS, fault, self.network.reconnects_at)
+        self.notes.fault(REDIS, fault, self.network.down_until, self.network.reconnects_at)
+        self.resume_housekeeping()
         for host in self._hosts.values():
             if host.alive:
                 host.lose_redis()

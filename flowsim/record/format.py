@@ -181,6 +181,7 @@ class FaultRow(NamedTuple):
     fault: str
     until: int | None
     position: int | None = None  # how many transitions there were when it struck
+    reconnects_at: int | None = None  # after an outage, by BullMQ's default retries
 
     @property
     def is_outage(self) -> bool:

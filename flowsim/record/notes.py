@@ -85,8 +85,12 @@ class Notes:
         position = self.position if position is None else position
         self.calls.append(CallRow(self._now(), target, name, result, error, position))
 
-    def fault(self, target: str, fault: str, until: int | None = None) -> None:
-        self.faults.append(FaultRow(self._now(), target, fault, until, self.position))
+    def fault(
+        self, target: str, fault: str, until: int | None = None, reconnects_at: int | None = None
+    ) -> None:
+        self.faults.append(
+            FaultRow(self._now(), target, fault, until, self.position, reconnects_at)
+        )
         if target == REDIS:
             self._denied.clear()
 

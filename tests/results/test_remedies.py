@@ -85,6 +85,7 @@ def test_no_remedy_names_what_a_version_lacks(npm_bullmq, package):
     folder = npm_bullmq.parent / package
     version = json.loads((folder / "package.json").read_text())["version"]
     declarations = "".join(path.read_text() for path in folder.glob("dist/esm/**/*.d.ts"))
+    declarations += (folder.parent / "ioredis/built/redis/RedisOptions.d.ts").read_text()
     known = {*re.findall(r"\w+", declarations), "BullMQ"}
     for case in CASES:
         if case.needs is None or case.needs in known:

@@ -284,7 +284,7 @@ def _during(rows: Sequence[_Row], stint: Stint) -> Sequence[_Row]:
 
 
 def _length(fault: FaultRow) -> int:
-    return (fault.until or fault.time) - fault.time
+    return (fault.reconnects_at or fault.until or fault.time) - fault.time
 
 
 def _lock_duration(options: Options) -> int:

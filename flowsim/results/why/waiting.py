@@ -137,7 +137,7 @@ def _limits(history: History) -> _Changes:
         yield from _lasting(hold.queue_key, None, hold.cause, hold.start, hold.end)
     for fault in record.faults:
         if fault.is_outage:
-            yield from _lasting(None, None, OUTAGE, fault.time, fault.until)
+            yield from _lasting(None, None, OUTAGE, fault.time, fault.reconnects_at or fault.until)
     spans = {"OOM": FULL_MEMORY, "READONLY": FAILOVER}
     faults = {error: [f for f in record.faults if f.fault == kind] for error, kind in spans.items()}
     for denial in record.denials:
