@@ -1,4 +1,4 @@
-# Redis is killed at 2.5s and loses its last second, as it can with `appendfsync everysec`.
+# Redis's host crashes at 2.5s and loses the last second, as it can with `appendfsync everysec`.
 # `charge` completed in that second, so Redis has it as active again. It stalls, and runs twice.
 # The order that was placed in that second is gone, though its add had been answered.
 flows:
