@@ -161,8 +161,8 @@ class Denials:
         if part in ("stalled-check", "stalled") or (part == "meta" and set(value) <= _CHECKS_META):
             engine.log.clear()
             return
-        recorder.absorb_foreign(now, "eviction", [raw_key])
         queue.has_lost_keys = True
+        recorder.absorb_foreign(now, "eviction", [raw_key])
         queue.changed(now)
 
     def _note_eviction(self, queue: QueueTrace, job: JobTrace | None, part: str) -> None:

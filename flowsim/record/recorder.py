@@ -7,6 +7,7 @@ removed as it finishes never enters the completed or failed set.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Final, Literal
 
 import orjson
@@ -118,7 +119,8 @@ class Recorder:
 
     @property
     def losses(self) -> list[LossRow]:
-        return sorted([*self._deleted, *self._unlisted.values(), *self._unsaved.values()])
+        rows = [*self._deleted, *self._unlisted.values(), *self._unsaved.values()]
+        return sorted(rows, key=itemgetter(0, 1))
 
     def queue(self, prefix: str, name: str) -> QueueTrace:
         """The trace of a queue, made if it is new.
@@ -205,7 +207,7 @@ class Recorder:
                 self._deleted.append(LossRow(time, index, before, command))
         for key in keys:
             if (place := self._state_keys.get(key)) is not None and place[1]:
-                self._find_unlisted(time, command, place[0], place[1])
+                self.find_unlisted(time, command, place[0], place[1])
         if command in ("FLUSHALL", "FLUSHDB"):
             for queue in self.queues.values():
                 self.hold(queue, "rate limit", time, time)
@@ -241,14 +243,15 @@ class Recorder:
         self._deleted = [loss for loss in self._deleted if loss.time <= time]
         self._unlisted = {job: loss for job, loss in self._unlisted.items() if loss.time <= time}
 
-    def _find_unlisted(self, time: int, command: str, queue: QueueTrace, state: str) -> None:
+    def find_unlisted(self, time: int, command: str, queue: QueueTrace, state: str) -> None:
         """Note the jobs that should be in the list or set of this state, and are not."""
         size, members = (
             ("LLEN", "LRANGE") if state in ("waiting", "active") else ("ZCARD", "ZRANGE")
         )
         keys = [queue.base + name for name, its in _STATE_OF_KEY.items() if its == state]
         keys = [key for key in keys if self.engine.command("TYPE", key) in ("list", "zset")]
-        if sum(self.engine.command(size, key) for key in keys) >= queue.counts[state]:
+        listed_count = sum(self.engine.command(size, key) for key in keys)
+        if listed_count >= queue.counts[state] and not queue.has_lost_keys:
             return
         listed = {job_id for key in keys for job_id in self.engine.command(members, key, 0, -1)}
         for job in queue.jobs.values():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import itemgetter
 
-from flowsim.record.format import FINISHED, LOSING_WRITES, RollbackRow
+from flowsim.record.format import FINISHED, LOSING_WRITES, STATES, RollbackRow
 from flowsim.record.recorder import Recorder
 from flowsim.record.traces import JobTrace, QueueTrace
 
@@ -79,6 +79,9 @@ def roll_back(
                 recorder.change_setting(queue, now, name, settings.get(name))
         if recorder.engine.command("PTTL", queue.base + "limiter") < 0:
             recorder.hold(queue, "rate limit", now, now)
+        if queue.has_lost_keys:  # a job may have gone back to a list that had been evicted
+            for state in STATES[: STATES.index("completed")]:
+                recorder.find_unlisted(now, "eviction", queue, state)
         queue.limits_changed(now)
     return rows
 
