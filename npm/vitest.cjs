@@ -31,6 +31,13 @@ function flowsim(options) {
       });
       if (process.env.VITEST) beginRun();
     },
+    /**
+     * Otherwise vite 6 refuses a set-up file that is outside the project, as in a monorepo.
+     * @param {any} config
+     */
+    configResolved(config) {
+      if (process.env.VITEST) config.server.fs.allow.push(__dirname);
+    },
   };
 }
 

@@ -23,7 +23,8 @@ def main(target: Path) -> None:
         work = Path(name)
         python = make_environment(work / "venv")
         places = ["--distpath", work / "dist", "--workpath", work / "build"]
-        run(python, "-m", "PyInstaller", "--log-level=WARN", *places, HERE / "engine.spec")
+        # -P keeps the source in the working directory from being frozen in place of the wheel.
+        run(python, "-P", "-m", "PyInstaller", "--log-level=WARN", *places, HERE / "engine.spec")
         shutil.rmtree(target.parent, ignore_errors=True)
         shutil.copytree(work / "dist/flowsim", target)  # npm leaves links out, so this follows them
     if sys.platform == "linux" and shutil.which("strip"):
