@@ -1,9 +1,9 @@
 """Reads jobs from a live server, and the flow that a job is in."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from flowsim.client.codec import Json, from_json
@@ -11,6 +11,7 @@ from flowsim.client.tree_validation import MAX_JOBS
 from flowsim.live.live_queues import SCORES_PER_MILLISECOND, LiveQueue, LiveQueues
 from flowsim.live.live_server import PAGE, LiveServer, pages
 from flowsim.record.format import ENDED, FINISHED
+from flowsim.results.history import grouped
 from flowsim.support.errors import InputError
 from flowsim.support.option_names import POLICIES
 
@@ -94,10 +95,7 @@ def parents_among(lost: Sequence[LiveJob]) -> list[LiveJob]:
 
 
 def by_queue(jobs: Iterable[LiveJob]) -> dict[LiveQueue, list[LiveJob]]:
-    groups = defaultdict(list)
-    for job in jobs:
-        groups[job.queue].append(job)
-    return dict(groups)
+    return dict(grouped(jobs, attrgetter("queue")))
 
 
 class JobReader:

@@ -15,12 +15,12 @@ from flowsim.live.health import Health
 from flowsim.live.live_queues import LiveQueue
 from flowsim.live.reader import LiveJob, by_queue, is_lost
 from flowsim.live.translation import Assumptions, Translator, has_run, run_time
-from flowsim.record.format import Record
+from flowsim.record.format import ENDED, Record
+from flowsim.results.history import READY
 from flowsim.scenario.running import run
 from flowsim.support.globs import literally
 from flowsim.support.times import YEAR, readable
 
-_READY = ("waiting", "prioritized")
 _MOST_JOBS_TO_NAME = 200
 _ADDED_LATER = 1000  # a child stamped this many ms after its parent was not added with it
 _NEVER = 50 * YEAR
@@ -88,7 +88,7 @@ class FlowReplay:
             draft = self._draft()
         self.moment = max([draft.moment, *self._moments_at_real_ages(draft)])
         scenario = self._scenario(self.moment)
-        is_over = all(job.state in ("completed", "failed", "removed") for job in self._jobs)
+        is_over = all(job.state in ENDED for job in self._jobs)
         final = draft if is_over else _Rehearsal(scenario)
         return scenario, [job for job in self._jobs if self._is_wrong(job, final)]
 
@@ -112,7 +112,7 @@ class FlowReplay:
         nodes: dict[LiveJob, Json] = {}
         behaviors = []
         for job in reversed(self._jobs):
-            is_held = job.state == "delayed" or (job.state in _READY and self._is_held[job.queue])
+            is_held = job.state == "delayed" or (job.state in READY and self._is_held[job.queue])
             children = [nodes[child] for child in job.children]
             nodes[job] = self._translator.node(job, children, later if is_held else None)
             behavior = self._behaviors[job]
@@ -146,7 +146,7 @@ class FlowReplay:
         states = {job.state for job in jobs}
         health = self._health[queue]
         is_live = health.trouble in (None, "paused", "no free slot")
-        is_paused, has_ready = health.look.is_paused, bool(states.intersection(_READY))
+        is_paused, has_ready = health.look.is_paused, bool(states.intersection(READY))
         actions += global_limits(queue)
         if moment is not None and health.is_rate_limited:
             actions += ({"at": moment, **target, **call} for call in self._spent_limit(health))
@@ -191,7 +191,7 @@ class FlowReplay:
         # promoteJobs takes every delayed job, and ignores priorities.
         if all(job.state not in ("delayed", "prioritized") for job in jobs):
             return [{**target, "call": "promoteJobs"}]
-        ready = (self.ids[job] for job in jobs if job.state in _READY)
+        ready = (self.ids[job] for job in jobs if job.state in READY)
         return [{"job": job_id, "queue": target["queue"], "call": "promote"} for job_id in ready]
 
     def _expect(self) -> Json:

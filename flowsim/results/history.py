@@ -1,11 +1,12 @@
 """Indexes a Record by job, by attempt and by flow, for everything that reads a result."""
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from flowsim.record.format import (
     ENDED,
@@ -27,6 +28,16 @@ from flowsim.support.markup import shortened
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 READY = ("waiting", "prioritized")  # the states that a worker takes jobs from
 _BY_REDIS = frozenset([*LOSING_WRITES, "eviction"])
+
+_Row = TypeVar("_Row")
+
+
+def grouped(rows: Iterable[_Row], key: Callable[[_Row], Any]) -> dict[Any, list[_Row]]:
+    """The rows of each key, in order. A key with no rows gives an empty list."""
+    groups: dict[Any, list[_Row]] = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
 
 
 def label(job: JobRow) -> str:
@@ -118,6 +129,16 @@ class History:
 
     def last_change(self, job: int) -> Transition:
         return self.transition(self.positions[job][-1])
+
+    def due(self, job: int, time: float) -> int | None:
+        """When a job is due, by the last delay that was set for it up to this time."""
+        delays = self._delays[job]
+        count = bisect_right(delays, time, key=itemgetter(0))
+        return delays[count - 1][2] if count else None
+
+    @cached_property
+    def _delays(self) -> dict[int, list[tuple[int, int, int]]]:
+        return grouped(self.record.delays, itemgetter(1))
 
     @cached_property
     def stints(self) -> list[Stint]:

@@ -7,9 +7,9 @@ simulated run records the cause itself, so there a processor's error never passe
 from dataclasses import replace
 
 from flowsim.record.format import ImposedFailureRow, Record
+from flowsim.record.imposed import STARTED_TOO_OFTEN
 
 _STALLED = "job stalled more than allowable limit"
-_STARTED_TOO_OFTEN = "job started more than allowable limit"
 
 
 def with_inferred_failures(record: Record) -> Record:
@@ -37,7 +37,7 @@ def with_inferred_failures(record: Record) -> Record:
     for position, job, reason in sorted(failures):
         if reason == _STALLED:
             imposed.append(ImposedFailureRow(position, job, "stalled"))
-        elif reason == _STARTED_TOO_OFTEN:
+        elif reason == STARTED_TOO_OFTEN:
             imposed.append(ImposedFailureRow(position, job, "started too often"))
         elif (job, reason) in children:
             imposed.append(ImposedFailureRow(position, job, "child", children[job, reason]))

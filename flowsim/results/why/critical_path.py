@@ -1,13 +1,14 @@
 """The chain of waits and work that set when a flow finished."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
-from flowsim.record.format import ENDED, ResourceWaitRow, TransitionRow, is_stall
+from flowsim.record.format import ENDED, TransitionRow, is_stall
 from flowsim.results.flows import is_scheduled
-from flowsim.results.history import History
+from flowsim.results.history import History, grouped
 from flowsim.results.why.waiting import WaitCauses
 
 RESOURCE = "waiting for a resource"
@@ -30,12 +31,8 @@ class CriticalPaths:
         self._history = history
         self._rows = history.record.transitions
         self._waits = waits or WaitCauses(history)
-        self._delays: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for time, job, due in history.record.delays:
-            self._delays[job].append((time, due))
-        self._resource_waits: dict[int, list[ResourceWaitRow]] = defaultdict(list)
-        for wait in sorted(history.record.resource_waits, key=lambda wait: wait.start):
-            self._resource_waits[wait.job].append(wait)
+        in_order = sorted(history.record.resource_waits, key=attrgetter("start"))
+        self._resource_waits = grouped(in_order, attrgetter("job"))
         # The forest has only the last parent of an id that was used again.
         self._earlier_children: dict[int | None, set[int]] = defaultdict(set)
         for reuse in history.record.reuses:
@@ -134,10 +131,8 @@ class CriticalPaths:
             yield Step(job, "lost to a stall", start, end)
         elif state == "active":
             for wait in self._resource_waits.get(job, ()):
-                first, last = (
-                    max(wait.start, start),
-                    end if wait.end is None else min(wait.end, end),
-                )
+                first = max(wait.start, start)
+                last = end if wait.end is None else min(wait.end, end)
                 if first < last:
                     yield Step(job, "running", start, first)
                     yield Step(job, RESOURCE, first, last)
@@ -147,9 +142,8 @@ class CriticalPaths:
             yield Step(job, "waiting for an operator", start, end)
         elif state == "delayed":
             # A job stays delayed after it is due, until a worker next asks for one.
-            delays = self._delays[job]
-            begun = bisect_right(delays, end - 1, key=lambda delay: delay[0])
-            due = min(max(delays[begun - 1][1], start), end) if begun else end
+            due = self._history.due(job, end - 1)
+            due = end if due is None else min(max(due, start), end)
             _, _, before, *_, reason, _ = entered
             if before is not None or not is_scheduled(self._history.jobs[job]):
                 yield Step(job, "delay" if reason is None else "backoff", start, due)

@@ -1,12 +1,10 @@
 """Look-ups in a record that several finders need."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Iterable
 from functools import cached_property
 from math import inf
-from operator import attrgetter, itemgetter
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any
 
 import orjson
 
@@ -20,14 +18,13 @@ from flowsim.record.format import (
     WorkerEventRow,
     WorkerRow,
 )
-from flowsim.results.history import History, Transition
+from flowsim.results.history import History, Transition, grouped
 from flowsim.results.why.versions import Version
 from flowsim.results.why.waiting import WaitCauses
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
 Options = dict[str, Any]
-_Row = TypeVar("_Row")
 
 # The errors that BullMQ throws for some of its scripts' refusals, by a part of their message.
 PENDING_CHILDREN = -4, "has pending dependencies"
@@ -52,11 +49,9 @@ class Evidence:
         # Each of these cuts clients' connections.
         self.cuts = [row for row in self.record.faults if row.is_outage or row.fault == FAILOVER]
         self.fetches = {(row.worker, row.queue_key): row for row in self.record.fetches}
-        self.workers: dict[str, list[WorkerRow]] = defaultdict(list)
-        self._lives: dict[tuple[str | None, str], list[WorkerRow]] = defaultdict(list)
-        for worker in sorted(self.record.workers, key=_start):
-            self.workers[worker.queue_key].append(worker)
-            self._lives[worker.name, worker.queue_key].append(worker)
+        lives = sorted(self.record.workers, key=_start)
+        self.workers = grouped(lives, attrgetter("queue_key"))
+        self._lives = grouped(lives, attrgetter("name", "queue_key"))
         self._parsed: dict[str, Options] = {}
 
     def parsed(self, options: str) -> Options:
@@ -109,19 +104,13 @@ class Evidence:
         for position in reversed(own[max(count - 2, 0) : count]):
             change = self.history.transition(position)
             if change.state == "delayed":
-                return max(change.time, self._due(job, until))
+                return max(change.time, self.history.due(job, until) or 0)
             if change.before != "delayed" or change.script not in (
                 "moveToActive",
                 "moveToFinished",
             ):
                 break
         return self.history.transition(own[count - 1]).time
-
-    def _due(self, job: int, until: float) -> int:
-        """When the job is due, by the last delay that was set up to this time."""
-        delays = self._delays[job]
-        count = bisect_right(delays, until, key=itemgetter(0))
-        return delays[count - 1][2] if count else 0
 
     def is_upset_by_redis(self, job: int, time: int) -> bool:
         """Whether Redis had lost some of a job's writes or keys, which its worker cannot know."""
@@ -230,10 +219,6 @@ class Evidence:
         return {job: time for time, job in sorted(rows, reverse=True)}
 
     @cached_property
-    def _delays(self) -> dict[int, list[tuple[int, int, int]]]:
-        return grouped(self.record.delays, itemgetter(1))
-
-    @cached_property
     def _openings(self) -> dict[str | None, list[int]]:
         by_host = grouped(self.record.connections, attrgetter("host"))
         return {host: [row.opened_at for row in rows] for host, rows in by_host.items()}
@@ -263,14 +248,6 @@ class Evidence:
     def rate_limit_starts(self) -> set[tuple[str, int]]:
         """The queue and time at which each rate limit began."""
         return {(h.queue_key, h.start) for h in self.record.holds if h.cause == "rate limit"}
-
-
-def grouped(rows: Iterable[_Row], key: Callable[[_Row], Any]) -> dict[Any, list[_Row]]:
-    """The rows of each key, in order. A key with no rows gives an empty list."""
-    groups: dict[Any, list[_Row]] = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups
 
 
 def _start(worker: WorkerRow) -> int:

@@ -8,18 +8,17 @@ from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from flowsim.record.format import BusyRow, ErrorRow, FaultRow, RefusalRow, SignalRow, WorkerEventRow
-from flowsim.results.history import Stint
+from flowsim.results.history import Stint, grouped
 from flowsim.results.why.circumstances import cause_unknown
-from flowsim.results.why.evidence import MISSING_LOCK, PENDING_CHILDREN, Options, grouped
+from flowsim.results.why.evidence import MISSING_LOCK, PENDING_CHILDREN, Options
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.processor_mistakes import describe_unmoved
 from flowsim.results.why.wasted_work import repeated_jobs
-from flowsim.results.why.wording import at_place, quoted, sentences
+from flowsim.results.why.wording import IDEMPOTENT, at_place, quoted, sentences
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
 _DEFAULT_INTERVAL = 30_000  # BullMQ's, for both `lockDuration` and `stalledInterval`
-_IDEMPOTENT = "A job can always run twice, so also make the processor idempotent."
 
 _Row = TypeVar("_Row", SignalRow, ErrorRow, RefusalRow, FaultRow, WorkerEventRow)
 
@@ -255,12 +254,12 @@ class _LostLocks:
             f" start. {self._why_it_stalled(stint)}"
         )
         if cause is None:
-            return message, f"Find why the worker stopped renewing its lock. {_IDEMPOTENT}"
+            return message, f"Find why the worker stopped renewing its lock. {IDEMPOTENT}"
         if cause.what == "outage":
             return (
                 message,
                 "Raise lockDuration to more than twice the time that an outage and the"
-                f" reconnection after it may take. {_IDEMPOTENT}",
+                f" reconnection after it may take. {IDEMPOTENT}",
             )
         return (
             message,
@@ -268,7 +267,7 @@ class _LostLocks:
                 "Find why the worker died." if cause.what == "crash" else "",
                 "When you stop a worker on purpose, await its close() without force, so that"
                 " active jobs finish.",
-                _IDEMPOTENT,
+                IDEMPOTENT,
             ),
         )
 

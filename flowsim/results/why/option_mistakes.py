@@ -8,8 +8,8 @@ from itertools import pairwise
 from operator import attrgetter
 
 from flowsim.record.format import HoldRow
-from flowsim.results.history import Transition
-from flowsim.results.why.evidence import Evidence, Options, grouped
+from flowsim.results.history import Transition, grouped
+from flowsim.results.why.evidence import Evidence, Options
 from flowsim.results.why.failed_jobs import POLICIES
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.versions import first_release
@@ -166,10 +166,8 @@ def _missing_limiters(findings: Findings) -> None:
             _GIVE_A_LIMITER,
         )
 
-    holds: dict[str, list[HoldRow]] = defaultdict(list)
-    for hold in run.record.holds:
-        if hold.cause == "rate limit":
-            holds[hold.queue_key].append(hold)
+    limits = (hold for hold in run.record.holds if hold.cause == "rate limit")
+    holds = grouped(limits, attrgetter("queue_key"))
     options = ((w.name, run.parsed(w.options)) for queue in holds for w in run.workers[queue])
     unlimited = {name for name, known in options if known and not known.get("limiter")}
     # Every worker obeys a global rate limit. Older saved results show one only among their calls.

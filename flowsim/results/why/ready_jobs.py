@@ -5,8 +5,8 @@ from functools import cached_property, partial
 from operator import attrgetter
 
 from flowsim.record.format import UnsettledRow
+from flowsim.results.history import grouped
 from flowsim.results.why import waiting
-from flowsim.results.why.evidence import grouped
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
 from flowsim.results.why.limits import note_socket_timeout
 from flowsim.results.why.lookalike_queues import LookalikeQueues

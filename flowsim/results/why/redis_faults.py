@@ -16,15 +16,14 @@ from flowsim.record.format import (
     MemoryLimitRow,
     RollbackRow,
 )
-from flowsim.results.history import Stint
-from flowsim.results.why.evidence import Evidence, grouped
+from flowsim.results.history import Stint, grouped
+from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.lost_jobs import NEVER_EVICT, SAFE_WRITES
-from flowsim.results.why.wording import listed, sentences
+from flowsim.results.why.wording import IDEMPOTENT, listed, sentences
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
-_IDEMPOTENT = "A job can always run twice, so also make the processor idempotent."
 _REMEDIES = {
     "OOM": "Raise Redis's maxmemory, or keep less in it: set removeOnComplete and removeOnFail, and"
     " keep large data elsewhere. Leave maxmemory-policy at noeviction, since eviction loses jobs.",
@@ -173,7 +172,7 @@ class _RedisFaults:
             effect = f"{name} {done}{', and ' if done else ''}went back{went} to {row.state}."
         if again is not None:
             twice = f"{name} ran twice: it was started again at {readable(again)}."
-            return f"{_lost(loss)} {effect} {twice}", f"{SAFE_WRITES[loss.cause]} {_IDEMPOTENT}"
+            return f"{_lost(loss)} {effect} {twice}", f"{SAFE_WRITES[loss.cause]} {IDEMPOTENT}"
         return f"{_lost(loss)} {effect}", SAFE_WRITES[loss.cause]
 
     def _lost_renewals(
@@ -182,7 +181,7 @@ class _RedisFaults:
         return (
             f"{_lost(loss)} That undid the renewals of the lock on {self._run.name(stint.job)}."
             f" {consequence()}",
-            f"{SAFE_WRITES[loss.cause]} {_IDEMPOTENT}",
+            f"{SAFE_WRITES[loss.cause]} {IDEMPOTENT}",
         )
 
     def _denied(self, rows: list[DenialRow]) -> Advice:
@@ -211,7 +210,7 @@ class _RedisFaults:
             f"'{clipped(stint.worker)}' could not {what} {self._run.name(stint.job)}, since Redis"
             f" answered with {row.error} at {readable(max(row.time, stint.start))}."
             f" {consequence()}",
-            f"{_REMEDIES[row.error]} {_IDEMPOTENT}",
+            f"{_REMEDIES[row.error]} {IDEMPOTENT}",
         )
 
     def _never_recovered(self, job: int, check: DenialRow) -> Advice:
@@ -226,7 +225,7 @@ class _RedisFaults:
         return (
             f"Redis evicted the lock of {self._run.name(row.job or 0)} at {readable(row.time)},"
             f" under maxmemory-policy {policy}. {consequence()}",
-            f"{NEVER_EVICT} {_IDEMPOTENT}",
+            f"{NEVER_EVICT} {IDEMPOTENT}",
         )
 
     def _no_dependencies(self, row: EvictionRow) -> Advice:

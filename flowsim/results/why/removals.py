@@ -49,9 +49,7 @@ def _releases(findings: Findings) -> None:
                 lost_a_child.add((time, jobs[job].parent))
             if before == "waiting-children":
                 moved_parents.append((time, job, _CLEARING_CALLS[script], state))
-        elif (before, state, script) == ("failed", "removed", "moveToFinished") and not jobs[
-            job
-        ].policy:
+        elif (before, script) == ("failed", "moveToFinished") and not jobs[job].policy:
             unnoticed[jobs[job].parent].append((time, job))
     for time, job, call, state in moved_parents:
         if (time, job) in lost_a_child and (state != "removed" or call != "obliterate"):
@@ -122,12 +120,10 @@ def _kept_past_age(findings: Findings) -> None:
     def describe(job: int, finished: int, age: int) -> Advice:
         state = run.jobs[job].state
         return (
-            (
-                f"{run.name(job)} {state} at {readable(finished)} and is still in Redis at"
-                f" {readable(run.record.end_time)}, although {_RETENTION[state]} has an age of"
-                f" {readable(age)}. The age is not a time to live: BullMQ removes old jobs only"
-                f" when another job in the same queue has {state}."
-            ),
+            f"{run.name(job)} {state} at {readable(finished)} and is still in Redis at"
+            f" {readable(run.record.end_time)}, although {_RETENTION[state]} has an age of"
+            f" {readable(age)}. The age is not a time to live: BullMQ removes old jobs only when"
+            f" another job in the same queue has {state}.",
             f"If old jobs must go on time, call clean({age}, 0, '{state}') on the queue at"
             " regular intervals.",
         )

@@ -15,6 +15,8 @@ FREE_THE_PARENT = "To free the parent now, retry or remove the child."
 RAISE_THE_LIMIT = "Raise the limit with setGlobalConcurrency."
 RESUME_THE_QUEUE = "Call resume() on the queue."
 
+IDEMPOTENT = "A job can always run twice, so also make the processor idempotent."
+
 _Job = TypeVar("_Job")
 _WIDTH = 100
 _LONGEST_CHAIN = 7
