@@ -263,7 +263,7 @@ def check_waits(facts, result):
                 < (LATE if worker.stopped_at is None else worker.stopped_at)
             ]
             so_far = [fault for fault in record.faults if fault.time <= now]
-            lasting = {fault.fault for fault in so_far if now < (fault.until or 0)}
+            lasting = {f.fault for f in so_far if now < (f.reconnects_at or f.until or 0)}
             acted_on = {fault.target for fault in so_far}
             full = {
                 w.name for w in alive if sum(r.worker == w.name for r in active) >= w.concurrency

@@ -34,7 +34,7 @@ _DROPS = {
 # Each completes "Waited 5s ...".
 _WAITS = {
     waiting.PAUSED: "while the queue was paused",
-    waiting.OUTAGE: "during an outage",
+    waiting.OUTAGE: "for an outage and the reconnection after it",
     waiting.DENIED: "while Redis turned down its workers' fetches",
     waiting.RATE_LIMIT: "for the rate limit",
     waiting.GLOBAL_CONCURRENCY: "for the global concurrency",

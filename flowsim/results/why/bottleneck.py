@@ -17,7 +17,7 @@ _PHRASES = {
     waiting.NO_FREE_SLOT: "waiting for a worker, with no slot free",
     waiting.GLOBAL_CONCURRENCY: "held back by its global concurrency",
     waiting.RATE_LIMIT: "rate-limited",
-    waiting.OUTAGE: "waiting while Redis was unreachable",
+    waiting.OUTAGE: "waiting through an outage and the reconnection after it",
     waiting.DENIED: "waiting while Redis turned down fetches",
     waiting.BLOCKED: "waiting while its workers' event loops were blocked",
     waiting.WORKERS_PAUSED: "waiting while its workers were paused",
