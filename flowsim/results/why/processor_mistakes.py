@@ -27,6 +27,10 @@ _METHODS = {move.error: move.method for move in _MOVES.values()}
 _FINISHING_SCRIPTS = ("moveToFinished", "retryJob", "moveToDelayed")
 _RETRYING_SCRIPTS = ("reprocessJob", "moveJobsToWait")
 _NO_LONGER_HELD = (-1, -2, -3)  # the job is gone, has no lock, or is not active
+_LEAVE_FINISHING = (
+    "Leave finishing to the worker. Have the processor return a value to complete the job, and"
+    " throw an error to fail it."
+)
 # Rows of different tables at one instant are taken in this order.
 _CHANGED, _SIGNALLED, _REFUSED = range(3)
 
@@ -49,8 +53,7 @@ def _finishes_by_hand(findings: Findings) -> None:
         return (
             f"{run.name(end.job)} was given to {how} at {readable(end.time)}, while its processor"
             " was still running. BullMQ then refused the worker's own attempt to finish it.",
-            "Leave finishing to the worker. Have the processor return a value to complete the job,"
-            " and throw an error to fail it.",
+            _LEAVE_FINISHING,
         )
 
     refused_at = {row.job: row.time for row in run.record.refusals if row.code in _NO_LONGER_HELD}
@@ -164,12 +167,17 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
     """Notes the mistake, if any, behind a refusal that follows no stall and no move."""
     run, job = findings.run, refusal.job
     row, change = run.jobs[job], run.change_at(job, refusal.time)
-    if refusal.code == LOCK_MISMATCH[0] and refusal.script in _MOVES:
-        method = _MOVES[refusal.script].method
+    # After a second start, the worker of the first may be finishing with a token that was right.
+    is_first_start = change is not None and change.attempt == 1 and not run.record.reuses
+    if refusal.code == LOCK_MISMATCH[0] and (refusal.script in _MOVES or is_first_start):
+        method, remedy = "moveToCompleted or moveToFailed", _LEAVE_FINISHING
+        if refusal.script in _MOVES:
+            method = _MOVES[refusal.script].method
+            remedy = f"Pass {method} the token that the processor gets as its second argument."
         advice = (
             f"{method} was called on {run.name(job)} at {readable(refusal.time)} with a token that"
             ' is not the one that holds its lock, so BullMQ refused ("Lock mismatch").',
-            f"Pass {method} the token that the processor gets as its second argument.",
+            remedy,
         )
         finding = findings.add("wrong-token", (row.queue_key, method), job, lambda: advice)
         if run.failed_on_refusal(job, LOCK_MISMATCH):

@@ -134,6 +134,14 @@ def a_duration_for_a_timestamp(fix):
     return run(job("p"), processor=steps(move, flowsim.DelayedError))
 
 
+@shows("wrong-token", "moveToCompleted or moveToFailed", leave="return a value")
+def completed_by_hand_with_a_made_up_token(fix):
+    def process(job):
+        return "done" if fix else job.moveToCompleted("done", "completed", False)
+
+    return run(job("p"), processor=process)
+
+
 @shows("finished-by-hand", "moveToCompleted", leave="return a value")
 def completed_inside_the_processor(fix):
     def process(job, token):
