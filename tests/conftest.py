@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -6,6 +5,7 @@ from pathlib import Path
 import databases
 import pytest
 from hypothesis import HealthCheck, settings
+from prerequisites import install_npm_packages, list_skipped, require
 
 import flowsim
 from flowsim.store.private_server import private_server
@@ -16,14 +16,18 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
-def require(present, what):
-    if not present:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):  # once, and not in each of xdist's workers
+        install_npm_packages(session.config.pluginmanager.get_plugin("terminalreporter"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    list_skipped(terminalreporter)
 
 
 @pytest.fixture(scope="session")
 def redis_program():
-    require(shutil.which("redis-server"), "redis-server on PATH")
+    require(shutil.which("redis-server"), "redis-server")
 
 
 @pytest.fixture(scope="session")
@@ -35,13 +39,14 @@ def redis_url(redis_program):
 @pytest.fixture(scope="session")
 def npm_bullmq():
     folder = Path(__file__).parent.parent / "node_modules" / "bullmq"
-    require(folder.is_dir(), "`npm install`")
+    require(shutil.which("node"), "Node")
+    require(folder.is_dir(), "the npm packages")
     return folder
 
 
 @pytest.fixture(scope="session")
 def node_and_redis(npm_bullmq, redis_program):
-    require(shutil.which("node"), "node on PATH")
+    """Both are there, for a test that runs real BullMQ on a real Redis."""
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +65,7 @@ def mysql_port():
 
 @pytest.fixture(scope="session")
 def mongodb_port():
-    require(databases.program("mongod"), "mongod on PATH")
+    require(databases.program("mongod"), "MongoDB")
     with databases.mongodb() as port:
         yield port
 
@@ -75,7 +80,7 @@ BROWSER_PROGRAMS = {
 @pytest.fixture(scope="module", params=list(BROWSER_PROGRAMS))
 def browser_name(request):
     for program in BROWSER_PROGRAMS[request.param]:
-        require(shutil.which(program), f"{program} on PATH")
+        require(shutil.which(program), request.param)
     return request.param
 
 
@@ -101,7 +106,6 @@ def project(npm_bullmq, tmp_path, monkeypatch, capsys):
     """An empty Node project, which is the working directory."""
     from node_helpers import Project
 
-    require(shutil.which("node"), "node on PATH")
     (tmp_path / "node_modules").symlink_to(npm_bullmq.parent)
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path, capsys)

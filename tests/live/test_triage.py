@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 import redis
-from conftest import require
 from incidents.servers import READER, as_reader, cluster_with_tls, node, valkey, wait_for
+from prerequisites import require
 from typer.testing import CliRunner
 
 import flowsim
@@ -121,14 +121,14 @@ def assert_is_triaged_and_captured(url):
 
 
 def test_bullmq_4_on_valkey(tmp_path):
-    require(shutil.which("valkey-server"), "valkey-server on PATH")
+    require(shutil.which("valkey-server"), "valkey-server")
     with ExitStack() as stack:
         url = production(stack, "bullmq4", stack.enter_context(valkey(tmp_path)))
         assert_is_triaged_and_captured(url)
 
 
 def test_bullmq_5_on_a_cluster_with_tls(tmp_path):
-    require(shutil.which("openssl"), "openssl on PATH")
+    require(shutil.which("openssl"), "openssl")
     with ExitStack() as stack:
         url = stack.enter_context(cluster_with_tls(tmp_path))
         assert_is_triaged_and_captured(production(stack, "bullmq5", url, tmp_path / "cert.pem"))
