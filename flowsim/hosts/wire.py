@@ -16,14 +16,14 @@ from flowsim.hosts.waits import kind_of_command
 from flowsim.record.format import ConnectionRow, FetchRow
 from flowsim.record.traces import QueueTrace
 from flowsim.store.base import USER_SCRIPT, RedisError, Reply, Script
-from flowsim.store.blocking import BlockingRead
+from flowsim.store.blocking_reads import BlockingRead
 from flowsim.store.catalog import refusal
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.raw import to_text
 from flowsim.store.server import Server
 from flowsim.support.errors import InputError
 from flowsim.timing.clock import Clock, Timer, next_tick
-from flowsim.timing.network import Network
+from flowsim.timing.outages import Network
 
 _FETCHING = frozenset(["moveToActive", "moveToFinished", "moveToDelayed"])
 _CHANGE_A_LIMIT = frozenset(["DEL", "PEXPIRE", "SET", "UNLINK"])

@@ -29,7 +29,7 @@ from flowsim.support.times import LONGEST
 from flowsim.timing.clock import Clock
 from flowsim.timing.guard import Guard
 from flowsim.timing.interrupts import deferring_ctrl_c
-from flowsim.timing.network import GAVE_UP, Network
+from flowsim.timing.outages import GAVE_UP, Network
 from flowsim.timing.start import is_server, real_present
 from flowsim.timing.triggers import Triggers
 

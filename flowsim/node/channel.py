@@ -11,7 +11,7 @@ from typing import Protocol
 
 import orjson
 
-from flowsim.node.messages.base import Message, decode
+from flowsim.node.messages.kinds import Message, decode
 
 _CHUNK = 1 << 18
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from flowsim.hosts.world import Service, World
-from flowsim.node.messages.base import Message
+from flowsim.node.messages.kinds import Message
 from flowsim.node.messages.network import MayReach, Place, Serving
 from flowsim.patching.allowed import same_address, same_host
 from flowsim.support.errors import InputError

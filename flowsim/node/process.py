@@ -16,7 +16,7 @@ import psutil
 from flowsim.hosts.world import World
 from flowsim.node.channel import Messenger
 from flowsim.node.messages import turns
-from flowsim.node.messages.base import Event, Message, decode, encode
+from flowsim.node.messages.kinds import Event, Message, decode, encode
 from flowsim.node.messages.network import Data
 from flowsim.timing.clock import Timer
 
@@ -140,12 +140,12 @@ class NodeProcess:
 
     def _finish_turn(self) -> None:
         message = self.channel.receive()
-        while message is not None and not isinstance(message, turns.Report | turns.LastReport):
+        while message is not None and not isinstance(message, turns.TurnReport | turns.LastReport):
             self.channel.send(self._handlers[type(message)](message))
             message = self.channel.receive()
         if message is not None:
             self.actions.extend(map(decode, filter(None, message.actions)))
-        if isinstance(message, turns.Report):
+        if isinstance(message, turns.TurnReport):
             self.real_work = message.real
         else:
             self._let_exit()

@@ -17,7 +17,7 @@ import orjson
 
 from flowsim.node.channel import Channel
 from flowsim.node.commands import JAVASCRIPT, check_version
-from flowsim.node.messages.base import Message
+from flowsim.node.messages.kinds import Message
 from flowsim.node.messages.turns import Hello
 from flowsim.node.unguarded import UnguardedWatch
 from flowsim.support.errors import InputError

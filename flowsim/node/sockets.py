@@ -14,7 +14,7 @@ from itertools import count
 from flowsim.hosts.wire import Wire
 from flowsim.hosts.world import Service, World
 from flowsim.node.messages import network
-from flowsim.node.messages.base import Event
+from flowsim.node.messages.kinds import Event
 from flowsim.node.messages.network import Place
 from flowsim.node.policy import NetworkPolicy, needs_no_lookup, place_of, written
 from flowsim.node.process import NodeProcess

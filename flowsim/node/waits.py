@@ -13,7 +13,7 @@ from flowsim.node.messages.faults import (
     NodeWait,
     Reached,
     TakeOrder,
-    Watch,
+    WatchAttempt,
 )
 from flowsim.node.messages.turns import Resume
 from flowsim.node.process import NodeProcess
@@ -32,12 +32,12 @@ class NodeWaits:
         self._world = process.host.world
         self._waits = self._world.waits
         self._attempts: list[_WatchedAttempt] = []
-        process.on(Watch, self._watch)
+        process.on(WatchAttempt, self._watch)
         process.on(Reached, self._reached)
         process.on(TakeOrder, self._after_fault)
         process.on(BlindSpot, lambda spot: self._waits.blind_spots.setdefault(spot.what))
 
-    def _watch(self, question: Watch) -> int | None:
+    def _watch(self, question: WatchAttempt) -> int | None:
         key = question.job
         job = self._world.recorder.queue(key["prefix"], key["queue"]).jobs.get(key["id"])
         if job is None:

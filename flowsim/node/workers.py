@@ -124,13 +124,13 @@ class Workers:
         self._world.resume_housekeeping()  # it renews no locks meanwhile
         self._process.pause_until(spend.until)
 
-    def _behavior_for(self, question: bullmq.BehaviorFor) -> bullmq.Behavior:
+    def _behavior_for(self, question: bullmq.BehaviorFor) -> bullmq.ScriptedAttempt:
         key, attempts = question.job, self._world.attempts
         job = self._world.recorder.queue(key["prefix"], key["queue"]).jobs.get(key["id"])
         duration, error, is_final = (
             attempts.injection(job, question.attempts_made) if job else Injection()
         )
-        return bullmq.Behavior(duration=duration, error=error, is_unrecoverable=is_final)
+        return bullmq.ScriptedAttempt(duration=duration, error=error, is_unrecoverable=is_final)
 
     def _attempt_began(self, began: bullmq.AttemptBegan) -> None:
         worker = self.all[began.worker]

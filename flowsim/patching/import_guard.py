@@ -13,7 +13,7 @@ from flowsim.support.frames import module_of, stack, users_place
 from flowsim.support.patches import Patches
 
 
-class _Refused(SystemExit):
+class _ImportRefused(SystemExit):
     """asyncio and clients would catch any other error, and try again."""
 
 
@@ -22,12 +22,12 @@ def guarding_import(allow: Iterable[str]) -> Iterator[None]:
     try:
         with _patches().applied(AllowList(allow)):
             yield
-    except _Refused as refusal:
+    except _ImportRefused as refusal:
         raise InputError(str(refusal)) from None
 
 
 def _refuse(what: str, remedy: str = "") -> NoReturn:
-    raise _Refused(
+    raise _ImportRefused(
         f"your code uses {what}{users_place(stack())} while it is imported, before the run. Move"
         f' that into a function, or under `if __name__ == "__main__"`.{remedy}'
     )

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 from flowsim.patching.allowed import SUBPROCESS
 from flowsim.patching.blocking import CallOnTheMainThread, sleep, wait_until
-from flowsim.patching.children import Child
 from flowsim.patching.connections import RealConnection, Selector, address_of
 from flowsim.patching.real_work import PythonWork
+from flowsim.patching.subprocesses import Child
 from flowsim.patching.threads import running_thread
 from flowsim.support.frames import is_importing_a_library
 from flowsim.support.patches import Patches, real_time, unpatched

@@ -13,11 +13,11 @@ from contextlib import suppress
 from typing import Any
 
 from flowsim.patching.allowed import SUBPROCESS
-from flowsim.patching.children import Child
 from flowsim.patching.connections import RealConnection, Selector
 from flowsim.patching.outside import Outside
 from flowsim.patching.owners import POOLS, Owner, context_of
 from flowsim.patching.real_work import PythonWork
+from flowsim.patching.subprocesses import Child
 from flowsim.support.frames import is_users_module
 
 

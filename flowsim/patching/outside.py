@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 from flowsim.patching.allowed import SUBPROCESS, AllowList
-from flowsim.patching.children import Child
 from flowsim.patching.connections import RealConnection, RealConnections, peer_of
 from flowsim.patching.killing import is_unwinding
 from flowsim.patching.owners import Killed
+from flowsim.patching.subprocesses import Child
 from flowsim.record.notes import Notes
 from flowsim.support.errors import InputError
 from flowsim.support.frames import stack, users_place

@@ -43,7 +43,7 @@ class Loop(Protocol):
     def run_handle(self, handle: asyncio.Handle, connection: RealConnection) -> None: ...
 
 
-class _Call(NamedTuple):
+class _RealWait(NamedTuple):
     """A task's wait for a connection or a subprocess."""
 
     work: RealThing
@@ -79,7 +79,7 @@ class PythonWork:
         self._watched_fds: Mapping[Any, selectors.SelectorKey] = loop.selector.get_map()
         self._on_thread = on_thread
         self._raw_futures: set[object] = set()  # made since the last review
-        self._calls: dict[asyncio.Task[Any], _Call] = {}
+        self._calls: dict[asyncio.Task[Any], _RealWait] = {}
 
     def begin(self) -> None:
         """Called when there first is real work, so that a run with none pays nothing."""
@@ -180,13 +180,13 @@ class PythonWork:
         """Finds out which of the tasks that have run are now waiting for something real."""
         if not self._stepped and not self._raw_futures:
             return
-        unexplained: dict[asyncio.Task[Any], _Call] = {}
+        unexplained: dict[asyncio.Task[Any], _RealWait] = {}
         for task, (used, owner) in self._stepped.items():
             earlier = self._calls.pop(task, None)
             if (future := future_that_may_be_real(task)) is not None:
                 since = real_time() if earlier is None else earlier.busy_since
                 found = unexplained if used is None else self._calls
-                found[task] = _Call(used or _UNKNOWN, future, owner, since)
+                found[task] = _RealWait(used or _UNKNOWN, future, owner, since)
         self._stepped.clear()
         for work, roots in self._readers() if unexplained else ():
             self._attribute(unexplained, work, waitables_near(roots))
@@ -200,7 +200,7 @@ class PythonWork:
                 self._attribute(unexplained, RealThing(""), self.other_threads.holdings())
 
     def _attribute(
-        self, unexplained: dict[asyncio.Task[Any], _Call], work: RealThing, near: set[object]
+        self, unexplained: dict[asyncio.Task[Any], _RealWait], work: RealThing, near: set[object]
     ) -> None:
         for task in [task for task, call in unexplained.items() if call.future in near]:
             self._calls[task] = unexplained.pop(task)._replace(work=work)
@@ -229,13 +229,13 @@ class PythonWork:
     def _watched(self) -> list[RealConnection]:
         return [self.outside.connections.by_fd[fd] for fd in self._watched_fds]
 
-    def _open_calls(self) -> list[_Call]:
+    def _open_calls(self) -> list[_RealWait]:
         for task, call in list(self._calls.items()):
             if task.done() or not is_alive(call.owner):
                 del self._calls[task]
         return list(filter(self._is_open, self._calls.values()))
 
-    def _is_open(self, call: _Call) -> bool:
+    def _is_open(self, call: _RealWait) -> bool:
         work = call.work
         if call.future.done():
             return False

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
-from flowsim.patching import drivers, pools
+from flowsim.patching import connection_pools, drivers
 from flowsim.patching.async_patches import async_patches
 from flowsim.patching.clocks import UsersClock, clock_patches
 from flowsim.patching.event_loop import VirtualLoop
@@ -51,9 +51,9 @@ class Surroundings:
             "psycopg2": lambda: drivers.psycopg2_patches().applied(work),
             "pymongo": lambda: drivers.pymongo_patches().applied(work),
             "sqlite3": lambda: drivers.sqlite_patches().applied(loop),
-            "asyncpg": lambda: pools.asyncpg_patches().applied(loop),
-            "psycopg_pool": lambda: pools.psycopg_pool_patches().applied(loop),
-            "sqlalchemy": lambda: pools.sqlalchemy_patches().applied(loop),
+            "asyncpg": lambda: connection_pools.asyncpg_patches().applied(loop),
+            "psycopg_pool": lambda: connection_pools.psycopg_pool_patches().applied(loop),
+            "sqlalchemy": lambda: connection_pools.sqlalchemy_patches().applied(loop),
         }
         with (
             _RANDOM,

@@ -115,7 +115,7 @@ def _consistent(stream: Json) -> Json:
     return stream
 
 
-Stream = Annotated[_Stream, AfterValidator(_consistent)]
+ArrivalStream = Annotated[_Stream, AfterValidator(_consistent)]
 
 
 class _Schedule:

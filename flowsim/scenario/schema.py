@@ -18,7 +18,7 @@ from flowsim.client.options import (
     WorkerOptions,
 )
 from flowsim.results.expect_model import Expect
-from flowsim.scenario.arrival_times import Stream
+from flowsim.scenario.arrival_times import ArrivalStream
 from flowsim.scenario.counts import Copies
 from flowsim.simulation.simulation import Patience, Seed
 from flowsim.support.times import PositiveTime, Time
@@ -33,10 +33,10 @@ WorkerCount = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 _Factor = Annotated[float, Field(ge=1e-9, le=1e9)]
 
 if TYPE_CHECKING:
-    StreamOrName = str | Stream
+    StreamOrName = str | ArrivalStream
 else:
     StreamOrName = one_of(
-        lambda value: "name" if isinstance(value, str) else "stream", name=str, stream=Stream
+        lambda value: "name" if isinstance(value, str) else "stream", name=str, stream=ArrivalStream
     )
 
 
@@ -181,7 +181,7 @@ class Scenario(_Header, total=False):
     latency: Time
     patience: Patience
     load: _Factor
-    arrivals: dict[str, Stream]
+    arrivals: dict[str, ArrivalStream]
     flows: list[Any]
     workers: list[WorkerEntry]
     behaviors: list[Behavior]

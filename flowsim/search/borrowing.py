@@ -8,8 +8,8 @@ from typing import Any
 from flowsim.hosts.host import Host
 from flowsim.node.channel import Messenger
 from flowsim.node.messages import exploring, suites
-from flowsim.node.messages.base import Message, encode
 from flowsim.node.messages.bullmq import NodeError
+from flowsim.node.messages.kinds import Message, encode
 from flowsim.node.messages.turns import Turn, Welcome
 from flowsim.node.process import NodeProcess
 from flowsim.node.program import Program

@@ -32,7 +32,7 @@ class KeyEvent(NamedTuple):
     key: str
 
 
-class Write:
+class ObservedWrite:
     """One write command. Make this just before the command runs, and ask for `events` after."""
 
     def __init__(self, db: Keyspace, run: Run, spec: CommandSpec, words: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Final
 import orjson
 
 from flowsim.store.base import USER_SCRIPT, KeyPattern, RedisError, Reply, Script, Status
-from flowsim.store.blocking import NOT_IN_SCRIPTS
+from flowsim.store.blocking_reads import NOT_IN_SCRIPTS
 from flowsim.store.commands import COMMANDS
 from flowsim.store.definitions import split_definitions
 from flowsim.store.keyspace import Keyspace, UnsupportedError

@@ -14,7 +14,7 @@ from flowsim.store.base import (
     Script,
     ScriptCall,
 )
-from flowsim.store.blocking import may_be_in_a_script
+from flowsim.store.blocking_reads import may_be_in_a_script
 from flowsim.store.catalog import OOM, WRITES, is_denied, refusal, spec_of
 from flowsim.store.commands import COMMANDS
 from flowsim.store.journal import Journal

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 
 from flowsim.store.base import RedisError, Reply
 from flowsim.store.catalog import refusal, spec_of
-from flowsim.store.key_events import KeyEvent, Write
+from flowsim.store.key_events import KeyEvent, ObservedWrite
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.pubsub import Channels
 
 _ALL_CLASSES = "g$lshzxetd"  # what the flag A stands for, in the order in which Redis shows them
 
 
-class Watch:
+class WatchedKeys:
     """The keys that one client watches, each with its database."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Notifier:
         self._keyspace = engine.keyspace
         self._channels = channels
         self._flags = ""  # with A written out
-        self._watches: set[Watch] = set()
+        self._watches: set[WatchedKeys] = set()
         self._expired: list[tuple[int, str]] = []  # not yet published
 
     @property
@@ -46,12 +46,12 @@ class Notifier:
         self._flags = "".join(letter for letter in _ALL_CLASSES + "KE" if letter in letters)
         self._observe_if_needed()
 
-    def watch(self, watch: Watch, database: int, keys: Sequence[str]) -> None:
+    def watch(self, watch: WatchedKeys, database: int, keys: Sequence[str]) -> None:
         watch.keys.update((database, key) for key in keys)
         self._watches.add(watch)
         self._observe_if_needed()
 
-    def unwatch(self, watch: Watch) -> None:
+    def unwatch(self, watch: WatchedKeys) -> None:
         if watch in self._watches:
             watch.keys, watch.has_changed = set(), False
             self._watches.remove(watch)
@@ -89,7 +89,7 @@ class Notifier:
                 if not self._exists(*place):
                     self._touch(*place)
         else:
-            write = Write(db, self._engine.raw.run, spec, words)
+            write = ObservedWrite(db, self._engine.raw.run, spec, words)
             reply = run()
             for event in write.events(reply):
                 if not event.name.startswith("xgroup"):

@@ -8,7 +8,12 @@ from collections.abc import Callable
 from itertools import count
 
 from flowsim.store.base import OK, USER_SCRIPT, RedisError, Reply, Script, Status
-from flowsim.store.blocking import MAY_BLOCK, BlockingRead, blocking_read, timeout_in_milliseconds
+from flowsim.store.blocking_reads import (
+    MAY_BLOCK,
+    BlockingRead,
+    blocking_read,
+    timeout_in_milliseconds,
+)
 from flowsim.store.catalog import (
     ABORTED,
     DEMOTED,
@@ -21,14 +26,14 @@ from flowsim.store.catalog import (
     spec_of,
     wrong_arity,
 )
-from flowsim.store.clients import ClientRow, chosen_to_kill, client_list
+from flowsim.store.client_commands import ClientRow, chosen_to_kill, client_list
 from flowsim.store.commands.keys import TYPE
 from flowsim.store.commands.scans import is_compact, shuffled
 from flowsim.store.commands.streams import Stream
 from flowsim.store.keyspace import DATABASES, SYNTAX_ERROR, integer
 from flowsim.store.lua import digest
 from flowsim.store.memory import MemoryEngine
-from flowsim.store.notifier import Notifier, Watch
+from flowsim.store.notifier import Notifier, WatchedKeys
 from flowsim.store.pubsub import SUBSCRIBING, Channels
 from flowsim.store.resp import for_resp3
 from flowsim.store.settings import Settings
@@ -261,7 +266,7 @@ class Session:
         self._backlog: deque[list[str]] = deque()  # what waits behind a blocking read or a pause
         self._transaction: list[list[str]] | None = None
         self._is_doomed = False  # a command was refused as it was queued
-        self._watch_list = Watch()
+        self._watch_list = WatchedKeys()
         self._connected_at = self._last_heard_at = server.keyspace.now
         self._last_command = "NULL"
         self._is_never_evicted = False

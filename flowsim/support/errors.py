@@ -20,7 +20,7 @@ class NotJson(TypeError):
     """A value that cannot be written as JSON, for which BullMQ throws too."""
 
 
-class _Signal(Exception):
+class _JobInstruction(Exception):
     """An error with which a processor tells the worker what to do with its job."""
 
     default_message: str
@@ -29,31 +29,31 @@ class _Signal(Exception):
         super().__init__(self.default_message if message is None else message)
 
 
-class UnrecoverableError(_Signal, BullMQError):
+class UnrecoverableError(_JobInstruction, BullMQError):
     """Fails the job at once, whatever attempts it has left."""
 
     default_message = "bullmq:unrecoverable"
 
 
-class DelayedError(_Signal):
+class DelayedError(_JobInstruction):
     """Tells the worker that the processor has called `job.moveToDelayed`."""
 
     default_message = "bullmq:movedToDelayed"
 
 
-class WaitingChildrenError(_Signal):
+class WaitingChildrenError(_JobInstruction):
     """Tells the worker that `job.moveToWaitingChildren` has parked the job."""
 
     default_message = "bullmq:movedToWaitingChildren"
 
 
-class WaitingError(_Signal):
+class WaitingError(_JobInstruction):
     """Tells the worker that the processor has called `job.moveToWait`."""
 
     default_message = "bullmq:movedToWait"
 
 
-class RateLimitError(_Signal):
+class RateLimitError(_JobInstruction):
     """Puts the job back in its queue without using an attempt, after `queue.rateLimit`.
 
     As in Node, workers know it by its default message, so give it no other.

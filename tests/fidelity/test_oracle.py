@@ -47,7 +47,7 @@ def test_a_worker_that_is_paused_or_closed_during_an_outage(seed):
 
 
 def test_the_real_run_is_its_own(monkeypatch):
-    monkeypatch.setattr("flowsim.timing.network._gap_before", lambda retry: 20_000)
+    monkeypatch.setattr("flowsim.timing.outages._gap_before", lambda retry: 20_000)
     scenario = {
         "flows": [job("a"), job("b", queue="other")],
         "workers": [{"queueName": "q"}],

@@ -13,7 +13,7 @@ import pytest
 from command_grammar import FILLERS, SPECIAL_FILLERS, Grammar, as_dict, listed_commands
 from two_servers import RealClient, SimulatedClient, Typed, is_error, new_server, redis_7, words
 
-from flowsim.store.blocking import MAY_BLOCK
+from flowsim.store.blocking_reads import MAY_BLOCK
 from flowsim.store.catalog import CATALOG
 
 CASES = int(os.environ.get("FLOWSIM_COMMAND_CASES", "6"))

@@ -16,7 +16,7 @@ from flowsim.patching.owners import stops_the_run
 from flowsim.support.errors import BullMQError
 from flowsim.timing.chance import draw_for_start, quantile
 from flowsim.timing.clock import Clock, Timer
-from flowsim.timing.network import Network
+from flowsim.timing.outages import Network
 
 OnRejection = Callable[[BullMQError], None]
 

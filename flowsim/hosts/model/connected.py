@@ -9,7 +9,7 @@ from flowsim.hosts.model.attempt import OnRejection
 from flowsim.hosts.world import World
 from flowsim.support.errors import BullMQError
 from flowsim.timing.clock import Clock, Timer
-from flowsim.timing.network import GAVE_UP, Network
+from flowsim.timing.outages import GAVE_UP, Network
 
 
 class ConnectedHost(Host):

@@ -21,7 +21,7 @@ from flowsim.hosts.world import World
 from flowsim.store.catalog import DEMOTED
 from flowsim.support.errors import BullMQError, DeniedError
 from flowsim.timing.clock import Timer
-from flowsim.timing.network import Network
+from flowsim.timing.outages import Network
 
 _NEVER: Final = 2**63  # Node's `blockUntil` after a pause has broken off its blocking read
 

@@ -43,7 +43,7 @@ def _script_names() -> dict[str, str]:
     return {digest(to_raw(path.read_text("utf-8"))): path.stem.rpartition("-")[0] for path in paths}
 
 
-class _Commands(list[list[str]]):
+class _PackedCommands(list[list[str]]):
     """What stands in for the bytes that redis-py would send."""
 
 
@@ -95,11 +95,11 @@ class Links(Service):
     def is_connected(self, connection: Any) -> bool:
         return connection in self._links
 
-    def pack_command(self, connection: Any, *args: Any) -> _Commands:
-        return _Commands([as_words(connection, args)])
+    def pack_command(self, connection: Any, *args: Any) -> _PackedCommands:
+        return _PackedCommands([as_words(connection, args)])
 
-    def pack_commands(self, connection: Any, commands: Iterable[Iterable[Any]]) -> _Commands:
-        return _Commands(as_words(connection, command) for command in commands)
+    def pack_commands(self, connection: Any, commands: Iterable[Iterable[Any]]) -> _PackedCommands:
+        return _PackedCommands(as_words(connection, command) for command in commands)
 
     def _try_to_connect(self, connection: Any) -> _Link | None:
         path = getattr(connection, "path", None)
@@ -131,7 +131,7 @@ class Links(Service):
         self._links[connection] = link
         return link
 
-    def _address(self, link: _Link, commands: _Commands) -> None:
+    def _address(self, link: _Link, commands: _PackedCommands) -> None:
         """Tell the wire which worker sends these, so that the record can name it."""
         owner, link.wire.generation = origin.get()
         link.sender, link.wire.host = owner, APP if owner is None else owner.name
@@ -172,7 +172,9 @@ class Links(Service):
     async def can_read(self, connection: Any) -> bool:
         return connection in self._links and bool(self._links[connection].replies)
 
-    async def send_packed_command(self, connection: Any, commands: _Commands, **_: Any) -> None:
+    async def send_packed_command(
+        self, connection: Any, commands: _PackedCommands, **_: Any
+    ) -> None:
         if self.world.is_closed:
             raise asyncio.CancelledError
         if asyncio.get_running_loop() is not self.world.loop:  # as inside `asyncio.run`
@@ -263,7 +265,9 @@ class Links(Service):
     def send_command_now(self, connection: Any, *args: Any, **_options: Any) -> None:
         self.send_now(connection, self.pack_command(connection, *args))
 
-    def send_now(self, connection: Any, commands: _Commands, *_args: Any, **_options: Any) -> None:
+    def send_now(
+        self, connection: Any, commands: _PackedCommands, *_args: Any, **_options: Any
+    ) -> None:
         kind = kind_of_command(commands[-1][0])
         self.world.outside.report(BEFORE_WAIT, kind)
         self.connect_now(connection)

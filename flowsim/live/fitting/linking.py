@@ -104,7 +104,7 @@ class Parentage:
         """Gives a parent to each job that is known only from events, if its kind has parents."""
         in_stream = [job for job in self._jobs if job.position is not None]
         unknown = [job for job in in_stream if job.live is None and job.parent is None]
-        candidates = _Candidates(in_stream, self.listed)
+        candidates = _PossibleParents(in_stream, self.listed)
         parent_kinds = self._parent_kinds(unknown, candidates)
         # Children, grouped by their kind and by the last parent that was added before them.
         runs: dict[tuple[Kind, PastJob], list[PastJob]] = defaultdict(list)
@@ -144,7 +144,7 @@ class Parentage:
                 self._assumed[_INFERRED] += 1
 
     def _parent_kinds(
-        self, unknown: Sequence[PastJob], candidates: "_Candidates"
+        self, unknown: Sequence[PastJob], candidates: "_PossibleParents"
     ) -> dict[Kind, set[Kind]]:
         """For each kind of job, the kinds that its parent may have.
 
@@ -186,7 +186,7 @@ class Parentage:
         return kinds
 
 
-class _Candidates:
+class _PossibleParents:
     """Finds the jobs in the event streams that could be a given job's parent."""
 
     def __init__(self, jobs: Sequence[PastJob], listed: set[PastJob]) -> None:

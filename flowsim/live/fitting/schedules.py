@@ -18,7 +18,7 @@ from flowsim.support.times import UNIX_EPOCH
 from flowsim.support.validation import BadValue, validate
 
 
-class Schedule(NamedTuple):
+class FittedScheduler(NamedTuple):
     """One scheduler, with the Unix times at which its first and last known jobs were due."""
 
     kind: Kind
@@ -50,7 +50,7 @@ class Schedule(NamedTuple):
 
 def fit_schedules(
     jobs: Sequence[PastJob], opts: Json, is_older: bool, assumed: Assumptions
-) -> list[Schedule]:
+) -> list[FittedScheduler]:
     """The schedulers that made these jobs, which are of one kind.
 
     They are named after the jobs, since their own ids may hold users' data.
@@ -74,7 +74,7 @@ def fit_schedules(
             repeat = {"every": max(median_low(gaps or [0]), 1)}
         name = kind.name if len(times) == 1 else f"{kind.name} {number}"
         schedules.append(
-            Schedule(kind, name, repeat, opts, dues[0], dues[-1], is_older and has_beat)
+            FittedScheduler(kind, name, repeat, opts, dues[0], dues[-1], is_older and has_beat)
         )
     return schedules
 

@@ -17,7 +17,7 @@ from flowsim.live.fitting.behavior_fit import fit_behavior, fit_options, match_o
 from flowsim.live.fitting.censoring import Running
 from flowsim.live.fitting.linking import Parentage
 from flowsim.live.fitting.past_jobs import Kind, PastJob, past_jobs
-from flowsim.live.fitting.schedules import Schedule, fit_schedules
+from flowsim.live.fitting.schedules import FittedScheduler, fit_schedules
 from flowsim.live.fitting.shapes import Shapes, descendants, split_by_shape
 from flowsim.live.fitting.sources import Source, read_sources
 from flowsim.live.fitting.window import Window, date_of
@@ -93,7 +93,7 @@ class WorkloadModel:
         self.roots = {k: roots for k, roots in self.roots.items() if roots[-1].added >= self.start}
         self._whole_flows = 0
         self.slots: dict[LiveQueue, int] = {}  # of all of each queue's workers
-        self._schedules: list[Schedule] = []
+        self._schedules: list[FittedScheduler] = []
         self._unscheduled = self._scenario()
         self.scenario = self._with(self._unscheduled["arrivals"], self.start)
         self._note_what_was_not_read()
@@ -296,7 +296,7 @@ class WorkloadModel:
         duration = 2 * sum(self.now - (job.running_since or 0) for job in jobs) // len(jobs)
         if jobs[0].is_scheduled:
             repeat, end = {"every": max(duration // len(jobs), 1)}, self.start + self.span
-            self._schedules.append(Schedule(kind, kind.name, repeat, {}, self.start, end))
+            self._schedules.append(FittedScheduler(kind, kind.name, repeat, {}, self.start, end))
         else:
             name, rate = f"{kind.queue.title}/{kind.name}", f"{len(jobs)}/{written(duration)}"
             scenario["arrivals"][name] = {"rate": rate, "for": written(self.span)}

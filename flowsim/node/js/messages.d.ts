@@ -49,7 +49,7 @@ export interface Actions {
   Post: { child: number | null; data: string };
   Print: { stream: "stdout" | "stderr"; data: string };
   ProcessExited: { name: string; problem: string | null };
-  Processing: { job: number; job_id: string; attempts_made: number };
+  ProcessorCalled: { job: number; job_id: string; attempts_made: number };
   QueueMade: { prefix: string; name: string; defaults: Record<string, any> | null };
   Raced: { names: Array<string> };
   RanProgram: Record<string, never>;
@@ -81,21 +81,21 @@ export interface Questions {
   NewChild: Record<string, never>;
   OpenFile: { node: string; file: string; seed: any; allow: any; start: any };
   Reached: { attempt: number | null; moment: string; wait: NodeWait | null; orders: Array<"fail" | "crash" | "freeze">; process: string | null; handles_sigterm: boolean };
-  Report: { actions: Array<any>; real: RealWorkStatus | null };
   Route: { host: string; port: number | null; is_redis: boolean; process?: string | null };
   RunClosed: Record<string, never>;
   Serving: { place: number | string; pid: number };
   TakeOrder: { attempt: number | null; orders: Array<"fail" | "crash" | "freeze"> };
   TakeProcessOrders: Record<string, never>;
+  TurnReport: { actions: Array<any>; real: RealWorkStatus | null };
   Unlisten: { place: number | string };
   UsesCluster: Record<string, never>;
-  Watch: { job: JobKey };
+  WatchAttempt: { job: JobKey };
   WhyFailed: { since: number };
   WhyIdle: Record<string, never>;
 }
 export interface Answers {
   Allow: number | string;
-  BehaviorFor: Behavior;
+  BehaviorFor: ScriptedAttempt;
   BlindSpot: null;
   CpuTime: number;
   Hello: Welcome;
@@ -107,24 +107,24 @@ export interface Answers {
   NewChild: number;
   OpenFile: Welcome | string;
   Reached: NodeOrder | "report" | null;
-  Report: Turn;
   Route: Destination;
   RunClosed: null;
   Serving: null;
   TakeOrder: NodeOrder | null;
   TakeProcessOrders: Array<[string, "start" | "crash" | "close" | "freeze" | "thaw"]>;
+  TurnReport: Turn;
   Unlisten: null;
   UsesCluster: null;
-  Watch: number | null;
+  WatchAttempt: number | null;
   WhyFailed: string;
   WhyIdle: string;
 }
-export type Behavior = { duration: number; error: string | null; is_unrecoverable: boolean };
 export type Destination = { to: "redis" | "server" | "real" | "launcher"; socket: number };
 export type JobKey = { prefix: string; queue: string; id: string };
 export type NodeError = { name: string; message: string; stack: string; is_assertion: boolean; own_frames: Array<string> };
 export type NodeOrder = { name: "fail" | "crash" | "freeze" | "hang" | "hold"; detail: any };
 export type NodeWait = { kind: "timer" | "read" | "write" | "other" | "command"; medium: "" | "add" | "redis" | "http" | "sql" | "file" | "socket"; call: string; frames: Array<[string, number]> };
 export type RealWorkStatus = { busy: Array<string>; dormant: Array<string>; listens: boolean };
+export type ScriptedAttempt = { duration: number; error: string | null; is_unrecoverable: boolean };
 export type Turn = { now: number; events: Array<any> };
 export type Welcome = { epoch: number; now: number; seed: string; injects?: boolean; watches?: boolean; folder?: string };

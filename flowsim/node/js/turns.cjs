@@ -201,7 +201,7 @@ function report() {
   actions = [];
   patientUntil = 0;
   state.turn++;
-  const turn = ask('Report', { actions: done, real: realWork.status() });
+  const turn = ask('TurnReport', { actions: done, real: realWork.status() });
   state.now = turn.now;
   events = events.length > 0 ? [...turn.events.reverse(), ...events] : turn.events.reverse();
 }

@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from flowsim.node.messages.base import Action, Question
+from flowsim.node.messages.kinds import NodeAction, Question
 from flowsim.record.format import WorkerEvent
 
 
@@ -20,18 +20,18 @@ class NodeError(TypedDict):
     own_frames: list[str]  # the lines of the stack that are in the user's code, for an assertion
 
 
-class ScriptsLoaded(Action):
+class ScriptsLoaded(NodeAction):
     names: dict[str, str]  # by SHA-1
     version: str | None
 
 
-class QueueMade(Action):
+class QueueMade(NodeAction):
     prefix: str
     name: str
     defaults: dict[str, Any] | None  # its `defaultJobOptions`
 
 
-class WorkerStarted(Action):
+class WorkerStarted(NodeAction):
     worker: int
     prefix: str
     queue: str
@@ -39,7 +39,7 @@ class WorkerStarted(Action):
     process: str | None = None  # in a test's search, the one of its `processes` that made it
 
 
-class WorkerDid(Action):
+class WorkerDid(NodeAction):
     """A worker's method was called, or it emitted an event."""
 
     worker: int
@@ -47,13 +47,13 @@ class WorkerDid(Action):
     error: str | None = None
 
 
-class WorkerCrashed(Action):
+class WorkerCrashed(NodeAction):
     """A test has crashed one worker, and its process lives on."""
 
     worker: int
 
 
-class CallBegan(Action):
+class CallBegan(NodeAction):
     """The application has made a call that may never settle."""
 
     call: int
@@ -63,40 +63,40 @@ class CallBegan(Action):
     place: str
 
 
-class CallEnded(Action):
+class CallEnded(NodeAction):
     call: int
 
 
-class ConcurrencyChanged(Action):
+class ConcurrencyChanged(NodeAction):
     worker: int
     concurrency: int
 
 
-class Behavior(TypedDict):
+class ScriptedAttempt(TypedDict):
     duration: int
     error: str | None
     is_unrecoverable: bool
 
 
-class BehaviorFor(Question[Behavior]):
+class BehaviorFor(Question[ScriptedAttempt]):
     """Asks what the scenario puts before the processor."""
 
     job: JobKey
     attempts_made: int
 
 
-class AttemptBegan(Action):
+class AttemptBegan(NodeAction):
     attempt: int
     worker: int
     job_id: str
 
 
-class AttemptEnded(Action):
+class AttemptEnded(NodeAction):
     attempt: int
     error: NodeError | None
 
 
-class AssertionFailed(Action):
+class AssertionFailed(NodeAction):
     """An assertion failed outside any processor."""
 
     error: NodeError

@@ -2,13 +2,13 @@
 
 from typing import Any, Literal
 
-from flowsim.node.messages.base import Action, Event, Question
 from flowsim.node.messages.bullmq import NodeError
+from flowsim.node.messages.kinds import Event, NodeAction, Question
 
 ProcessOrder = Literal["start", "crash", "close", "freeze", "thaw"]
 
 
-class Explore(Action):
+class Explore(NodeAction):
     """Until the answer, each turn is one of a run's own simulation."""
 
     processes: list[str]
@@ -28,7 +28,7 @@ class BeginRun(Event):
     seed: str
 
 
-class RunEnded(Action):
+class RunEnded(NodeAction):
     """`run` has ended and the run has settled, or there is an error."""
 
     error: NodeError | None = None
@@ -43,7 +43,7 @@ class RunClosed(Question[None]):
     pass
 
 
-class ProcessExited(Action):
+class ProcessExited(NodeAction):
     name: str
     problem: str | None  # None if it gave the status 0
 

@@ -6,8 +6,8 @@ They are sent only in a run that watches those waits.
 from typing import Any, Literal, TypedDict
 
 from flowsim.hosts.waits import Medium
-from flowsim.node.messages.base import Event, Question
 from flowsim.node.messages.bullmq import JobKey
+from flowsim.node.messages.kinds import Event, Question
 
 OrderName = Literal["fail", "crash", "freeze"]
 
@@ -26,7 +26,7 @@ class NodeOrder(TypedDict):
     detail: Any  # a message or a duration
 
 
-class Watch(Question[int | None]):
+class WatchAttempt(Question[int | None]):
     """An attempt begins. The answer is its number, or None if the job is unknown."""
 
     job: JobKey

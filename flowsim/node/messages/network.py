@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from flowsim.node.messages.base import Action, Event, Question
+from flowsim.node.messages.kinds import Event, NodeAction, Question
 
 Place = int | str  # where a server listens: a port, or the path of a Unix socket
 
@@ -56,22 +56,22 @@ class Unlisten(Question[None]):
     place: Place
 
 
-class Connect(Action):
+class Connect(NodeAction):
     socket: int
 
 
-class Write(Action):
+class Write(NodeAction):
     socket: int
     data: str
 
 
-class End(Action):
+class End(NodeAction):
     """The process has finished writing, and may still read."""
 
     socket: int
 
 
-class Close(Action):
+class Close(NodeAction):
     socket: int
 
 

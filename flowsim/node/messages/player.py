@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flowsim.node.messages.base import Action, Event, Question
+from flowsim.node.messages.kinds import Event, NodeAction, Question
 
 
 class Begin(Event):
@@ -17,13 +17,13 @@ class Request(Event):
     args: list[Any]
 
 
-class Settled(Action):
+class Settled(NodeAction):
     request: int
     value: str
     error: str | None
 
 
-class Processing(Action):
+class ProcessorCalled(NodeAction):
     job: int  # the number by which Python refers to the Job object
     job_id: str
     attempts_made: int
@@ -36,7 +36,7 @@ class Finish(Event):
     error_class: str | None
 
 
-class WorkerFailedJob(Action):
+class WorkerFailedJob(NodeAction):
     """A worker is failing a job by itself, such as on losing its lock."""
 
     job_id: str
@@ -49,11 +49,11 @@ class Jitter(Question[float]):
     job_id: str
 
 
-class UnhandledRejection(Action):
+class UnhandledRejection(NodeAction):
     message: str
 
 
-class CannotLoad(Action):
+class CannotLoad(NodeAction):
     message: str
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from flowsim.node.messages.base import Action, Event, Question
+from flowsim.node.messages.kinds import Event, NodeAction, Question
 from flowsim.node.messages.turns import Welcome
 
 
@@ -17,11 +17,11 @@ class OpenFile(Question[Welcome | str]):
     start: Any
 
 
-class BeganTest(Action):
+class BeganTest(NodeAction):
     """A test or a hook has begun."""
 
 
-class EndedFile(Action):
+class EndedFile(NodeAction):
     """The process stays for another test file. The clock should rest until then."""
 
 
@@ -31,7 +31,7 @@ class Allow(Question[int | str]):
     address: Any
 
 
-class CallApi(Action):
+class CallApi(NodeAction):
     """A test has called a method of `sim`."""
 
     call: int

@@ -3,7 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from flowsim.hosts.idling import Kind
-from flowsim.node.messages.base import Action, Event, Question
+from flowsim.node.messages.kinds import Event, NodeAction, Question
 
 
 class Welcome(TypedDict):
@@ -35,7 +35,7 @@ class RealWorkStatus(TypedDict):
     listens: bool  # whether a database may have sent it a notification
 
 
-class Report(Question[Turn]):
+class TurnReport(Question[Turn]):
     """Ends a turn. The answer begins the next."""
 
     actions: list[Any]
@@ -46,18 +46,18 @@ class LastReport(Question[None]):
     actions: list[Any]
 
 
-class Exited(Action):
+class Exited(NodeAction):
     """Python adds this after the last actions of a process."""
 
 
-class Spend(Action):
+class Spend(NodeAction):
     """The process kept its event loop busy, so its later actions happen at this time."""
 
     until: int
     place: str | None  # FILE:LINE of the user's code
 
 
-class Spinning(Action):
+class Spinning(NodeAction):
     """The process waits by calling setImmediate again and again, so let a millisecond pass."""
 
 
@@ -69,7 +69,7 @@ class AwaitRealWork(Event):
     milliseconds: float  # of real time, after which it reports even if it has no news
 
 
-class Raced(Action):
+class Raced(NodeAction):
     """These pieces of real work overlapped, so they could have ended in another order."""
 
     names: list[str]
@@ -84,7 +84,7 @@ class CpuTime(Question[float]):
 # Timers
 
 
-class SetTimer(Action):
+class SetTimer(NodeAction):
     timer: int
     due: int
     repeats: bool
@@ -93,7 +93,7 @@ class SetTimer(Action):
     worker: int = 0
 
 
-class ClearTimer(Action):
+class ClearTimer(NodeAction):
     timer: int
 
 
@@ -109,31 +109,31 @@ class NewChild(Question[int]):
     """Asks for the number of a child that is about to be started."""
 
 
-class Spawned(Action):
+class Spawned(NodeAction):
     child: int
     pid: int | None  # None for a thread
 
 
-class Post(Action):
+class Post(NodeAction):
     child: int | None
     data: str
 
 
-class Print(Action):
+class Print(NodeAction):
     stream: Literal["stdout", "stderr"]
     data: str
 
 
-class Disconnect(Action):
+class Disconnect(NodeAction):
     child: int
 
 
-class Kill(Action):
+class Kill(NodeAction):
     child: int | None
     signal: str
 
 
-class RanProgram(Action):
+class RanProgram(NodeAction):
     """It has started a program that stays outside the run."""
 
 

@@ -67,7 +67,7 @@ function flowsOf(rows) {
 /** @param {any} job */
 function processJob(job) {
   objects.set(--jobCount, job);
-  tell('Processing', { job: jobCount, job_id: job.id, attempts_made: attemptsMade(job) });
+  tell('ProcessorCalled', { job: jobCount, job_id: job.id, attempts_made: attemptsMade(job) });
   return new Promise((resolve, reject) => processors.set(job, { resolve, reject }));
 }
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from flowsim.node.channel import Channel
 from flowsim.node.commands import check_for_node
-from flowsim.node.messages.base import Message, decode, encode
+from flowsim.node.messages.kinds import Message, decode, encode
 from flowsim.node.messages.player import CannotLoad, Reset
-from flowsim.node.messages.turns import LastReport, Report, Turn, Welcome
+from flowsim.node.messages.turns import LastReport, Turn, TurnReport, Welcome
 from flowsim.node.program import Program
 from flowsim.record.format import EPOCH
 from flowsim.support.errors import InputError
@@ -38,7 +38,7 @@ class Runtime:
         self._channel = channel
         self.send(Welcome(epoch=EPOCH, now=0, seed=""))
         report = self.receive()
-        assert isinstance(report, Report)
+        assert isinstance(report, TurnReport)
         for action in map(decode, filter(None, report.actions)):
             if isinstance(action, CannotLoad):
                 self._kill()
@@ -55,7 +55,7 @@ class Runtime:
         message = self._channel.receive()
         if message is None or isinstance(message, LastReport):
             raise self._lost()
-        self._is_in_a_turn = not isinstance(message, Report)
+        self._is_in_a_turn = not isinstance(message, TurnReport)
         return message
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from flowsim.hosts.host import Host
 from flowsim.hosts.model.attempt import Attempt, Runner, Work
 from flowsim.hosts.model.locks import Lease
 from flowsim.node.messages.bullmq import WorkerDid
-from flowsim.node.messages.player import Finish, Jitter, Processing, WorkerFailedJob
+from flowsim.node.messages.player import Finish, Jitter, ProcessorCalled, WorkerFailedJob
 from flowsim.node.messages.turns import SetTimer
 from flowsim.node.player.actor import Actor, OnOutcome, Stage
 from flowsim.node.player.flows import flow_rows
@@ -48,7 +48,7 @@ class PlayedWorker(Host):
         self._turns_left = 0
         self._spun_at = -2
         self._actor = Actor(stage, self, self._link.trace)
-        self._actor.on(Processing, self._begin)
+        self._actor.on(ProcessorCalled, self._begin)
         self._actor.on(WorkerFailedJob, self._note_own_failure)
         self._actor.on(WorkerDid, self._note_event)
         self._actor.on(Jitter, self._jitter)
@@ -164,7 +164,7 @@ class PlayedWorker(Host):
 
     # Its processor
 
-    def _begin(self, told: Processing) -> None:
+    def _begin(self, told: ProcessorCalled) -> None:
         job = Job(self._link, told.job_id, {"atm": str(told.attempts_made)})
         lease = Lease(self._link.trace.jobs[told.job_id], "", self.clock.now, 0, for_ever=False)
         attempt = Attempt(cast(Runner, self), job, lease)

@@ -12,8 +12,8 @@ from flowsim.node.channel import Channel
 from flowsim.node.commands import NodeCommand, check_version
 from flowsim.node.host import NodeHost
 from flowsim.node.messages import suites
-from flowsim.node.messages.base import Event
 from flowsim.node.messages.exploring import Explore
+from flowsim.node.messages.kinds import Event
 from flowsim.node.messages.turns import Welcome
 from flowsim.node.process import NodeProcess
 from flowsim.node.suites.settling import Settling

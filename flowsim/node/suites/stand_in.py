@@ -10,7 +10,7 @@ from math import inf
 
 from flowsim.hosts.world import World
 from flowsim.store.base import Reply
-from flowsim.store.blocking import BlockingRead
+from flowsim.store.blocking_reads import BlockingRead
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.resp import encode_reply, parse_commands
 from flowsim.store.server import Server, Session

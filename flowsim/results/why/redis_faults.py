@@ -48,7 +48,7 @@ _PASSING_KEYS = ("lock", "marker", "stalled", "stalled-check")
 def find_redis_faults(findings: Findings) -> None:
     record = findings.run.record
     if record.rollbacks or record.denials or record.evictions:
-        faults = _RedisFaults(findings)
+        faults = _RedisFaultFinder(findings)
         faults.find_rollbacks()
         faults.find_denials()
         faults.find_evictions()
@@ -70,7 +70,7 @@ def note_denied_fetch(findings: Findings, job: int) -> Finding:
     return findings.add("full-memory", "ready", job, describe)
 
 
-class _RedisFaults:
+class _RedisFaultFinder:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self._run = run = findings.run

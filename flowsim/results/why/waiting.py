@@ -36,8 +36,8 @@ class WaitSpan(NamedTuple):
     cause: str
 
 
-class _Change(NamedTuple):
-    """Adds to, or sets, a field of a `_Worker` or a level of the whole queue."""
+class _StateChange(NamedTuple):
+    """Adds to, or sets, a field of a `_WorkerGroup` or a level of the whole queue."""
 
     time: int
     worker: str | None
@@ -48,10 +48,10 @@ class _Change(NamedTuple):
 class QueueWaits:
     """The causes for one queue, as spans that cover the whole run."""
 
-    def __init__(self, changes: list[_Change], end_time: int) -> None:
+    def __init__(self, changes: list[_StateChange], end_time: int) -> None:
         self._starts, self._causes = [0], [NO_LIVE_WORKER]
         self._end_time = end_time
-        queue = _Queue()
+        queue = _QueueState()
         for time, at_once in groupby(sorted(changes, key=itemgetter(0)), itemgetter(0)):
             for change in at_once:
                 queue.apply(change)
@@ -111,24 +111,24 @@ class WaitCauses:
         return self._queues[queue_key]
 
     @cached_property
-    def _changes(self) -> dict[str | None, list[_Change]]:
+    def _changes(self) -> dict[str | None, list[_StateChange]]:
         """By queue. Those under None are for every queue."""
-        changes: dict[str | None, list[_Change]] = defaultdict(list)
+        changes: dict[str | None, list[_StateChange]] = defaultdict(list)
         for source in (_limits, _worker_states, _slots_in_use):
             for queue_key, change in source(self._history):
                 changes[queue_key].append(change)
         return changes
 
 
-_Changes = Iterator[tuple[str | None, _Change]]
+_Changes = Iterator[tuple[str | None, _StateChange]]
 
 
 def _lasting(
     key: str | None, worker: str | None, what: str, start: int, end: int | None
 ) -> _Changes:
-    yield key, _Change(start, worker, what, 1)
+    yield key, _StateChange(start, worker, what, 1)
     if end is not None:
-        yield key, _Change(end, worker, what, -1)
+        yield key, _StateChange(end, worker, what, -1)
 
 
 def _limits(history: History) -> _Changes:
@@ -147,17 +147,17 @@ def _limits(history: History) -> _Changes:
             yield from _lasting(denial.queue_key, None, DENIED, denial.time, end)
     for setting in record.settings:
         if setting.name == "concurrency":
-            yield setting.queue_key, _Change(setting.time, None, "limit", setting.value)
+            yield setting.queue_key, _StateChange(setting.time, None, "limit", setting.value)
 
 
 def _worker_states(history: History) -> _Changes:
     record = history.record
     for life, time, processes, slots in slot_changes(record):
-        yield life.queue_key, _Change(time, life.name, "processes", processes)
-        yield life.queue_key, _Change(time, life.name, "slots", slots)
+        yield life.queue_key, _StateChange(time, life.name, "processes", processes)
+        yield life.queue_key, _StateChange(time, life.name, "slots", slots)
     for row in record.worker_events:
         if row.event in ("pause", "resume", "close"):
-            yield row.queue_key, _Change(row.time, row.worker, row.event, None)
+            yield row.queue_key, _StateChange(row.time, row.worker, row.event, None)
     queues_of: dict[str, set[str]] = defaultdict(set)
     for worker in record.workers:
         queues_of[worker.name].add(worker.queue_key)
@@ -178,7 +178,7 @@ def _slots_in_use(history: History) -> _Changes:
             if count := net.pop(key, 0) + (1 if state == "active" else -1):
                 net[key] = count
     for (time, worker, prefix, queue), count in net.items():
-        yield f"{prefix}:{queue}", _Change(time, worker or "", "active", count)
+        yield f"{prefix}:{queue}", _StateChange(time, worker or "", "active", count)
     if not (history.has_stalls or any(job.state == "active" for job in jobs)):
         return
     let_go: dict[int, list[int]] = defaultdict(list)
@@ -201,7 +201,7 @@ def _slots_in_use(history: History) -> _Changes:
 
 
 @dataclass(slots=True)
-class _Worker:
+class _WorkerGroup:
     """The workers of one name on one queue. A process may have several, and a restart keeps it."""
 
     processes: int = 0
@@ -235,17 +235,17 @@ class _Worker:
         return NO_FREE_SLOT if self.active - self.abandoned >= self.slots else UNKNOWN
 
 
-class _Queue:
+class _QueueState:
     """The state of one queue and its workers, as its changes are replayed."""
 
     def __init__(self) -> None:
         self._held = dict.fromkeys((*_QUEUE_WIDE, DENIED), 0)
         self._limit: int | None = None  # the global concurrency
         self._active = 0
-        self._workers: dict[str, _Worker] = defaultdict(_Worker)
+        self._workers: dict[str, _WorkerGroup] = defaultdict(_WorkerGroup)
         self._workers_by_cause: Counter[str] = Counter()
 
-    def apply(self, change: _Change) -> None:
+    def apply(self, change: _StateChange) -> None:
         _, name, what, amount = change
         if what == "limit":
             self._limit = amount

@@ -23,7 +23,9 @@ function install() {
   withParent.receiving = (message, deliver) => {
     const job = message?.cmd === START ? message.job : undefined;
     const number = job?.queueName
-      ? ask('Watch', { job: { prefix: job.prefix ?? 'bull', queue: job.queueName, id: job.id } })
+      ? ask('WatchAttempt', {
+          job: { prefix: job.prefix ?? 'bull', queue: job.queueName, id: job.id },
+        })
       : null;
     if (number === null) deliver();
     // Python tells the parent when its worker is to let go of the job.

@@ -27,7 +27,7 @@ const homes = new WeakMap();
 /** @param {any} worker @param {any} job @param {() => unknown} process */
 function watch(worker, job, process) {
   if (homes.get(worker)?.isDead) return Promise.reject(processing.LET_GO);
-  const number = scene.isWatched ? ask('Watch', { job: keyOf(worker, job) }) : null;
+  const number = scene.isWatched ? ask('WatchAttempt', { job: keyOf(worker, job) }) : null;
   if (number === null) return process();
   return new Promise((resolve, reject) => {
     const attempt = new Attempt(number, () => reject(processing.LET_GO), homes.get(worker));

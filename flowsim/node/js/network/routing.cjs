@@ -45,7 +45,7 @@ function followOnceConnected(socket, address) {
     return true;
   }
   socket.prependOnceListener('connect', () => {
-    new connections.Connection(socket, written(address), redirectIfRedis);
+    new connections.RealConnection(socket, written(address), redirectIfRedis);
   });
 }
 

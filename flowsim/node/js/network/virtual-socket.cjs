@@ -7,7 +7,7 @@ const { lastAction, on, tell } = require('../turns.cjs');
 const { written } = require('./addresses.cjs');
 
 /** @typedef {import('./addresses.cjs').Address} Address */
-/** @typedef {{ chunk: string | Buffer, encoding: BufferEncoding }} Write */
+/** @typedef {{ chunk: string | Buffer, encoding: BufferEncoding }} Piece */
 
 /** @type {Map<number, Link>} */
 const links = new Map();
@@ -88,7 +88,7 @@ class Link {
     this.socket.read(0);
   }
 
-  /** @param {Write[]} writes @param {() => void} done */
+  /** @param {Piece[]} writes @param {() => void} done */
   #write(writes, done) {
     const data = joined(writes).toString('latin1');
     const last = lastAction('Write');
@@ -140,9 +140,9 @@ class Link {
       remotePort: address.port,
       localAddress: '127.0.0.1',
       _read() {},
-      /** @param {Write['chunk']} chunk @param {BufferEncoding} encoding @param {() => void} done */
+      /** @param {Piece['chunk']} chunk @param {BufferEncoding} encoding @param {() => void} done */
       _write: (chunk, encoding, done) => socket._writev([{ chunk, encoding }], done),
-      /** @param {Write[]} writes @param {() => void} done */
+      /** @param {Piece[]} writes @param {() => void} done */
       _writev: (writes, done) => onceConnected(() => this.#write(writes, done)),
       /** @param {() => void} done */
       _final: (done) => {

@@ -14,7 +14,7 @@ const GRACE_AMONG_LOCKS = 50;
 // The end of one call may release the lock that another has long been waiting for.
 const WAKING = 100;
 
-/** @type {WeakMap<object, Connection>} By TCP handle, which TLS and mocks pass around. */
+/** @type {WeakMap<object, RealConnection>} By TCP handle, which TLS and mocks pass around. */
 const connections = new WeakMap();
 let grace = GRACE;
 let lastReplyAt = 0;
@@ -37,7 +37,7 @@ class Http {
   }
 }
 
-class Connection extends Companion {
+class RealConnection extends Companion {
   /** @type {import('./protocols/framing.cjs').Protocol | undefined} */
   protocol;
   #transport;
@@ -240,4 +240,4 @@ function isMocked(socket) {
   return Object.hasOwn(socket, '_writeGeneric');
 }
 
-module.exports = { Connection, connectionOf, isMocked, joined, install };
+module.exports = { RealConnection, connectionOf, isMocked, joined, install };

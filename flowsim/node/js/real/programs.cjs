@@ -12,7 +12,7 @@ const BUILD_TOOL = /esbuild$/;
 /** @type {Companion | undefined} The thread that has just been sent a message, in this tick. */
 let justAsked;
 
-class Program extends Companion {
+class Subprocess extends Companion {
   #child;
   #starters = [...runningAttempts];
 
@@ -50,7 +50,7 @@ function beforeEachEvent(emitter, listener) {
 /** @param {any} child A ChildProcess that has just been started. */
 function followProgram(child) {
   if (!BUILD_TOOL.test(child.spawnfile)) tell('RanProgram', {});
-  const program = new Program(child).follow(child);
+  const program = new Subprocess(child).follow(child);
   program.asked();
   if (child.stdin) observe(child.stdin, 'write', () => program.asked());
   for (const stream of [child.stdout, child.stderr]) {

@@ -21,7 +21,7 @@ class Event(Message):
     """Something that Python gives a process to handle in its next turn."""
 
 
-class Action(Message):
+class NodeAction(Message):
     """Something that a process did. Python carries the actions of a turn out in order."""
 
 
