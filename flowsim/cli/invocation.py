@@ -27,7 +27,7 @@ UNMET = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 SAVED = ".result.json"
-NO_FILE = "--node"  # stands for the file in a run of --node alone
+NO_FILE = "--node"  # takes the place of the file's name when only --node is given
 
 Command = Callable[..., None]
 
@@ -196,7 +196,7 @@ class Invocation:
         for failure in result.record.failed_exits:
             for line in f"{file}: {failure}".splitlines():
                 complain(line)
-            # With `expect`, the scenario says what counts, and a process may be meant to die.
+            # A scenario with `expect` may mean a process to die, so `expect` alone decides then.
             if not (result.scenario or {}).get("expect"):
                 self.fail()
 

@@ -154,7 +154,8 @@ def add_flows(
     except DeniedError as error:
         if str(error) == ABORTED:
             raise
-        for root in roots:  # each script fails by itself, so only `add` tells of it
+        # As in Node, `add` then raises its root's error, and `addBulk` ignores it.
+        for root in roots:
             root.reply = error
     finally:
         connection.transaction_after = None
@@ -214,10 +215,11 @@ def _release_parents(connection: Connection, entries: list[Entry]) -> None:
 
 
 def _send_holding_parents(connection: Connection, entries: list[Entry]) -> None:
-    """Adds a flow, and releases no parent before the end, or at all if a child of it was refused.
+    """Adds a flow so that no parent is released until all of its children have been sent.
 
     Adding a child releases its parent only if that child already exists and has completed, so such
-    children are sent last. A placeholder dependency holds back the parents of refused children.
+    children are sent last. The parent of a refused child must not be released at all, so it gets a
+    placeholder dependency meanwhile.
     """
     first: list[Entry] = []
     last: list[Entry] = []

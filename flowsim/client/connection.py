@@ -39,7 +39,8 @@ class Connection:
         self.transaction_after: int | None = None
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
         self.unmodelled_call: InputError | None = None  # raised in the running processor
-        # While Redis may turn writes down, this makes each call, given its name and its job id.
+        # Set while Redis may refuse writes (see `hosts/denials.py`). Each call then goes through
+        # it, with the call's name and its job's id.
         self.gate: Callable[[QueueLink, str, str, Callable[[], Reply]], Reply] | None = None
         self.time = 0
         self.epoch_ms = 0

@@ -208,7 +208,10 @@ class Job(JobFields):
         return self._processing or Processing(self._link, Job, "", {}, 0)
 
     def _unclaimed(self, calls: "Processing[Job]", fetched: "Fetched[Job] | None") -> list[Any]:
-        """Node's reply about a job that a processor's own call fetched. No worker will run it."""
+        """Returns Node's reply about the next job, if a processor's own call has fetched one.
+
+        No worker will run that job.
+        """
         job = fetched[0] if fetched else None
         if job is None:
             return []

@@ -39,7 +39,10 @@ def _integer(text: str) -> int:
 
 
 def _options(text: str) -> Json:
-    """A job's options as Node's Job has them. A scheduler's first job is stored less tidily."""
+    """Parses stored options into the form that Node's Job has.
+
+    A scheduler's first job is stored with `repeatJobKey`, and may have a number for `backoff`.
+    """
     opts = {"attempts": 0, **lengthen(from_lua_json(text))}
     opts.pop("repeatJobKey", None)
     if isinstance(opts.get("backoff"), int):

@@ -66,9 +66,9 @@ def lenient(
 ) -> Callable[[T], T]:
     """Decorates an option type like `closed`, but nulls and `Unused` options are dropped.
 
-    With `ignored`, a key that BullMQ ignores is accepted, with the value that this function
-    gives, unless it is in `misplaced`. The keys in `keep_null` stay in the result when they are
-    null. `then` adjusts the result.
+    If `ignored` is given, unknown keys that BullMQ ignores are accepted, and `ignored` gives the
+    value to keep for each. Keys in `misplaced` are still refused. Keys in `keep_null` stay in the
+    result when they are null. `then` adjusts the result.
     """
 
     def decorate(kind: Any) -> Any:

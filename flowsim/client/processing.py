@@ -214,7 +214,7 @@ class Processing(Generic[J]):
         return (self._packed.get(key) or self._pack(*key)) + pack(token)
 
     def _pack(self, state: str, attempts: int, keep: Any, window: int) -> bytes:
-        """Packs all but the token's value, which comes last and differs for each fetch."""
+        """Packs a script's options without the token's value, which each fetch appends."""
         if len(self._packed) > _MOST_CACHED_OPTIONS:
             self._packed.clear()
         own = self._opts.get("removeOnComplete" if state == "completed" else "removeOnFail")

@@ -26,7 +26,7 @@ _NUMBER_FIELDS = {"ic": "iterationCount"} | {
 
 
 def _unix_ms(moment: int | str, zone: tzinfo = UTC) -> int:
-    """A date as Unix time in milliseconds. `zone` is that of a text which names none."""
+    """A date as Unix time in milliseconds. A text that names no time zone is read in `zone`."""
     if not isinstance(moment, str):
         return moment
     parsed = datetime.fromisoformat(moment)

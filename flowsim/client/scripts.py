@@ -19,7 +19,7 @@ _FOLLOWED = (6, 0), (6, 9)  # the first and last versions that flowsim's own cli
 
 RELEASE_PARENT = "releaseParentIfNoPendingDependencies"  # only in newer Node packages
 
-# Each word is a key's name after "prefix:queue:". {base} is that prefix alone.
+# The keys that each script takes, without "prefix:queue:". {base} is that prefix alone.
 KEYS = {
     "addDelayedJob": "marker meta id delayed completed events",
     "addJobScheduler": "repeat delayed wait paused meta prioritized marker id events pc active",

@@ -17,8 +17,9 @@ from flowsim.support.errors import DeniedError
 from flowsim.timing.clock import Clock
 
 _CHECKS_META = {"opts.maxLenEvents"}  # the one field of a queue's meta hash that a check sets
-# Right at the limit, the key that each stalled check sets can fill memory until it expires, and so
-# on for ever. After so many such crossings with no job moving, they wake no housekeeping.
+# When memory is right at the limit, the key that each stalled check sets can take it over, and that
+# key's expiry takes it back under, for ever. After this many such small crossings with no job
+# moving, they stop waking the parked housekeeping.
 _MOST_IDLE_CROSSINGS, _SMALL_KEYS = 20, 1000
 
 
@@ -44,9 +45,11 @@ class Denials:
         self._recorder = connection.recorder
         self._notes = connection.notes
         self._idling = idling
-        self._idle_crossings = 0, 0  # the timeline's position at the last, and how many in a row
-        self._evicted_before: set[tuple[str, str]] = set()  # of queues' own keys
-        self._last_moves: dict[int, int] = {}  # by job, when the limit was set
+        # The timeline's position at the last such crossing, and how many there have been in a row.
+        self._idle_crossings = 0, 0
+        self._evicted_before: set[tuple[str, str]] = set()  # the names of queues' own keys
+        # When each job had last moved, as of the moment at which the limit was set.
+        self._last_moves: dict[int, int] = {}
         server.make_room = self._make_room
         server.settings.limit_memory = self.limit_memory
         self._engine.memory.on_change = partial(clock.next, self._make_room)

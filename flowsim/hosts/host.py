@@ -76,7 +76,7 @@ class Host(Owner, ABC):
         """Called when an outage begins. A host whose connections are `Wire`s hears it from them."""
 
     def lose_primary(self, until: int) -> None:
-        """Called when a failover leaves it on a replica. `Wire`s need neither this nor the next."""
+        """Called when a failover leaves it on a replica. A host that uses `Wire`s can ignore it."""
 
     def leave_replica(self) -> None:
         """Called when a failover ends, and its connections to the replica are dropped."""

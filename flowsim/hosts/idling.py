@@ -19,8 +19,9 @@ Kind = Literal["poll", "listen", "retry", "renewal", "stalled check"]
 
 _ABOUT_LOCKS = ("renewal", "stalled check")
 _SCORES_PER_MILLISECOND = 0x1000
-_LONGEST_ROUND_TRIPS = 1000  # in one round of any housekeeping
-# A worker that has not taken a job in this long, though it could, will not take it later.
+# The most milliseconds that round trips are assumed to add to one round of housekeeping.
+_LONGEST_ROUND_TRIPS = 1000
+# A worker that has left a ready job alone for this long is assumed never to take it.
 _GIVE_UP_AFTER = 15 * 60_000
 _CHECKS_TO_FIND_A_STALL = 3
 _POLLS_TO_SETTLE = 10
@@ -124,7 +125,10 @@ class Idling:
                 queue.resume()
 
     def write_out(self, time: int) -> None:
-        """Write what parked timers would have left in a store that has gone back to this time."""
+        """After Redis has lost its writes since `time`, redo what parked timers skipped by then.
+
+        That is each lock's deadline, the `stalled` set and the `stalled-check` key.
+        """
         for queue in self._queues.values():
             queue.write_out(time)
 
@@ -160,12 +164,13 @@ class _QueueIdling:
         self._first_deadlines: dict[str, int] = {}
         self._missing_since: dict[str, int] = {}
         self._seen_since = -1
-        # While renewals are parked, their locks are made persistent. For each: its key, its
-        # deadline then, its renewal, and when that renewal was due.
+        # A lock whose renewals are parked has its expiry removed. To restore it, this keeps its
+        # key, its deadline at that time, the renewal's chore, and when that renewal was due.
         self.kept_locks: list[tuple[str, int, Chore, int]] = []
-        # The same for each lock that ever was, by key, with the period in place of the renewal.
+        # For `write_out`: the deadline, renewal period and due time of every lock ever kept so.
         self._once_kept: dict[str, tuple[int, int, int]] = {}
-        self._skipped_check: tuple[int, int, int] | None = None  # a time, its period and its delay
+        # The time, period and delay of a stalled check that was skipped while it was parked.
+        self._skipped_check: tuple[int, int, int] | None = None
 
     def add(self, host: str, kind: Kind, delay: int, action: Callable[[], object]) -> Chore:
         chore = Chore(self, host, kind, delay, action)
@@ -209,7 +214,7 @@ class _QueueIdling:
         for key, deadline, renewal, was_due in kept:
             if self._engine.command("PTTL", key) == _NO_EXPIRY:
                 self._engine.command("PEXPIRE", key, deadline + renewal.time - was_due - now)
-                # A check marks every active job, and a renewal takes the mark off again.
+                # A stalled check puts every active job in `stalled`, and a renewal takes it out.
                 is_marked = last_check > renewal.time - renewal.period
                 job_id = key[len(self._queue.base) : -len(":lock")]
                 change = "SADD" if is_marked else "SREM"
@@ -265,7 +270,7 @@ class _QueueIdling:
         return is_next_round and (sort in self._periods or has_settled)
 
     def _idle_wait(self, chore: Chore) -> list[Chore]:
-        """The chores to park: this wait, if the worker would find no job when it ends."""
+        """Returns `[chore]` if this wait can be parked, since it would end with no job found."""
         now, queue = self.clock.now, self._queue
         has_given_up = now - queue.changed_at > _GIVE_UP_AFTER
         if chore.kind == "retry" and not has_given_up:
@@ -300,7 +305,7 @@ class _QueueIdling:
         chores = [each for each in self.chores if each.kind in _ABOUT_LOCKS]
         renewals = {each.host: each for each in chores if each.kind == "renewal"}
         longest = max((each.delay for each in chores if each.kind != "renewal"), default=0)
-        # A worker that has gone may have silenced the others' checks for longer than their rounds.
+        # A worker that has gone may have left a `stalled-check` key that outlasts a round.
         is_silenced = command("PTTL", queue.base + "stalled-check") > longest > 0
         to_keep, is_safe = [], True
         active = command("LRANGE", queue.base + "active", 0, -1)

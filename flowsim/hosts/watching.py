@@ -43,7 +43,8 @@ from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, RETURNING
 
 _current: ContextVar["Watch | None"] = ContextVar("flowsim_watch", default=None)
 _NOWHERE = Wait("other", ())
-# A call on a handle reports itself, and opening a connection has no effect for a fault to split.
+# Waits inside these functions are not reported. A call on a handle reports itself, and opening a
+# connection changes nothing, so a fault there would show nothing new.
 _UNREPORTED = (
     "_awaited_call.<locals>._reporting",
     "BaseEventLoop.create_connection",
@@ -241,7 +242,7 @@ def _kind_of_method(name: str) -> WaitKind:
 
 
 def _awaited_call(method: Any) -> Any:
-    """A simulated call takes effect after its round trip, and the caller goes on at once."""
+    """Wraps an awaited method of a handle, so that it reports the moments before and after it."""
     kind = _kind_of_method(method.__name__)
 
     async def _reporting(watch: Watch, wait: Wait, *args: Any, **options: Any) -> Any:
@@ -301,7 +302,7 @@ class Watching(Service):
             self.world.waits.blind_spots[spot] = None
 
     def async_request(self) -> None:
-        """By the time that its task waits, the request will have been sent. So report it now."""
+        """Reports a request just before it is sent. When its task waits, it is too late to stop."""
         self._note_if_outside_processors()
         task = asyncio.current_task() if asyncio._get_running_loop() else None
         if task is not None and (watch := _running_watch()) and not watch.has_sent:

@@ -34,7 +34,9 @@ from flowsim.timing.start import is_server, real_present
 from flowsim.timing.triggers import Triggers
 
 _END_OF_TIME = 10 * LONGEST
-_REAL_CLIENTS_LATENCY = 1  # since real tests assert that more than a delay has passed
+# The default latency of real clients, in milliseconds. With none, users' tests that assert that
+# more than a delay has passed would fail.
+_REAL_CLIENTS_LATENCY = 1
 _EFFORT_OF_AN_ASYNC_STEP = 3
 
 

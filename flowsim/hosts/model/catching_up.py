@@ -17,7 +17,8 @@ class HousekeepingSwitch(Service):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self._switched_at = -1
-        self._watches: dict[QueueTrace, StallWatch] = {}  # they know when the skipped checks were
+        # What tracked each queue's stalled checks before the switch, and so knows their times.
+        self._watches: dict[QueueTrace, StallWatch] = {}
 
     def make_real(self) -> None:
         world, crew = self.world, self.world.service(Crew)

@@ -38,7 +38,8 @@ class ConnectedHost(Host):
         self.waits_out_outages = False  # as with `maxRetriesPerRequest: null`
         self._wake_up: Timer | None = None  # set while it is frozen or cut off
         self._lost_touch_at = self.frozen_until = 0
-        self.first_connects_at = 0  # Node takes no timestamp for a command before this
+        # When its first connection opens. Node timestamps no command before then.
+        self.first_connects_at = 0
         self._held: list[Callable[[], None]] = []
 
     @abstractmethod
@@ -47,7 +48,7 @@ class ConnectedHost(Host):
 
     @abstractmethod
     def _regained_touch(self, lost_at: int) -> None:
-        """Start those again."""
+        """Start renewing locks and checking for stalls again."""
 
     @abstractmethod
     def _reconnecting(self) -> None:

@@ -39,7 +39,7 @@ class Crew(Service):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self.token_numbers: Iterator[int] = count()  # so that no two locks have the same token
-        self.follows_behaviors = False  # even the workers that `add_worker` makes
+        self.follows_behaviors = False  # whether behaviors also apply to `add_worker`'s workers
         self._was_made_real = False
         self._watchers: dict[QueueLink, QueueWatchers] = {}
 
@@ -49,7 +49,7 @@ class Crew(Service):
         return self._was_made_real or self.world.has_real_clients
 
     def make_housekeeping_real(self) -> dict[QueueTrace, StallWatch]:
-        """Run every stalled check from now on, and return what has stood in for them so far."""
+        """Run every stalled check from now on. Returns the `StallWatch`es that this replaces."""
         self._was_made_real, world = True, self.world
         watches: dict[QueueTrace, StallWatch] = {}
         for link, watchers in self._watchers.items():

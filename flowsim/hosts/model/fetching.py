@@ -178,7 +178,8 @@ class FetchingHost(ConnectedHost):
             self._fill_slots()
             return
         self._fetching = True
-        if is_due and self.network.latency:  # its timeout was worked out before it was sent
+        # Node worked out the read's timeout before sending it, so it ends a round trip late.
+        if is_due and self.network.latency:
             self.round_trip(partial(self.round_trip, self._fetch_announced))
         else:
             self.round_trip(self._fetch_announced)
@@ -221,7 +222,7 @@ class FetchingHost(ConnectedHost):
     def _wait_out_denial(self) -> None:
         self._is_denied = True
         self.world.wires.denials.on_relief[self._try_again] = None
-        # A full Redis takes a fetch that begins by removing a job from the delayed ones.
+        # Even a full Redis accepts a fetch whose first write removes a due job from `delayed`.
         due = next_delayed(self.connection.engine, self._marker.queue, self.clock.epoch)
         if due is not None and due > self.clock.now:
             self._next_try = self.clock.at(due, self._try_again)

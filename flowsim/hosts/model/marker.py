@@ -64,7 +64,7 @@ class Marker:
     """Pops one queue's marker for its blocked workers, and plans the next poll that matters."""
 
     def __init__(self, clock: Clock, link: QueueLink, is_full: Callable[[], bool]) -> None:
-        self._is_full = is_full  # whether Redis's memory is
+        self._is_full = is_full  # says whether Redis's memory is full
         self._clock = clock
         self._link = link
         self.queue = link.trace
@@ -112,7 +112,10 @@ class Marker:
             self._plan_poll()
 
     def _pop(self) -> list[str]:
-        """Pops the marker as a blocking connection would, which no failover leaves on a replica."""
+        """Pops the marker straight from the engine.
+
+        A blocking connection always finds the new primary, so a failover never denies this.
+        """
         return list(self._link.connection.engine.command("ZPOPMIN", self._link.base + "marker"))
 
     def _wake(self, waits: list[IdleWait], marker_time: int | None) -> None:

@@ -63,9 +63,11 @@ def processor_work(processor: Callable[..., Any]) -> Work:
 
     def start_plain(attempt: Attempt) -> None:
         worker = attempt.worker
-        if worker.network.is_down:  # its calls to Redis could not wait
+        # A plain function cannot wait for Redis in mid-call, so it starts after the outage.
+        if worker.network.is_down:
             attempt.after_round_trip(start_plain)
-        elif worker.world.outside.allowed.entries:  # so it may hold a real lock, or wait for one
+        # It may take or wait for a real server's lock, which must not block the run.
+        elif worker.world.outside.allowed.entries:
             worker.spawn(attempt, call_in_a_thread(attempt))
         else:
             context = context_of(cast(Owner, worker), attempt.lease.job.generation + 1)
@@ -124,7 +126,10 @@ async def ask_strategy(
 
 
 def _after_its_sleeps(attempt: Attempt, finish: Work | None) -> None:
-    """On the main thread a function cannot wait, so the time of its sleeps passes afterwards."""
+    """Ends a plain processor's attempt once the time that it slept has passed.
+
+    On the main thread a function cannot be suspended, so its sleeps are only added up.
+    """
     slept = attempt.worker.clock.take_blocked_time()
     if finish is None:
         return

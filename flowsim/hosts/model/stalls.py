@@ -58,7 +58,7 @@ class EveryStallCheck(StallChecks):
     def leave(self, checker: Checker) -> None:
         chore = self._timers.pop(checker)
         chore.cancel()
-        checker.since = chore.time  # which an error may have put off
+        checker.since = chore.time  # an error may have delayed the next check
 
     def _set(self, checker: Checker, time: int, period: int) -> None:
         def check() -> None:
@@ -89,7 +89,8 @@ class StallWatch(StallChecks):
         self._checkers[checker] = None
         self._consider(checker)
         if self._next == (self._clock.now, checker) and not self._at_risk:
-            self._checked(self._clock.now, checker)  # before its first fetch, whatever comes next
+            # A new worker checks before its first fetch, so count that check now.
+            self._checked(self._clock.now, checker)
         self._set_timer()
 
     def leave(self, checker: Checker) -> None:
@@ -113,7 +114,10 @@ class StallWatch(StallChecks):
             self._set_timer()
 
     def last_check_by(self, time: int) -> tuple[int, int]:
-        """When the last check up to this time was, and until when it silenced others, or -1."""
+        """The time of the last check up to `time`, and when its `stalled-check` key expired.
+
+        Both are -1 if there had been no check.
+        """
         if not 0 <= self._first_check <= time:
             return -1, -1
         interval = self._quiet_until - self._last_check

@@ -16,7 +16,7 @@ from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.frames import note_users_code
 from flowsim.support.validation import brief
 
-# The jobs that `main` adds count towards the guard against endless runs, about 250,000 of them.
+# The weight of each job that `main` adds, in timing/guard.py. It allows about 250,000 jobs.
 _GENERATION = 4
 
 

@@ -54,7 +54,8 @@ class AppWorker(Host):
         self.started = True
         self.started_at = world.clock.now
         self.task: asyncio.Task[None] | None = None
-        self.ended: asyncio.Future[None] = world.loop.create_future()  # through all its lives
+        # Done when the Worker has ended for good. A restart does not end it.
+        self.ended: asyncio.Future[None] = world.loop.create_future()
         self._died = world.loop.create_future()
         self._workers = workers
         self._slots = int(worker.opts["concurrency"])
@@ -244,7 +245,7 @@ class AppWorkers(Service):
 
     async def run(self, worker: Any) -> None:
         if worker.running:
-            await _run(worker)  # which refuses
+            await _run(worker)  # the client raises its own error for a second `run`
         world = self.world
         world.loop.check_it_is_running("a Worker")
         if names := self._names_to_reuse.get((worker.name, worker.opts.get("name"))):
@@ -291,7 +292,7 @@ class AppWorkers(Service):
             raise
 
     def get_keys(self, keys: Any, name: str) -> Any:
-        """A queue's keys alone do not tell where a prefix with a colon ends."""
+        """Records the queue's prefix and name, which keys cannot show if the prefix has a colon."""
         self.world.recorder.queue(keys.prefix, name)
         return _get_keys(keys, name)
 

@@ -14,8 +14,10 @@ _MOST_STEPS = 24
 _MOST_BINS = 300
 _BIN_WIDTHS = [UNITS[unit] * n for unit in "smhd" for n in (1, 2, 5, 10, 15, 30)]
 _LONGEST_GAP_IN_A_BATCH = 20
-_BATCHED = 0.2  # the share of gaps that are far too short for chance
-_REGULAR = 0.5  # how much one gap differs from the next; it is 1 for random arrivals
+# Arrivals count as batches if this share of the gaps is far too short for chance.
+_BATCHED = 0.2
+# Arrivals count as regular if neighbouring gaps differ by less than this. Random ones score 1.
+_REGULAR = 0.5
 _LEAST_GAPS = 8
 
 

@@ -33,7 +33,8 @@ def fit_options(jobs: Sequence[PastJob], assumed: Assumptions) -> Json:
     opts: Json = {}
     for name in _TIMING_OPTIONS:
         values = Counter(to_json(each.get(name)) for each in stored)
-        if name == "delay":  # a scheduler's jobs store one that the history has taken out
+        # The stored `delay` of a scheduler's job is its period, which `job.delay` leaves out.
+        if name == "delay":
             values = Counter(to_json(job.delay or None) for job in jobs if job.live)
         value, count = values.most_common(1)[0]
         if count < 0.9 * values.total():
@@ -86,7 +87,7 @@ def fit_behavior(
     behavior: Json = {"match": match_of(jobs[0].kind)}
     attempts = [a for job in jobs for a in job.attempts if a.ending != "cut"]
     if len(attempts) < _FEW_ATTEMPTS < len(nameless_runs) and not running.older:
-        # They wait for longer than the history lasts, in a backlog or for a delay.
+        # Few were seen to run, since they wait in a backlog or a delay longer than the history.
         note = "A job that was seldom seen to run takes as long as the others of its queue"
         assumed.note(note, _title(jobs))
         return behavior | {"duration": fit_times(nameless_runs)}

@@ -86,7 +86,7 @@ class Parentage:
                 _adopt(parent, child)
 
     def _stand_in_for_the_gone(self) -> None:
-        """Adds a stand-in for each listed child that is gone, if its kind is beyond doubt."""
+        """Adds a stand-in for each listed child that was removed, if only one kind could fit."""
         kinds = defaultdict(set)
         parent_kinds = {job.kind for job in self._jobs if job.is_parent}
         for job in self._jobs:

@@ -10,7 +10,7 @@ Span = tuple[int, int]
 
 
 def spans_in_stream(source: Source) -> list[Span]:
-    """The runs that the events show. One that began before them starts with them."""
+    """The runs in the event stream. One that began earlier is counted from the first event."""
     look, spans = source.queue.seen, []
     first = source.events[0].time if source.events else look.time
     started: dict[str, int] = {}
@@ -37,7 +37,7 @@ def busy_slots(
     elif "completed" in source.kept_from:
         start, spans = max(start, source.kept_from["completed"]), _running(source)
         for job in jobs:
-            # A hash has only the last attempt, which stands for the earlier ones too.
+            # A hash times only the last attempt, so earlier ones are taken to be like it.
             repeats = job.live.attempts_made if job.live and job.position is None else 1
             spans += [(a.start, a.end) for a in job.attempts for _ in range(max(repeats, 1))]
     else:

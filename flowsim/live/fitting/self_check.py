@@ -86,7 +86,7 @@ class SelfCheck:
         """Compares the mean number of slots in use in each queue.
 
         A run starts with empty slots, while the server may have been busy already. So the observed
-        figure may lie anywhere from the run's own to that with all the work that the run had begun.
+        figure is accepted anywhere between the run's own and what `_work_begun` gives.
         """
         model, spans = self._model, [_spans_by_queue(history, self._start) for history in runs]
         for queue, source in model.sources.items():
@@ -148,7 +148,7 @@ def _spans_by_queue(history: History, start: int) -> defaultdict[str, list[Span]
 
 
 def _work_begun(spans: Sequence[Span], start: int, end: int) -> float:
-    """How many slots the whole of the work that began in a period would fill for that period."""
+    """The mean slots in use if each attempt that began in the period had also ended in it."""
     return sum(last - first for first, last in spans if start <= first < end) / (end - start)
 
 

@@ -26,7 +26,9 @@ _HELD_BACK = 250
 _SLOW_HANDOVER = 50
 _ENOUGH = 5
 _MOST = 0.6  # the share of observations that must agree
-_BREACHES = 0.1  # windows that may exceed a limit, as when clocks differ, for each one that met it
+# A limit is still believed if this many windows exceed it, for each one that just met it. Clocks
+# that differ can cause a few.
+_BREACHES = 0.1
 _WINDOWS = sorted(
     {100, 200, 250, 500, *(UNITS[unit] * n for unit in "smh" for n in (1, 2, 3, 5, 10, 15, 20, 30))}
 )
@@ -99,7 +101,7 @@ class _Starts:
         self._starts = sorted(start for start, _ in spans)
         self._ends = sorted(end for _, end in spans)
         waits = [(a.start, a.start - a.ready) for a in with_ready_times if a.ready is not None]
-        # What every job waits is a slow network, or a difference between clocks.
+        # A wait that every job has is network time or a difference in clocks, so subtract it.
         least = max(min((wait for _, wait in waits), default=0), 0)
         self.waits = {
             start: wait - least for start, wait in sorted(waits) if wait > least + _WAITED

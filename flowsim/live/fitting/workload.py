@@ -32,8 +32,9 @@ from flowsim.support.times import readable, start_text
 
 _ENOUGH_FLOWS = 200
 _LIFETIMES_TO_SETTLE = 10
-_STEADY = 0.75  # the share of its history that steady traffic spans
-_MOST_JOBS = 50_000  # in a model that has been lengthened
+# Traffic counts as steady if its arrivals span this share of the history.
+_STEADY = 0.75
+_MOST_JOBS = 50_000  # the most jobs that a lengthened model may have
 _WHAT_TO_KEEP = (
     "To have more, watch the server with --watch 10m, keep finished jobs with removeOnComplete:"
     " {age: 86400} and the same for removeOnFail, or raise the queues' streams.events.maxLen."
@@ -77,7 +78,7 @@ class WorkloadModel:
         self._links = Parentage(
             reader, [j for js in self.by_queue.values() for j in js], self.assumed
         )
-        # The roots of each kind, over the period in which none is missing.
+        # The roots of each kind, from the time since which none of them has been removed.
         self.roots: dict[Kind, list[PastJob]] = defaultdict(list)
         for root in self._links.roots():
             if self._covered[root.kind] <= root.added <= self.end:
@@ -92,7 +93,7 @@ class WorkloadModel:
         self.span = max(ceil((last - self.start) / 1000), 1) * 1000
         self.roots = {k: roots for k, roots in self.roots.items() if roots[-1].added >= self.start}
         self._whole_flows = 0
-        self.slots: dict[LiveQueue, int] = {}  # of all of each queue's workers
+        self.slots: dict[LiveQueue, int] = {}  # the total concurrency of each queue's workers
         self._schedules: list[FittedScheduler] = []
         self._unscheduled = self._scenario()
         self.scenario = self._with(self._unscheduled["arrivals"], self.start)
@@ -197,7 +198,7 @@ class WorkloadModel:
         return [job for job in jobs if job.position is not None or job.added >= start] or jobs
 
     def _older_roots(self, kind: Kind) -> list[tuple[int, float]]:
-        """Times and counts of this kind's roots among the jobs that were counted but not read."""
+        """Estimates this kind's roots among the jobs that were only counted, as (time, count)."""
         source = self.sources[kind.queue]
         if not source.older or self._covered[kind] > source.kept_from["completed"]:
             return []
@@ -324,7 +325,7 @@ class WorkloadModel:
         return fit_arrivals([time for time in times if time >= 0], older, covered, self.span)
 
     def _whole(self, kind: Kind) -> list[PastJob]:
-        """The roots of this kind whose whole tree is known, or else the best that there are."""
+        """The roots of this kind whose whole tree is known, or else the most complete ones."""
         trees = {root: descendants(root) for root in self.roots[kind]}
         kinds = {job.kind for jobs in trees.values() for job in jobs}
         start = max(self._covered[each] for each in kinds)
