@@ -1,4 +1,5 @@
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -17,6 +18,8 @@ settings.load_profile("repeatable")
 
 
 def pytest_sessionstart(session):
+    # A shell's background job ignores Ctrl-C, which some tests send.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(session.config, "workerinput"):  # once, and not in each of xdist's workers
         install_npm_packages(session.config.pluginmanager.get_plugin("terminalreporter"))
 

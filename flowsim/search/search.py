@@ -285,7 +285,7 @@ class Search:
                 if self.stopped_by or (is_node and self._has_enough):
                     break
                 some = chosen[first : first + size]
-                batch = run_all(trials, some, work, self._processes, label, setup.has_code)
+                batch = run_all(trials, some, work, self._processes, label, setup.code_id)
                 self.stopped_by = batch.stopped_by
                 for number, error in batch.errors.items():
                     self.errors.append(f"if {' and '.join(some[number].describe())}: {error}")

@@ -1,6 +1,7 @@
 """Spreads runs over processes, so that the answer is the same for any number of them."""
 
 import os
+import sys
 import threading
 import time
 import warnings
@@ -8,8 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import cloudpickle
 from joblib import Parallel, delayed
@@ -50,20 +50,21 @@ def run_all(
     jobs_per_run: int,
     processes: int | None,
     label: str | None,
-    has_user_code: bool = True,
+    code_id: object = None,
 ) -> Batch[R]:
     """Calls `function` on each item. Neither an error nor Ctrl-C loses the runs that finished.
 
-    `label` names the progress bar. With None, there is no bar.
+    `label` names the progress bar. With None, there is no bar. `code_id` stands for the user's code
+    in one study, and is None if there is none.
     """
     work = len(items) * (jobs_per_run + COST_OF_A_RUN)
     asked = validate(PositiveCount | None, processes, "processes")
     parallel = Parallel(
-        _process_count(function, asked, _is_worth_spreading(work, has_user_code)),
+        _process_count(function, asked, _is_worth_spreading(work, code_id is not None)),
         return_as="generator_unordered",
+        **_options_for_processes(code_id),
     )
-    study = os.getpid()
-    tasks = (delayed(_guarded)(function, *numbered, study) for numbered in enumerate(items))
+    tasks = (delayed(_guarded)(function, *numbered) for numbered in enumerate(items))
     done, stopped_by = [], None
     bar = progress_bar(len(items), f"runs ({label})", delay=1, disable=label is None)
     with bar, warnings.catch_warnings(), collecting_rarely():
@@ -111,8 +112,19 @@ def _process_count(function: object, asked: int | None, is_worth_spreading: bool
     return count
 
 
-@cache
-def _exit_with(study: int) -> None:
+def _options_for_processes(code_id: object) -> dict[str, Any]:
+    """joblib's options for the processes that it starts on this machine.
+
+    It keeps those processes for as long as the options are the same. So they include all that a
+    process takes from this one as it starts, and a study never gets an earlier study's imports.
+    """
+    if not isinstance(get_active_backend()[0], LokyBackend):
+        return {}
+    inherited = code_id, list(sys.path), os.getcwd(), dict(os.environ)
+    return {"initializer": _exit_with, "initargs": (os.getpid(), inherited)}
+
+
+def _exit_with(study: int, _inherited: object) -> None:
     """Ends this worker process if the study's process is killed. joblib would leave it running."""
 
     def watch() -> None:
@@ -124,11 +136,8 @@ def _exit_with(study: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _guarded(
-    function: Callable[[T], R], number: int, item: T, study: int
-) -> tuple[int, R | None, str | None]:
+def _guarded(function: Callable[[T], R], number: int, item: T) -> tuple[int, R | None, str | None]:
     """The item's position, with what its run returned or else the first line of its error."""
-    _exit_with(study)
     try:
         return number, function(item), None
     except Exception as error:

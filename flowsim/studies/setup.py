@@ -77,6 +77,7 @@ class Setup:
         functions |= {("processor", queue): processors[queue] for queue in processors}
         functions |= backoff_strategies(scenario) if scenario else {}
         self._code = UserCode(functions)
+        self.code_id = object() if functions else None  # tells this study's code from any other's
         self._options: Options = {**options, "seed": None, "start": None}
 
     @property

@@ -123,6 +123,21 @@ def test_a_sweep(modules, processes):
     assert not hasattr(helper, "added")
 
 
+def test_processes_do_not_keep_what_an_earlier_study_imported(tmp_path, monkeypatch):
+    def process(job):
+        import limits
+
+        assert limits.MOST == 2
+
+    for most, failed in (1, 1), (2, 0):
+        (folder := tmp_path / str(most)).mkdir()
+        (folder / "limits.py").write_text(f"MOST = {most}")
+        monkeypatch.syspath_prepend(folder)
+        runs = flowsim.sweep(SCENARIO, seeds=2, processes=2, processors={"c": process}).runs
+        assert len(runs.error.dropna()) == 2 * failed
+        assert len(runs) == 2
+
+
 def test_a_comparison_and_a_search(modules):
     helper, processors = modules
     results = flowsim.compare(SCENARIO, processors=processors).results.values()

@@ -108,7 +108,7 @@ class VariantRunner:
         run = partial(_run_built if self._is_built else _run_scenario, self.setup, self._warmup)
         label = "sweep" if self._options.get("progress", True) else None
         work = self.setup.weigh(size)
-        batch = run_all(run, runs, work, self._processes, label, self.setup.has_code)
+        batch = run_all(run, runs, work, self._processes, label, self.setup.code_id)
         for number, measures in batch.results.items():
             variants[number // self._seeds].runs[runs[number][1]] = measures
         for number, problem in batch.errors.items():
