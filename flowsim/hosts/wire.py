@@ -21,6 +21,7 @@ from flowsim.store.catalog import refusal
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.raw import to_text
 from flowsim.store.server import Server
+from flowsim.store.session import Session
 from flowsim.support.errors import InputError
 from flowsim.timing.clock import Clock, Timer, next_tick
 from flowsim.timing.outages import Network
@@ -219,7 +220,7 @@ class Wire:
         # After so many milliseconds a client gives up on a blocking read, and `on_cut` is called.
         self.read_timeout: int | None = None
         self.has_timed_out = False
-        self.session = wires.server.connect(on_reply)
+        self.session = Session(wires.server, on_reply)
         self.session.on_block = self._blocked
         self.session.on_unblock = self._unblocked
         self.session.on_command = self._record

@@ -7,7 +7,6 @@ removed as it finishes never enters the completed or failed set.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any, Final, Literal
 
 import orjson
@@ -17,7 +16,6 @@ from flowsim.record.format import (
     DropRow,
     EventRow,
     HoldRow,
-    LossRow,
     RemovalRow,
     ReuseRow,
     SettingRow,
@@ -25,23 +23,15 @@ from flowsim.record.format import (
     UncalledRow,
 )
 from flowsim.record.imposed import ImposedFailures
+from flowsim.record.losses import Losses
 from flowsim.record.rows import Rows
 from flowsim.record.selector import Selector
-from flowsim.record.traces import JobTrace, QueueTrace
+from flowsim.record.traces import STATE_OF_KEY, JobTrace, QueueTrace
 from flowsim.store.base import Engine
 from flowsim.store.raw import to_raw, to_text
 from flowsim.support.option_names import POLICIES
 from flowsim.support.passwords import without_passwords
 
-_STATE_OF_KEY: Final = {
-    "wait": "waiting",
-    "paused": "waiting",  # where BullMQ 4 and 5 keep the jobs of a paused queue
-    "prioritized": "prioritized",
-    "delayed": "delayed",
-    "waiting-children": "waiting-children",
-    "active": "active",
-    "marker": "",  # not a state, but it wakes workers
-}
 _REMOVE_ONE_BY_ONE: Final = frozenset(["removeJob", "removeUnprocessedChildren"])
 _MANY_JOBS: Final = 100
 _SETTINGS: Final = ("concurrency", "max", "duration")  # fields of a queue's meta hash
@@ -89,6 +79,7 @@ class Recorder:
         self.uncalled: list[UncalledRow] = []
         self.detached: set[JobTrace] = set()  # by removeChildDependency
         self.imposed = ImposedFailures()
+        self.losses = Losses(engine)
         self.added_jobs = 0
         self.finished_jobs = 0
         # A host sets these two before its commands run, since Redis cannot tell.
@@ -99,9 +90,6 @@ class Recorder:
         self._transition_values = self.transitions.values
         self._event_values = self.events.values
         self._removed_jobs = 0
-        self._deleted: list[LossRow] = []
-        self._unlisted: dict[JobTrace, LossRow] = {}  # their hashes remain, so they may come back
-        self._unsaved: dict[JobTrace, LossRow] = {}  # Redis lost their adds
         self._has_failures = False  # within one script
         self._time: Any = 0  # untyped, so that compiled code shares one int among rows
         self._last_holds: dict[tuple[QueueTrace, str], int] = {}
@@ -117,11 +105,6 @@ class Recorder:
     def live_jobs(self) -> int:
         return len(self.jobs) - self._removed_jobs
 
-    @property
-    def losses(self) -> list[LossRow]:
-        rows = [*self._deleted, *self._unlisted.values(), *self._unsaved.values()]
-        return sorted(rows, key=itemgetter(0, 1))
-
     def queue(self, prefix: str, name: str) -> QueueTrace:
         """The trace of a queue, made if it is new.
 
@@ -133,7 +116,7 @@ class Recorder:
             base = to_raw(queue.base)
             self.queues[queue.base] = queue
             self._own_keys.update({base + "events": queue, base + "meta": queue})
-            self._state_keys.update({base + k: (queue, s) for k, s in _STATE_OF_KEY.items()})
+            self._state_keys.update({base + k: (queue, s) for k, s in STATE_OF_KEY.items()})
         return queue
 
     def queue_of(self, key: str) -> QueueTrace | None:
@@ -204,10 +187,10 @@ class Recorder:
         self.absorb(time, command)
         for _, index, before, state, *_ in self.transitions[first:]:
             if state == "removed" and before is not None and before not in FINISHED:
-                self._deleted.append(LossRow(time, index, before, command))
+                self.losses.note_deleted(time, self.jobs[index], before, command)
         for key in keys:
             if (place := self._state_keys.get(key)) is not None and place[1]:
-                self.find_unlisted(time, command, place[0], place[1])
+                self.losses.find_unlisted(time, command, place[0], place[1])
         if command in ("FLUSHALL", "FLUSHDB"):
             for queue in self.queues.values():
                 self.hold(queue, "rate limit", time, time)
@@ -225,8 +208,7 @@ class Recorder:
         if (before := job.state or "removed") == state:
             return
         if state == "removed" and before not in FINISHED:
-            self._unlisted.pop(job, None)
-            self._unsaved[job] = LossRow(time, job.index, before, cause)
+            self.losses.note_unsaved(time, job, before, cause)
         self._removed_jobs += (state == "removed") - (before == "removed")
         worker = job.worker if "active" in (before, state) else None
         self._transition_values.extend(
@@ -237,26 +219,6 @@ class Recorder:
         job.state, job.reason = state, None
         if job.parent is not None and job.parent.children is not None:
             job.parent.children.note(job, state)
-
-    def forget_losses_after(self, time: int) -> None:
-        """Forget the losses that writes after this time caused, since those have been undone."""
-        self._deleted = [loss for loss in self._deleted if loss.time <= time]
-        self._unlisted = {job: loss for job, loss in self._unlisted.items() if loss.time <= time}
-
-    def find_unlisted(self, time: int, command: str, queue: QueueTrace, state: str) -> None:
-        """Note the jobs that should be in the list or set of this state, and are not."""
-        size, members = (
-            ("LLEN", "LRANGE") if state in ("waiting", "active") else ("ZCARD", "ZRANGE")
-        )
-        keys = [queue.base + name for name, its in _STATE_OF_KEY.items() if its == state]
-        keys = [key for key in keys if self.engine.command("TYPE", key) in ("list", "zset")]
-        listed_count = sum(self.engine.command(size, key) for key in keys)
-        if listed_count >= queue.counts[state] and not queue.has_lost_keys:
-            return
-        listed = {job_id for key in keys for job_id in self.engine.command(members, key, 0, -1)}
-        for job in queue.jobs.values():
-            if job.state == state and job.id not in listed:
-                self._unlisted.setdefault(job, LossRow(time, job.index, state, command))
 
     def _shared(self, name: str) -> str:
         """One object for all equal names, to save memory."""
@@ -360,8 +322,8 @@ class Recorder:
             job = self._add(queue, job_id, tuple(map(to_raw, stored)))
         if job.state != state:
             self._move(job, state, time, script)
-        elif self._unlisted:
-            self._unlisted.pop(job, None)
+        else:
+            self.losses.note_listed(job)
 
     def _read_deletion(self, time: int, script: str, key: str, fields: dict[str, str]) -> None:
         if key in self._own_keys:
@@ -378,9 +340,7 @@ class Recorder:
             job = queue.jobs[job_id] = JobTrace(len(self.jobs), queue, job_id)
             self.jobs.append(job)
         else:
-            # A job that gets its own id again has been made good. The counter's go to other jobs.
-            if (loss := self._unsaved.pop(job, None)) is not None and job_id.isdigit():
-                self._deleted.append(loss)
+            self.losses.note_added_again(job)
             parent = job.parent
             self.reuses.append(ReuseRow(job.index, job.name, parent.index if parent else None))
             if parent is None or _value(fields, "parentKey") != to_raw(parent.key):
@@ -447,8 +407,7 @@ class Recorder:
             worker, reason = job.worker, job.reason and without_passwords(job.reason)
             if job.last_processed != job.starts:
                 self.uncalled.append(UncalledRow(job.index, job.starts))
-        if self._unlisted:
-            self._unlisted.pop(job, None)
+        self.losses.note_listed(job)
         job.reason = None
         self._transition_values.extend(
             (self._time, job.row_index, before, state, worker, job.starts, reason, script)

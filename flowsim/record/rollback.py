@@ -81,7 +81,7 @@ def roll_back(
             recorder.hold(queue, "rate limit", now, now)
         if queue.has_lost_keys:  # a job may have gone back to a list that had been evicted
             for state in STATES[: STATES.index("completed")]:
-                recorder.find_unlisted(now, "eviction", queue, state)
+                recorder.losses.find_unlisted(now, "eviction", queue, state)
         queue.limits_changed(now)
     return rows
 

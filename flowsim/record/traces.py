@@ -5,6 +5,16 @@ from typing import Any, Final
 
 from flowsim.record.format import STATES
 
+STATE_OF_KEY: Final = {
+    "wait": "waiting",
+    "paused": "waiting",  # where BullMQ 4 and 5 keep the jobs of a paused queue
+    "prioritized": "prioritized",
+    "delayed": "delayed",
+    "waiting-children": "waiting-children",
+    "active": "active",
+    "marker": "",  # not a state, but it wakes workers
+}
+
 # Bits for a parent's collections of children: dependencies, processed, and ignored failures.
 PENDING: Final = 1
 PROCESSED: Final = 2

@@ -130,7 +130,7 @@ class RedisFaults(Service):
         settings = rollback.queue_settings(recorder)
         engine.lose_writes_after(cut)
         world.notes.lost_writes.append(LostWritesRow(now, cause, since and max(since, 0)))
-        recorder.forget_losses_after(now if since is None else since)
+        recorder.losses.forget_after(now if since is None else since)
         world.notes.rollbacks += rollback.roll_back(recorder, now, cause, position, settings)
         if since is not None:
             world.service(HousekeepingSwitch).write_out(since, position)

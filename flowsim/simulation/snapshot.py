@@ -86,7 +86,7 @@ def _record(world: World) -> Record:
             )
     elif any(job.parent is None and job.last_finish == "failed" for job in jobs):
         outcome = "failed"
-    elif recorder.losses:
+    elif recorder.losses.rows():
         outcome = "lost"
     else:
         outcome = "completed"
@@ -126,7 +126,7 @@ def _record(world: World) -> Record:
         start=world.clock.epoch,
         slowed_by=list(world.clock.pacing.slowed_by),
         raced=list(notes.raced),
-        losses=recorder.losses,
+        losses=recorder.losses.rows(),
         imposed_failures=list(recorder.imposed.rows),
         uncalled=_uncalled(world, is_over=outcome != "unfinished"),
         outlasted=list(notes.outlasted),

@@ -11,6 +11,7 @@ from two_servers import RealClient, SimulatedClient, Typed, is_error, new_server
 
 from flowsim.record.format import EPOCH
 from flowsim.store.private_server import private_server
+from flowsim.store.session import Session
 
 # Forms that are left to fakeredis, forms that are wrong, and whatever the random ones lack.
 RARER = words(
@@ -141,7 +142,7 @@ def test_blocking_reads_in_a_transaction_do_not_block(real):
 class Client:
     def __init__(self, server):
         self.replies = []
-        self.session = server.connect(self.replies.append)
+        self.session = Session(server, self.replies.append)
 
     def __call__(self, lines):
         self.session.send(*words(lines))

@@ -15,6 +15,7 @@ from flowsim.store.private_server import private_server
 from flowsim.store.raw import to_raw
 from flowsim.store.resp import encode_reply, parse_commands
 from flowsim.store.server import Server
+from flowsim.store.session import Session
 
 
 class Typed(NamedTuple):
@@ -84,7 +85,7 @@ class RealClient(Client):
 class SimulatedClient(Client):
     def __init__(self, server):
         self.unread = []
-        self.session = server.connect(self._receive)
+        self.session = Session(server, self._receive)
 
     def _receive(self, reply):
         encoded = encode_reply(reply, self.session.protocol).encode("latin-1")

@@ -21,6 +21,7 @@ from flowsim.node.timers import Timers
 from flowsim.patching.allowed import Allowed
 from flowsim.record.format import ENDED
 from flowsim.simulation.simulation import Seed, Simulation
+from flowsim.store.session import Session
 from flowsim.support.errors import InputError
 from flowsim.support.times import Time, milliseconds
 from flowsim.support.validation import validate
@@ -154,7 +155,7 @@ def in_terms_of_tests(error: InputError) -> str:
 def warm_up() -> None:
     """Do once what each test file would otherwise do for itself."""
     with _new_simulation(suites.OpenFile("", "", 0, [], None)) as simulation:
-        simulation.world.wires.server.connect(lambda reply: None)
+        Session(simulation.world.wires.server, lambda reply: None)
 
 
 def _new_simulation(opened: suites.OpenFile) -> Simulation:

@@ -13,7 +13,8 @@ from flowsim.store.base import Reply
 from flowsim.store.blocking_reads import BlockingRead
 from flowsim.store.memory import MemoryEngine
 from flowsim.store.resp import encode_reply, parse_commands
-from flowsim.store.server import Server, Session
+from flowsim.store.server import Server
+from flowsim.store.session import Session
 from flowsim.timing.start import real_present
 
 
@@ -60,7 +61,7 @@ class StandInRedis:
         sessions: dict[int, Session] = {}
         for number, words in self._history:
             if number not in sessions:
-                sessions[number] = world.wires.server.connect(lambda _reply: None)
+                sessions[number] = Session(world.wires.server, lambda _reply: None)
             sessions[number].send(words)
             sessions[number].time_out()
             world.recorder.absorb_foreign(0, words[0], words[1:])
@@ -79,6 +80,6 @@ class StandInRedis:
         def clear_timeout() -> None:
             self._timeouts.pop(session, None)
 
-        session = self._sessions[connection] = self._server.connect(reply_with)
+        session = self._sessions[connection] = Session(self._server, reply_with)
         session.on_block, session.on_unblock = set_timeout, clear_timeout
         return session
