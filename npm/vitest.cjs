@@ -23,7 +23,7 @@ function flowsim(options) {
       if (!process.env.VITEST && !config.test) return;
       config.test ??= {};
       const { setupFiles = [], globalSetup = [], provide } = config.test;
-      // Both come first, so that the project's own files run under flowsim.
+      // flowsim's set-up files go first, so that the project's own run under flowsim.
       Object.assign(config.test, {
         setupFiles: [SETUP_FILE, setupFiles].flat(),
         globalSetup: [path.join(__dirname, 'vitest-global-setup.mjs'), globalSetup].flat(),

@@ -167,7 +167,8 @@ class _QueueIdling:
         # A lock whose renewals are parked has its expiry removed. To restore it, this keeps its
         # key, its deadline at that time, the renewal's chore, and when that renewal was due.
         self.kept_locks: list[tuple[str, int, Chore, int]] = []
-        # For `write_out`: the deadline, renewal period and due time of every lock ever kept so.
+        # Every lock whose renewals have ever been parked, for `write_out`. By key, this has its
+        # deadline, the period of its renewals, and when one was due.
         self._once_kept: dict[str, tuple[int, int, int]] = {}
         # The time, period and delay of a stalled check that was skipped while it was parked.
         self._skipped_check: tuple[int, int, int] | None = None

@@ -40,10 +40,12 @@ class ActiveJob(NamedTuple):
 class Connections:
     """How many connections are named after one queue's workers."""
 
-    node: int = 0  # each worker names one
-    python: int = 0  # each worker names two, or all that are in a pool that it was given
-    python_blocking: int = 0  # whose last command was a wait for jobs
-    awake: int = 0  # of either client, that are waiting for jobs or have only just spoken
+    node: int = 0  # a Node worker names one connection
+    # A Python worker names two, or every connection of a pool that it was given.
+    python: int = 0
+    python_blocking: int = 0  # those of Python whose last command was a wait for jobs
+    # Those of either client that are waiting for jobs, or have only just sent a command.
+    awake: int = 0
 
 
 @dataclass
@@ -125,7 +127,7 @@ class LiveQueue:
         holders = len({job.holder for job in self.seen.active.values() if job.is_locked})
         least = known.node + max(known.python_blocking, 1)
         likely = min(known.node + known.python // 2, known.node + known.python_blocking + holders)
-        # A lock may have outlived its worker.
+        # A lock may have outlived its worker, so holders count only up to the connections.
         return max(least, likely, min(holders, known.node + known.python))
 
     @cached_property

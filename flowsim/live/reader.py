@@ -85,7 +85,7 @@ def is_lost(job: LiveJob) -> bool:
 
 
 def parents_among(lost: Sequence[LiveJob]) -> list[LiveJob]:
-    """Those of these lost jobs that have left a trace of being parents."""
+    """The lost jobs that were parents, as `waiting-children` or their keys of children show."""
     if not lost:
         return []
     ask_all = lost[0].queue.server.ask_all

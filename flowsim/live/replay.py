@@ -82,7 +82,8 @@ class FlowReplay:
         if any(self._is_wrong(job, draft) for job in self._jobs if has_run(job)):
             for job in refused:
                 self._behaviors[job] |= refused[job] if self._is_wrong(job, draft) else {}
-            for queue, jobs in self._by_queue.items():  # active jobs may have taken every slot
+            # Try again with a spare slot in each queue, since active jobs may have taken them all.
+            for queue, jobs in self._by_queue.items():
                 active = sum(job.state == "active" for job in jobs)
                 self._slots[queue] = max(self._slots[queue], active + 1)
             draft = self._draft()

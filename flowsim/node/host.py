@@ -113,7 +113,10 @@ class NodeHost(Host):
         return [row for parts in self._parts.values() for row in parts.workers.calls.values()]
 
     def after_advancing(self) -> None:
-        """Refuse any socket that never wrote. Until now it might have been a Redis client's."""
+        """Refuse a second application and, once nothing more can happen, a socket that never wrote.
+
+        Until then such a socket might have proved to be a Redis client's.
+        """
         if self.alive and self.program is not None:
             self.program.check_for_strays()
             for parts in () if self.clock.pending else self._parts.values():
@@ -166,7 +169,8 @@ class NodeHost(Host):
     def took_turn(self, process: NodeProcess) -> None:
         timers = self._parts[process].timers
         self._real_work.note_turn(process)
-        if not self._real_work.is_busy:  # timers that fire meanwhile do not poll in vain
+        # Timers that fire while real work runs may be waiting for it, and so are not endless.
+        if not self._real_work.is_busy:
             self._endless.count_turn(self.is_busy, timers.fired)
         timers.fired.clear()
 

@@ -201,9 +201,10 @@ class NodeProcess:
     # Child processes and threads
 
     def hear_of_exit(self, child: int) -> None:
-        """Tell it that a child has exited, after that child's last words and before all else.
+        """Tell it that a child has exited, after that child's last messages and before other
+        events.
 
-        The real exit may reach the process as soon as it runs.
+        The operating system may report the real exit as soon as the process runs again.
         """
         last_words: list[Event] = []
         others: list[Event] = []

@@ -19,7 +19,7 @@ _SAY_SLOWED_AFTER = 20  # real seconds
 
 
 class _Turns(Service):
-    """Counts the turns of all processes, in any of which a database may have been notified."""
+    """Counts the turns of all processes, since any turn may make a database send a notification."""
 
     count = 0
 

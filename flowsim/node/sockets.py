@@ -103,7 +103,7 @@ class Sockets:
     # Questions
 
     def _route(self, asked: network.Route) -> network.Destination:
-        """A socket that leads nowhere else is taken for a Redis client's, until it writes."""
+        """Says where a new socket leads. An unknown address counts as Redis until a write."""
         host, port, shared = asked.host, asked.port, self._addresses
         address, place = same_address(host, port), place_of(host, port)
         socket = _Socket(self, next(shared.numbers), address, written(host, port))

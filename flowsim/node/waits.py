@@ -61,7 +61,7 @@ class NodeWaits:
 
     def _after_fault(self, question: TakeOrder) -> NodeOrder | None:
         host = self._world.hosts[self._process.host.name]
-        # A freeze holds only the main process, but this one was meant to stop the processor here.
+        # A freeze stops only the main process, so a sandbox is told to wait for as long.
         if host.frozen and self._process.parent is not None and "freeze" in question.orders:
             return NodeOrder(name="hold", detail=host.frozen_until - self._world.clock.now)
         if (order := self._waits.take_order_for_call()) is not None:

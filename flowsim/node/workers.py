@@ -21,7 +21,8 @@ class NodeWorker:
     opts: Json
     started_at: int
     stopped_at: int | None = None
-    status: Literal["paused", "closed", "crashed"] | None = None  # None if it is its process's
+    # None means that the worker has the status of its process.
+    status: Literal["paused", "closed", "crashed"] | None = None
 
 
 class Workers:
@@ -121,7 +122,7 @@ class Workers:
         jobs = [attempt.job for _, attempt in self._attempts.values()]
         only_job = jobs[0] if len(jobs) == 1 else None
         self._world.notes.busy(self._host.name, spend.until, only_job, spend.place)
-        self._world.resume_housekeeping()  # it renews no locks meanwhile
+        self._world.resume_housekeeping()  # a blocked process renews no locks
         self._process.pause_until(spend.until)
 
     def _behavior_for(self, question: bullmq.BehaviorFor) -> bullmq.ScriptedAttempt:

@@ -45,7 +45,7 @@ def _await_event(loop: VirtualLoop, event: simpy.Event) -> Generator[Any, None, 
 
 
 async def _enter_condition(_loop: VirtualLoop, condition: Any) -> None:
-    """A Condition keeps its lock's methods, which it may have taken before they were replaced."""
+    """Acquires a Condition through the patched lock, since it may have saved the old methods."""
     lock = condition.locked.__self__
     condition.acquire, condition.release = lock.acquire, lock.release
     await condition.acquire()
@@ -68,7 +68,7 @@ def _follow_locks(patches: Patches[VirtualLoop], kind: Any) -> None:
 
 
 def _follow_events(patches: Patches[VirtualLoop], kind: Any, note: Callable[..., None]) -> None:
-    """An event belongs to the async code that made it, or to the owner of the process that did."""
+    """Patches a kind of SimPy event to note its owner: the running code's, or the process's."""
     initialize = kind.__init__
 
     def initializing(loop: VirtualLoop, event: simpy.Event, *args: Any, **options: Any) -> None:

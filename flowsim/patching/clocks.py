@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from flowsim.support.patches import Patches, assigned, unpatched
 from flowsim.timing.clock import Clock
 
-# A loop that watches the clock must end, so reading it again and again takes time. A read costs
-# about what it really does, and then twice as much for each two million. Five million take 3.4 s,
+# A loop that watches the clock must end, so after the free reads each one takes virtual time. That
+# starts at about a real read's cost, and doubles every two million reads. Five million take 3.4 s,
 # and a loop that waits for an hour ends after 25 million.
 _FREE_READS = 1000
 _MILLISECONDS_PER_READ = 0.00025
@@ -71,7 +71,7 @@ def _ctime(clock: UsersClock, seconds: float | None = None) -> str:
 
 @cache
 def clock_patches() -> Patches[UsersClock]:
-    """What `wall_clock` leaves. That covers `time.time`, `localtime`, `strftime` and `datetime`."""
+    """Patches the monotonic clocks and UUIDs. `wall_clock` covers `time.time` and `datetime`."""
     patches = Patches[UsersClock]()
     for name in ("monotonic", "perf_counter"):
         patches.builtin(getattr(time, name), UsersClock.seconds)

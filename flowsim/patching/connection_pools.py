@@ -20,7 +20,8 @@ from flowsim.support.patches import Patches
 
 T = TypeVar("T")
 
-# The pool is working for a caller, which waits for it. With generation 0, nothing does.
+# The origin of a pool's work that a caller waits for. Its generation is not 0, which marks
+# background work that nothing waits for.
 _FOR_A_CALLER = Origin(POOLS, 1)
 
 
@@ -136,7 +137,8 @@ def _getconn(loop: VirtualLoop, get: Any, pool: Any, *args: Any, **options: Any)
 
 
 def _putconn(loop: VirtualLoop, put: Any, pool: Any, conn: Any) -> None:
-    if not is_unwinding():  # otherwise it is discarded, once the victim's threads have ended
+    # After a crash it is discarded instead, once the crashed worker's threads have ended.
+    if not is_unwinding():
         loop.holdings.returned(conn)
         put(pool, conn)
 

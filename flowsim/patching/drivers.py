@@ -130,7 +130,7 @@ def _between_waits(
     while True:
         real, this_thread.contexts = this_thread.contexts, contexts
         try:
-            if thread is None and ready == 0:  # psycopg looks up ten times a second
+            if thread is None and ready == 0:  # psycopg gets here ten times a second while it waits
                 call.keep_waiting()
             elif thread is not None and ready:
                 thread.come_back()
@@ -147,7 +147,8 @@ async def _wait_async(
 ) -> Any:
     work.outside.report_async_request()
     connection = _begin_call(work, driver, steps)
-    if not args:  # it would wake ten times in each virtual second, only to notice Ctrl-C
+    # By default psycopg would wake ten times in each virtual second, only to notice Ctrl-C.
+    if not args:
         options.setdefault("interval", LONGEST)
     result = await wait(driver, steps, *args, **options)
     work.outside.connections.note_received(connection)

@@ -46,7 +46,7 @@ SetTimer = Callable[[Owner | None, int, Callable[[], None]], Cancellable]
 _MOST_ROUNDS_OF_CLEANUP = 100
 # Code that spins on `sleep(0)` never lets the clock move, so replies are looked for after this.
 _MOST_ROUNDS_WITHOUT_IO = 1000
-# A future that any other module makes may be for a thread to complete.
+# The futures that these modules make are never completed by a thread. Any other's may be.
 _KNOWN_WAITS = ("flowsim.", "asyncio.tasks", "asyncio.locks", "asyncio.queues")
 _IN_THE_BACKGROUND = Origin(POOLS, 0)
 

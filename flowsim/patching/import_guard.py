@@ -14,7 +14,7 @@ from flowsim.support.patches import Patches
 
 
 class _ImportRefused(SystemExit):
-    """asyncio and clients would catch any other error, and try again."""
+    """Stops the import. It is a SystemExit, since clients would catch other errors and retry."""
 
 
 @contextmanager

@@ -86,7 +86,7 @@ def _send_to(work: PythonWork, send: Any, sock: socket.socket, *args: Any) -> An
 
 
 def _write_with_tls(work: PythonWork, write: Any, tls: Any, buffers: Iterable[Any]) -> None:
-    """Once it reaches the socket, a request can no longer be read."""
+    """Checks a request before TLS encrypts it, since it cannot be read at the socket."""
     buffers, sock = list(buffers), tls._get_extra_info("socket")
     if sock and (connection := work.outside.connections.find(sock.fileno())):
         work.outside.check_request(connection, _beginning(buffers))
@@ -130,7 +130,7 @@ def _wait_until_readable(work: PythonWork, sock: socket.socket, connection: Real
 
 
 def _is_readable(sock: socket.socket, seconds: float) -> bool:
-    """Also True once it is closed, since a read then fails at once."""
+    """Waits up to this long for bytes. A closed socket counts, since a read fails at once."""
     if sock.fileno() < 0 or (isinstance(sock, ssl.SSLSocket) and sock.pending()):
         return True
     with unpatched(), Selector() as selector:

@@ -54,7 +54,7 @@ class Holdings:
         self._primitives.setdefault(primitive, Counter())[owner] += 1
 
     def released(self, primitive: Primitive, owner: object) -> None:
-        """A semaphore may be released by another than the one that acquired it."""
+        """Notes a release. One by an owner that holds nothing counts against the first holder."""
         if holders := self._primitives.get(primitive):
             owner = owner if owner in holders else next(iter(holders))
             holders[owner] -= 1
@@ -83,7 +83,7 @@ class Holdings:
                 _kill_process(process)
         for primitive, holders in list(self._primitives.items()):
             for _ in range(holders.pop(owner, 0)):
-                # Its own `release` would count against another holder.
+                # Hide the other holders, or the patched `release` would count against one of them.
                 others = self._primitives.pop(primitive, None)
                 primitive.release()
                 if others:
@@ -117,7 +117,7 @@ def kill(task: asyncio.Task[Any]) -> None:
 
 
 def _kill_process(process: Any) -> None:
-    """Whoever else waits for the process gets an Interrupt."""
+    """Ends a SimPy process without its cleanup. Whoever waits for it gets an Interrupt."""
     if process is process.env.active_process:
         return
     if not process.target.processed:

@@ -32,10 +32,10 @@ class LoopWithIO(asyncio.SelectorEventLoop):
         super().__init__(self.selector)
 
     def _make_self_pipe(self) -> None:
-        """This loop never blocks in its selector for long, so nothing has to wake it."""
+        """Makes no pipe. This loop never blocks in its selector for long, so nothing wakes it."""
 
     def __del__(self) -> None:
-        """It holds no descriptor of its own."""
+        """Does nothing, since this loop has no descriptor of its own to close."""
 
     def _add_reader(self, fd: Any, callback: Any, *args: Any) -> asyncio.Handle:
         self._watch(fd)

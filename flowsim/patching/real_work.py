@@ -82,7 +82,7 @@ class PythonWork:
         self._calls: dict[asyncio.Task[Any], _RealWait] = {}
 
     def begin(self) -> None:
-        """Called when there first is real work, so that a run with none pays nothing."""
+        """Starts pacing the clock, at the first real work, so that other runs pay nothing."""
         if not self.has_begun:
             self.has_begun = True
             self.clock.pacing.sources.append(self)
@@ -94,7 +94,7 @@ class PythonWork:
 
     @property
     def _has_nothing_real(self) -> bool:
-        """True again once, say, the only call of `to_thread` has ended."""
+        """Whether no I/O and no thread is in use now, even if some was earlier in the run."""
         is_using_io = self._watched_fds or self.outside.children or self._calls or self._raw_futures
         return not (is_using_io or self.threads.all or self.other_threads.are_involved)
 
@@ -125,7 +125,7 @@ class PythonWork:
     def dormant(self) -> list[str]:
         found = [str(work) for work, _ in self._known_work()]
         found += (f"the connection to {each.address}" for each in self._may_hear_more())
-        if self.outside.allowed.entries:  # so something outside may know of them
+        if self.outside.allowed.entries:  # something outside may be about to connect
             servers = self.outside.connections.servers
             found += (f"the server at {each.address}" for each in servers if each.is_open)
         return list(dict.fromkeys(found))
@@ -196,7 +196,7 @@ class PythonWork:
             if pipe := next((each for each in self._watched() if each.is_a_pipe), None):
                 self._attribute(unexplained, pipe, raw)
             elif self.other_threads.exist:
-                real_sleep(_SECONDS_FOR_EACH_LOOK)  # so that one can take what it was handed
+                real_sleep(_SECONDS_FOR_EACH_LOOK)  # so that a thread can pick up its work
                 self._attribute(unexplained, RealThing(""), self.other_threads.holdings())
 
     def _attribute(
@@ -288,7 +288,7 @@ class PythonWork:
             yield work.asked_at + SECONDS_OF_GRACE
 
     def _quiet_from(self, listener: RealConnection) -> float:
-        """When a notification that this run may have caused should have come."""
+        """The real time by which any notification that this run has caused should have arrived."""
         latest_traffic = self.outside.connections.active_at.get(listener.address, 0)
         return max(latest_traffic + _SECONDS_FOR_A_SURPRISE, listener.asked_at + SECONDS_OF_GRACE)
 
@@ -325,5 +325,5 @@ class PythonWork:
 
 
 def _source(work: RealThing) -> RealThing:
-    """The pipes of a subprocess are all one source of replies."""
+    """The subprocess that a pipe belongs to, or else the work itself."""
     return getattr(work, "child", None) or work

@@ -42,7 +42,7 @@ def _start(work: PythonWork, thread: threading.Thread) -> None:
 def _submit(
     work: PythonWork, executor: Any, function: Callable[..., Any], /, *args: Any, **options: Any
 ) -> concurrent.futures.Future[Any]:
-    """An executor's own threads would outlive the run, and be outside the next one."""
+    """Runs an executor's call on one of the run's threads, since its own would outlive the run."""
     if executor._shutdown:
         raise RuntimeError("cannot schedule new futures after shutdown")
     if executor not in work.executors:
@@ -119,11 +119,12 @@ def _acquire(
         was_met = wait_until(
             work, lock, lambda: acquire(lock, False), inf if timeout < 0 else timeout
         )
-    else:  # an RLock belongs to the thread that takes it, and the main thread tests conditions
+    # The main thread tests a wait's condition, so it must not take an RLock for this thread.
+    else:
         was_met = wait_until(work, lock, partial(_is_free, lock), inf if timeout < 0 else timeout)
         was_met = was_met and acquire(lock)
     if thread is not None and thread.is_released:
-        # A timeout was in virtual time, so it ends now, and the caller looks at the real clock.
+        # The run is over. An untimed wait goes on for real, and a timed one ends at once.
         return bool(acquire(lock, timeout < 0))
     return was_met
 

@@ -72,7 +72,8 @@ class RunThread:
         self.active_at = 0.0  # when its latest turn or real call began, in real seconds
         self.contexts: dict[Any, Any] = {}  # the patches that the main thread has
         self.turn = _thread.allocate_lock()
-        # Gets True when it stops running, and False when it goes away of its own accord.
+        # Tells the main thread that the turn is over: True if this thread has stopped running, and
+        # False if it goes on in a real call.
         self.stops: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self.busy_since = 0.0  # when it last ended a wait in virtual time
         self.was_met = False
@@ -134,7 +135,7 @@ class RunThread:
             self.wait(None, inf)
 
     def stop_with_its_owner(self) -> None:
-        """Catches up with a crash or a freeze that came while it worked for another owner."""
+        """Applies any crash or freeze of its owner that came while it did a pool's work."""
         self.is_killed |= not is_alive(self.origin.owner)
         if not can_run(self.origin.owner):
             self.wait(None, inf)
@@ -176,7 +177,7 @@ class Threads:
         self, clock: Clock, outside: Outside, on_wake: OnWake, on_start: Callable[[], None]
     ) -> None:
         self.all: dict[RunThread, None] = {}
-        self.away: dict[RunThread, int] = {}  # with the count of turns when each went
+        self.away: dict[RunThread, int] = {}  # with how many turns had been given when each left
         self._clock = clock
         self._outside = outside
         self._on_wake = on_wake
@@ -324,7 +325,7 @@ class Threads:
     # Turns
 
     def _run_soon(self, thread: RunThread) -> None:
-        """Only the main thread gives turns."""
+        """Gives a thread a turn now, or queues it if the caller is not the main thread."""
         if running_thread() is None:
             self._give_turn(thread)
         else:

@@ -30,7 +30,8 @@ ROUTINE = ("scale-up", "scale-down", "deploy-start", "deploy-stop")
 
 # The target of the rows in `faults` that are about Redis itself.
 REDIS = "redis"
-# Their kinds, besides "outage". Memory is full while Redis is over its limit and can evict nothing.
+# The kinds of Redis's faults, besides "outage". Memory is full while Redis is over its limit and
+# can evict nothing.
 SERVER_RESTART, FAILOVER = "server restart", "failover"
 MEMORY_LIMIT, FULL_MEMORY = "memory limit", "full memory"
 # The `script` of a transition, and the `command` of a loss, that came of Redis losing writes.
@@ -197,7 +198,7 @@ class LossRow(NamedTuple):
 
     time: int
     job: int
-    state: str  # that it was in
+    state: str  # the state that the job was in
     command: str  # such as FLUSHALL or DEL, or "user_script", "eviction" or "expiry"
 
 
@@ -215,7 +216,7 @@ class RollbackRow(NamedTuple):
     time: int
     job: int
     before: str  # its state just before the loss
-    state: str  # that it went back to, which is "removed" if its add was lost
+    state: str  # the state that it went back to, which is "removed" if its add was lost
     starts: int  # how many of its starts were lost
     had_completed: bool  # whether a completion was lost
 
@@ -240,13 +241,13 @@ class EvictionRow(NamedTuple):
 class DenialRow(NamedTuple):
     """The calls of one kind that Redis turned down for one client, during one fault."""
 
-    time: int  # of the first
+    time: int  # of the first denied call
     last: int
     error: Literal["OOM", "READONLY"]
     host: str | None  # None for a scenario's own calls, and those made on a Simulation
     call: str  # the script or the command
     queue_key: str | None
-    job: int | None  # that the call was about, if it was about one
+    job: int | None  # the job that the call was about, if any
 
 
 class ImposedFailureRow(NamedTuple):
@@ -255,7 +256,7 @@ class ImposedFailureRow(NamedTuple):
     position: int  # in `transitions`, of the job's move to failed
     job: int
     cause: Literal["stalled", "child", "started too often"]
-    child: int | None = None  # whose failure it was, under failParentOnFailure
+    child: int | None = None  # the child whose failure caused it, under failParentOnFailure
 
 
 class UncalledRow(NamedTuple):
@@ -384,7 +385,8 @@ class Record:
     orphans_keys: dict[int, int]
     # By command, the socket_timeout in seconds that cut short an application's blocking read.
     socket_timeouts: dict[str, float]
-    # The rest is empty in a result that was saved as version 1.
+    # The fields from here on are empty in a result that was saved as version 1.
+    #
     # The allowed addresses that the run used. If there are any, it may not repeat.
     outside: list[str] = field(default_factory=list)
     slots: list[SlotsRow] = field(default_factory=list)

@@ -33,7 +33,8 @@ PARENT_CANNOT_BE_REPLACED = -7
 
 _MOST_LISTED = 20
 _SHORTEST_BUSY_SPAN = 100
-_MOST_EQUAL_ERRORS = 3  # of one worker in a row: the first ones, and then the latest
+# Of a worker's equal errors in a row, this many are kept: the first ones and the latest.
+_MOST_EQUAL_ERRORS = 3
 _MAY_BE_PENDING = re.compile(b"[%b]" % bytes(hint for hint in range(8) if hint & PENDING))
 
 

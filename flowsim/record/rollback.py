@@ -16,7 +16,7 @@ _SCORES_PER_MILLISECOND = 0x1000
 class _Undone:
     """What happened to a job in the span that is lost."""
 
-    state: str  # that it had before
+    state: str  # the job's state before that span
     starts: int = 0
     has_completed: bool = False
     has_finished: bool = False

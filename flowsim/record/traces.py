@@ -92,7 +92,7 @@ class JobTrace:
         self.generation = 0  # 0 if the run was given it, or 1 more than the job that added it
         self.starts = 0
         self.last_processed = 0  # the latest start for which a processor was called
-        self.attempts_made = 0  # when it was removed; until then its hash has the number
+        self.attempts_made = 0  # set when the job is removed; until then its hash has this
         self.worker: str | None = None
         self.reason: str | None = None  # why it is about to leave `active`
         self.finish: str | None = None  # how it last finished

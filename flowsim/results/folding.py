@@ -187,7 +187,7 @@ class _Folder:
         return not self._has_failed(job), not self._history.troubled[job], not notable, -len(group)
 
     def _rows_for(self, groups: list[list[int]], others: Collection[object]) -> int:
-        """A row for each group, one for the children of each, and one for all the others."""
+        """Counts a row for each group, one for its children, and one for all the others."""
         with_children = [group for group in groups if any(map(self._children.get, group))]
         return len(groups) + len(with_children) + (1 if others else 0)
 

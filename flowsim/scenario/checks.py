@@ -205,7 +205,8 @@ class _Checks:
         defaults = self._queues_options.get(node["queueName"], {}).get("defaultJobOptions", {})
         own = node.get("opts", {})
         opts = {name: value for name, value in (defaults | own).items() if value is not None}
-        if not self._has_defaults and "opts" in node:  # a null only cancels a default
+        # With no defaults to cancel, null options mean nothing and are dropped.
+        if not self._has_defaults and "opts" in node:
             node["opts"] = dict(opts)
         if opts.get("jobId") and ("count" in node or "chain" in node):
             opts["jobId"] += "-1"
@@ -403,7 +404,7 @@ class _Checks:
         if not self._is_closed or reference in jobs.by_name or jobs.with_id(reference):
             return
         selector, has_numbered_ids = self._declared
-        # A glob may fit the numbered id of a copy, so it is refused only if no copy has an id.
+        # Copies get numbered ids, which are not listed here, so with those any glob may fit.
         if not is_glob(reference) or not (has_numbered_ids or selector.positions(reference)):
             raise self._never_added(reference)
 

@@ -60,7 +60,10 @@ class RedisFaults(Service):
             self.keep_writes()
 
     def keep_no_needless_writes(self) -> None:
-        """Called once only the scenario's actions, or an application, can still cause a fault."""
+        """Drops the journal of writes, unless a scenario's action or an application may need it.
+
+        Call this once the user's own code can no longer cause a fault.
+        """
         engine = self.world.connection.engine
         has_application = any(host.is_application for host in self.world.hosts.values())
         if isinstance(engine, MemoryEngine) and not (engine.journal.is_wanted or has_application):
@@ -84,7 +87,8 @@ class RedisFaults(Service):
         self._prepare_loss("failover", lose)
         wires, end = world.wires, world.clock.now + duration
         world.note_fault(REDIS, FAILOVER, end)
-        if not world.network.is_down:  # or else the simulated client has no connection to keep
+        # In an outage the simulated client has no connection to leave on the replica.
+        if not world.network.is_down:
             wires.denials.begin_failover(end)
             for host in world.hosts.values():
                 if host.alive:
@@ -107,7 +111,8 @@ class RedisFaults(Service):
             if wire in wires.open:
                 wire.cut()
         wires.idling.resume_all()
-        if wires.denials.replica_until == self.world.clock.now:  # or else they have been dropped
+        # Otherwise a later fault has dropped these connections already.
+        if wires.denials.replica_until == self.world.clock.now:
             self.world.network.cut(0)
             for host in self.world.hosts.values():
                 if host.alive and host.name not in wires.denials.on_new_primary:

@@ -45,16 +45,16 @@ def send_corrected(send: Send, words: Sequence[str], protocol: int) -> Reply:
     _check_form(words, upper)
     if name == "XINFO":
         return _stream_info(upper[1], send(words, 3), protocol)
-    if (
-        name == "ZRANGESTORE"
-    ):  # which would keep the type and the expiry of the key that it replaces
+    if name == "ZRANGESTORE":
+        # fakeredis would keep the type and the expiry of the key that this replaces.
         stored = send([name, _SPARE_KEY, *words[2:]], protocol)
         send(["RENAME", _SPARE_KEY, words[1]] if stored else ["DEL", words[1]], 2)
         return stored
     if name == "XAUTOCLAIM" and words[5] == "-":
         words = [*words[:5], "0", *words[6:]]
     if name == "XPENDING" and upper[3:4] == ["IDLE"] and "".join(words[4:5]).isdigit():
-        words = [*words[:4], str(int(words[4]) - 1), *words[5:]]  # it leaves out an equal time
+        # Fakeredis leaves out an entry whose idle time equals the minimum.
+        words = [*words[:4], str(int(words[4]) - 1), *words[5:]]
     keys = _streams_read(send, words, upper) if name.startswith("XREAD") else words[1:2]
     if name in ("XAUTOCLAIM", "XCLAIM", "XREADGROUP"):
         reply = _read_as_consumer(send, words, protocol, keys)
@@ -114,7 +114,7 @@ def _stream_info(subcommand: str, reply: Reply, protocol: int) -> Reply:
 def _read_as_consumer(
     send: Send, words: Sequence[str], protocol: int, keys: Sequence[str]
 ) -> Reply:
-    """Reads or claims entries. Redis 7.0 makes a new consumer only in a stream that gives some."""
+    """Reads or claims entries. Unlike fakeredis, Redis 7.0 makes no consumer if it gets none."""
     names, new_in = words[2:4], []  # the group and the consumer
     for key in keys:
         with suppress(RedisError):  # the command itself will give the error

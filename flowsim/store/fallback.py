@@ -26,7 +26,8 @@ from flowsim.store.corrections import send_corrected
 from flowsim.store.keyspace import Foreign, Keyspace
 from flowsim.support.patches import clock_at
 
-_BENCH, _SHELF = "0", "1"  # fakeredis's databases
+# Two of fakeredis's databases. Commands run on the bench, and `Foreign` values stay on the shelf.
+_BENCH, _SHELF = "0", "1"
 _DRAW_AT_RANDOM = frozenset(["HRANDFIELD", "SPOP", "SRANDMEMBER", "ZRANDMEMBER"])
 # These never look at a key's value, so an empty string is copied in its place.
 _ABOUT_EXPIRY = frozenset(
@@ -36,7 +37,7 @@ _ABOUT_EXPIRY = frozenset(
 
 def _raw(reply: Any) -> Reply:
     if isinstance(reply, redis.ResponseError):
-        # redis-py drops the commonest error code.
+        # redis-py strips the code ERR from an error's text, so it has to be put back.
         has_code = str(reply).startswith(("BUSYGROUP", "INVALIDOBJ", "NOGROUP", "WRONGTYPE"))
         text = re.sub(r"(?<=invalid expire time in )\w+$", r"'\g<0>' command", str(reply).strip())
         return RedisError(text if has_code else f"ERR {text}")

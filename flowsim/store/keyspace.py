@@ -69,9 +69,9 @@ class Keyspace:
         self.seed = 0  # decides random replies, and the orders that Redis does not promise
         self.draws = 0
         self.log = WriteLog()
-        # The values and the deadlines of the selected database.
-        # After one key that is not a string, CPython stores each key's hash in the dict itself.
-        # That makes look-ups among very many keys faster.
+        # The values and the deadlines of the selected database. A dict that has once had a key that
+        # is not a string stores each key's hash in itself, which speeds look-ups among very many
+        # keys. Hence the None that is added and deleted.
         self.data: dict[Any, Any] = {None: None}
         del self.data[None]
         self.deadlines: dict[str, int] = {}

@@ -169,7 +169,7 @@ class Memory:
             frequency += self._chance.random() * odds < 1
         self._uses[place] = self._keyspace.now, frequency
         if is_write and self._candidates and not self._may_evict(place):
-            self._candidates.append(place)  # the command may be about to make it one
+            self._candidates.append(place)  # the command may be about to make it evictable
         if len(self._uses) + len(self._candidates) > 4 * len(self._keyspace.data) + 1000:
             self._forget_missing_keys()
 

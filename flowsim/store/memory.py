@@ -86,7 +86,7 @@ class Commands:
         if (command := COMMANDS.get(words[0])) is not None:
             try:
                 reply = command(self.keyspace, *words[1:])
-            except (UnsupportedError, TypeError):  # a TypeError is about the number of arguments
+            except (UnsupportedError, TypeError):  # a TypeError means a form with other arguments
                 pass
             else:
                 return reply if reshape is None else reshape(words, reply)
@@ -139,7 +139,7 @@ def _evaluate(
 
 
 def _run_again(raw: Commands, words: Sequence[str]) -> None:
-    with suppress(RedisError):  # as it did the first time
+    with suppress(RedisError):  # it failed the first time too
         raw.run(words)
 
 

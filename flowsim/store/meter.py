@@ -64,7 +64,7 @@ class Meter:
             self.changed[key := args[0]] = None
             if (added := self._added.get(key)) is not None:
                 start, parts = _ADDS[name]
-                # Entries of a stream share the names of their fields.
+                # A stream stores its fields' names once, so only the values of an entry count.
                 is_entry = name == "XADD" and "*" in args
                 words = args[args.index("*") + 2 :: 2] if is_entry else args[start:]
                 added[0] += sum(map(len, words))

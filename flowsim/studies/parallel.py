@@ -87,7 +87,8 @@ def run_all(
 def _is_worth_spreading(work: int, has_user_code: bool) -> bool:
     """Whether a batch is likely to end sooner in several processes than in this one.
 
-    A user's code can tell where it runs, so for it the answer does not depend on earlier batches.
+    Small batches add up, since joblib keeps its processes. But users' code can tell where it runs,
+    so with such code the answer depends on this batch alone.
     """
     global _work_without_user_code
     if has_user_code:

@@ -108,7 +108,7 @@ def stack() -> Iterator[FrameType]:
 
 
 def starts_steps(function: F) -> F:
-    """Marks a function that calls users' code, as the outer end of `running_step`."""
+    """Marks a function that calls users' code. `running_step` lists no frame outside it."""
     _STEP_STARTERS.add(function.__code__)
     return function
 

@@ -8,9 +8,11 @@ from flowsim.record.traces import JobTrace
 from flowsim.store.raw import to_text
 from flowsim.timing.clock import Clock
 
-# The guard has four limits, and `patience` scales each. The first is on processors: how many
-# starts of jobs are allowed while no job finishes for the first time. Work is counted in wake-ups
-# of processors. A start counts as 10 of those, and a start of a much retried job as 50.
+# The guard has four limits, and `patience` scales each.
+#
+# The first is on how many starts of jobs are allowed while no job finishes for the first time. It
+# is kept in units of work. A processor's wake-up counts 1, a start counts _START, and a start of a
+# job that has had _MANY_STARTS counts _LATE_START.
 _IDLE_STARTS: Final = 100_000
 _IDLE_STARTS_PER_OPEN_JOB: Final = 100
 _START: Final = 10

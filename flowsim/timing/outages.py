@@ -7,7 +7,7 @@ from flowsim.support.errors import BullMQError
 from flowsim.timing.clock import Clock, next_tick
 
 _LONGEST_RETRY_GAP = 20_000
-_LEVELS_OFF = 10  # the first retry with that gap
+_LEVELS_OFF = 10  # the number of the first retry that waits the longest gap
 _MOST_RETRIES = 20  # ioredis's maxRetriesPerRequest, which BullMQ lifts only for blocking reads
 
 GAVE_UP = (

@@ -26,7 +26,7 @@ def main(target: Path) -> None:
         # -P keeps the source in the working directory from being frozen in place of the wheel.
         run(python, "-P", "-m", "PyInstaller", "--log-level=WARN", *places, HERE / "engine.spec")
         shutil.rmtree(target.parent, ignore_errors=True)
-        shutil.copytree(work / "dist/flowsim", target)  # npm leaves links out, so this follows them
+        shutil.copytree(work / "dist/flowsim", target)  # copies linked files, since npm drops links
     if sys.platform == "linux" and shutil.which("strip"):
         run("strip", "--strip-debug", *target.glob("_internal/**/*.so*"))
     run(target / "flowsim", "-m", "flowsim", "--version")

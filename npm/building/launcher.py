@@ -37,7 +37,8 @@ def _restore_environment() -> None:
     for name in [name for name in os.environ if name.startswith("_PYI_")]:
         del os.environ[name]
     os.environ.pop("LD_LIBRARY_PATH_ORIG", None)
-    os.environ["PYTHONHASHSEED"] = "0"  # as it was built, so the command need not start again
+    # The engine is built with this hash seed. Saying so keeps `flowsim` from restarting to set it.
+    os.environ["PYTHONHASHSEED"] = "0"
 
 
 def _run(words: list[str]) -> None:

@@ -25,7 +25,8 @@ _KINDS = ("lost-child", "paused-queue", *_RETRY, *_NEW_WORKER, *_RESTART)
 class RemedyTrial(NamedTuple):
     remedy: str  # what was done, in words
     result: Result
-    mismatch: str | None  # how the copy, left alone, fails to show the problem
+    # How the copy differs from the real flow when no remedy is applied, if it does.
+    mismatch: str | None
 
 
 def try_remedy(url: str, problem: Problem) -> RemedyTrial:

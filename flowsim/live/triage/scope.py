@@ -31,7 +31,7 @@ class Scope:
         return self._answers[queue]
 
     def check(self, queues: Sequence[LiveQueue], server: str) -> None:
-        """Refuses a name or prefix that fits no queue, which would keep a monitor green."""
+        """Refuses a name or prefix that fits no queue, since a typo would hide every problem."""
         prefixed = [queue for queue in queues if self._prefix in (None, queue.prefix)]
         if self._prefix is not None and not prefixed:
             known = _some([queue.prefix for queue in queues])

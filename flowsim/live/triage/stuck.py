@@ -21,7 +21,7 @@ class Stuck:
         self._reader, self._ancestry, self._words = reader, ancestry, words
         self._now = reader.server.now()
         self._counts = {blocker.job: blocker.count for blocker in blockers}
-        # A job with no parent stands for that many flows, since each is its own root.
+        # Each job with no parent is a flow of its own, so its blocker's count is one of flows.
         self._flows = {b.job: b.count for b in blockers if b.job not in ancestry.parent_of}
         self.flows = self._count_flows({ancestry.root_of(job) for job in self._counts})
         # The oldest flow comes first, so that it is the example in each finding.

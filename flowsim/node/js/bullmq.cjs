@@ -230,7 +230,7 @@ function observeQueueBase(emitter) {
       return reportCall(method, qualifiedName(emitter), null, call);
     });
   }
-  // Its constructor has not run yet.
+  // The object's own constructor has not run yet, so its options are read a moment later.
   queueMicrotask(() => {
     const defaults = emitter.opts?.defaultJobOptions ?? null;
     if (!emitter.keys) return;

@@ -19,7 +19,7 @@ const SANDBOX_THREAD = /main-worker\.js$/;
 /** @type {Map<number, { child: any, isGone: boolean, onGone: () => void }>} */
 const children = new Map();
 let hasOutsideThreads = false;
-/** In a child, another module replaces these two functions, to see its messages. */
+/** Hooks that `faults/sandbox-waits.cjs` replaces in a child, to see its parent's messages. */
 const withParent = {
   /** @type {(message: any, deliver: () => void) => void} */
   receiving: (_message, deliver) => deliver(),
@@ -146,7 +146,7 @@ function install() {
   patch(workerThreads, 'Worker', joiningThreads);
   programs.watchBlockingCallsOfThreads();
   passOnToBlockingCalls(OUTSIDE);
-  // The channel to its own parent is open for as long as the process lives.
+  // The channel to the parent never closes, so it must not keep the process from being idle.
   for (const handle of [...handlesOf(process), workerThreads.parentPort ?? []].flat()) {
     const giveBack = setAside(handle);
     onRestore(() => giveBack(true));

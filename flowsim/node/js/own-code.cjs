@@ -29,7 +29,7 @@ function processorFrames() {
   if (end < 0) return all;
   const frames = all.slice(0, end).filter((frame) => !frame.includes(__dirname));
   const folder = packageOf(frames.at(-1) ?? '');
-  // In front of a sandboxed processor stands a function of BullMQ's own.
+  // A sandboxed processor's outermost frame is BullMQ's, and that package is not the user's.
   if (folder && folder !== packageOf(all[end])) processorPackages.add(folder);
   return frames;
 }

@@ -93,7 +93,7 @@ function joinOnceItIsTheApplication() {
         hasJoined = true;
         restoreAll();
         join();
-        // Joining patches this one again, to see the very object that is being made.
+        // Joining has patched EventEmitter again, and the new patch must see this object too.
         return (owner === EventEmitter ? owner[name] : original).apply(this, args);
       };
     });

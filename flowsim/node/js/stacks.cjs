@@ -30,7 +30,7 @@ function capture(limit, format) {
   return stack;
 }
 
-/** It is empty for a built-in function. @param {NodeJS.CallSite} site */
+/** Returns a frame's file, or '' for a built-in function. @param {NodeJS.CallSite} site */
 function fileOf(site) {
   return site.getFileName() ?? '';
 }

@@ -14,8 +14,8 @@ const waiting = new Map();
 /** @type {Map<number, Timeout>} Timers whose number the application has asked for. */
 const known = new Map();
 /**
- * A dead owner's timer never fires, and a frozen one's waits.
- * @type {{ ownerOfTimer: () => { isDead: boolean, whenAwake?: Function } | undefined }}
+ * A hook that says whose code set a timer. After a crash that timer never fires, and during a
+ * freeze it waits.
  */
 const hooks = { ownerOfTimer: () => undefined };
 let numbers = 0;

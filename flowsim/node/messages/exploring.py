@@ -9,7 +9,7 @@ ProcessOrder = Literal["start", "crash", "close", "freeze", "thaw"]
 
 
 class Explore(NodeAction):
-    """Until the answer, each turn is one of a run's own simulation."""
+    """Asks for a search. Until it is answered, the process takes turns in the search's runs."""
 
     processes: list[str]
     options: dict[str, Any]  # the user's, which have not been checked yet
@@ -49,7 +49,7 @@ class ProcessExited(NodeAction):
 
 
 class ProcessesChanged(Event):
-    """There are orders to take."""
+    """Tells Node that a fault is due on one of the test's `processes`, so it asks for orders."""
 
 
 class TakeProcessOrders(Question[list[tuple[str, ProcessOrder]]]):

@@ -33,7 +33,10 @@ class WatchAttempt(Question[int | None]):
 
 
 class Reached(Question[NodeOrder | Literal["report"] | None]):
-    """Code is at a moment. "report" ends the turn there, so that a fault can hit."""
+    """Users' code has reached a point at which a fault could hit.
+
+    The answer "report" tells the process to end its turn there, so that the fault can strike.
+    """
 
     attempt: int | None  # None outside processors
     moment: str

@@ -10,7 +10,7 @@ BY_NAME: dict[str, type["Message"]] = {}
 
 @dataclass_transform()
 class Message:
-    """Each subclass is a dataclass."""
+    """Anything that is sent between Python and Node. Each subclass is made a dataclass."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -138,9 +138,10 @@ class PlayedWorker(Host):
     def _set_timer(self, timer: SetTimer) -> None:
         """Set a timer, a millisecond late if it is for renewing locks.
 
-        BullMQ renews a lock if more than one period has passed, counting on its timer being late.
-        Virtual timers are exact, so it would skip every other renewal. `_options` therefore gives
-        it a period that is a moment too short, which Node rounds down. This makes up for that.
+        BullMQ renews a lock only if more than one period has passed, which real timers ensure by
+        being late. With exact timers it would skip every other renewal. So `_options` gives it a
+        period that is a fraction too short. Node rounds that down, and this adds the millisecond
+        back.
         """
         if timer.chore == "renewal":
             timer.due += 1

@@ -11,7 +11,8 @@ from flowsim.record.traces import JobTrace
 from flowsim.timing.clock import Timer
 
 _SHORTEST_QUIET = 1000
-# What repeats may be a relay that has work to add, so it gets some more rounds if they are short.
+# An interval or a scheduler may yet add jobs, as an outbox relay does. So it gets this many more
+# rounds, if they are short.
 _ROUNDS = 2
 _LONGEST_ROUND = 60_000
 # A job that has a worker, and has not moved in this long though it could, is not waited for.
@@ -123,7 +124,10 @@ class Settling:
         return [*periods, *(int(float(delay or 0)) for delay in delays)]
 
     def _has_only_heartbeats(self, awaited: list[JobTrace]) -> bool:
-        """Whether each timeout that is set belongs to a loop. One that lasts a review does not."""
+        """Whether the only timeouts left are loops that keep setting themselves again.
+
+        A review lasts for many firings. A timeout that is still set after one is no such loop.
+        """
         if awaited:
             self._begin_review()
         elif self._timeouts_fired() >= self._fired_at_review + _TIMEOUTS_OF_A_HEARTBEAT:

@@ -121,7 +121,7 @@ def count_axis(ax: Axes, most: float, ticks: int | str = "auto") -> None:
 
 
 def fitted(labels: Sequence[str], width: int) -> list[str]:
-    """Shortens labels to `width`, or less far if two that differ would then look the same."""
+    """Shortens labels to `width`, but keeps them longer if two would then look the same."""
     while len(set(short := [shortened(label, width) for label in labels])) < len(set(labels)):
         if width > max(map(len, labels)):
             break

@@ -91,7 +91,7 @@ class _Adds:
         return drop.id != holder.id and f"{holder.queue}:{drop.id}" in self._by_unprefixed_key
 
     def _end_of_holder(self, drop: DropRow) -> Transition | None:
-        """How a job had ended before its deduplication id, which has no ttl, stopped this add."""
+        """The end of the job that deduplicated this add, if it ended earlier and set no `ttl`."""
         if drop.cause != "deduplicated" or drop.existing is None:
             return None
         option = self._run.options(drop.existing).get("deduplication")
@@ -101,7 +101,7 @@ class _Adds:
         return change if change.state in ENDED and change.time < drop.time else None
 
     def _is_a_schedulers(self, drop: DropRow) -> bool:
-        """A scheduler adds jobs that are meant to be dropped. If it stops, that has its finding."""
+        """Whether a scheduler made this add. Its duplicates are dropped by design."""
         return drop.existing is not None and "repeat" in self._run.options(drop.existing)
 
     def _left_its_parent_stuck(self, drop: DropRow) -> bool:

@@ -91,9 +91,9 @@ class _Causes:
 
     @cached_property
     def _orphans_added_again(self) -> dict[int, DropRow]:
-        """The duplicate adds of jobs whose old parent has been removed, by time.
+        """By time, the duplicate adds of jobs whose old parent has been removed.
 
-        BullMQ does not write the new parent in that case, so only the time links the two.
+        BullMQ does not store the new parent then, so only the add's time links the job to it.
         """
         drops = {}
         for drop in self._record.drops:

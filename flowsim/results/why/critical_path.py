@@ -56,10 +56,10 @@ class CriticalPaths:
         return [step for step in steps if step.end > step.start]
 
     def time_spent(self, position: int) -> list[tuple[int, str, int]]:
-        """The job, phase and duration of the same steps, with the parts of each wait added up.
+        """The steps of `back_from` as job, phase and duration, with each wait summed by cause.
 
-        In a backlog under a rate limit, one wait has a part for each of the limit's windows. This
-        does not visit them, so it stays linear when it is called for every flow.
+        Under a rate limit, one wait has a part for each of the limit's windows. This does not visit
+        the parts, so it stays linear when it is called for every flow.
         """
         spent = []
         for job, phase, start, end in self._walk(position):

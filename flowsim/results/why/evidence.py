@@ -46,7 +46,7 @@ class Evidence:
         self.version = Version(history.record.scripts)
         self.waits = WaitCauses(history)
         self.outages = [fault for fault in self.record.faults if fault.is_outage]
-        # Each of these cuts clients' connections.
+        # The faults that cut clients' connections.
         self.cuts = [row for row in self.record.faults if row.is_outage or row.fault == FAILOVER]
         self.fetches = {(row.worker, row.queue_key): row for row in self.record.fetches}
         lives = sorted(self.record.workers, key=_start)
@@ -166,7 +166,7 @@ class Evidence:
 
     @cached_property
     def worker_events(self) -> dict[tuple[str, str], list[WorkerEventRow]]:
-        """By worker and queue."""
+        """The workers' events, by worker and queue."""
         return grouped(self.record.worker_events, attrgetter("worker", "queue_key"))
 
     @cached_property
@@ -177,7 +177,7 @@ class Evidence:
 
     @cached_property
     def blocked_spans(self) -> dict[str, list[BusyRow]]:
-        """By host."""
+        """When each host's event loop was blocked, by host."""
         return grouped(self.history.blocked_spans, attrgetter("host"))
 
     @cached_property
@@ -229,7 +229,7 @@ class Evidence:
 
     @cached_property
     def _last_refusals(self) -> dict[tuple[int, int], int]:
-        """By job and error code. Format version 1 has only `blocks`."""
+        """The last refusal's time, by job and error code. Format version 1 has only `blocks`."""
         blocks = {(row.job, PENDING_CHILDREN[0]): row.time for row in self.record.blocks}
         return blocks | {(row.job, row.code): row.time for row in self.record.refusals}
 

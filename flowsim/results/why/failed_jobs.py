@@ -15,9 +15,10 @@ POLICIES = (
 
 
 def note_failure(findings: Findings, origin: int, last: int, waiting: int | None) -> Finding:
-    """Note the failure of `origin`, which failParentOnFailure took up to `last`, if that differs.
+    """Adds the finding for a failure that began at `origin`.
 
-    `waiting` is the parent of `last`, if it now waits for ever.
+    `last` is the highest job that it failed through failParentOnFailure, or else `origin` itself.
+    `waiting` is the parent of `last`, if that now waits for ever.
     """
     run = findings.run
     job = run.jobs[origin]

@@ -15,7 +15,7 @@ class LookalikeQueues:
         self._served = {_name(key).casefold(): key for key in served_keys}
 
     def advice(self, queue_key: str, message: str, remedy: str) -> tuple[str, str]:
-        """What is said of a queue that has no worker, with the queue that it may be meant to be."""
+        """The message and remedy for a queue with no worker, naming any queue with a like name."""
         other = self._closest(queue_key)
         if other is None or other == queue_key:
             return message, remedy

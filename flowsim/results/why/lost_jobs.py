@@ -38,7 +38,8 @@ def find_lost_jobs(findings: Findings) -> None:
             continue  # `causes.py` reports it, with the parent that waits for it
         finding = findings.add("lost-job", loss.command, loss.job, partial(_describe, run, loss))
         if loss.job in awaited and job.parent is not None and _start_without_data(run, loss):
-            findings.first_mistakes[job.parent] = finding  # what ran knew of no parent
+            # The job ran with its hash gone, so it did not know of its parent to release it.
+            findings.first_mistakes[job.parent] = finding
         if job.state != "removed" and is_still_lost:
             findings.first_mistakes[loss.job] = finding
         elif job.parent is None:
@@ -46,7 +47,7 @@ def find_lost_jobs(findings: Findings) -> None:
 
 
 def as_loss(removal: Transition) -> LossRow | None:
-    """A removal as a loss, unless one of BullMQ's scripts made it. Commands are in capitals."""
+    """The removal as a loss, unless a BullMQ script made it. A name in capitals is a command."""
     if removal.script in _HOW or removal.script.isupper():
         return LossRow(removal.time, removal.job, removal.before or "", removal.script)
     return None

@@ -131,10 +131,11 @@ class _LostLocks:
         return next((c for c in closes if (worker.started_at or 0) <= c.time <= stint.start), None)
 
     def _interruption(self, stint: Stint) -> _Interruption | None:
-        """The worker's end, if that came before it had tried to finish the job.
+        """What kept the worker from renewing this stint's lock, if the record shows it.
 
-        Otherwise the first thing that happened to the worker which the lock could not have
-        outlasted, or else which a half-spent lock could not have, if the stall came soon after it.
+        In order of preference, that is the worker's end before it tried to finish the job; the
+        first outage, block or end that no lock could outlast; or the first that a lock due for
+        renewal could not outlast, if the stall came soon after.
         """
         run, options = self._run, self._options(stint)
         if (stop := self._stop(stint)) and not _during(self._refusals[stint.job], stint):

@@ -167,7 +167,7 @@ def _note_refusal(findings: Findings, refusal: RefusalRow) -> bool:
     """Notes the mistake, if any, behind a refusal that follows no stall and no move."""
     run, job = findings.run, refusal.job
     row, change = run.jobs[job], run.change_at(job, refusal.time)
-    # After a second start, the worker of the first may be finishing with a token that was right.
+    # After a stall, the first worker's old token causes a mismatch through no mistake.
     is_first_start = change is not None and change.attempt == 1 and not run.record.reuses
     if refusal.code == LOCK_MISMATCH[0] and (refusal.script in _MOVES or is_first_start):
         method, remedy = "moveToCompleted or moveToFailed", _LEAVE_FINISHING

@@ -63,7 +63,8 @@ class ReadyJobs:
         if cause == waiting.GLOBAL_CONCURRENCY:
             return "running" in self._statuses[queue]
         if cause == waiting.UNKNOWN:
-            return queue not in self._fetched  # nothing shows what its workers are asking for
+            # Only a real client's fetches are recorded, so only then can more be said.
+            return queue not in self._fetched
         return cause in (waiting.RATE_LIMIT, waiting.OUTAGE, waiting.BLOCKED, waiting.DENIED)
 
     def _note(self, job: int) -> Finding | None:
@@ -109,7 +110,7 @@ class ReadyJobs:
 
     @cached_property
     def _long_holders(self) -> dict[str, UnsettledRow]:
-        """An application's oldest running processor in each queue where all have run for long."""
+        """By queue, an application's oldest running processor, if all there have run for long."""
         run = self._run
         running = (row for row in run.record.unsettled if row.call == "processor")
         return {

@@ -152,7 +152,8 @@ class _RedisFaultFinder:
         run = self._run
         positions = run.history.positions[row.job]
         first = bisect_left(positions, row.time, key=lambda at: run.record.transitions[at][0])
-        is_after = row.before == row.state  # which leaves no transition to look for
+        # A rollback that left the state as it was has no transition, so any later start counts.
+        is_after = row.before == row.state
         for change in map(run.history.transition, positions[first:]):
             if change.script in LOSING_WRITES:
                 is_after = True

@@ -27,7 +27,7 @@ def find_scheduler_faults(findings: Findings) -> None:
                 describe = partial(_describe_doubled, run, scheduler, upcoming)
                 findings.add("doubled-scheduler", group, job, describe)
         elif jobs and not upcoming and run.jobs[jobs[-1]].state in ENDED:
-            # Until then it may start again, after a stall or a failure, and so add the next.
+            # A job that has not ended may start again, and add the next, so it proves nothing yet.
             last = jobs[-1]
             is_settled = run.has_lasted(run.history.last_change(last).time, _TIME_TO_ADD_NEXT)
             if is_settled and not _may_have_ended(run, scheduler, last):

@@ -58,7 +58,7 @@ def _last_order(run: Evidence, worker: str, queue_key: str) -> WorkerEventRow | 
 
 
 def note_silent_worker(findings: Findings, fetch: FetchRow, job: int | None) -> Finding:
-    """`job` is one that the worker could have taken, if there is one."""
+    """Adds the finding for a worker that stopped fetching. `job` is one that it left waiting."""
     run = findings.run
 
     def describe() -> Advice:

@@ -14,7 +14,7 @@ from flowsim.results.history import History
 from flowsim.results.queue_figures import slot_changes
 
 # The causes of a wait. Where several hold at once, the wait is put down to the first.
-PAUSED = "paused"  # the queue is
+PAUSED = "paused"  # the queue is paused
 OUTAGE = "outage"
 RATE_LIMIT = "rate limit"
 GLOBAL_CONCURRENCY = "global concurrency"
@@ -104,7 +104,7 @@ class WaitCauses:
         if queue_key not in self._queues:
             end_time = self._history.record.end_time
             changes = self._changes[None] + self._changes[queue_key]
-            # Otherwise the clock ran on after the last job moved, and `last` should show that.
+            # A run that ended by itself keeps later changes, so that `last` gives its final state.
             if self._history.record.outcome == "unfinished":
                 changes = [change for change in changes if change.time <= end_time]
             self._queues[queue_key] = QueueWaits(changes, end_time)
@@ -112,7 +112,7 @@ class WaitCauses:
 
     @cached_property
     def _changes(self) -> dict[str | None, list[_StateChange]]:
-        """By queue. Those under None are for every queue."""
+        """The changes to replay, by queue. Those under None apply to every queue."""
         changes: dict[str | None, list[_StateChange]] = defaultdict(list)
         for source in (_limits, _worker_states, _slots_in_use):
             for queue_key, change in source(self._history):

@@ -241,7 +241,7 @@ class SavedState:
             return id(value)
         if isinstance(value, FunctionType | ModuleType | type) or type(value) is object:
             self._seen[id(value)] = value
-            if type(value) is not object:  # which is a sentinel
+            if type(value) is not object:  # a bare `object()` is a sentinel, with no state
                 self._visit(value)
             return id(value)
         return None

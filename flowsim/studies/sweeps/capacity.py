@@ -129,7 +129,7 @@ class _WorkerSearch:
         self.too_few = 0
         self.enough: int | None = None
         self.stopped_by: str | None = None
-        self.gave_an_interval = False  # in its answer
+        self.gave_an_interval = False  # whether the answer quotes a confidence interval
 
     def run(self, most: int) -> None:
         """Double the workers until they are enough or more cannot help, then halve the gap."""
@@ -203,7 +203,7 @@ class _WorkerSearch:
         return answer + self._if_arrivals_last(enough)
 
     def _if_arrivals_last(self, count: int) -> str:
-        """A warning if the deadline is met only because arrivals stop before the backlog tells."""
+        """A warning if the deadline is met only because arrivals stop while the backlog grows."""
         variant = self.tried[count]
         if not variant.overloads:
             return ""

@@ -52,7 +52,7 @@ function isRedisAddress({ host, port }) {
   return USUAL_PORTS.includes(Number(port)) || addresses.has(`${host} ${port}`);
 }
 
-/** @param {Buffer} bytes The first that a client has written. */
+/** Whether a client's first bytes are a Redis command. @param {Buffer} bytes */
 function isRedisCommand(bytes) {
   return COMMAND.test(bytes.toString('latin1', 0, 16));
 }

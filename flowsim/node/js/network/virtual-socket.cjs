@@ -170,7 +170,7 @@ function handleLeadingTo(socket) {
   /** @param {any} request @param {unknown[]} pieces Each is followed by its encoding. */
   function write(request, ...pieces) {
     for (let at = 0; at < pieces.length; at += 2) socket.write(pieces[at], pieces[at + 1]);
-    // Node takes from the last real write whether to expect this call.
+    // Node sets `async` from a flag of the last real write, and only then expects `oncomplete`.
     process.nextTick(() => request.async && request.oncomplete(0));
     return 0;
   }

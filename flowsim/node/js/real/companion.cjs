@@ -3,8 +3,9 @@
 const { handlesOf, keepingAlive, setAside } = require('./handles.cjs');
 const { GRACE, LONGEST_SILENCE, hooks, realNow, works } = require('./work.cjs');
 
-// Real milliseconds of quiet after which it is dormant. A mistake here matters most to a processor
-// that is still running, so one of those makes the wait longer.
+// The real milliseconds of quiet after which work counts as dormant, by whether it owes an answer.
+// The wait is longer while a processor that asked is still running, since skipping too soon could
+// make its job look stuck.
 const QUIET = {
   owed: { forProcessor: LONGEST_SILENCE, otherwise: 10_000 },
   answered: { forProcessor: 5000, otherwise: 1500 },

@@ -42,7 +42,7 @@ class RealConnection extends Companion {
   protocol;
   #transport;
   #handle;
-  /** The one that the client uses, which is a second one after an upgrade to TLS. */
+  /** The socket that the client uses. An upgrade to TLS replaces it with a second one. */
   socket;
   #onRedis;
   #counts = { written: 0, read: 0 };
@@ -142,7 +142,7 @@ class RealConnection extends Companion {
     const before = this.#counts;
     this.#counts = { written, read };
     if (read > before.read) this.#isUnanswering = false;
-    // If both have moved, the write may be the later, and an answer may be owed.
+    // If bytes went both ways, the write may have come last, so assume that an answer is owed.
     if (written > before.written && !this.#isUnanswering) this.asked();
     else if (read > before.read) this.answered();
     const state = super.state();

@@ -11,7 +11,8 @@ const { referencedObjects } = require('./handles.cjs');
 const { works } = require('./work.cjs');
 
 const LOOK_EVERY = 10; // real milliseconds
-// Looks are counted as well as timed, since a blocking call delays them and is no hidden work.
+// Time alone is no proof of hidden work, since one blocking call takes time too. So it also takes
+// this many looks.
 const LOOKS_BEFORE_JUDGING = 5;
 // Node's names for requests that are under way, such as FSReqCallback and GetAddrInfoReqWrap.
 const REQUEST = /Req/;
@@ -76,7 +77,7 @@ function follow(owner) {
   owner.once?.('close', () => companion.end());
 }
 
-/** Whether the last event has short work left, as far as Node lists it. */
+/** Whether the last event has left an immediate to run, while Node is never idle. */
 function isInMidStep() {
   return isHolding() && resources().some((name) => name === 'Immediate');
 }

@@ -6,7 +6,7 @@ const { ask, tell } = require('../turns.cjs');
 const { Companion, activeTime, processCpuTime, runningAttempts } = require('./companion.cjs');
 const { GRACE } = require('./work.cjs');
 
-// It only compiles the application, so a result does not depend on it.
+// A build tool only compiles the application, so a result does not depend on it.
 const BUILD_TOOL = /esbuild$/;
 
 /** @type {Companion | undefined} The thread that has just been sent a message, in this tick. */
@@ -24,10 +24,13 @@ class Subprocess extends Companion {
     this.#child = child;
   }
 
-  /** A server has answered once it has printed something. A processor waits for the very end. */
+  /**
+   * Whether the application is waiting for this program. A running processor that listens for its
+   * exit waits to the end. Otherwise it is taken for a server, which has answered once it prints.
+   */
   isOwed() {
     const child = this.#child;
-    // `followProgram` has no listener of its own.
+    // Any listener is the application's, since `followProgram` adds none.
     const isEndAwaited = child.listenerCount('exit') + child.listenerCount('close') > 0;
     if (isEndAwaited && this.#starters.some((each) => runningAttempts.has(each))) return true;
     const isRead = [child.stdout, child.stderr].some((stream) => stream?.readableFlowing != null);

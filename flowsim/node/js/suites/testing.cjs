@@ -54,7 +54,10 @@ function beginFile() {
   }
 }
 
-/** Node's own pools, such as that of `fetch`, outlive a file and would offer these to the next. */
+/**
+ * Closes the file's sockets, apart from Redis's. Node's own pools, such as that of `fetch`, outlive
+ * a file and would hand them to the next one.
+ */
 async function closeSharedSockets() {
   const release = hold();
   const shared = [...links.values()].filter((link) => !isRedisAddress(link.address));

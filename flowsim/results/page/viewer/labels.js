@@ -135,7 +135,7 @@ export function rowLines(run, row, changeCount, remark) {
   const tally = run.tally(group ?? [job], changeCount);
   const state = tally[0]?.state ?? NONE;
   const name = (group ? groupName(run, group) : run.name(job)).replace(/[\t-\r]/g, ' ');
-  // The two parts are laid out from left to right, so a name that reads the other way stays whole.
+  // Head and tail are laid out from left to right, so a right-to-left name is not split.
   let [head, tail] = name.length > TAIL + 4 ? headAndTail(name) : ['', name];
   if (RIGHT_TO_LEFT.test(name)) [head, tail] = [name, ''];
   const status = (group ? tallyText(run, tally) : run.tables.states[state]) || 'not added yet';

@@ -125,7 +125,7 @@ class Viewer {
     addEventListener('keydown', (event) => {
       const isTyping = Object.values(inputs).some((input) => input === event.target);
       const command = commands.find(([, keys]) => keys.includes(event.key.toLowerCase()));
-      // Tab skips the filters only after `/`, so that the keyboard can still reach them.
+      // After `/`, Tab jumps from the search box to the rows. Otherwise it visits the filters.
       const isTabOnward = event.key === 'Tab' && !event.shiftKey && this.cameBySlash;
       const leavesSearch = isTabOnward || ['Enter', 'ArrowDown'].includes(event.key);
       if (event.target === inputs.text && leavesSearch) {
@@ -185,7 +185,7 @@ class Viewer {
     return `${this.inSpan.checked && [from, to]} ${this.inputs.state.value && [step, time]}`;
   }
 
-  /** All that Back restores. */
+  /** Returns the state of the page that the browser's Back button restores. */
   #place() {
     const { from, to, step, time, chosen } = this.view;
     return {
@@ -254,7 +254,7 @@ class Viewer {
   #open(job, byLink) {
     const { view, run } = this;
     view.chosen = job;
-    // A filter by state follows the cursor, so the cursor stays if there is one.
+    // Moving the cursor would change what a filter by state lists, so it then stays where it is.
     if (job !== NONE && byLink) view.fit(run.flowOf(job), !this.inputs.state.value);
     if (job !== NONE && !this.timeline.goTo(job)) {
       this.tree.reveal(job);
@@ -289,7 +289,7 @@ class Viewer {
 
   #followAddress() {
     const reference = /^#job=(.*)/s.exec(location.hash)?.[1];
-    // An id may be written as it is, with a percent sign that starts no escape.
+    // URLSearchParams tolerates an id with a bare `%`, on which decodeURIComponent would throw.
     const decoded = new URLSearchParams(`job=${reference?.replace(/[+&]/g, encodeURIComponent)}`);
     const wanted = decoded.get('job') ?? '';
     const jobs = reference === undefined ? [] : this.search.referred(wanted);

@@ -4,7 +4,8 @@ const { framing } = require('./framing.cjs');
 const HEADER = 16;
 const [OP_QUERY, OP_MSG] = [2004, 2013];
 const NEEDS_NO_REPLY = 1 << 1;
-// A driver sets this on the request that watches the server, which is answered only on a change.
+// The `exhaustAllowed` flag. A driver sets it on the request that monitors the server, which is
+// answered only when something changes.
 const IS_A_WATCH = 1 << 16;
 
 class Mongodb {

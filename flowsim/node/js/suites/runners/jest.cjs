@@ -1,7 +1,8 @@
 // Puts a file of jest 29 or 30 under flowsim.
 const { join, leave } = require('../setup.cjs');
 
-// jest says nothing to a set-up file when a test file fails to load, or runs no test.
+// jest says nothing to a set-up file when a test file fails to load, or runs no test. So the
+// process may exit after this many real milliseconds in which nothing has happened.
 const EXITS_AFTER = 1000;
 // These are Node's own. Those of an environment such as jsdom would not be seen as the runner's.
 const REAL_TIMERS = { setTimeout, clearTimeout };
@@ -55,7 +56,7 @@ function attach(global, settings) {
   global.afterAll(leave);
   global.beforeAll(() => {
     const root = global[/** @type {symbol} */ (key)].rootDescribeBlock;
-    // jest has listed the hooks already, so ours becomes the last by trading places.
+    // Our `afterAll` must run last. jest holds the hook objects already, so their contents move.
     const hooks = root.hooks.filter((/** @type {any} */ hook) => hook.type === 'afterAll');
     const contents = hooks.map((/** @type {object} */ hook) => ({ ...hook }));
     const own = contents.findIndex((/** @type {any} */ hook) => hook.fn === leave);

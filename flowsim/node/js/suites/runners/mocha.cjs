@@ -59,7 +59,7 @@ function attach(settings, { folder, script }, importOption) {
   const { isNodeFlag } = loadPart(folder, 'cli/node-flags');
   const isNodeOption = (/** @type {string} */ name) => name === 'node-option' || isNodeFlag(name);
   if (script === 'mocha' && Object.keys(options).some(isNodeOption)) {
-    // It is about to start itself again, with those options in place of its own.
+    // mocha is about to start a new Node with those options, which would drop our `--import`.
     process.env.NODE_OPTIONS = `${process.env.NODE_OPTIONS ?? ''} ${importOption}`;
     return;
   }
