@@ -314,17 +314,20 @@ class ResourceWaitRow(NamedTuple):
     holders: list[int]  # if it still waits, the jobs whose processors are known to hold it
 
 
-WorkerEvent = Literal["pause", "resume", "close", "paused", "resumed", "closed", "error"]
+WorkerEvent = Literal["pause", "resume", "close", "paused", "resumed", "closed", "error", "raised"]
 
 
 class WorkerEventRow(NamedTuple):
-    """A call of a worker's `pause`, `resume` or `close`, or an event that the worker emitted."""
+    """A call of a worker's `pause`, `resume` or `close`, or an event that the worker emitted.
+
+    "raised" means that its `run` ended with an error.
+    """
 
     time: int
     worker: str
     queue_key: str
     event: WorkerEvent
-    error: str | None = None  # the message of an `error` event
+    error: str | None = None  # the message, if there was an error
 
 
 class FetchRow(NamedTuple):

@@ -349,6 +349,24 @@ def test_any_queue_name_that_the_client_accepts(name):
     assert (result.outcome, list(result.jobs.queue_name)) == ("completed", [name, name])
 
 
+@pytest.mark.parametrize(
+    ("name", "delay", "cause"),
+    [
+        ("邮件 队列", 0, 'run() raised "Client names cannot contain spaces'),  # as on a real Redis
+        ("mail", 9000, "The application returned at 5"),
+    ],
+)
+def test_why_a_worker_stopped(name, delay, cause):
+    async def main():
+        await bullmq.Queue(name, OPTS).add("x", {}, {"delay": delay})
+        worker = bullmq.Worker(name, does_nothing, {**OPTS, "autorun": False})
+        running = asyncio.ensure_future(worker.run())
+        running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.sleep(5)
+
+    assert cause in flowsim.run_app(main).explain().findings.message[0]
+
+
 def test_a_transaction_with_a_bad_command_does_nothing_and_keys_expire_on_time():
     async def main():
         client = redis.asyncio.from_url(URL)

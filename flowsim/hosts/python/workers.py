@@ -176,6 +176,7 @@ class AppWorker(Host):
         if self.ended.done():
             return
         if not task.cancelled() and (error := task.exception()):
+            self.note("raised", well_formed(str(error)))
             self.ended.set_exception(error)
         else:
             self.ended.set_result(None)

@@ -62,7 +62,7 @@ export interface Actions {
   Spinning: Record<string, never>;
   UnhandledRejection: { message: string };
   WorkerCrashed: { worker: number };
-  WorkerDid: { worker: number; event: "pause" | "resume" | "close" | "paused" | "resumed" | "closed" | "error"; error?: string | null };
+  WorkerDid: { worker: number; event: "pause" | "resume" | "close" | "paused" | "resumed" | "closed" | "error" | "raised"; error?: string | null };
   WorkerFailedJob: { job_id: string; message: string; start: number | null; skips_processor: boolean };
   WorkerStarted: { worker: number; prefix: string; queue: string; opts: Record<string, any>; process?: string | null };
   Write: { socket: number; data: string };

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from functools import cached_property, partial
 from operator import attrgetter
 
-from flowsim.record.format import UnsettledRow
+from flowsim.record.format import APP, UnsettledRow, WorkerEventRow
 from flowsim.results.history import grouped
 from flowsim.results.why import waiting
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
@@ -83,7 +83,9 @@ class ReadyJobs:
         wait, ready_at = run.waits[queue].last, run.ready_at(job)
         since = max(ready_at, wait.start)
         is_full = wait.cause in (waiting.GLOBAL_CONCURRENCY, waiting.NO_FREE_SLOT)
-        if is_full and "running" in self._statuses[queue]:
+        if raised := self._last_to_raise(queue):
+            kind, describe = "workers-stopped", partial(self._failed_workers, job, raised)
+        elif is_full and "running" in self._statuses[queue]:
             kind, describe = "queue-full", partial(self._full_queue, job, wait.cause)
         elif wait.cause == waiting.DENIED:
             return note_denied_fetch(self._findings, job)
@@ -127,6 +129,13 @@ class ReadyJobs:
         cut = {row.host for row in run.record.connections if row.was_cut and row.blocks_on == queue}
         workers = (w for w in run.workers[queue] if w.name in cut and w.status != "paused")
         return any(worker.stopped_at is None or worker.stopped_at > ready_at for worker in workers)
+
+    def _last_to_raise(self, queue: str) -> WorkerEventRow | None:
+        """The latest error, if the `run` of every worker of the queue has ended with one."""
+        run = self._run
+        events = (run.worker_events.get((w.name, queue), []) for w in run.workers[queue])
+        raised = {row for rows in events for row in rows if row.event == "raised"}
+        return max(raised) if len(raised) == len(run.workers[queue]) else None
 
     def _stopped_statuses(self, queue: str, cause: str) -> list[str]:
         """What each of the queue's workers is, if none of them is taking jobs."""
@@ -187,9 +196,23 @@ class ReadyJobs:
     def _stopped_workers(self, job: int, statuses: list[str]) -> Advice:
         run = self._run
         revival = next((_REVIVALS[s] for s in statuses if s in _REVIVALS), "start a new worker")
+        state = " or ".join(statuses)
+        message = f"{run.name(job)} is in {run.queue(job)}, whose workers are {state}."
+        stops = {worker.stopped_at for worker in run.workers[run.jobs[job].queue_key]}
+        for row in run.record.calls:
+            if (row.target, row.call) == (APP, "main") and stops == {row.time}:
+                return (
+                    f"{message} The application returned at {readable(row.time)}.",
+                    "Let the application wait until its jobs have finished.",
+                )
+        return message, f"To get the queue going, {revival}."
+
+    def _failed_workers(self, job: int, raised: WorkerEventRow) -> Advice:
+        run = self._run
         return (
-            f"{run.name(job)} is in {run.queue(job)}, whose workers are {' or '.join(statuses)}.",
-            f"To get the queue going, {revival}.",
+            f"{run.name(job)} is in {run.queue(job)}, whose worker stopped at"
+            f" {readable(raised.time)}: its run() raised {quoted(raised.error)}.",
+            "Fix that error. To see such errors, turn autorun off and await run().",
         )
 
     def _unexplained(self, job: int) -> Advice:
