@@ -13,11 +13,10 @@ from zoneinfo import ZoneInfo, available_timezones
 from cronsim import CronSim, CronSimError
 
 from flowsim.support.errors import InputError
-from flowsim.support.times import UNIX_EPOCH
+from flowsim.support.times import MILLISECOND, UNIX_EPOCH
 from flowsim.support.validation import suggest
 
 _SECOND, _HOUR, _DAY = timedelta(seconds=1), timedelta(hours=1), timedelta(days=1)
-_MILLISECOND = timedelta(milliseconds=1)
 
 _MACROS = {
     "@yearly": "0 0 1 1 *",
@@ -116,7 +115,7 @@ def next_time(pattern: str, zone: tzinfo, after: int) -> int | None:
     When the clocks go forward, a time that they skip comes an hour later. When they go back, a
     repeated time comes once, unless the pattern has every hour.
     """
-    start = (UNIX_EPOCH + after * _MILLISECOND).astimezone(zone)
+    start = (UNIX_EPOCH + after * MILLISECOND).astimezone(zone)
     written, wall = in_cronsim_syntax(pattern), start.replace(tzinfo=None, microsecond=0)
     times = CronSim(written, wall)
     has_every_hour = len(times.hours) == 24
@@ -135,7 +134,7 @@ def next_time(pattern: str, zone: tzinfo, after: int) -> int | None:
     due = found.replace(tzinfo=zone, fold=fold).astimezone(UTC)
     for moment in (start.astimezone(UTC), due):
         _refuse_unusual_change(zone, moment)
-    return (due - UNIX_EPOCH) // _MILLISECOND
+    return (due - UNIX_EPOCH) // MILLISECOND
 
 
 def _will_be_repeated(moment: datetime) -> bool:
@@ -148,7 +147,7 @@ def _refuse_unusual_change(zone: tzinfo, moment: datetime) -> None:
     offset = before.astimezone(zone).utcoffset()
     if offset == after.astimezone(zone).utcoffset():
         return
-    while after - before > _MILLISECOND:
+    while after - before > MILLISECOND:
         middle = before + (after - before) // 2
         is_before = middle.astimezone(zone).utcoffset() == offset
         before, after = (middle, after) if is_before else (before, middle)

@@ -12,12 +12,12 @@ from flowsim.client.job_fields import ATTRIBUTES, J, read_job
 from flowsim.client.missing import Handle
 from flowsim.client.options import Count
 from flowsim.record.format import State
+from flowsim.support.bullmq_constants import SCORES_PER_MILLISECOND
 from flowsim.support.validation import checked
 
 JobType = Literal[State, "wait", "paused"]
 SafeInteger = Annotated[int, Field(ge=-MAX_SAFE_INTEGER, le=MAX_SAFE_INTEGER)]
 
-_SCORES_PER_MILLISECOND = 0x1000
 _MOST_BACKFILLS = 5  # how often getJobs reads on to make up for ids whose jobs are gone
 
 
@@ -154,7 +154,7 @@ class QueueGetters(Handle, Generic[J]):
         """With a timestamp, only the jobs that are due before it."""
         if timestamp is None:
             return self.getJobCountByTypes("delayed")
-        last_score = timestamp * _SCORES_PER_MILLISECOND - 1
+        last_score = timestamp * SCORES_PER_MILLISECOND - 1
         return int(self._link.command("ZCOUNT", "delayed", "-inf", str(last_score)))
 
     def getWaitingChildrenCount(self) -> int:

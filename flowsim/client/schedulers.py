@@ -1,7 +1,7 @@
 """Job schedulers: their options, and the calls that add, advance and read them."""
 
 import re
-from datetime import UTC, date, datetime, timedelta, tzinfo
+from datetime import UTC, date, datetime, tzinfo
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, PlainValidator
@@ -16,7 +16,7 @@ from flowsim.client.leniency import Unused, lenient
 from flowsim.client.options import Count, DefaultJobOptions, Name
 from flowsim.client.refusals import script_refusal
 from flowsim.support.errors import BullMQError, InputError
-from flowsim.support.times import UNIX_EPOCH, PositiveTime, Time
+from flowsim.support.times import MILLISECOND, UNIX_EPOCH, PositiveTime, Time
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?")
 _LATEST_DATE = 10**14 - 1  # Lua writes a larger number with an exponent
@@ -30,7 +30,7 @@ def _unix_ms(moment: int | str, zone: tzinfo = UTC) -> int:
     if not isinstance(moment, str):
         return moment
     parsed = datetime.fromisoformat(moment)
-    return (parsed.replace(tzinfo=parsed.tzinfo or zone) - UNIX_EPOCH) // timedelta(milliseconds=1)
+    return (parsed.replace(tzinfo=parsed.tzinfo or zone) - UNIX_EPOCH) // MILLISECOND
 
 
 def _date(moment: object) -> int | str:

@@ -11,6 +11,7 @@ from typing import Literal
 
 from flowsim.record.traces import QueueTrace
 from flowsim.store.base import Engine
+from flowsim.support.bullmq_constants import due_at
 from flowsim.timing.clock import Clock, Timer, next_tick
 
 # A `poll` is a worker's wait for a job, and `listen` is a wait for events. A `retry` is either of
@@ -18,7 +19,6 @@ from flowsim.timing.clock import Clock, Timer, next_tick
 Kind = Literal["poll", "listen", "retry", "renewal", "stalled check"]
 
 _ABOUT_LOCKS = ("renewal", "stalled check")
-_SCORES_PER_MILLISECOND = 0x1000
 # The most milliseconds that round trips are assumed to add to one round of housekeeping.
 _LONGEST_ROUND_TRIPS = 1000
 # A worker that has left a ready job alone for this long is assumed never to take it.
@@ -33,7 +33,7 @@ def next_delayed(engine: Engine, queue: QueueTrace, epoch: int) -> int | None:
     if not queue.counts["delayed"] and not queue.has_lost_keys:
         return None
     first = engine.command("ZRANGE", queue.base + "delayed", 0, 0, "WITHSCORES")
-    return int(float(first[1]) / _SCORES_PER_MILLISECOND) - epoch if first else None
+    return due_at(first[1]) - epoch if first else None
 
 
 def has_ready_jobs(engine: Engine, queue: QueueTrace) -> bool:

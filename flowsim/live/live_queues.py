@@ -14,11 +14,11 @@ from redis.exceptions import NoPermissionError
 from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.live.events import StreamEvent, newest_first, read_event
 from flowsim.live.live_server import PAGE, LiveServer, pages
+from flowsim.support.bullmq_constants import SCORES_PER_MILLISECOND
 
 _LISTS = ("wait", "paused", "active")
 _SORTED_SETS = ("prioritized", "delayed", "waiting-children", "completed", "failed", "repeat")
 _RECENT_EVENTS = 2000
-SCORES_PER_MILLISECOND = 0x1000  # of the `delayed` set
 
 
 def is_marker(job_id: str) -> bool:

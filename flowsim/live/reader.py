@@ -8,10 +8,11 @@ from typing import Any
 
 from flowsim.client.codec import Json, from_json
 from flowsim.client.tree_validation import MAX_JOBS
-from flowsim.live.live_queues import SCORES_PER_MILLISECOND, LiveQueue, LiveQueues
+from flowsim.live.live_queues import LiveQueue, LiveQueues
 from flowsim.live.live_server import PAGE, LiveServer, pages
 from flowsim.record.format import ENDED, FINISHED
 from flowsim.results.history import grouped
+from flowsim.support.bullmq_constants import due_at
 from flowsim.support.errors import InputError
 from flowsim.support.option_names import POLICIES
 
@@ -143,7 +144,7 @@ class JobReader:
                 if found[at] is not None and (state in FINISHED or job.state == "waiting"):
                     job.state = state
                     if state == "delayed":
-                        job.due = int(float(found[at])) // SCORES_PER_MILLISECOND
+                        job.due = due_at(found[at])
 
 
 class FlowReader(JobReader):

@@ -7,6 +7,7 @@ from statistics import median_low
 from flowsim.client.backoff import BUILT_IN
 from flowsim.client.codec import Json, lengthen
 from flowsim.client.connection import DEFAULT_PREFIX
+from flowsim.client.javascript import MAX_SAFE_INTEGER
 from flowsim.client.options import DefaultJobOptions, JobOptions
 from flowsim.client.refusals import check_job_id
 from flowsim.live.live_queues import LiveQueue
@@ -20,7 +21,6 @@ from flowsim.support.validation import validate
 
 # Options that the replay sets in another way, or that have no effect once a job has been added.
 _NOT_COPIED = ("jobId", "parent", "timestamp", "deduplication", "sizeLimit", *POLICIES)
-_MAX_SAFE_INTEGER = 2**53 - 1
 
 
 class Assumptions(Counter[str]):
@@ -89,7 +89,7 @@ def stored_options(job: LiveJob, assumed: Assumptions) -> Json:
             value = {"type": "fixed", "delay": value.get("delay") or 0}
         if isinstance(value, int | float) and value > LONGEST:
             # Lua keeps 14 digits, which rounds Number.MAX_SAFE_INTEGER up and out of range.
-            value = LONGEST if name in ("delay", "backoff") else int(min(value, _MAX_SAFE_INTEGER))
+            value = LONGEST if name in ("delay", "backoff") else int(min(value, MAX_SAFE_INTEGER))
         try:
             opts |= validate(DefaultJobOptions, {name: value})
         except InputError:

@@ -201,8 +201,7 @@ class NodeProcess:
     # Child processes and threads
 
     def hear_of_exit(self, child: int) -> None:
-        """Tell it that a child has exited, after that child's last messages and before other
-        events.
+        """Tell it that a child has exited, after that child's last output and before all else.
 
         The operating system may report the real exit as soon as the process runs again.
         """

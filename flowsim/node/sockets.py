@@ -22,11 +22,11 @@ from flowsim.patching.allowed import same_address
 from flowsim.store.base import Reply
 from flowsim.store.resp import encode_reply, parse_commands
 from flowsim.support.errors import InputError
+from flowsim.timing.guard import APPLICATIONS_GENERATION
 
 _REDIS_COMMAND = re.compile(r"\*(\d+\r\n|\d*\r?$)")
 _NOT_ONE_SERVER = frozenset(["CLUSTER", "cluster", "SENTINEL", "sentinel"])
 _FIRST_FREE_PORT = 49152
-_GENERATION = 4  # how heavily the guard against endless runs counts each job that Node adds
 
 
 class _Addresses(Service):
@@ -232,7 +232,7 @@ class Sockets:
             self._policy.stop(error)
             return False
         if wire is not None:
-            socket.wire, wire.generation = wire, _GENERATION
+            socket.wire, wire.generation = wire, APPLICATIONS_GENERATION
         return wire is not None
 
     def _hang_up(self, socket: _Socket) -> None:

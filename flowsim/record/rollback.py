@@ -8,8 +8,7 @@ from operator import itemgetter
 from flowsim.record.format import FINISHED, LOSING_WRITES, STATES, RollbackRow
 from flowsim.record.recorder import Recorder
 from flowsim.record.traces import JobTrace, QueueTrace
-
-_SCORES_PER_MILLISECOND = 0x1000
+from flowsim.support.bullmq_constants import due_at
 
 
 @dataclass
@@ -111,5 +110,5 @@ def _read_again(recorder: Recorder, job: JobTrace, lost: _Undone, now: int) -> N
         job.finish = job.payload = None
         recorder.finished_jobs -= 1
     if lost.state == "delayed" and (score := command("ZSCORE", job.queue.base + "delayed", job.id)):
-        due = int(float(score) / _SCORES_PER_MILLISECOND) - recorder.epoch
+        due = due_at(score) - recorder.epoch
         recorder.delays.append((now, job.index, due))

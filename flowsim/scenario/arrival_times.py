@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime, timedelta
 from itertools import accumulate, count, pairwise
 from math import log
 from typing import TYPE_CHECKING, Annotated, Any, Required
@@ -14,7 +13,7 @@ from typing_extensions import TypedDict
 from flowsim.client.codec import Json
 from flowsim.record.format import EPOCH
 from flowsim.scenario.counts import Copies, mean_of
-from flowsim.support.times import UNITS, PositiveTime, Time, milliseconds
+from flowsim.support.times import MILLISECOND, UNITS, UNIX_EPOCH, PositiveTime, Time, milliseconds
 from flowsim.support.validation import closed
 from flowsim.timing.chance import quantile
 from flowsim.timing.durations import Duration
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
 Chance = Callable[[str], float]
 
 _RATE = re.compile(r"\s*(\d{1,15}(?:\.\d+)?(?:e-?\d\d?)?)\s*/\s*(\S.*?)\s*")
-_UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
-_MILLISECOND = timedelta(milliseconds=1)
 
 
 def _per_millisecond(rate: object) -> float:
@@ -68,7 +65,7 @@ def _cron_after(pattern: str, unix_ms: int = EPOCH) -> "CronSim":
     from cronsim import CronSim, CronSimError
 
     try:
-        return CronSim(pattern, _UNIX_EPOCH + unix_ms * _MILLISECOND)
+        return CronSim(pattern, UNIX_EPOCH + unix_ms * MILLISECOND)
     except CronSimError as error:
         raise ValueError(
             f"write a cron pattern of five fields, or six with seconds first ({error})"
@@ -175,7 +172,7 @@ def arrival_times(stream: Json, load: float, chance: Chance, epoch: int) -> Iter
             yield start + time
     else:
         for moment in _cron_after(stream["cron"], epoch + start - 1):
-            time = (moment - _UNIX_EPOCH) // _MILLISECOND - epoch
+            time = (moment - UNIX_EPOCH) // MILLISECOND - epoch
             if time >= start + length:
                 return
             yield from [time] * scaled(1, load, chance, f"load\n{time}")

@@ -20,13 +20,13 @@ from flowsim.search.faults import NO_JOB, FaultKind, InjectedFault, Target, Vari
 from flowsim.search.grouping import JobGroup
 from flowsim.search.places import Adds, Place, outside_processors, own_adds, places_of, target_of
 from flowsim.search.ranking import in_turns
+from flowsim.support.bullmq_constants import STALL_DEFAULTS
 from flowsim.support.globs import glob
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, FINISHING, IN_CODE, RETURNING
 
 _MOST_PARTIAL_FAILURES = 3  # how many values of N are tried for "fails its first N attempts"
 _MOST_ATTEMPTS_TO_FAIL_LATE = 100  # since a scenario needs an action for each
 _FIRST_ROUNDS = 3  # of a loop, which are tried along with its last round
-_DEFAULT_INTERVAL = 30_000  # BullMQ's, for both locks and stalled checks
 # Long enough for a Redis call to give up, but too short for the job to lose its lock and run again.
 _SHORT_OUTAGE = 10_000
 _IDLE_AFTER = 3000  # how long no job has run when an outage hits idle workers
@@ -347,7 +347,8 @@ def _times_to_lose_a_lock(record: Record) -> dict[str, int]:
     for queue, text in {(worker.queue_key, worker.options) for worker in record.workers}:
         options = from_json(text)
         lock, check = (
-            int(options.get(key, _DEFAULT_INTERVAL)) for key in ("lockDuration", "stalledInterval")
+            int(options.get(key, STALL_DEFAULTS[key]))
+            for key in ("lockDuration", "stalledInterval")
         )
         times[queue] = max(times.get(queue, 0), lock + 2 * check)
     return times

@@ -7,15 +7,9 @@ from flowsim.record.selector import Selector
 from flowsim.scenario.behaviors import DEFAULT_FAILURE, Behaviors, may_fail
 from flowsim.scenario.copies import templates_in
 from flowsim.support.errors import InputError
-from flowsim.support.option_names import POLICIES
+from flowsim.support.option_names import LISTED_POLICIES, POLICIES
 
-POLICY_CHOICES = (
-    "default",
-    "failParentOnFailure",
-    "ignoreDependencyOnFailure",
-    "removeDependencyOnFailure",
-    "continueParentOnFailure",
-)
+POLICY_CHOICES = ("default", *LISTED_POLICIES)
 
 
 def _id(node: Json) -> str:

@@ -13,6 +13,11 @@ POLICIES = {
     "continueParentOnFailure": "cpof",
     "ignoreDependencyOnFailure": "idof",
 }
+# The same options, in the order in which advice and tables list them.
+LISTED_POLICIES = (
+    *("failParentOnFailure", "ignoreDependencyOnFailure"),
+    *("removeDependencyOnFailure", "continueParentOnFailure"),
+)
 
 # How a job's hash abbreviates some options.
 STORED_NAMES = {

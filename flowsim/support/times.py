@@ -12,6 +12,7 @@ UNITS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 YEAR = 365 * UNITS["d"]
 LONGEST = 100 * YEAR
 UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MILLISECOND = timedelta(milliseconds=1)
 
 _WRITTEN_UNITS = {"w": 7 * UNITS["d"], **UNITS}
 _PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d|w)"
@@ -25,7 +26,7 @@ def _signed_milliseconds(value: object) -> Real | float:
             raise ValueError("write each unit once and the largest first, as in 1h 30m")
         return sum(number * unit for number, unit in parts) * (-1 if "-" in value else 1)
     if isinstance(value, timedelta):
-        return value / timedelta(milliseconds=1)
+        return value / MILLISECOND
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError(
             "write a number of milliseconds, or a time such as 250ms, 2s, 5m, 1h30m, 3d or 1w"

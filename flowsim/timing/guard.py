@@ -26,6 +26,8 @@ _CHECK_EVERY: Final = 10_000
 _OFFSPRING: Final = 1_000_000
 _OFFSPRING_PER_GIVEN_JOB: Final = 100
 _HEAVIEST_GENERATION: Final = 25
+# The generation of the jobs that an application adds outside processors. It may add about 250,000.
+APPLICATIONS_GENERATION: Final = 4
 
 # The third is on code outside processors. It is reviewed after this much effort, where a callback
 # counts as 1. The run is stopped if no job moved meanwhile and no older timer is still to fire.

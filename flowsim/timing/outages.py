@@ -3,10 +3,10 @@
 import asyncio
 from math import exp
 
+from flowsim.support.bullmq_constants import LONGEST_RETRY_GAP
 from flowsim.support.errors import BullMQError
 from flowsim.timing.clock import Clock, next_tick
 
-_LONGEST_RETRY_GAP = 20_000
 _LEVELS_OFF = 10  # the number of the first retry that waits the longest gap
 _MOST_RETRIES = 20  # ioredis's maxRetriesPerRequest, which BullMQ lifts only for blocking reads
 
@@ -18,7 +18,7 @@ GAVE_UP = (
 
 def _gap_before(retry: int) -> int:
     """The milliseconds before a retry, by BullMQ's default `retryStrategy`."""
-    return min(max(int(exp(min(retry, _LEVELS_OFF))), 1000), _LONGEST_RETRY_GAP)
+    return min(max(int(exp(min(retry, _LEVELS_OFF))), 1000), LONGEST_RETRY_GAP)
 
 
 class Network:
@@ -43,8 +43,8 @@ class Network:
         """
         time, number = self._retry
         first = time + sum(map(_gap_before, range(number + 1, _MOST_RETRIES + 1)))
-        first -= max(number - _MOST_RETRIES, 0) * _LONGEST_RETRY_GAP
-        return next_tick(first, (_MOST_RETRIES + 1) * _LONGEST_RETRY_GAP, sent_at + 1)
+        first -= max(number - _MOST_RETRIES, 0) * LONGEST_RETRY_GAP
+        return next_tick(first, (_MOST_RETRIES + 1) * LONGEST_RETRY_GAP, sent_at + 1)
 
     def cut(self, duration: int, noticed_at: int = 0) -> None:
         """Begin an outage. The client reconnects at its first retry after the end of it."""
@@ -76,5 +76,5 @@ class Network:
         while time < earliest and number < _LEVELS_OFF:
             number += 1
             time += _gap_before(number)
-        last = next_tick(time, _LONGEST_RETRY_GAP, earliest)
-        return last, number + (last - time) // _LONGEST_RETRY_GAP
+        last = next_tick(time, LONGEST_RETRY_GAP, earliest)
+        return last, number + (last - time) // LONGEST_RETRY_GAP

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Iterable
 from contextvars import ContextVar
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from typing import Annotated
 
 from pydantic import PlainValidator, WithJsonSchema
 
 from flowsim.record.format import EPOCH
 from flowsim.support.patches import unpatched
-from flowsim.support.times import UNITS, UNIX_EPOCH, start_text
+from flowsim.support.times import MILLISECOND, UNITS, UNIX_EPOCH, start_text
 
 # BullMQ takes a timestamp of 0 to mean that there is none, and scores of 0 and 1 are markers.
 _EARLIEST = datetime(1970, 1, 2, tzinfo=UTC)
@@ -43,7 +43,7 @@ def start_ms(start: object) -> int:
             "choose a start before 2039-09-07, when BullMQ's scores for delayed jobs stop being"
             " exact"
         )
-    return (moment - UNIX_EPOCH) // timedelta(milliseconds=1)
+    return (moment - UNIX_EPOCH) // MILLISECOND
 
 
 def real_present() -> int:

@@ -81,6 +81,13 @@ class Attempt:
         finally:
             recorder.generation = 0
 
+    def abandon(self) -> None:
+        """Stop waiting for the job's work, since its worker has crashed."""
+        if self.timer is not None:
+            self.timer.cancel()
+        if self.open is not None:
+            self.worker.world.attempts.abandon(self.open)
+
     def watch(self) -> Watch:
         return Watch(self.worker.world, self.worker, self.lease.job, self.lease.start)
 

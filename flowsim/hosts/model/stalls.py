@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from flowsim.client.connection import QueueLink
 from flowsim.hosts.idling import Chore, Idling
 from flowsim.record.traces import JobTrace, QueueTrace
+from flowsim.support.bullmq_constants import PAUSE_AFTER_AN_ERROR
 from flowsim.timing.clock import Clock, Timer, next_tick
-
-_PAUSE_AFTER_AN_ERROR = 5000  # which Node adds to the interval
 
 
 @dataclass(eq=False)
@@ -62,7 +61,7 @@ class EveryStallCheck(StallChecks):
 
     def _set(self, checker: Checker, time: int, period: int) -> None:
         def check() -> None:
-            wait = checker.interval + (0 if checker.check() else _PAUSE_AFTER_AN_ERROR)
+            wait = checker.interval + (0 if checker.check() else PAUSE_AFTER_AN_ERROR)
             self._set(checker, self._clock.now + wait, wait)
 
         self._timers[checker] = self._idling.tick(

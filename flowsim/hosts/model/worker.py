@@ -27,6 +27,7 @@ from flowsim.hosts.model.processors import after_behaviors, ask_strategy
 from flowsim.hosts.model.stalls import Checker
 from flowsim.hosts.world import World
 from flowsim.record.format import WorkerEvent, WorkerRow
+from flowsim.support.bullmq_constants import STALL_DEFAULTS
 from flowsim.support.errors import BullMQError, DeniedError, NotJson, UnrecoverableError
 from flowsim.timing.clock import next_tick
 
@@ -34,10 +35,8 @@ _DEFAULTS = {
     "prefix": DEFAULT_PREFIX,
     "concurrency": 1,
     "drainDelay": 5,
-    "lockDuration": 30_000,
     "maximumRateLimitDelay": 30_000,
-    "maxStalledCount": 1,
-    "stalledInterval": 30_000,
+    **STALL_DEFAULTS,
 }
 
 
@@ -135,10 +134,7 @@ class SimulatedWorker(FetchingHost):
         if self._wake_up is not None:
             self._wake_up.cancel()
         for attempt in self.attempts:
-            if attempt.timer is not None:
-                attempt.timer.cancel()
-            if attempt.open is not None:
-                self._reporter.abandon(attempt.open)
+            attempt.abandon()
             self.locks.abandon(attempt.lease)
         self.attempts.clear()
         if loop := self.world.loop_in_use:

@@ -15,9 +15,7 @@ from flowsim.record.format import APP, WorkerRow
 from flowsim.support.errors import APP_RAISED, InputError
 from flowsim.support.frames import note_users_code
 from flowsim.support.validation import brief
-
-# The weight of each job that `main` adds, in timing/guard.py. It allows about 250,000 jobs.
-_GENERATION = 4
+from flowsim.timing.guard import APPLICATIONS_GENERATION
 
 
 def _as_json(value: object) -> Any:
@@ -44,7 +42,7 @@ class Application(Host):
     def start(self) -> None:
         if not self.started and self.alive:
             self.started = True
-            self._task = self._world.loop.spawn(self._run(), self, _GENERATION)
+            self._task = self._world.loop.spawn(self._run(), self, APPLICATIONS_GENERATION)
 
     def crash(self) -> None:
         self.alive, self.closing, self._task = False, True, None

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from math import ceil, sqrt
 
 from flowsim.live.health import LONG_RUN, Health
-from flowsim.live.live_queues import SCORES_PER_MILLISECOND
 from flowsim.live.live_server import PAGE
 from flowsim.live.reader import JobReader, LiveJob
 from flowsim.live.translation import counted, is_backing_off
 from flowsim.live.triage.ancestry import Ancestry, with_roots
 from flowsim.live.triage.problem import MOST_ROOTS, Problem
+from flowsim.support.bullmq_constants import SCORES_PER_MILLISECOND
 from flowsim.support.markup import clipped
 from flowsim.support.times import UNITS, readable
 

@@ -18,6 +18,7 @@ from flowsim.node.player.actor import Actor, OnOutcome, Stage
 from flowsim.node.player.flows import flow_rows
 from flowsim.node.process import NodeProcess
 from flowsim.record.format import WorkerRow
+from flowsim.support.bullmq_constants import STALL_DEFAULTS
 from flowsim.support.errors import BullMQError, InputError, WaitingChildrenError
 from flowsim.timing.chance import draw_for_start
 
@@ -26,7 +27,6 @@ from flowsim.timing.chance import draw_for_start
 _TURNS_IN_ONE_INSTANT = 24
 _TURNS_WHILE_SPINNING = 5
 _A_MOMENT = 0.001
-_DEFAULTS = {"lockDuration": 30_000, "maxStalledCount": 1, "stalledInterval": 30_000}
 
 
 class PlayedWorker(Host):
@@ -83,10 +83,7 @@ class PlayedWorker(Host):
             self.stopped_at = self.clock.now
         self.closing, self.alive = True, False
         for attempt in self._attempts:
-            if attempt.timer is not None:
-                attempt.timer.cancel()
-            if attempt.open is not None:
-                self.world.attempts.abandon(attempt.open)
+            attempt.abandon()
         self._attempts.clear()
         self._held.clear()
         self._actor.kill()
@@ -107,7 +104,7 @@ class PlayedWorker(Host):
         return PlayedWorker(self._stage, self.name, self._link.name, self._opts, self._work)
 
     def rows(self) -> list[WorkerRow]:
-        return [self.row(self._link.qualified_name, self._slots, _DEFAULTS | self._opts)]
+        return [self.row(self._link.qualified_name, self._slots, STALL_DEFAULTS | self._opts)]
 
     @property
     def is_busy(self) -> bool:
@@ -121,7 +118,7 @@ class PlayedWorker(Host):
                 f"{self.world.connection.scripts.origin} runs in Node, and cannot call a Python"
                 " function. Give `backoffStrategy` as a list of delays."
             )
-        renewal = opts.get("lockRenewTime") or (_DEFAULTS | opts)["lockDuration"] // 2
+        renewal = opts.get("lockRenewTime") or (STALL_DEFAULTS | opts)["lockDuration"] // 2
         opts["lockRenewTime"] = 2 * (max(renewal // 2, 1) - _A_MOMENT)
         return stringify(opts | {"backoffDelays": strategy})
 

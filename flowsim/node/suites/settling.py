@@ -8,6 +8,7 @@ from collections.abc import Callable
 from flowsim.hosts.world import World
 from flowsim.node.timers import Timers
 from flowsim.record.traces import JobTrace
+from flowsim.support.bullmq_constants import due_at
 from flowsim.timing.clock import Timer
 
 _SHORTEST_QUIET = 1000
@@ -20,7 +21,6 @@ _GIVE_UP_AFTER = 3_600_000
 # A loop around setTimeout is a heartbeat once so many timeouts have fired with no job moving.
 _TIMEOUTS_OF_A_HEARTBEAT = 100
 _MOST_FRESH_STARTS = 50
-_SCORES_PER_MILLISECOND = 0x1000
 _OPEN = ("waiting", "prioritized", "delayed", "active")
 _NEVER_SETTLES = "a timer keeps adding jobs, so this never settles. Use sim.advance instead."
 
@@ -112,7 +112,7 @@ class Settling:
         clock, command = self._world.clock, self._world.connection.engine.command
         if job.state == "delayed":
             score = command("ZSCORE", job.queue.base + "delayed", job.id) or 0
-            return int(float(score) / _SCORES_PER_MILLISECOND) - clock.epoch
+            return due_at(score) - clock.epoch
         left = command("PTTL", job.queue.base + "limiter")
         return clock.now + left if left > 0 else 0
 

@@ -10,6 +10,7 @@ from flowsim.results.why.circumstances import cause_unknown
 from flowsim.results.why.evidence import MISSING_LOCK
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.wording import at_place, listed
+from flowsim.support.bullmq_constants import STALL_DEFAULTS
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
@@ -58,8 +59,8 @@ class ActiveJobs:
         run, longest = self._run, 0
         for worker in run.workers[queue]:
             options = run.parsed(worker.options)
-            times = (options.get(name) or 30_000 for name in ("lockDuration", "stalledInterval"))
-            longest = max(longest, 2 * sum(times))
+            names = ("lockDuration", "stalledInterval")
+            longest = max(longest, 2 * sum(options.get(n) or STALL_DEFAULTS[n] for n in names))
         return longest
 
     @cached_property

@@ -21,6 +21,7 @@ from flowsim.record.format import (
 from flowsim.results.history import History, Transition, grouped
 from flowsim.results.why.versions import Version
 from flowsim.results.why.waiting import WaitCauses
+from flowsim.support.bullmq_constants import LONGEST_RETRY_GAP
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
@@ -31,8 +32,6 @@ PENDING_CHILDREN = -4, "has pending dependencies"
 MISSING_LOCK = -2, "Missing lock"
 LOCK_MISMATCH = -6, "Lock mismatch"
 FAILED_CHILDREN = -9, "failed child"
-
-_LONGEST_RECONNECTION = 20_000  # the most that BullMQ's `retryStrategy` waits
 
 
 class Evidence:
@@ -85,7 +84,7 @@ class Evidence:
         return self.record.outcome != "unfinished" or self.record.end_time - since > long_enough
 
     def reconnection_deadline(self, outage: FaultRow) -> int:
-        return (outage.until or outage.time) + _LONGEST_RECONNECTION
+        return (outage.until or outage.time) + LONGEST_RETRY_GAP
 
     def reconnected_by(self, host: str | None) -> int:
         """When the host was back in touch with Redis after the last outage, or should have been."""

@@ -6,12 +6,8 @@ from flowsim.results.flows import Flow
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
 from flowsim.results.why.wording import FREE_THE_PARENT, error_pattern, listed, quoted, sentences
+from flowsim.support.option_names import LISTED_POLICIES
 from flowsim.support.times import readable
-
-POLICIES = (
-    *("failParentOnFailure", "ignoreDependencyOnFailure"),
-    *("removeDependencyOnFailure", "continueParentOnFailure"),
-)
 
 
 def note_failure(findings: Findings, origin: int, last: int, waiting: int | None) -> Finding:
@@ -91,13 +87,13 @@ def _describe(run: Evidence, origin: int, last: int, waiting: int | None) -> Adv
         "" if waiting is None else _misplaced_policy(run, waiting),
     )
     if waiting is not None:
-        policies = listed([policy for policy in POLICIES if run.version.has(policy)], "or")
+        policies = listed([policy for policy in LISTED_POLICIES if run.version.has(policy)], "or")
         policy = (
             f"Give {'the child' if origin == last else name(last)} a failure policy: {policies}."
         )
         free = FREE_THE_PARENT if origin == last else _how_to_resume(run, climbed)
         return message, sentences(policy, fix, free)
-    lenient = next(filter(run.version.has, POLICIES[1:3]), None)
+    lenient = next(filter(run.version.has, LISTED_POLICIES[1:3]), None)
     optional = f"If the flow can do without it, give it {lenient} in place of failParentOnFailure."
     is_users_error = run.imposed(origin) is None
     return message, sentences(
@@ -119,7 +115,7 @@ def _unused_attempts(run: Evidence, ancestors: list[int]) -> str:
 
 
 def _misplaced_policy(run: Evidence, parent: int) -> str:
-    for policy in POLICIES:
+    for policy in LISTED_POLICIES:
         if run.options(parent).get(policy):
             return (
                 f"{run.name(parent)} has {policy}, but that covers only its own failure: a policy"

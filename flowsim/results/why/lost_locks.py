@@ -15,10 +15,9 @@ from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.processor_mistakes import describe_unmoved
 from flowsim.results.why.wasted_work import repeated_jobs
 from flowsim.results.why.wording import IDEMPOTENT, at_place, quoted, sentences
+from flowsim.support.bullmq_constants import STALL_DEFAULTS
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
-
-_DEFAULT_INTERVAL = 30_000  # BullMQ's, for both `lockDuration` and `stalledInterval`
 
 _Row = TypeVar("_Row", SignalRow, ErrorRow, RefusalRow, FaultRow, WorkerEventRow)
 
@@ -141,7 +140,7 @@ class _LostLocks:
         if (stop := self._stop(stint)) and not _during(self._refusals[stint.job], stint):
             return stop
         duration = _lock_duration(options)
-        recovery = 2 * int(options.get("stalledInterval") or _DEFAULT_INTERVAL)
+        recovery = 2 * int(options.get("stalledInterval") or STALL_DEFAULTS["stalledInterval"])
         # Each has its length, and the time by which the worker was back in touch.
         spans = [
             (_Interruption(row.time, "outage"), _length(row), run.reconnection_deadline(row))
@@ -288,7 +287,7 @@ def _length(fault: FaultRow) -> int:
 
 
 def _lock_duration(options: Options) -> int:
-    return int(options.get("lockDuration") or _DEFAULT_INTERVAL)
+    return int(options.get("lockDuration") or STALL_DEFAULTS["lockDuration"])
 
 
 def _renew_time(options: Options) -> int:

@@ -10,13 +10,13 @@ from operator import attrgetter
 from flowsim.record.format import HoldRow
 from flowsim.results.history import Transition, grouped
 from flowsim.results.why.evidence import Evidence, Options
-from flowsim.results.why.failed_jobs import POLICIES
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.versions import first_release
 from flowsim.results.why.wording import error_pattern, listed, quoted
 from flowsim.support.markup import clipped
 from flowsim.support.option_names import (
     JOB_OPTIONS,
+    POLICIES,
     WORKER_OPTIONS,
     ignored_job_options,
     ignored_worker_options,

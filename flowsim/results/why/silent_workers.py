@@ -11,10 +11,10 @@ from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.results.why.waiting import WaitSpan
 from flowsim.results.why.wording import quoted, sentences
+from flowsim.support.bullmq_constants import PAUSE_AFTER_AN_ERROR
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
-_PAUSE_AFTER_AN_ERROR = 5000  # BullMQ's
 _LONGEST_BLOCKING_READ = 10_000  # BullMQ's, unless `drainDelay` is longer
 _MARGIN = 1000
 _LONG_SILENCE = 60_000
@@ -30,7 +30,7 @@ def silent_worker(run: Evidence, queue_key: str, since: int) -> FetchRow | None:
         if fetch is None or not _should_fetch(run, worker):
             continue
         if fetch.blocked_since is None:
-            patience = _PAUSE_AFTER_AN_ERROR
+            patience = PAUSE_AFTER_AN_ERROR
         else:
             drain_delay = 1000 * run.parsed(worker.options).get("drainDelay", 5)
             patience = max(drain_delay, _LONGEST_BLOCKING_READ)
