@@ -14,7 +14,7 @@ from flowsim.client.job_fields import J, read_job
 from flowsim.client.missing import CONNECTIONS, EVENTS, Handle, NotModelled
 from flowsim.client.options import FlowJob, FlowOptions, PositiveCount, Prefix, QueueName
 from flowsim.client.tree_validation import validate_trees
-from flowsim.support.validation import BadValue, checked, closed, validate
+from flowsim.support.validation import BadValue, checked, closed, under, validate
 
 T = TypeVar("T")
 
@@ -88,10 +88,8 @@ class FlowProducer(Handle, Generic[J]):
 
     def addBulk(self, flows: Sequence[FlowJob]) -> list[JobNode[J]]:
         """Add trees at one instant. As in BullMQ, a refusal by Redis raises nothing."""
-        try:
+        with under("flows"):
             valid, _ = validate_trees(validate(list, flows), FlowJob, FlowJob)
-        except BadValue as invalid:
-            raise invalid.under("flows") from None
         roots = add_flows(self._connection, self._prefix, valid, {})
         return list(map(self._node_as_added, roots))
 

@@ -8,7 +8,7 @@ from flowsim.store.base import Engine
 
 
 class Losses:
-    """Keeps each loss until it is made good."""
+    """Keeps each loss until the job comes back."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -32,7 +32,10 @@ class Losses:
             self._unlisted.pop(job, None)
 
     def note_added_again(self, job: JobTrace) -> None:
-        """Forget the loss of a job that gets its own id again. The counter's go to other jobs."""
+        """Forget a lost add whose custom id is added again.
+
+        A numeric id came from the counter and now names another job, so that loss stands.
+        """
         if (loss := self._unsaved.pop(job, None)) is not None and job.id.isdigit():
             self._deleted.append(loss)
 

@@ -1,47 +1,32 @@
-"""Validates a scenario: each part alone, then the references between the parts."""
+"""Validates each part of a scenario. `references.py` then checks that the parts fit together."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from flowsim.client.backoff import BUILT_IN
 from flowsim.client.codec import Json
-from flowsim.client.connection import DEFAULT_PREFIX
 from flowsim.client.javascript import stringify
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.client.refusals import check_options, check_size
 from flowsim.client.schedulers import check_repeat
-from flowsim.client.tree_validation import MAX_JOBS, check_data, validate_trees
+from flowsim.client.tree_validation import check_data, validate_trees
 from flowsim.record.format import EPOCH
-from flowsim.record.selector import Selector
 from flowsim.results.saving import FORMAT
-from flowsim.scenario.arrivals import expected_jobs
 from flowsim.scenario.calls import AttemptFaults, check_call, target_kind
-from flowsim.scenario.copies import Declarations, Declared
 from flowsim.scenario.counts import mean_of
-from flowsim.scenario.lookalikes import check_behavior_names, check_queue_names
-from flowsim.scenario.pools import Pool, pool_name, worker_names
-from flowsim.scenario.schema import MAX_WORKERS, FlowTemplate, JobTemplate, Scenario
+from flowsim.scenario.references import ReferenceChecks
+from flowsim.scenario.schema import FlowTemplate, JobTemplate, Scenario
 from flowsim.support.errors import BullMQError
-from flowsim.support.globs import is_glob
 from flowsim.support.times import start_text
-from flowsim.support.validation import BadValue, combined, suggest, validate
+from flowsim.support.validation import BadValue, Mistakes, combined, suggest, under, validate
 from flowsim.timing.start import start_ms
 from flowsim.timing.triggers import IN_CODE
 
 FIXED_START = start_text(EPOCH)
 
 _LISTS = ("flows", "workers", "behaviors", "actions")
-
-
-@contextmanager
-def _under(*place: str | int) -> Iterator[None]:
-    try:
-        yield
-    except BadValue as invalid:
-        raise invalid.under(*place) from None
 
 
 class Attached(NamedTuple):
@@ -68,7 +53,7 @@ def check_scenario(source: Any, attached: Attached) -> Json:
             "this is a flow by itself. Put it in a list under `flows`, and add `workers`, as in"
             " {flows: [FLOW], workers: [{queueName: QUEUE}]}.",
         )
-    mistakes: list[BadValue] = []
+    mistakes = Mistakes()
     try:
         valid = validate(Scenario, source)
     except BadValue as invalid:
@@ -102,12 +87,11 @@ def _valid_parts(source: Json) -> Json:
 class _Checks:
     """The checks that need more than one value. Each mistake is added to `mistakes`."""
 
-    def __init__(self, scenario: Json, attached: Attached, mistakes: list[BadValue]) -> None:
+    def __init__(self, scenario: Json, attached: Attached, mistakes: Mistakes) -> None:
         self._scenario = scenario
         self._mistakes = mistakes
         self._attached = attached
         self._epoch = start_ms(scenario.get("start", attached.default_start))
-        self._all_workers: list[Json] = scenario["workers"]
         self._queues_options: Json = {}
         self._has_defaults = any(
             isinstance(root, dict) and "queuesOptions" in root for root in scenario["flows"]
@@ -124,65 +108,30 @@ class _Checks:
             for action in scenario["actions"]
         )
 
-    @contextmanager
-    def _noting(self, *place: str | int) -> Iterator[None]:
-        """Records a mistake that is raised in the block, under this place, and goes on."""
-        try:
-            yield
-        except BadValue as invalid:
-            self._mistakes.append(invalid.under(*place))
-
     def run(self) -> None:
         scenario = self._scenario
         # If `workers` was left out for being malformed, it may have had a backoff strategy.
         self._has_custom_backoff |= bool(self._mistakes) and not scenario["workers"]
         if self._is_closed and not scenario["flows"] and not self._mistakes:
             raise BadValue(("flows",), "there is no job to run. Add a flow.")
-        with self._noting("flows"):
+        with self._mistakes.noting("flows"):
             scenario["flows"], _ = validate_trees(
                 scenario["flows"], FlowTemplate, JobTemplate, self._node, mean_of
             )
         self._queues_options = {}
         for index, behavior in enumerate(scenario["behaviors"]):
-            with self._noting("behaviors", index):
+            with self._mistakes.noting("behaviors", index):
                 self._behavior(behavior)
         for index, action in enumerate(scenario["actions"]):
-            with self._noting("actions", index):
+            with self._mistakes.noting("actions", index):
                 self._action_form(action)
         # While any part is malformed, a good reference to it would be reported as a mistake too.
         if not self._mistakes:
-            self._references()
-
-    def _references(self) -> None:
-        scenario = self._scenario
-        with self._noting():
-            self._arrivals()
-        self._workers()
-        for index, root in enumerate(scenario["flows"]):
-            if self._is_closed and "parent" in root.get("opts", ()):
-                with self._noting("flows", index, "opts", "parent"):
-                    self._parent(root["opts"]["parent"])
-        served = dict.fromkeys(workers["queueName"] for workers in self._all_workers)
-        with self._noting():
-            check_queue_names(self._used_queues, served)
-        if self._is_closed and any("match" in behavior for behavior in scenario["behaviors"]):
-            with self._noting():
-                check_behavior_names(scenario["behaviors"], self._jobs)
-        for index, action in enumerate(scenario["actions"]):
-            with self._noting("actions", index):
-                self._action_targets(action)
-        expect = scenario.get("expect", {})
-        for reference in expect.get("jobs", {}):
-            with self._noting("expect", "jobs", reference):
-                self._some_job(reference)
-        for index, reference in enumerate(expect.get("order", [])):
-            with self._noting("expect", "order", index):
-                self._some_job(reference)
-
-    @cached_property
-    def _jobs(self) -> Declarations:
-        added_later = [n for b in self._scenario["behaviors"] for n in b.get("addChildren", ())]
-        return Declarations([*self._scenario["flows"], *added_later])
+            attached = self._attached
+            references = ReferenceChecks(
+                scenario, self._is_closed, attached.has_app, self._mistakes
+            )
+            references.run(self._used_queues, attached.processed_queues)
 
     def _node(self, node: Json, is_root: bool) -> None:
         if is_root:
@@ -236,61 +185,9 @@ class _Checks:
                 " A custom one needs a worker with opts.settings.backoffStrategy.",
             )
 
-    def _arrivals(self) -> None:
-        scenario, used = self._scenario, set()
-        streams = scenario.get("arrivals", {})
-        for index, root in enumerate(scenario["flows"]):
-            if isinstance(name := root.get("arrivals"), str):
-                used.add(name)
-                if name not in streams:
-                    problem = (
-                        f"the scenario's `arrivals` have no {name!r}. {suggest(name, streams)}"
-                    )
-                    raise BadValue(("flows", index, "arrivals"), problem)
-        for name in streams:
-            if name not in used:
-                problem = f"no flow uses this stream. Give one `arrivals: {name}`."
-                raise BadValue(("arrivals", name), problem)
-        if "load" in scenario and not scenario["flows"]:
-            raise BadValue(("load",), "this multiplies `flows`, and there are none. Leave it out.")
-        is_multiplied = "load" in scenario or any("arrivals" in r for r in scenario["flows"])
-        if is_multiplied and (jobs := expected_jobs(scenario)) > MAX_JOBS:
-            problem = f"this makes about {jobs:,} jobs, and the limit is {MAX_JOBS:,}."
-            raise BadValue(("flows",), f"{problem} Use a lower rate or `load`, or a shorter time.")
-
-    def _parent(self, parent: Json) -> None:
-        queues = [f"{job.prefix}:{job.queue}" for job in self._jobs.with_id(parent["id"])]
-        if not queues:
-            raise self._never_added(parent["id"]).under("id")
-        if parent["queue"] not in queues:
-            raise BadValue(
-                ("queue",), f"got {parent['queue']!r}; that job's queue is {queues[0]!r}."
-            )
-
-    def _workers(self) -> None:
-        names: set[str] = set()
-        total = 0
-        for index, workers in enumerate(self._scenario["workers"]):
-            total += workers.get("autoscale", {}).get("max", workers.get("count", 1))
-            if total > MAX_WORKERS:
-                problem = f"this makes {total:,} workers, and the limit is {MAX_WORKERS:,}."
-                raise BadValue(("workers", index), f"{problem} Raise `concurrency` instead.")
-            for name in filter(None, dict.fromkeys([pool_name(workers), *worker_names(workers)])):
-                if name in names:
-                    raise BadValue(
-                        ("workers", index, "name"), f"{name!r} is taken. Choose another."
-                    )
-                names.add(name)
-        self._worker_names = names
-        served = [workers["queueName"] for workers in self._all_workers]
-        for queue in self._attached.processed_queues:
-            if queue not in served:
-                problem = f"a processor was given for {queue!r}, which no worker serves."
-                raise BadValue(("workers",), f"{problem} {suggest(queue, served)}")
-
     def _behavior(self, behavior: Json) -> None:
         check_data(behavior, "returns")
-        if self._attached.has_app and not self._all_workers:
+        if self._attached.has_app and not self._scenario["workers"]:
             for key in filter(
                 behavior.__contains__, ("calls", "timeout", "addChildren", "returns")
             ):
@@ -301,7 +198,7 @@ class _Checks:
             except BadValue as invalid:
                 raise BadValue(("calls", index), invalid.problem) from None
         if "addChildren" in behavior:
-            with _under("addChildren"):
+            with under("addChildren"):
                 behavior["addChildren"], _ = validate_trees(
                     behavior["addChildren"], JobTemplate, JobTemplate, self._added_child, mean_of
                 )
@@ -333,87 +230,10 @@ class _Checks:
     def _scheduler(self, action: Json) -> None:
         self._used_queues[action["queue"]] = None
         scheduler, repeat, *template = action["args"]
-        with _under("args", 2):
+        with under("args", 2):
             check_data(next(iter(template), None) or {})
         try:
             check_repeat(repeat, self._epoch)
         except BullMQError as error:
             problem = f"BullMQ refuses scheduler {scheduler!r}: {error}. Change its options."
             raise BadValue(("args", 1), problem) from None
-
-    def _action_targets(self, action: Json) -> None:
-        kind = target_kind(action)
-        if "when" in action:
-            with _under("when"):
-                self._when(action["when"])
-        if "worker" in action:
-            pools = list(filter(None, map(pool_name, self._all_workers)))
-            names = pools if kind is Pool else self._worker_names
-            if (name := action["worker"]) not in names and (
-                kind is Pool or not self._attached.has_app
-            ):
-                hint = suggest(name, sorted(names))
-                raise BadValue(("worker",), f"no entry of `workers` has the name {name!r}. {hint}")
-        if kind is Queue:
-            with _under("queue"):
-                self._queue_target(action)
-        for key in ("job", "workerOf"):
-            if key in action and self._is_closed:
-                with _under(key):
-                    self._job_target(action[key], action.get("queue"))
-
-    def _when(self, when: Json) -> None:
-        for key in ("job", "parent"):
-            if key in when:
-                with _under(key):
-                    self._some_job(when[key])
-        if "queue" in when:
-            with _under("queue"):
-                self._queue_target(dict(when))
-
-    def _queue_target(self, action: Json) -> None:
-        name = action["queue"]
-        served = [
-            (workers.get("opts", {}).get("prefix", DEFAULT_PREFIX), workers["queueName"])
-            for workers in self._all_workers
-        ]
-        queues = dict.fromkeys([*self._jobs.queues, *served])
-        prefixes = [prefix for prefix, queue in queues if queue == name]
-        if not prefixes and self._is_closed:
-            hint = suggest(name, [queue for _, queue in queues])
-            raise BadValue((), f"no job or worker uses the queue {name!r}. {hint}")
-        if "prefix" not in action and len(prefixes) == 1:
-            action["prefix"] = prefixes[0]
-
-    def _job_target(self, reference: str, queue: str | None) -> None:
-        by_id = [job for job in self._jobs.with_id(reference) if queue in (None, job.queue)]
-        by_name = [j for j in self._jobs.by_name.get(reference, ()) if queue in (None, j.queue)]
-        if len({(job.prefix, job.queue) for job in by_id}) > 1:
-            raise BadValue(
-                (), f"several queues have a job {reference!r}. Add `queue` to the action."
-            )
-        if not by_id and not by_name:
-            raise self._never_added(reference)
-        if not by_id and (len(by_name) > 1 or not by_name[0].is_single):
-            example = by_name[0].first_id
-            remedy = f"Use an id, such as {example!r}." if example else "Give the one a jobId."
-            raise BadValue((), f"several jobs are named {reference!r}. {remedy}")
-
-    def _some_job(self, reference: str) -> None:
-        jobs = self._jobs
-        if not self._is_closed or reference in jobs.by_name or jobs.with_id(reference):
-            return
-        selector, has_numbered_ids = self._declared
-        # Copies get numbered ids, which are not listed here, so with those any glob may fit.
-        if not is_glob(reference) or not (has_numbered_ids or selector.positions(reference)):
-            raise self._never_added(reference)
-
-    @cached_property
-    def _declared(self) -> tuple[Selector[Declared], bool]:
-        jobs = [job for named in self._jobs.by_name.values() for job in named]
-        selector = Selector(jobs, lambda job: (job.job_id or job.name, job.name))
-        return selector, any(job.job_id and job.counts for job in jobs)
-
-    def _never_added(self, reference: str) -> BadValue:
-        hint = suggest(reference, self._jobs.examples())
-        return BadValue((), f"the scenario never adds a job {reference!r}. {hint}")

@@ -3,7 +3,8 @@
 import inspect
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from functools import cache, wraps
 from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
@@ -91,6 +92,27 @@ class BadValue(InputError):
 
     def under(self, *outer: str | int) -> "BadValue":
         return self.moved(lambda place: (*outer, *place))
+
+
+class Mistakes(list[BadValue]):
+    """Collects mistakes, so that one error can name them all."""
+
+    @contextmanager
+    def noting(self, *place: str | int) -> Iterator[None]:
+        """Keeps a BadValue that the block raises, under this place, and goes on."""
+        try:
+            yield
+        except BadValue as invalid:
+            self.append(invalid.under(*place))
+
+
+@contextmanager
+def under(*place: str | int) -> Iterator[None]:
+    """Puts this place in front of that of a BadValue that the block raises."""
+    try:
+        yield
+    except BadValue as invalid:
+        raise invalid.under(*place) from None
 
 
 def combined(found: Sequence[BadValue]) -> BadValue:
