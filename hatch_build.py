@@ -4,11 +4,14 @@ The source stays plain Python. Without a C compiler, in an editable install, or 
 FLOWSIM_COMPILE=0, the wheel holds only that. FLOWSIM_COMPILE=1 makes a failure to compile an error.
 """
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -62,32 +65,20 @@ COMPILED = [
     "timing/triggers.py",
 ]
 
-# The dependencies are not installed while building, so their types are unknown here.
-SETUP = """
-import sys
-from mypyc.build import mypycify
-from setuptools import setup
-
-options = ["--ignore-missing-imports", "--follow-imports=silent", "--no-site-packages"]
-modules = mypycify(
-    [*options, *sys.argv[1:]], opt_level="2", debug_level="0", group_name="flowsim.compiled"
-)
-if sys.platform == "linux":  # calls inside the library, and into Python, then skip a jump table
-    for module in modules:
-        module.extra_compile_args += ["-fvisibility=hidden", "-fno-plt"]
-setup(name="flowsim", packages=[], ext_modules=modules, script_args=["build_ext", "--inplace"])
-"""
-
 
 class Compile(BuildHookInterface):
     def initialize(self, version, build_data):
         wanted = os.environ.get("FLOWSIM_COMPILE")
         if version == "editable" or wanted == "0":
             return
+        # pip hides a build's output, so this goes straight to the terminal, if there is one.
+        with suppress(OSError), open("CON" if os.name == "nt" else "/dev/tty", "w") as terminal:
+            print("Compiling flowsim. The install takes about half a minute.", file=terminal)
         self._folder = tempfile.TemporaryDirectory()  # lasts until the wheel has been written
         folder = Path(self._folder.name)
         shutil.copytree(Path(self.root, "flowsim"), folder / "flowsim")
-        command = [sys.executable, "-c", SETUP, *(f"flowsim/{name}" for name in COMPILED)]
+        (folder / "flowsim/__init__.py").write_text("")  # or mypy would follow it to every module
+        command = [sys.executable, "-P", __file__]
         if subprocess.run(command, cwd=folder, check=wanted == "1").returncode:
             self.app.display_warning("flowsim could not be compiled, and will run more slowly.")
             return
@@ -95,3 +86,55 @@ class Compile(BuildHookInterface):
             if path.suffix in (".so", ".pyd"):
                 build_data["force_include"][str(path)] = path.relative_to(folder).as_posix()
         build_data.update(infer_tag=True, pure_python=False)
+
+
+def compile_in_place():
+    """Compiles the copy of flowsim in the current folder, on every core."""
+    from mypyc.build import mypycify
+    from setuptools import setup
+    from setuptools.command.build_ext import build_ext
+
+    class BuildInParallel(build_ext):
+        """setuptools compiles one extension's files in turn, and nearly all are in one."""
+
+        def build_extensions(self):
+            compile_in_turn = self.compiler.compile
+
+            def compile_at_once(sources, **options):
+                parts = pool.map(lambda source: compile_in_turn([source], **options), sources)
+                return [path for part in parts for path in part]
+
+            self.compiler.compile = compile_at_once
+            super().build_extensions()
+
+    # The dependencies are not installed while building, so their types are unknown here.
+    options = ["--ignore-missing-imports", "--follow-imports=silent", "--no-site-packages"]
+    modules = mypycify(
+        [*options, f"--cache-dir={os.devnull}", *(f"flowsim/{name}" for name in COMPILED)],
+        opt_level="1",  # level 2 takes much longer to compile, and runs hardly any faster
+        debug_level="0",
+        multi_file=True,
+        group_name="flowsim.compiled",
+    )
+    gc.freeze()  # collecting mypy's objects would take as long as it took to make them
+    modules[0].include_dirs.append("build/flowsim")  # where mypyc writes the shared headers
+    if sys.platform == "linux":  # calls inside the library, and into Python, then skip a jump table
+        for module in modules:
+            module.extra_compile_args = [
+                *module.extra_compile_args,
+                "-fvisibility=hidden",
+                "-fno-plt",
+            ]
+    cores = os.cpu_count() or 1
+    with ThreadPoolExecutor(cores) as pool:
+        setup(
+            name="flowsim",
+            packages=[],
+            ext_modules=modules,
+            cmdclass={"build_ext": BuildInParallel},
+            script_args=["build_ext", "--inplace", f"--parallel={cores + 1}"],
+        )
+
+
+if __name__ == "__main__":
+    compile_in_place()
