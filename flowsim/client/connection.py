@@ -38,7 +38,8 @@ class Connection:
         # `scripts_run` at the start of the current MULTI (one flow's adds), or None outside one.
         self.transaction_after: int | None = None
         self.round_trip: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0)
-        self.unmodelled_call: InputError | None = None  # raised in the running processor
+        # A processor's call of a method that flowsim lacks, kept in case it catches the error.
+        self.unmodelled_call: InputError | None = None
         # Set while Redis may refuse writes (see `hosts/denials.py`). Each call then goes through
         # it, with the call's name and its job's id.
         self.gate: Callable[[QueueLink, str, str, Callable[[], Reply]], Reply] | None = None

@@ -68,7 +68,8 @@ def _field(position: int, text: str) -> str:
         return "*"
     if re.search(r"(?<![A-Z])H", text):
         raise ValueError("choose a value in place of H, which BullMQ draws afresh for each job")
-    # Only a bare star leaves a day open. To cronsim, so does a field such as `*/2`.
+    # In cron-parser only a bare `*` means any day. cronsim reads `*/2` that way too, so the star is
+    # written out as a range.
     items = [re.sub(r"^[*?](?=/|$)", everything, item) for item in text.split(",")]
     seen: set[object] = set()
     for index, item in enumerate(items):

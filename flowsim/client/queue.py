@@ -131,7 +131,8 @@ class Queue(QueueGetters[J]):
         for scheduler, score in pairs(scores).items():
             if fields := command("HGETALL", f"repeat:{scheduler}"):
                 found.append(schedulers.described(scheduler, pairs(fields), score))
-            else:  # as Node does
+            else:
+                # Node too removes a scheduler whose hash is gone.
                 self.removeJobScheduler(scheduler)
         return found
 

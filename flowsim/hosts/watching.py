@@ -315,7 +315,7 @@ class Watching(Service):
 
 @cache
 def _patches() -> Patches[World]:
-    """A search installs these for each run, so they are made once and set in one loop."""
+    """The patches that make calls report. They are cached, since each run installs them."""
     wrappers: list[tuple[type, str, Any]] = [(VirtualLoop, "create_task", _starting_tasks)]
     for plain, awaited in (Job, AsyncJob), (Queue, AsyncQueue), (FlowProducer, AsyncFlowProducer):
         for name, member in vars(awaited).items():

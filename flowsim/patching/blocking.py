@@ -15,8 +15,8 @@ from flowsim.support.patches import real_sleep, real_time
 
 _MOST_SLEEPS = 1_000_000  # in one call of users' code, at a patience of 1
 _SECONDS_FOR_EACH_LOOK = 0.0005
-# A call is checked for a deadlock this often. If its server cannot say whether it waits for a
-# lock, it is taken to after the longer time.
+# A blocking call is checked for a deadlock this often. If its server cannot say whether the call
+# waits for a lock, that is assumed after _SECONDS_FOR_A_CALL.
 _SECONDS_BETWEEN_CHECKS = 2
 _SECONDS_FOR_A_CALL = 30
 _BLOCKS_EVERYTHING = (

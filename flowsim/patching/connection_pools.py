@@ -177,7 +177,8 @@ def _connect(loop: VirtualLoop, connect: Any, pool: Any) -> Any:
 def _check_in(loop: VirtualLoop, check_in: Any, record: Any, *args: Any, **options: Any) -> None:
     if record.fairy_ref is not None:
         loop.holdings.returned(record.fairy_ref())
-    latest = loop.outside.connections.latest  # the pool has just reset it
+    # The pool has just used it to reset it, so a crash of this worker need not drop it.
+    latest = loop.outside.connections.latest
     if latest is not None and latest.user == origin.get():
         latest.user = NOBODY
     check_in(record, *args, **options)

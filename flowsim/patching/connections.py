@@ -81,7 +81,7 @@ class RealConnection(RealThing):
         self.opener = opener  # None if it was opened before the run
         self.user = NOBODY  # the code that used it last
         self.child: RealThing | None = None  # the subprocess at the other end of a pipe
-        self.is_inside = False  # it is a server of this run, or joins the run to one
+        self.is_inside = False  # it belongs to, or leads to, a server of this run
         self.has_timed_out = False  # a blocking read timed out, and nothing was sent since
         self.listens = False  # whether the server may send something that nobody asked for
         # Its driver may be able to answer these. None means that it is not known.

@@ -129,7 +129,7 @@ class VirtualLoop(LoopWithIO):
         self._no_context = Context()
         self._killed: set[Owner] = set()
         self._thread = threading.get_ident()
-        self._rounds = 0  # of callbacks, since there last were none
+        self._rounds = 0  # rounds of callbacks since the queue was last empty
         self._closing = self._is_closed = False
 
     def spawn(
@@ -158,7 +158,7 @@ class VirtualLoop(LoopWithIO):
         Its connections are dropped, and what it held is freed.
         """
         self._killed.add(owner)
-        # A driver that was freed as its thread unwinds would warn that it is still open.
+        # The drivers are held here, since one that is freed in mid-crash warns that it is open.
         dropped = {connection: connection.driver() for connection in self.drop_io_of(owner)}
         self.drop_timers(owner)
         for task in [task for task, its in self._tasks.items() if its is owner]:

@@ -24,7 +24,8 @@ class OtherThreads:
         self.requests: deque[Callable[[], object]] = deque()  # for the main thread to call
         self.awaited_locks: dict[object, RealThing] = {}  # on which threads of the run wait
         self._ours = ours
-        self._woken: dict[int, tuple[object, RealThing]] = {}  # with the lock that each was at
+        # By thread, the lock that it was waiting on when it was woken, and its work.
+        self._woken: dict[int, tuple[object, RealThing]] = {}
 
     @property
     def exist(self) -> bool:
@@ -35,7 +36,7 @@ class OtherThreads:
         return bool(self.requests or self.awaited_locks or self._woken)
 
     def holdings(self) -> set[object]:
-        """The futures and locks that they refer to, and so could complete or release."""
+        """The futures and locks that these threads refer to, and so could complete or release."""
         frames = (frame for top in self._frames().values() for frame, _ in walk_stack(top))
         return waitables_near([value for frame in frames for value in frame.f_locals.values()])
 

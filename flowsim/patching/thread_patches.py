@@ -119,8 +119,8 @@ def _acquire(
         was_met = wait_until(
             work, lock, lambda: acquire(lock, False), inf if timeout < 0 else timeout
         )
-    # The main thread tests a wait's condition, so it must not take an RLock for this thread.
     else:
+        # The main thread tests a wait's condition, so it must not take an RLock for this thread.
         was_met = wait_until(work, lock, partial(_is_free, lock), inf if timeout < 0 else timeout)
         was_met = was_met and acquire(lock)
     if thread is not None and thread.is_released:

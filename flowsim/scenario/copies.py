@@ -144,9 +144,8 @@ class Declared:
     queue: str
     prefix: str
     job_id: str | None
-    counts: tuple[
-        int, ...
-    ]  # copies' ids end in -1-1 and so on; this has the highest of each number
+    # Copies' ids end in numbers, as in -1-1. This has the highest value of each number.
+    counts: tuple[int, ...]
 
     @property
     def first_id(self) -> str | None:

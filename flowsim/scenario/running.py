@@ -65,7 +65,7 @@ def run(scenario: Source, **options: Unpack[Options]) -> Result:
 
 
 def check_points_reached(world: World) -> None:
-    """Refuses a run that never came to the code at which a fault was to hit. It shows nothing."""
+    """Refuses a run that never reached a fault's `when.code`, since its result proves nothing."""
     for code in world.triggers.unreached.values():
         raise InputError(
             f"the run never reached the point of this fault, so it shows nothing: {code!r}. If the"

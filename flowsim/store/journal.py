@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from flowsim.store.keyspace import Foreign, Keyspace
 
-# A journal that nobody has asked for ends at this size, so that long runs do not pay for it.
+# Unless `keep_writes` was called, the journal is dropped at this size, to keep long runs cheap.
 MOST_UNASKED_BYTES: Final = 20_000_000
 _BYTES_PER_ENTRY: Final = 300
 

@@ -217,8 +217,9 @@ class ScriptRunner:
     def call(self, entry: Entry, given: list[Any], as_text: bool) -> Reply:
         """Runs a script on raw strings and bytes. With `as_text`, the reply is ordinary text."""
         lua = self.lua
-        # Lua gets the address of this list. `direct.lua` appends the reply, or a command's error.
-        # With no target, it sends every command to `run_command`.
+        # Lua gets the address of this list, to which `direct.lua` appends the reply or an error.
+        # The second item is the keyspace or meter that commands run on directly. If it is None,
+        # every command goes through `run_command`.
         shared = [given, self._target if self._may_bypass_run() else None, self]
         address = id(shared)
         _under_way[address] = shared
@@ -232,7 +233,7 @@ class ScriptRunner:
         """Runs a script's command. `error` is what it raised, if `direct.lua` tried it first."""
         if error is None and self._meter is not None:
             self._meter.count(name, words)
-        # These three are raised before any change, so the command can be tried again.
+        # The errors listed here are raised before any change, so the command can be run again.
         if error is not None and not isinstance(error, RedisError | UnsupportedError | TypeError):
             raise error
         try:

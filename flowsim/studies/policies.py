@@ -123,7 +123,10 @@ class _ParentWatcher:
         world.triggers.add(look, "active", nth=None)
 
     def first_sight(self, history: History, names: set[str] | None) -> str:
-        """What one parent saw: that of the first child in `names` to fail, or else to finish."""
+        """Says what one parent saw when it first ran.
+
+        It is the parent of the first child in `names` to fail or, if none failed, to finish.
+        """
         if self._seen is None:
             return "not watched"
         chosen = [

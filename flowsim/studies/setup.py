@@ -195,8 +195,8 @@ class Setup:
             match role:
                 case "processor", queue:
                     processors[queue] = function
-                # In a worker process, the scenario holds a second copy of the function. `fresh`
-                # resets the state of this one only.
+                # In a worker process the scenario has its own copy of the function, which `fresh`
+                # does not reset. So it is replaced with the one that `fresh` knows.
                 case "backoff", index, _ if role in backoff_strategies(scenario):
                     opts = workers[index]["opts"]
                     settings = {**opts["settings"], "backoffStrategy": function}

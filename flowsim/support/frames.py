@@ -72,7 +72,8 @@ def _installed_in(folder: str) -> set[str]:
     for distribution in distributions(path=[folder]):
         installer = (distribution.read_text("INSTALLER") or "").strip()
         is_local = distribution.read_text("direct_url.json") and installer != "conda"
-        if not is_local and not distribution.read_text("SOURCES.txt"):  # as in a source tree
+        # Only a source tree has that file.
+        if not is_local and not distribution.read_text("SOURCES.txt"):
             files = distribution.read_text("top_level.txt") or distribution.read_text("RECORD")
             packages |= {re.split("[/.,]", line, maxsplit=1)[0] for line in (files or "").split()}
     return packages

@@ -63,7 +63,7 @@ class Guard:
         self._effort = 0  # by other code
         self._last_review: tuple[int, int, int, int] = (-1, 0, 0, 0)
         self._reviews_in_instant = 0
-        self._awaited = -1.0  # the oldest timer at the last review
+        self._awaited = -1.0  # the serial number of the oldest timer at the last review
         self._long_waits = 0
         self._repeats = 0
         self._reviews_of_repeats = 0

@@ -54,7 +54,7 @@ analysis = Analysis(
     excludes=[*LEFT_OUT, *UNUSED],
 )
 binaries = [each for each in analysis.binaries if not each[0].startswith(FROM_THE_SYSTEM)]
-# This one names the folder in which the package was built.
+# direct_url.json is left out, since it names the folder in which the package was built.
 datas = [each for each in analysis.datas if not each[0].endswith("direct_url.json")]
 options = [("hash_seed=0", None, "OPTION"), ("X utf8", None, "OPTION")]
 program = EXE(PYZ(analysis.pure), analysis.scripts, options, exclude_binaries=True, name="flowsim")

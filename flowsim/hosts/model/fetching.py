@@ -195,7 +195,10 @@ class FetchingHost(ConnectedHost):
 
     @property
     def _was_on_its_way(self) -> bool:
-        """Whether the fetch that is arriving was held up, so that a pause came too late for it."""
+        """Whether the fetch that is arriving was sent, and the last freeze ended, before now.
+
+        A pause then came too late to stop it.
+        """
         return max(self._fetch_sent_at, self.frozen_until) < self.clock.now
 
     @property

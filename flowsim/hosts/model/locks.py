@@ -95,7 +95,7 @@ class Locks:
             self._renew_if_in_time(lease)
 
     def last_renewal(self, taken_at: int, time: int) -> int:
-        """When a lock that was always renewed in time had last been set, at this time."""
+        """When a lock would last have been renewed by `time`, had every renewal been made."""
         tick = time - (time - self.timer_started_at) % self._period
         return tick if tick >= taken_at + self._period else taken_at
 

@@ -66,8 +66,8 @@ def processor_work(processor: Callable[..., Any]) -> Work:
         # A plain function cannot wait for Redis in mid-call, so it starts after the outage.
         if worker.network.is_down:
             attempt.after_round_trip(start_plain)
-        # It may take or wait for a real server's lock, which must not block the run.
         elif worker.world.outside.allowed.entries:
+            # It may take or wait for a real server's lock, which must not block the run.
             worker.spawn(attempt, call_in_a_thread(attempt))
         else:
             context = context_of(cast(Owner, worker), attempt.lease.job.generation + 1)

@@ -21,7 +21,7 @@ from flowsim.timing.guard import APPLICATIONS_GENERATION
 def _as_json(value: object) -> Any:
     try:
         return orjson.loads(orjson.dumps(value, repr, orjson.OPT_NON_STR_KEYS))
-    except TypeError:  # such as a tuple for a key
+    except TypeError:  # orjson refuses some values, such as a tuple for a key
         return repr(value)
 
 
@@ -114,4 +114,4 @@ class Application(Host):
         if not world.is_closed:
             world.notes.call(APP, "main", _as_json(value))
             world.notes.returned = value
-            self.shut_down()  # as a process does
+            self.shut_down()  # its workers end with `main`, as in a process that exits

@@ -87,7 +87,7 @@ class Links(Service):
         self._holders: dict[Any, None] = {}  # clients that keep one connection
 
     def drop_those_of(self, owner: Owner) -> None:
-        """A crashed owner reads no replies, and they must not reach whoever shares its client."""
+        """Drops a crashed owner's connections, so that no other code gets its replies."""
         for connection, link in list(self._links.items()):
             if link.sender is owner:
                 self._links.pop(connection).wire.drop()
@@ -292,7 +292,7 @@ class Links(Service):
 
 
 def _unless_fake(name: str, method: Any) -> Any:
-    """fakeredis's connections are redis-py's too, and users' tests may have some."""
+    """Wraps a replacement so that it leaves alone fakeredis's connections, which tests may use."""
     original = getattr(redis.connection.AbstractConnection, name)
 
     def call(links: Links, connection: Any, *args: Any, **options: Any) -> Any:

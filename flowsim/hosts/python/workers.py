@@ -127,7 +127,7 @@ class AppWorker(Host):
         self._world.loop.spawn(self.worker.close(), self, 0)
 
     async def close_and_wait(self, force: bool) -> None:
-        """A worker that dies is closed as far as the application can tell."""
+        """Closes the worker, and returns when it has closed or crashed."""
         if self.alive:
             closing = self._world.loop.spawn(_close(self.worker, force), self, 0)
             wait = partial(asyncio.wait, [closing, self._died], return_when=asyncio.FIRST_COMPLETED)
@@ -222,7 +222,7 @@ class AppWorkers(Service):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self.lives: dict[Any, AppWorker] = {}  # the latest of each Worker
-        # Job ids have a stream of their own, so that a restarted worker does not change them.
+        # Job ids have their own random generator, so that a worker's restart does not change them.
         self._job_ids = random.Random(f"{world.seed} 1")
         self._names_to_reuse: dict[tuple[str, object], list[str]] = {}
         world.loop.set_timer = self._set_timer

@@ -95,7 +95,7 @@ def fit_behavior(
         assumed.note("A job that was never seen to run takes no time", _title(jobs))
         return behavior
     rate = _failure_rate(with_all_failures)
-    # A hash has only its last attempt, so the failures that were seen stand for all of them.
+    # A hash keeps only the last attempt, so failures are reweighted to the true failure rate.
     failures = sum(a.ending in _FAILURES for a in attempts)
     weights = [1.0] * len(attempts)
     if 0 < failures < len(attempts) and 0 < rate < 1:

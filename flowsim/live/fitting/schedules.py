@@ -39,7 +39,7 @@ class FittedScheduler(NamedTuple):
             first = start + (first - start) % every if every else start
         elif not every:
             repeat["immediately"] = True
-        # With `every`, a job adds the next if it starts by the endDate, even if that is due later.
+        # With `every`, a job that starts by the endDate adds one more, so end just before the last.
         end = last - 1 if every else last
         repeat |= {"endDate": _iso(end)} if first <= end else {"limit": 1}
         template = {"name": self.kind.name} | ({"opts": dict(self.opts)} if self.opts else {})

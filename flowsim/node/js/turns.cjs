@@ -36,7 +36,10 @@ const noContext = new AsyncResource('flowsim');
 const handlers = new Map();
 /** @type {import('./channel.cjs').Channel | undefined} */
 let channel;
-/** @type {(Action | [])[]} An action that has been taken back is empty. */
+/**
+ * @type {(Action
+ * [])[]} This turn's actions. One that was cancelled is left empty.
+ */
 let actions = [];
 /** @type {[keyof Events, object][]} The next event is the last. */
 let events = [];

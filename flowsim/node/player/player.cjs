@@ -54,7 +54,8 @@ function flowsOf(rows) {
   for (const [parent, id, text, data] of rows) {
     const node = { opts: {}, ...JSON.parse(text), data: data === null ? {} : JSON.parse(data) };
     for (const name in node.opts) node.opts[name] ??= undefined;
-    // This takes the place of a random UUID, which is not stored among the job's options either.
+    // This id replaces BullMQ's random UUID. It is not enumerable, so it stays out of stored
+    // `opts`.
     if (!node.opts.jobId)
       Object.defineProperty(node.opts, 'jobId', { value: id, enumerable: false });
     nodes.push(node);

@@ -112,7 +112,7 @@ class Evidence:
         return self.history.transition(own[count - 1]).time
 
     def is_upset_by_redis(self, job: int, time: int) -> bool:
-        """Whether Redis had lost some of a job's writes or keys, which its worker cannot know."""
+        """Whether Redis had lost any of a job's writes or keys by this time."""
         return self._first_upsets.get(job, inf) <= time
 
     def overdue(self, job: int) -> str:

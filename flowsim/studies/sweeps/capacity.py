@@ -163,7 +163,7 @@ class _WorkerSearch:
 
     def _more_may_help(self, fewer: Variant, more: Variant) -> bool:
         if fewer.runs == more.runs:
-            return False  # as when an autoscaler never reaches its maximum
+            return False  # nothing changed, as when an autoscaler never reaches its maximum
         for run in more.runs.values():
             if any(
                 q.was_full for q in run.queues if q.queue_name in self._queues or not self._queues

@@ -11,7 +11,8 @@ const { GRACE, LONGEST_SILENCE, hooks, realNow } = require('./work.cjs');
 
 // Real milliseconds. Once calls have been seen to wait for locks, the clock waits less for each.
 const GRACE_AMONG_LOCKS = 50;
-// The end of one call may release the lock that another has long been waiting for.
+// After a call ends, another that has long been waiting gets this many real milliseconds, since its
+// lock may just have been released.
 const WAKING = 100;
 
 /** @type {WeakMap<object, RealConnection>} By TCP handle, which TLS and mocks pass around. */
