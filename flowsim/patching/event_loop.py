@@ -304,7 +304,11 @@ class VirtualLoop(LoopWithIO):
         return future
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        """asyncio would only log these, and most are about tasks that a crash left pending."""
+        """Stops the run if a protocol's callback raised an error that must stop it.
+
+        Other errors are ignored. asyncio would only log them, and most are about tasks that a crash
+        left pending.
+        """
         error = context.get("exception")
         if "protocol" in context and error is not None and stops_the_run(error):
             self._clock.fail(error)
@@ -318,7 +322,7 @@ class VirtualLoop(LoopWithIO):
     def is_closed(self) -> bool:
         return self._is_closed
 
-    # No signal arrives during a run, and the loop's other settings cannot change one.
+    # These do nothing. No signal arrives during a run, and the other settings have no effect on it.
     add_signal_handler = remove_signal_handler = _ignored()
     set_debug = set_default_executor = set_exception_handler = get_exception_handler = _ignored()
     get_task_factory = _ignored()

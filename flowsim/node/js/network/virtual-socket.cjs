@@ -49,7 +49,7 @@ class Link {
     Object.defineProperty(mock, '_handle', { value: handleLeadingTo(inner), writable: true });
   }
 
-  /** Holds writes back until it has connected, for a socket that seems connected already. */
+  /** Connects without emitting 'connect' a second time. Writes are held back until then. */
   connectQuietly() {
     this.#onConnected = () => {};
   }

@@ -37,7 +37,7 @@ export class Timeline {
     this.order = '';
     this.focused = 0; // the row that the arrow keys move from
     this.rowHeight = 0;
-    this.height = 0; // of the part that shows rows
+    this.height = 0; // the height of the part that shows rows
     this.offset = 0; // how far down the list that part starts
     this.scrolledTo = 0; // the element's scrollTop when `offset` was last set
     this.scale = new Scale(0, 1, 0, 0);

@@ -60,7 +60,10 @@ class Postgres {
     return Buffer.concat([all.subarray(0, end - READY_SIZE), all.subarray(end)]);
   }
 
-  /** The server sends any notifications before it answers a Sync. The client sees only those. */
+  /**
+   * Returns a Sync to send, if the connection is idle and listening. The server sends any
+   * notifications before it answers, and `received` hides that answer from the client.
+   */
   probe() {
     if (!this.isListening || this.isOwed !== false || this.isInTransaction) return undefined;
     this.#isProbing = true;
