@@ -12,6 +12,7 @@ from flowsim.client.connection import Connection
 from flowsim.client.scripts import RECURSIVE
 from flowsim.hosts.denials import Denials
 from flowsim.hosts.idling import Chore, Idling, Kind, next_delayed
+from flowsim.hosts.upserts import check_upsert
 from flowsim.hosts.waits import kind_of_command
 from flowsim.record.format import ConnectionRow, FetchRow
 from flowsim.record.traces import QueueTrace
@@ -415,6 +416,8 @@ class Wire:
     def _note_script(self, name: str, words: list[str], reply: Reply) -> None:
         """Record what only a script's reply shows: a fetch, a rate limit or a refusal."""
         wires, is_refusal = self._wires, type(reply) is int and reply < 0
+        if name == "addJobScheduler" and not is_refusal and not isinstance(reply, RedisError):
+            check_upsert(wires.recorder, wires.notes, wires.clock.now, words)
         has_fetched = name in _FETCHING and type(reply) is list
         if has_fetched or name == "moveToActive":
             wires.last_fetches[self._sender[0], words[3]] = wires.clock.now

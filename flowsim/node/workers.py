@@ -10,7 +10,7 @@ from flowsim.node.commands import JAVASCRIPT
 from flowsim.node.messages import bullmq
 from flowsim.node.messages.turns import Spend
 from flowsim.node.process import NodeProcess
-from flowsim.record.format import UnsettledRow
+from flowsim.record.format import LeftTimerRow, UnsettledRow
 from flowsim.record.traces import QueueTrace
 
 
@@ -45,6 +45,7 @@ class Workers:
         process.on(bullmq.CallEnded, lambda action: self.calls.pop(action.call, None))
         process.on(bullmq.BehaviorFor, self._behavior_for)
         process.on(bullmq.AttemptBegan, self._attempt_began)
+        process.on(bullmq.TimerLeft, self._timer_left)
         process.on(bullmq.AttemptEnded, self._attempt_ended)
         process.on(bullmq.AssertionFailed, lambda action: self._assertion_failed(action.error))
         process.on(Spend, self._stay_busy)
@@ -140,6 +141,12 @@ class Workers:
             self._attempts[began.attempt] = worker, self._world.attempts.begin(job, worker.host)
             if not self._is_test:
                 self._world.guard.count_if_repeated(job, self._host.name)
+
+    def _timer_left(self, left: bullmq.TimerLeft) -> None:
+        if left.attempt in self._attempts:
+            job = self._attempts[left.attempt][1].job
+            row = LeftTimerRow(self._world.clock.now, job.index, left.delay)
+            self._world.notes.left_timers.append(row)
 
     def _attempt_ended(self, ended: bullmq.AttemptEnded) -> None:
         if ended.attempt not in self._attempts:

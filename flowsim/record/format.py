@@ -199,7 +199,9 @@ class LossRow(NamedTuple):
     time: int
     job: int
     state: str  # the state that the job was in
-    command: str  # such as FLUSHALL or DEL, or "user_script", "eviction" or "expiry"
+    # Such as FLUSHALL or DEL, or "user_script", "eviction" or "expiry". It is "unknown" for a job
+    # that is first missed when the run ends, and `time` is then that of its last change.
+    command: str
 
 
 class LostWritesRow(NamedTuple):
@@ -290,6 +292,24 @@ class SchedulerRow(NamedTuple):
     next_at: int  # in the run's time
     fields: dict[str, str]  # its stored settings, such as `every`, `pattern` and `limit`
     jobs: list[int]  # the jobs that it made which are still in Redis, in any state
+    stale_job: int | None = None  # its next job, if that has other data than its template
+
+
+class IgnoredUpsertRow(NamedTuple):
+    """The last upsert of a job scheduler, if that succeeded and yet left old settings in place."""
+
+    time: int
+    queue_key: str
+    id: str
+    settings: list[str]  # among "every", "pattern", "tz" and "data"
+
+
+class LeftTimerRow(NamedTuple):
+    """A processor that set a timer, and returned without waiting for it or anything else."""
+
+    time: int
+    job: int
+    delay: int
 
 
 class UnsettledRow(NamedTuple):
@@ -421,6 +441,8 @@ class Record:
     memory_limits: list[MemoryLimitRow] = field(default_factory=list)
     evictions: list[EvictionRow] = field(default_factory=list)
     denials: list[DenialRow] = field(default_factory=list)
+    ignored_upserts: list[IgnoredUpsertRow] = field(default_factory=list)
+    left_timers: list[LeftTimerRow] = field(default_factory=list)
 
     @property
     def failed_exits(self) -> list[str]:

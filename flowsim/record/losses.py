@@ -1,8 +1,9 @@
 """The unfinished jobs that Redis has lost, through something other than BullMQ's scripts."""
 
+from collections.abc import Iterable
 from operator import itemgetter
 
-from flowsim.record.format import LossRow
+from flowsim.record.format import ENDED, STATES, LossRow
 from flowsim.record.traces import STATE_OF_KEY, JobTrace, QueueTrace
 from flowsim.store.base import Engine
 
@@ -46,6 +47,21 @@ class Losses:
 
     def find_unlisted(self, time: int, command: str, queue: QueueTrace, state: str) -> None:
         """Note the jobs that should be in the list or set of this state, and are not."""
+        for job in self._missing_from(queue, state):
+            self._unlisted.setdefault(job, LossRow(time, job.index, state, command))
+
+    def unnoticed(self, queues: Iterable[QueueTrace]) -> dict[int, str]:
+        """The state of each job that is not listed in it, and has no loss to explain that."""
+        return {
+            job.index: state
+            for queue in queues
+            for state in STATES
+            if state not in ENDED and queue.counts[state]
+            for job in self._missing_from(queue, state)
+            if job not in self._unlisted
+        }
+
+    def _missing_from(self, queue: QueueTrace, state: str) -> list[JobTrace]:
         size, members = (
             ("LLEN", "LRANGE") if state in ("waiting", "active") else ("ZCARD", "ZRANGE")
         )
@@ -53,8 +69,6 @@ class Losses:
         keys = [key for key in keys if self._engine.command("TYPE", key) in ("list", "zset")]
         listed_count = sum(self._engine.command(size, key) for key in keys)
         if listed_count >= queue.counts[state] and not queue.has_lost_keys:
-            return
+            return []
         listed = {job_id for key in keys for job_id in self._engine.command(members, key, 0, -1)}
-        for job in queue.jobs.values():
-            if job.state == state and job.id not in listed:
-                self._unlisted.setdefault(job, LossRow(time, job.index, state, command))
+        return [job for job in queue.jobs.values() if job.state == state and job.id not in listed]

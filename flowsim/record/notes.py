@@ -14,6 +14,8 @@ from flowsim.record.format import (
     ErrorRow,
     EvictionRow,
     FaultRow,
+    IgnoredUpsertRow,
+    LeftTimerRow,
     LostWritesRow,
     MemoryLimitRow,
     OutlastedRow,
@@ -57,6 +59,8 @@ class Notes:
         self.memory_limits: list[MemoryLimitRow] = []
         self.evictions: list[EvictionRow] = []
         self.denials: list[DenialRow] = []
+        self.left_timers: list[LeftTimerRow] = []
+        self.ignored_upserts: dict[tuple[str, str], IgnoredUpsertRow] = {}  # by queue and id
         # Where the row for each kind of denied call is, since the last fault of Redis.
         self._denied: dict[tuple[object, ...], int] = {}
         # By worker and queue, where its latest `error` events are, while they have one message.

@@ -54,8 +54,9 @@ def _has_reason_or_parent(parts: tuple[str, ...]) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _policy(stored_parent: str) -> str | None:
-    flags: dict[str, object] = orjson.loads(to_text(stored_parent))
+def _policy(stored: str) -> str | None:
+    """The failure policy in a job's `parent` field, or in its options."""
+    flags: dict[str, object] = orjson.loads(to_text(stored))
     return next((policy for policy, flag in POLICIES.items() if flags.get(flag)), None)
 
 
@@ -352,7 +353,9 @@ class Recorder:
         if job.lives > 1:
             self.selector.update(job.index)
         self.added_jobs += 1
-        self._attach(job, fields)
+        # Older versions keep some policies, such as `idof`, in the options alone.
+        if self._attach(job, fields) and job.policy is None and 'of":true' in job.options:
+            job.policy = _policy(job.options)
         return job
 
     def _attach(self, job: JobTrace, fields: tuple[str, ...]) -> JobTrace | None:

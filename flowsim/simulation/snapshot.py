@@ -9,7 +9,8 @@ from flowsim.client.codec import Json, from_json, from_lua_json, lengthen, pairs
 from flowsim.client.connection import Connection
 from flowsim.client.javascript import well_formed_json
 from flowsim.hosts.world import World
-from flowsim.record.format import ENDED, JobRow, Outcome, Record, SchedulerRow, UncalledRow
+from flowsim.record.format import ENDED, JobRow, LossRow, Outcome, Record, SchedulerRow, UncalledRow
+from flowsim.record.recorder import Recorder
 from flowsim.results.history import History
 from flowsim.results.result import Result
 from flowsim.store.raw import to_text
@@ -126,7 +127,7 @@ def _record(world: World) -> Record:
         start=world.clock.epoch,
         slowed_by=list(world.clock.pacing.slowed_by),
         raced=list(notes.raced),
-        losses=recorder.losses.rows(),
+        losses=recorder.losses.rows() + _unexplained_losses(recorder),
         imposed_failures=list(recorder.imposed.rows),
         uncalled=_uncalled(world, is_over=outcome != "unfinished"),
         outlasted=list(notes.outlasted),
@@ -149,7 +150,16 @@ def _record(world: World) -> Record:
         memory_limits=list(notes.memory_limits),
         evictions=list(notes.evictions),
         denials=list(notes.denials),
+        ignored_upserts=list(notes.ignored_upserts.values()),
+        left_timers=list(notes.left_timers),
     )
+
+
+def _unexplained_losses(recorder: Recorder) -> list[LossRow]:
+    """The unfinished jobs that are in none of their queue's lists, for no recorded reason."""
+    missing = recorder.losses.unnoticed(recorder.queues.values())
+    last = {row[1]: row[0] for row in recorder.transitions if row[1] in missing} if missing else {}
+    return [LossRow(last[job], job, state, "unknown") for job, state in missing.items()]
 
 
 def _uncalled(world: World, is_over: bool) -> list[UncalledRow]:
@@ -180,7 +190,13 @@ def _schedulers(connection: Connection) -> list[SchedulerRow]:
             stored = pairs(command("HGETALL", f"{queue.base}repeat:{name}"))
             fields = {key: stored[key] for key in _SCHEDULER_FIELDS if key in stored}
             due = int(float(score)) - connection.epoch
-            rows.append(SchedulerRow(queue.qualified_name, name, due, fields, made.get(name, [])))
+            row = SchedulerRow(queue.qualified_name, name, due, fields, made.get(name, []))
+            coming = queue.jobs.get(f"repeat:{name}:{due + connection.epoch}")
+            if coming is not None and not coming.starts and "data" in stored:
+                data = command("HGET", coming.key, "data")
+                if data is not None and from_json(data) != from_json(stored["data"]):
+                    row = row._replace(stale_job=coming.index)
+            rows.append(row)
     return rows
 
 

@@ -4,13 +4,16 @@ import json
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import get_args
 
+import ormsgpack
 import pytest
 from helpers import ROOT, job
 from remedies import CASES, node_applications, stuck_flows
 
 import flowsim
+from flowsim.hosts.upserts import check_upsert
 from flowsim.record.format import DropRow, RefusalRow
 from flowsim.results.history import History
 from flowsim.results.why.explanation import Explanation
@@ -70,6 +73,42 @@ def test_retrying_a_failed_parent_is_offered_only_where_it_works(version, works)
     record = replace(result.record, scripts=f"bullmq {version} (npm)")
     (finding,) = Explanation(History(record)).found
     assert ("retry 'p'" in finding.remedy) == works
+
+
+def test_a_job_that_a_script_left_out_of_every_list_is_lost():
+    """Some versions of BullMQ's own scripts do this, so the write here bypasses the record."""
+    sim = flowsim.Simulation()
+    sim.add_flow(job("c", delay=1000))
+    sim.run_until(10)
+    sim.world.connection.engine.command("ZREMRANGEBYRANK", "bull:q:delayed", 0, -1)
+    sim.add_worker("q")
+    (finding,) = sim.run().explain().found
+    assert finding.kind == "lost-job"
+    assert "no longer lists it" in finding.message
+
+
+def test_a_policy_is_read_from_the_options_where_the_parent_field_lacks_it():
+    """BullMQ 5.7 stores a child's ignoreDependencyOnFailure in that way."""
+    sim = flowsim.Simulation()
+    sim.add_flow(job("p"))
+    sim.run_until(10)
+    connection = sim.world.connection
+    stored = {"name": "c", "opts": '{"idof":true}', "parentKey": "bull:q:p", "parent": "{}"}
+    connection.engine.command("HSET", "bull:q:c", *chain(*stored.items()))
+    connection.engine.command("LPUSH", "bull:q:wait", "c")
+    connection.recorder.absorb(10, "addStandardJob")
+    assert sim.result().record.jobs[1].policy == "ignoreDependencyOnFailure"
+
+
+@pytest.mark.parametrize(("every", "ignored"), [(1000, []), (4000, [["every"]])])
+def test_an_upsert_is_compared_with_what_redis_holds(every, ignored):
+    sim = flowsim.Simulation()
+    sim.queue("q").upsertJobScheduler("tick", {"every": 1000})
+    recorder, notes = sim.world.recorder, sim.world.notes
+    packed = ormsgpack.packb({"every": every}).decode("latin-1")
+    words = ["EVALSHA", "digest", "1", "bull:q:repeat", "0", packed, "tick", "{}"]
+    check_upsert(recorder, notes, 0, words)
+    assert [row.settings for row in notes.ignored_upserts.values()] == ignored
 
 
 def test_a_refusal_alone_does_not_show_a_finish_by_hand():

@@ -10,7 +10,7 @@ const { isOwn } = require('./own-code.cjs');
 const { observe, observeProperty, override } = require('./patching.cjs');
 const { runningAttempts } = require('./real/companion.cjs');
 const { stackText } = require('./stacks.cjs');
-const { sleep } = require('./timers.cjs');
+const { pendingDelay, sleep, timersSet } = require('./timers.cjs');
 const { ask, lastAction, state, tell } = require('./turns.cjs');
 const { reportCall } = require('./unsettled.cjs');
 
@@ -142,7 +142,13 @@ function attempt(worker, job, process) {
     runningAttempts.delete(id);
     tell('AttemptEnded', { attempt: id, error });
   }
-  const succeeded = () => end(null);
+  const [turn, timersBefore] = [state.turn, timersSet()];
+  let timersAfter = timersBefore;
+  function succeeded() {
+    const delay = state.turn === turn ? pendingDelay(timersBefore, timersAfter) : null;
+    if (delay !== null) tell('TimerLeft', { attempt: id, delay });
+    end(null);
+  }
   const failed = (/** @type {unknown} */ error) => {
     end(error === processing.LET_GO ? null : describeError(error));
   };
@@ -151,6 +157,7 @@ function attempt(worker, job, process) {
   try {
     // BullMQ gets the processor's own promise, so that it goes on no later than it would.
     const result = Promise.resolve(processing.around(worker, process));
+    timersAfter = timersSet();
     result.then(succeeded, failed);
     return result;
   } catch (error) {

@@ -60,6 +60,7 @@ export interface Actions {
   Spawned: { child: number; pid: number | null };
   Spend: { until: number; place: string | null };
   Spinning: Record<string, never>;
+  TimerLeft: { attempt: number; delay: number };
   UnhandledRejection: { message: string };
   WorkerCrashed: { worker: number };
   WorkerDid: { worker: number; event: "pause" | "resume" | "close" | "paused" | "resumed" | "closed" | "error" | "raised"; error?: string | null };

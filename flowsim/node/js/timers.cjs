@@ -16,6 +16,7 @@ const known = new Map();
 /**
  * A hook that says whose code set a timer. After a crash that timer never fires, and during a
  * freeze it waits.
+ * @type {{ ownerOfTimer: () => { isDead: boolean, whenAwake?: Function } | undefined }}
  */
 const hooks = { ownerOfTimer: () => undefined };
 let numbers = 0;
@@ -49,6 +50,10 @@ class Timeout {
     const asked = Number(delay);
     this._idleTimeout = asked >= 1 && asked <= LONGEST_DELAY ? Math.trunc(asked) : 1;
     this.refresh();
+  }
+
+  get repeats() {
+    return this.#repeats;
   }
 
   get _destroyed() {
@@ -125,6 +130,18 @@ class Timeout {
 }
 
 on('Fire', ({ timer }) => waiting.get(timer)?.fire());
+
+/**
+ * Returns the delay of a timer that runs once, keeps the process alive, and has yet to fire.
+ * @param {number} after @param {number} upTo It was set between these values of `timersSet()`.
+ */
+function pendingDelay(after, upTo) {
+  for (let number = after + 1; number <= upTo; number++) {
+    const timer = waiting.get(number);
+    if (timer?.hasRef() && !timer.repeats) return timer._idleTimeout;
+  }
+  return null;
+}
 
 function dropThoseOfTheDead() {
   for (const timer of [...waiting.values()]) if (timer.hasDeadOwner) timer.close();
@@ -217,4 +234,6 @@ module.exports = {
   hooks,
   waiting,
   dropThoseOfTheDead,
+  pendingDelay,
+  timersSet: () => numbers,
 };

@@ -91,6 +91,13 @@ class AttemptBegan(NodeAction):
     job_id: str
 
 
+class TimerLeft(NodeAction):
+    """A processor has returned without waiting for anything, and a timer that it set still runs."""
+
+    attempt: int
+    delay: int
+
+
 class AttemptEnded(NodeAction):
     attempt: int
     error: NodeError | None

@@ -26,6 +26,7 @@ OnOutcome = Callable[[Any, str | None], object]
 _KNOWN_ALREADY = (
     *(bullmq.QueueMade, bullmq.WorkerStarted, bullmq.ConcurrencyChanged),
     *(bullmq.AttemptBegan, bullmq.AttemptEnded, bullmq.CallBegan, bullmq.CallEnded),
+    bullmq.TimerLeft,
 )
 _HANDSHAKE = re.compile(r"(?i)hello|info|client")
 

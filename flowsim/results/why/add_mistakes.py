@@ -20,6 +20,44 @@ def find_add_mistakes(findings: Findings) -> None:
     if findings.run.record.drops:
         _Adds(findings).find()
     _children_added_by_each_attempt(findings)
+    _missed_deduplications(findings)
+
+
+def _missed_deduplications(findings: Findings) -> None:
+    """Jobs that were added although another held their deduplication id, after a third's removal.
+
+    Without such a removal the id may have been freed on purpose, which the record does not show.
+    """
+    run = findings.run
+
+    def describe(job: int, holder: int, removal: Transition) -> Advice:
+        return (
+            f"{run.name(job)} was added although {run.name(holder)} had the same deduplication id"
+            f" and had not finished. Just before, {run.name(removal.job)}, an older job with that"
+            f" id, had been removed at {readable(removal.time)}.",
+            "Upgrade BullMQ, since older versions free the id when any job that had it is removed.",
+        )
+
+    ids = {}
+    for index, row in enumerate(run.jobs):
+        option = '"deduplication"' in row.options and run.options(index).get("deduplication")
+        if isinstance(option, dict) and option.keys() == {"id"}:
+            ids[index] = row.queue_key, option["id"]
+    holders: dict[object, int] = {}
+    removals: dict[object, Transition] = {}
+    for position in sorted(each for job in ids for each in run.history.positions[job]):
+        change = run.history.transition(position)
+        job, key = change.job, ids[change.job]
+        if change.before is None:
+            if key in holders and key in removals:
+                advice = partial(describe, job, holders[key], removals[key])
+                findings.add("not-deduplicated", key[0], job, advice)
+            holders[key] = job
+            removals.pop(key, None)
+        elif holders.get(key) == job and change.state in ENDED:
+            del holders[key]
+        elif change.state == "removed":
+            removals[key] = change
 
 
 def _children_added_by_each_attempt(findings: Findings) -> None:

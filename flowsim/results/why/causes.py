@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property, partial
 
-from flowsim.record.format import ENDED, DropRow
+from flowsim.record.format import ENDED, STALLED_CHECK, DropRow
 from flowsim.results.why.active_jobs import ActiveJobs
 from flowsim.results.why.evidence import FAILED_CHILDREN
 from flowsim.results.why.failed_jobs import note_failure
@@ -117,8 +117,9 @@ class _Causes:
             if self._was_added_after_failing(child):
                 describe = partial(self._added_again, child, origin, parent)
                 return findings.add("failed-again", None, child, describe), origin
+            group = policy, self._history.last_change(child).script
             describe = partial(self._policy_did_not_act, child, policy, parent)
-            return findings.add("failed-child", policy, child, describe), origin
+            return findings.add("failed-child", group, child, describe), origin
         mistake = findings.first_mistakes.get(origin)
         return mistake or note_failure(findings, origin, child, parent), origin
 
@@ -147,11 +148,16 @@ class _Causes:
 
     def _policy_did_not_act(self, child: int, policy: str, parent: int) -> Advice:
         name, version = self._history.name, self._run.version
-        why = "The cause is unknown." if version.has(policy) else f"{version} ignores {policy}."
+        why, remedy = "The cause is unknown.", FREE_THE_PARENT
+        if not version.has(policy):
+            why = f"{version} ignores {policy}."
+        elif self._history.last_change(child).script == STALLED_CHECK:
+            why = f"The stalled check of {version} failed it, and did not apply the policy."
+            remedy = f"Upgrade BullMQ. {FREE_THE_PARENT}"
         return (
             f"{name(child)} failed with {quoted(self._jobs[child].failed_reason)} and has {policy},"
             f" yet {name(parent)} still waits for it. {why}",
-            FREE_THE_PARENT,
+            remedy,
         )
 
     def _added_again(self, child: int, origin: int, parent: int) -> Advice:

@@ -60,4 +60,8 @@ def _last_error(run: Evidence, host: str, queue_key: str | None, start: int, end
     errors = [row for row in events if row.event == "error" and start <= row.time <= end]
     if not errors:
         return ""
-    return f"the worker emitted the error {quoted(errors[-1].error)} at {readable(errors[-1].time)}"
+    same = [row.time for row in errors if row.error == errors[-1].error]
+    when = f"at {readable(same[0])}"
+    if len(same) > 1:
+        when = f"more than once, from {readable(same[0])} to {readable(same[-1])}"
+    return f"the worker emitted the error {quoted(errors[-1].error)} {when}"

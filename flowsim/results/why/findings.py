@@ -38,6 +38,7 @@ Kind = Literal[
     "never-settled",
     "dead-scheduler",
     "doubled-scheduler",
+    "ignored-upsert",
     "stranded-by-close",
     "worker-error",
     # Redis's own faults
@@ -51,6 +52,7 @@ Kind = Literal[
     "pending-sibling",
     "wrong-token",
     "move-not-awaited",
+    "work-not-awaited",
     "delay-in-the-past",
     "finished-by-hand",
     "blocked-event-loop",
@@ -68,6 +70,7 @@ Kind = Literal[
     "removed-on-fail",
     "cleared-children",
     "dropped-add",
+    "not-deduplicated",
     "work-after-failure",
     "ran-twice",
     "leftovers",

@@ -78,6 +78,14 @@ def _start_without_data(run: Evidence, loss: LossRow) -> int | None:
 
 def _describe(run: Evidence, loss: LossRow) -> Advice:
     job = run.jobs[loss.job]
+    options, again = run.options(loss.job), "Add the job"
+    if loss.command == "unknown":
+        again = "Upsert its scheduler again" if "repeat" in options else "Add it again"
+        return (
+            f"{run.name(loss.job)} has been {loss.state} since {readable(loss.time)}, but its queue"
+            " no longer lists it, so no worker will take it. The cause is unknown.",
+            f"Remove the job. {again}, and try the same run on the newest BullMQ.",
+        )
     message = f"{run.name(loss.job)} was lost while it was {loss.state}: {how_it_was_lost(loss)}."
     if job.state != "removed" and run.losses.get(loss.job) is loss:
         return (
@@ -89,7 +97,6 @@ def _describe(run: Evidence, loss: LossRow) -> Advice:
             f" Its id was still queued, so at {readable(start)} a worker took it with no name, data"
             " or options."
         )
-    options, again = run.options(loss.job), "Add the job"
     if "repeat" in options:
         again = "Upsert its scheduler"
     elif "deduplication" in options:

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from flowsim.record.format import ENDED, FINISHED, STALLED_CHECK, BlockRow, RefusalRow, SignalRow
+from flowsim.record.format import (
+    ENDED,
+    FINISHED,
+    STALLED_CHECK,
+    BlockRow,
+    LeftTimerRow,
+    RefusalRow,
+    SignalRow,
+)
 from flowsim.results.history import Transition
 from flowsim.results.why.evidence import LOCK_MISMATCH, PENDING_CHILDREN, Evidence
 from flowsim.results.why.findings import Advice, Findings
@@ -40,6 +48,24 @@ def find_processor_mistakes(findings: Findings) -> None:
     _unpaired_moves(findings)
     _delays_in_the_past(findings)
     _early_returns(findings)
+    _work_not_awaited(findings)
+
+
+def _work_not_awaited(findings: Findings) -> None:
+    run = findings.run
+
+    def describe(row: LeftTimerRow) -> Advice:
+        return (
+            f"The processor of {run.name(row.job)} returned at {readable(row.time)} without waiting"
+            f" for anything, and left a timer of {readable(row.delay)} running. BullMQ does not"
+            " count such work against concurrency, and does not see it fail.",
+            "If the timer is part of the job's work, await that work or return its promise. If it"
+            " is a timeout, clear it.",
+        )
+
+    for row in run.record.left_timers:
+        group = run.jobs[row.job].queue_key
+        findings.add("work-not-awaited", group, row.job, partial(describe, row))
 
 
 def _finishes_by_hand(findings: Findings) -> None:

@@ -1,8 +1,8 @@
-"""Job schedulers that have no next job, or more than one."""
+"""Job schedulers that have no next job or more than one, or that kept their old settings."""
 
 from functools import partial
 
-from flowsim.record.format import ENDED, SchedulerRow
+from flowsim.record.format import ENDED, IgnoredUpsertRow, SchedulerRow
 from flowsim.results.history import READY
 from flowsim.results.why.evidence import Evidence
 from flowsim.results.why.findings import Advice, Findings
@@ -16,12 +16,16 @@ _TIME_TO_ADD_NEXT = 1000
 
 def find_scheduler_faults(findings: Findings) -> None:
     run = findings.run
+    ignored = {(row.queue_key, row.id): row for row in run.record.ignored_upserts}
     for scheduler in run.record.schedulers:
         # The one that it made last is known by its id too, even if that has been removed.
         by_id = run.last_scheduled.get((scheduler.queue_key, f"repeat:{scheduler.id}"))
         jobs = sorted({*scheduler.jobs} if by_id is None else {*scheduler.jobs, by_id})
         upcoming = [job for job in jobs if _is_yet_to_start(run, job)]
         group = scheduler.queue_key, scheduler.id
+        if group in ignored or scheduler.stale_job is not None:
+            describe = partial(_describe_ignored, run, scheduler, ignored.get(group))
+            findings.add("ignored-upsert", group, group, describe)
         if len(upcoming) > 1:
             for job in upcoming:
                 describe = partial(_describe_doubled, run, scheduler, upcoming)
@@ -98,6 +102,25 @@ def _describe_dead(run: Evidence, scheduler: SchedulerRow, last: int) -> Advice:
         ),
         f"{revive} again once the time of its last job has passed. To stop a scheduler, call"
         f" {stop}, and leave its jobs alone.",
+    )
+
+
+def _describe_ignored(
+    run: Evidence, scheduler: SchedulerRow, upsert: IgnoredUpsertRow | None
+) -> Advice:
+    if upsert is None:
+        stale = run.name(scheduler.stale_job or 0)
+        what = f"has a next job, {stale}, whose data differ from the last upsert's."
+    else:
+        names = listed([f"`{name}`" for name in upsert.settings])
+        what = (
+            f"was upserted at {readable(upsert.time)} with a new {names}. The call succeeded, but"
+            " Redis kept the old."
+        )
+    return (
+        f"{_title(scheduler)} {what}",
+        "If you did not mean that, upgrade BullMQ. Or remove the scheduler, and upsert it again"
+        " once a period has passed.",
     )
 
 

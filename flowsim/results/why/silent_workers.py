@@ -68,6 +68,9 @@ def note_silent_worker(findings: Findings, fetch: FetchRow, job: int | None) -> 
         queue = clipped(fetch.queue_key.removeprefix("bull:"))
         order = _last_order(run, fetch.worker, fetch.queue_key)
         was_resumed = order is not None and order.event == "resume" and order.time >= last
+        since_back = max(last, run.reconnected_by(fetch.worker))
+        events = run.worker_events.get((fetch.worker, fetch.queue_key), [])
+        keeps_failing = sum(row.event == "error" and row.time > since_back for row in events) > 2
         return (
             sentences(
                 f"The worker '{clipped(fetch.worker)}' on queue '{queue}' has room, and"
@@ -78,7 +81,9 @@ def note_silent_worker(findings: Findings, fetch: FetchRow, job: int | None) -> 
                 else "",
                 cause_unknown(run, fetch.worker, fetch.queue_key, last, inf),
             ),
-            f"Restart the worker's process. {_ALERT_AND_UPGRADE}",
+            "Fix what the worker's errors report, since a restart may only bring them back."
+            if keeps_failing
+            else f"Restart the worker's process. {_ALERT_AND_UPGRADE}",
         )
 
     group = fetch.worker, fetch.queue_key

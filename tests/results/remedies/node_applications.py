@@ -210,3 +210,66 @@ def a_slot_that_is_still_held_when_the_run_is_stopped(fix):
     new Worker('q', () => sleep(fix ? 1000 : 86_400_000), { connection });
     """
     return run_node(code, fix, until="10m")
+
+
+@shows("ignored-upsert", "'tick'", "data differ", again="remove the scheduler")
+def a_next_job_with_old_data(fix):
+    """Only versions that the tests do not install leave the old data there by themselves."""
+    code = """
+    new Worker('q', async () => {}, { connection });
+    const template = { data: { n: 2 } };
+    const upsert = () => queue.upsertJobScheduler('tick', { pattern: '* * * * *' }, template);
+    await (await upsert()).updateData({ n: 1 });
+    if (fix) await queue.removeJobScheduler('tick').then(() => sleep(60_000)).then(upsert);
+    """
+    return run_node(code, fix, until="90s" if fix else "30s")
+
+
+@shows("not-deduplicated", "'c #3'", "'b #2'", "'a #1'", needs="deduplication", upgrade="Upgrade")
+def a_removal_that_frees_another_jobs_deduplication_id(fix):
+    code = """
+    new Worker('q', async () => {}, { connection });
+    const add = (name) => queue.add(name, {}, { deduplication: { id: 'x' }, delay: 1000 });
+    const first = await add('a');
+    await sleep(2000);
+    await add('b');
+    await first.remove();
+    await add('c');
+    """
+    return run_node(code, fix, "bullmq" if fix else "bullmq5.34"), {"dropped-add"} if fix else set()
+
+
+@shows("work-not-awaited", "'c #1'", "a timer of 2s", wait="await that work", clear="clear it")
+def a_processor_that_does_not_await_its_work(fix):
+    code = """
+    new Worker('q', async () => {
+      const timer = fix === 'wait' ? await sleep(2000) : setTimeout(() => {}, 2000);
+      if (fix === 'clear') clearTimeout(timer);
+    }, { connection });
+    await queue.add('c', {});
+    """
+    return run_node(code, fix)
+
+
+@shows("failed-child", "has failParentOnFailure", "did not apply the policy", upgrade="Upgrade")
+def a_policy_that_the_stalled_check_passes_over(fix):
+    code = """
+    const { FlowProducer } = require(library);
+    const child = { name: 'c', queueName: 'q', opts: { failParentOnFailure: true } };
+    await new FlowProducer({ connection }).add({ name: 'p', queueName: 'q', children: [child] });
+    const options = { connection, maxStalledCount: 0 };
+    const dying = new Worker('q', () => new Promise(() => dying.close(true)), options);
+    await sleep(100);
+    new Worker('q', async () => {}, options);
+    """
+    return run_node(code, fix, "bullmq" if fix else "bullmq5.1"), {"stalled-too-often"}
+
+
+@shows("stopped-fetching", '"Command timed out" more than once', longer="Fix what the worker's")
+def a_command_timeout_that_is_shorter_than_a_poll(fix):
+    code = """
+    const commandTimeout = fix ? 60_000 : 1000;
+    quiet(new Worker('q', async () => {}, { connection: { ...connection, commandTimeout } }));
+    await queue.add('c', {}, { delay: 8000 });
+    """
+    return run_node(code, fix, "bullmq5.34", until="40s")
