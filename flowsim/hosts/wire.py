@@ -149,7 +149,7 @@ class Wires:
             self._alarm.cancel()
         if epoch_ms is not None:
             self._alarm = self.clock.at(epoch_ms - self.clock.epoch, self._wake_server)
-            # BullMQ's own keys expire for ever, and nobody may be waiting to hear of them.
+            # BullMQ always has some key that will expire, so that must not keep the run alive.
             if not self.server.paused_until and not self._will_expire_for_a_user():
                 self._alarm.unref()
 
@@ -178,7 +178,7 @@ class Wires:
 class Watchdog:
     """A client's timer that abandons a blocking read which has outlasted its timeout.
 
-    While the read's own timeout may be parked, this follows it, so that it stays the later one.
+    Parking can put off the read's own timeout. This is then put off too, so it still fires later.
     """
 
     def __init__(self, clock: Clock, delay: int, action: Callable[[], object]) -> None:
@@ -432,7 +432,8 @@ class Wire:
         elif not is_refusal:
             wires.idling.resume(queue)
         elif name.startswith("add"):
-            if self.session.replica_scripts is None:  # there, its parent's add was denied
+            # On a replica, the only reason for a refusal is that the parent's add was denied.
+            if self.session.replica_scripts is None:
                 wires.notes.refused_add(queue, *_job_and_parent(queue, words), reply)
         elif job := next(filter(None, map(wires.recorder.job_at, keys)), None):
             wires.notes.refusal(job, name, reply)

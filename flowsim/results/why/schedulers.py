@@ -18,7 +18,7 @@ def find_scheduler_faults(findings: Findings) -> None:
     run = findings.run
     ignored = {(row.queue_key, row.id): row for row in run.record.ignored_upserts}
     for scheduler in run.record.schedulers:
-        # The one that it made last is known by its id too, even if that has been removed.
+        # Its latest job may have been removed from Redis, so that one is also looked up by id.
         by_id = run.last_scheduled.get((scheduler.queue_key, f"repeat:{scheduler.id}"))
         jobs = sorted({*scheduler.jobs} if by_id is None else {*scheduler.jobs, by_id})
         upcoming = [job for job in jobs if _is_yet_to_start(run, job)]

@@ -15,7 +15,7 @@ from flowsim.support.bullmq_constants import PAUSE_AFTER_AN_ERROR
 from flowsim.support.markup import clipped
 from flowsim.support.times import readable
 
-_LONGEST_BLOCKING_READ = 10_000  # BullMQ's, unless `drainDelay` is longer
+_LONGEST_BLOCKING_READ = 10_000  # BullMQ's limit, unless `drainDelay` is longer
 _MARGIN = 1000
 _LONG_SILENCE = 60_000
 _ALERT_AND_UPGRADE = (
