@@ -36,10 +36,7 @@ const noContext = new AsyncResource('flowsim');
 const handlers = new Map();
 /** @type {import('./channel.cjs').Channel | undefined} */
 let channel;
-/**
- * @type {(Action
- * [])[]} This turn's actions. One that was cancelled is left empty.
- */
+/** @type {(Action | [])[]} This turn's actions. One that was cancelled is left empty. */
 let actions = [];
 /** @type {[keyof Events, object][]} The next event is the last. */
 let events = [];
