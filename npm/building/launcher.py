@@ -26,6 +26,9 @@ def main() -> None:
     except ModuleNotFoundError as error:
         print(_NEEDS_PYTHON.format(str(error.name).partition(".")[0]), file=sys.stderr)
         sys.exit(2)
+    finally:
+        if sys.stdout.closed:  # by joblib's resource tracker, and PyInstaller flushes it at exit
+            sys.stdout = sys.stderr
 
 
 def _restore_environment() -> None:

@@ -48,6 +48,9 @@ test('a crash rolls back a transaction, on a port that is allowed at run time', 
   await own.end();
 });
 
+// Newer versions of node:test pass on all of Node's flags, with which BullMQ's sandboxes fail.
+process.execArgv = process.execArgv.filter((flag) => /^--import$|flowsim/.test(flag));
+
 for (const useWorkerThreads of [false, true]) {
   test(`a sandboxed processor shares the clock, in a ${useWorkerThreads ? 'thread' : 'process'}`, async () => {
     const file = `${__dirname}/sleeps.cjs`;
