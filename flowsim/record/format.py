@@ -250,6 +250,7 @@ class DenialRow(NamedTuple):
     call: str  # the script or the command
     queue_key: str | None
     job: int | None  # the job that the call was about, if any
+    calls: int = 1
 
 
 class ImposedFailureRow(NamedTuple):

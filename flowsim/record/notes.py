@@ -118,11 +118,11 @@ class Notes:
         error: Literal["OOM", "READONLY"] = "OOM" if message.startswith("OOM") else "READONLY"
         now, queue_key = self._now(), None if queue is None else queue.qualified_name
         row = DenialRow(now, now, error, host, call, queue_key, None if job is None else job.index)
-        at = self._denied.setdefault(row[2:], len(self.denials))
+        at = self._denied.setdefault(row[2:7], len(self.denials))
         if at == len(self.denials):
             self.denials.append(row)
         else:
-            self.denials[at] = self.denials[at]._replace(last=now)
+            self.denials[at] = self.denials[at]._replace(last=now, calls=self.denials[at].calls + 1)
 
     def error(
         self,

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from math import inf
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +29,8 @@ from flowsim.support.markup import shortened
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 READY = ("waiting", "prioritized")  # the states that a worker takes jobs from
 _BY_REDIS = frozenset([*LOSING_WRITES, "eviction"])
+_ENDING_SCRIPTS = ("moveTo", "retryJob")
+_MISSING_LOCK = -2  # the code with which they refuse a job whose lock is gone
 
 _Row = TypeVar("_Row")
 
@@ -236,11 +239,35 @@ class History:
         return (stint.job, stint.start) in self._put_back
 
     def busy_until(self, stint: Stint) -> int:
-        """The stint's end, or the crash of its worker if that came first."""
+        """When the stint stopped using a slot."""
+        let_go = self.let_go(stint)
+        return stint.end if let_go is None else min(let_go, stint.end)
+
+    def let_go(self, stint: Stint) -> int | None:
+        """When the worker died or gave the job up, if the job stayed active after that."""
         if self.is_put_back(stint):
             return stint.start
-        crash = self.crash_during(stint)
-        return stint.end if crash is None else crash
+        if stint.result != "active" and not stint.stalled:
+            return None
+        end = stint.end if stint.stalled else inf  # the clock may have run on after the last move
+        times = [at for at in self._failed_endings[stint.job] if stint.start <= at <= end]
+        if (crash := self.crash_during(stint)) is not None:
+            times.append(crash)
+        return min(times, default=None)
+
+    @cached_property
+    def _failed_endings(self) -> dict[int, list[int]]:
+        """By job, the times at which an attempt was over and Redis may not have taken note."""
+        record, times = self.record, defaultdict(list)
+        for signal in record.signals:
+            times[signal.job].append(signal.time)
+        for refusal in record.refusals:
+            if refusal.code == _MISSING_LOCK and refusal.script.startswith(_ENDING_SCRIPTS):
+                times[refusal.job].append(refusal.time)
+        for denial in record.denials:
+            if denial.job is not None and denial.call.startswith(_ENDING_SCRIPTS):
+                times[denial.job].append(denial.last)
+        return times
 
     def wasted_work(self) -> int:
         """Time spent in attempts that failed or stalled, and in flows that did not complete."""

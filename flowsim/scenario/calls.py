@@ -133,7 +133,7 @@ def check_call(kind: type, name: str, args: Sequence[Any]) -> list[Any]:
             ("call",), f"flowsim has no call {name!r} on a {kind.__name__.lower()}. {hint}"
         )
     try:
-        return list(check_arguments(known[name], [None, *args], {}).args[1:])
+        return list(check_arguments(known[name], [None, *args], {}, name).args[1:])
     except BadValue as invalid:
         names = list(inspect.signature(known[name]).parameters)[1:]
         by_position = invalid.moved(lambda p: p and (names.index(str(p[0])), *p[1:]))

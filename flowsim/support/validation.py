@@ -230,7 +230,7 @@ def _parameters(method: Callable[..., Any]) -> tuple[inspect.Signature, dict[str
 
 
 def check_arguments(
-    method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], called: str = ""
 ) -> inspect.BoundArguments:
     """Validate a call of `method`, whose first argument is `self`, without making it."""
     signature, kinds = _parameters(method)
@@ -238,7 +238,7 @@ def check_arguments(
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         usage = ", ".join(list(signature.parameters)[1:])
-        raise BadValue((), f"{error}. The call is {method.__name__}({usage}).") from None
+        raise BadValue((), f"{error}. The call is {called or method.__name__}({usage}).") from None
     for name, value in list(bound.arguments.items())[1:]:
         if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
             bound.arguments[name] = tuple(validate(kinds[name], item, name) for item in value)

@@ -156,3 +156,10 @@ def test_an_open_flow_is_late_once_it_is_older_than_the_bound():
     run(every=100).expect(latency={"max": 100})
     with pytest.raises(AssertionError, match="2 of 6 did not complete"):
         run(every=10).expect(latency={"p95": 400})
+
+
+def test_a_job_whose_finish_was_turned_down_stops_using_its_slot(sim):
+    sim.queue("q").add("c")
+    sim.add_worker("q", duration="2s")
+    sim.at("1s", lambda: sim.failover("5s"))
+    assert sim.run().queues.busy_time[0] == 2 * 2000  # it runs again once it has stalled

@@ -112,6 +112,9 @@ class _Adds:
             meant = self._by_unprefixed_key.get(drop.parent_key or "")
             if drop.cause == "missing-parent" and drop.parent is None and meant is not None:
                 self._note_missing_prefix(drop, meant)
+            elif drop.cause == "missing-parent" and self._follows_a_deduplication(drop):
+                describe = partial(_describe_orphan, drop)
+                self._findings.add("dropped-add", "orphan", ("drop", number), describe)
             elif end := self._end_of_holder(drop):
                 describe = partial(self._stale_key, drop, end)
                 self._findings.add("dropped-add", "stale key", ("drop", number), describe)
@@ -120,6 +123,16 @@ class _Adds:
                 group = _remedy(drop), is_missed
                 describe = partial(self._dropped, drop)
                 self._findings.add("dropped-add", group, ("drop", number), describe)
+
+    def _follows_a_deduplication(self, drop: DropRow) -> bool:
+        """Whether an add to the missing parent's queue was deduplicated at the same instant."""
+        queue_key = (drop.parent_key or "").rpartition(":")[0]
+        return drop.parent is None and (drop.time, queue_key) in self._deduplications
+
+    @cached_property
+    def _deduplications(self) -> set[tuple[int, str]]:
+        drops = (drop for drop in self._run.record.drops if drop.cause == "deduplicated")
+        return {(drop.time, self._run.jobs[drop.existing or 0].queue_key) for drop in drops}
 
     def _was_added_later(self, drop: DropRow) -> bool:
         """Whether a deduplicated add made its job later on, as `keepLastIfActive` does."""
@@ -257,6 +270,15 @@ class _Adds:
         if self._ran_after(drop.parent, drop.time):
             message += f" Its parent {parent} {outcome}."
         return message, _remedy(drop)
+
+
+def _describe_orphan(drop: DropRow) -> Advice:
+    return (
+        f"Adding '{clipped(drop.id)}' at {readable(drop.time)} made no job: its parent did not"
+        " exist. An add to the parent's queue had just been deduplicated.",
+        "A deduplicated parent takes no new children. If they should run, give each flow's parent"
+        " a deduplication id of its own.",
+    )
 
 
 def _remedy(drop: DropRow) -> str:

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MOST_FINDINGS = 20
+_NOTHING_FOUND = (
+    "None of the problems that flowsim knows was found. It does not check data, side effects or"
+    " listeners, or whether jobs ran when you meant them to."
+)
 
 
 class Explanation:
@@ -80,7 +84,7 @@ class Explanation:
         opening = sentences(
             f"Outcome: {headline(record)}.",
             record.stop_reason or "",
-            "" if self.found else "No warnings.",
+            "" if self.found else _NOTHING_FOUND,
         )
         paragraphs = [[opening, *outside_note(record)]]
         for finding in self.found[:_MOST_FINDINGS]:

@@ -84,6 +84,7 @@ def _describe(run: Evidence, origin: int, last: int, waiting: int | None) -> Adv
         _what_happened(run, origin, last, waiting),
         note,
         _unused_attempts(run, climbed[1:]),
+        _unannounced(run, climbed[1:]),
         "" if waiting is None else _misplaced_policy(run, waiting),
     )
     if waiting is not None:
@@ -111,6 +112,14 @@ def _unused_attempts(run: Evidence, ancestors: list[int]) -> str:
                 f"{run.name(job)} has {run.attempts(job):,} attempts, but they go unused: BullMQ"
                 " does not retry a parent that a child has failed."
             )
+    return ""
+
+
+def _unannounced(run: Evidence, ancestors: list[int]) -> str:
+    """Says so if a parent was failed within its child's script, as older versions do."""
+    for job in ancestors:
+        if (row := run.imposed(job)) and run.history.transition(row.position).before != "active":
+            return f"No worker took {run.name(job)}, so none emitted `failed` for it."
     return ""
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from functools import cached_property, partial
 from operator import attrgetter
 
-from flowsim.record.format import APP, UnsettledRow, WorkerEventRow
+from flowsim.record.format import APP, FULL_MEMORY, UnsettledRow, WorkerEventRow
 from flowsim.results.history import grouped
 from flowsim.results.why import waiting
 from flowsim.results.why.findings import Advice, Finding, Findings, Kind
@@ -87,7 +87,7 @@ class ReadyJobs:
             kind, describe = "workers-stopped", partial(self._failed_workers, job, raised)
         elif is_full and "running" in self._statuses[queue]:
             kind, describe = "queue-full", partial(self._full_queue, job, wait.cause)
-        elif wait.cause == waiting.DENIED:
+        elif wait.cause == waiting.DENIED or queue in self._denied_to_the_end:
             return note_denied_fetch(self._findings, job)
         elif self._timed_out(queue, ready_at):
             return note_socket_timeout(self._findings, job)
@@ -100,6 +100,14 @@ class ReadyJobs:
             kind, describe = "unknown-cause", partial(self._unexplained, job)
             since = max(since, self._last_starts.get(queue, 0), run.reconnected_by(None))
         return add(kind, queue, job, describe) if run.has_lasted(since, _LONG_STOP) else None
+
+    @cached_property
+    def _denied_to_the_end(self) -> set[str | None]:
+        """The queues whose fetches have got OOM, if Redis is still full. No worker would help."""
+        record = self._run.record
+        full = [row.time for row in record.faults if row.fault == FULL_MEMORY and row.until is None]
+        fetches = (row for row in record.denials if row.call == "moveToActive")
+        return {r.queue_key for r in fetches if full and r.error == "OOM" and r.last >= full[-1]}
 
     @cached_property
     def _last_starts(self) -> dict[str, int]:

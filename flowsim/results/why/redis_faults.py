@@ -47,7 +47,7 @@ _PASSING_KEYS = ("lock", "marker", "stalled", "stalled-check")
 
 def find_redis_faults(findings: Findings) -> None:
     record = findings.run.record
-    if record.rollbacks or record.denials or record.evictions:
+    if record.rollbacks or record.denials or record.evictions or record.memory_limits:
         faults = _RedisFaultFinder(findings)
         faults.find_rollbacks()
         faults.find_denials()
@@ -110,11 +110,30 @@ class _RedisFaultFinder:
         rows = [row for row in self._run.record.evictions if row.part not in _PASSING_KEYS]
         if rows:
             self._findings.add("evicted-key", None, None, partial(self._evicted, rows))
+        elif any(row.limit for row in self._run.record.memory_limits):
+            self._find_evicted_finished_jobs()
         for row in rows:
             if row.part == "dependencies" and row.job in self._run.record.pending:
                 describe = partial(self._no_dependencies, row)
                 finding = self._findings.add("evicted-key", row.part, row.job, describe)
                 self._findings.first_mistakes[row.job] = finding
+
+    def _find_evicted_finished_jobs(self) -> None:
+        run = self._run
+
+        def describe(time: int, job: int, policy: str) -> Advice:
+            return (
+                f"Redis evicted {run.name(job)} at {readable(time)}, after it had finished. Under"
+                f" maxmemory-policy {policy} it can evict unfinished jobs too.",
+                NEVER_EVICT,
+            )
+
+        for time, job, before, _, _, _, _, script in run.record.transitions:
+            if script == "eviction" and before in FINISHED:
+                policy = _limit_at(run, time).policy
+                if policy.startswith("allkeys"):
+                    advice = partial(describe, time, job, policy)
+                    self._findings.add("evicted-key", "finished", job, advice)
 
     def explain_stall(
         self, stint: Stint, lock_slack: int, consequence: Callable[[], str]
@@ -188,16 +207,18 @@ class _RedisFaultFinder:
     def _denied(self, rows: list[DenialRow]) -> Advice:
         first, error = rows[0], rows[0].error
         purposes = list(dict.fromkeys(_purpose(row.call) for row in rows))
+        adds = sum(row.calls for row in rows if _purpose(row.call) == _PURPOSES["add"])
         why = _full(self._run, first.time) if error == "OOM" else ""
         return (
             sentences(
                 why or "A failover left clients connected to the old primary, which was read-only.",
                 f"From {readable(first.time)} it answered {listed(purposes[:8])} with {error}.",
-                "A job whose add is turned down does not exist, unless it is added again."
-                if _PURPOSES["add"] in purposes
+                f"It turned down {adds:,} {'add' if adds == 1 else 'adds'}. Such a job does not"
+                " exist, unless it is added again."
+                if adds
                 else "",
-                "FlowProducer.addBulk does not report this error."
-                if _PURPOSES["add"] in purposes and error == "READONLY"
+                "FlowProducer.addBulk does not report this error, nor does add in older versions."
+                if adds and error == "READONLY"
                 else "",
             ),
             _REMEDIES[error],

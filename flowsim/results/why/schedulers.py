@@ -16,6 +16,8 @@ _TIME_TO_ADD_NEXT = 1000
 
 def find_scheduler_faults(findings: Findings) -> None:
     run = findings.run
+    if run.record.delays:
+        _early_starts(findings)
     ignored = {(row.queue_key, row.id): row for row in run.record.ignored_upserts}
     for scheduler in run.record.schedulers:
         # Its latest job may have been removed from Redis, so that one is also looked up by id.
@@ -37,6 +39,27 @@ def find_scheduler_faults(findings: Findings) -> None:
             if is_settled and not _may_have_ended(run, scheduler, last):
                 describe = partial(_describe_dead, run, scheduler, last)
                 findings.add("dead-scheduler", group, last, describe)
+
+
+def _early_starts(findings: Findings) -> None:
+    run = findings.run
+
+    def describe(job: int, time: int, start_date: int) -> Advice:
+        return (
+            f"{run.name(job)} fell due at {readable(time)}, although it repeats with a startDate"
+            f" of {readable(start_date)}.",
+            "Upgrade BullMQ, or add the repeating job only once that date has come.",
+        )
+
+    for job, row in enumerate(run.jobs):
+        repeat = run.options(job).get("repeat") if '"startDate"' in row.options else None
+        if isinstance(repeat, dict) and isinstance(date := repeat.get("startDate"), int):
+            for change in run.history.changes(job):
+                # Only a fetch finds a job due. `promote` starts one early on purpose.
+                is_due = change.before == "delayed" and change.script.startswith("moveTo")
+                if is_due and change.time < date - run.record.start:
+                    advice = partial(describe, job, change.time, date - run.record.start)
+                    findings.add("ignored-option", "startDate", job, advice)
 
 
 def _is_yet_to_start(run: Evidence, job: int) -> bool:

@@ -179,25 +179,12 @@ def _slots_in_use(history: History) -> _Changes:
                 net[key] = count
     for (time, worker, prefix, queue), count in net.items():
         yield f"{prefix}:{queue}", _StateChange(time, worker or "", "active", count)
-    if not (history.has_stalls or any(job.state == "active" for job in jobs)):
+    if not (history.has_stalls or record.rollbacks or any(job.state == "active" for job in jobs)):
         return
-    let_go: dict[int, list[int]] = defaultdict(list)
-    for signal in record.signals:
-        let_go[signal.job].append(signal.time)
-    for rollback in record.rollbacks:
-        let_go[rollback.job].append(rollback.time)
-    for denial in record.denials:
-        if denial.job is not None and denial.call.startswith(("moveTo", "retryJob")):
-            let_go[denial.job].append(denial.last)
     for stint in history.stints:
-        if stint.stalled or stint.result == "active":
-            times = [time for time in let_go[stint.job] if stint.start <= time <= stint.end]
-            if (crash := history.crash_during(stint)) is not None:
-                times.append(crash)
-            if times:
-                end = stint.end if stint.stalled else None
-                queue_key = jobs[stint.job].queue_key
-                yield from _lasting(queue_key, stint.worker, "abandoned", min(times), end)
+        if (let_go := history.let_go(stint)) is not None:
+            end = None if stint.result == "active" else stint.end
+            yield from _lasting(jobs[stint.job].queue_key, stint.worker, "abandoned", let_go, end)
 
 
 @dataclass(slots=True)

@@ -273,3 +273,29 @@ def a_command_timeout_that_is_shorter_than_a_poll(fix):
     await queue.add('c', {}, { delay: 8000 });
     """
     return run_node(code, fix, "bullmq5.34", until="40s")
+
+
+@shows("ignored-option", "a startDate of 6s", later="only once that date has come")
+def a_repeatable_job_that_starts_too_soon(fix):
+    code = """
+    new Worker('q', async () => {}, { connection });
+    const repeat = { every: 1000, startDate: new Date('2025-01-01T00:00:06Z') };
+    if (fix) await sleep(6000);
+    await queue.add('c', {}, { repeat });
+    """
+    return run_node(code, fix, "bullmq5.34", until="10s")
+
+
+@shows("dropped-add", "held its deduplication id", needs="deduplication", ids="different")
+def children_of_a_deduplicated_parent(fix):
+    code = """
+    const flows = new (require(library).FlowProducer)({ connection });
+    const children = [{ name: 'c', queueName: 'q' }];
+    for (const id of ['x', fix ? 'y' : 'x']) {
+      await flows.add({ name: 'p', queueName: 'q', opts: { deduplication: { id } }, children });
+    }
+    new Worker('q', async () => {}, { connection });
+    """
+    result = run_node(code, fix, "bullmq5.34")
+    assert fix or "had just been deduplicated" in result.explain().found[1].message
+    return result

@@ -2,7 +2,7 @@
 
 from helpers import job
 
-from remedies.cases import at, call, does, run, shows
+from remedies.cases import at, call, does, run, shows, worker
 
 _TAKES_1S = [does("c", duration="1s")]
 _HEAVY = {"name": "big", "queueName": "q", "data": "x" * 100_000, "count": 20, "every": 100}
@@ -47,3 +47,17 @@ def a_backlog_that_fills_redis(fix):
 def a_lock_that_was_evicted(fix):
     limit = call(100, "limitMemory", 1, "noeviction" if fix else "volatile-lru")
     return run(job("c"), behaviors=_TAKES_1S, actions=[limit, call(200, "limitMemory", 0)])
+
+
+@shows("full-memory", "each fetch with OOM", more="Raise Redis's maxmemory")
+def a_full_redis_whose_worker_is_closed_later(fix):
+    actions = [call(0, "limitMemory", "20mb" if fix else "2mb"), call("5m", "close", worker="w")]
+    return run(_HEAVY, workers=[worker(at="5s")], actions=actions)
+
+
+@shows("evicted-key", "after it had finished", "allkeys-lru", keep="noeviction")
+def finished_jobs_that_were_evicted(fix):
+    limit = call(0, "limitMemory", "2mb", "noeviction" if fix else "allkeys-lru")
+    return run(_HEAVY | {"count": 7, "every": "10s"}, actions=[limit]), {
+        "denied-write"
+    } if fix else set()

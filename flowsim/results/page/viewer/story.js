@@ -210,7 +210,7 @@ class Story {
       this.told.add(fault);
       const parts = () => [make(fault.quiet ? 'span' : 'b', {}, `${actText(fault)}.`)];
       const time = Math.max(fault.time, start);
-      const order = Math.max(run.changesBeforeAct(fault) - 0.5, change);
+      const order = fault.time < start ? change : run.changesBeforeAct(fault) - 0.5;
       this.moments.push({ time, order, parts, isTrouble: !fault.quiet });
     }
   }
