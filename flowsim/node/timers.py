@@ -29,6 +29,7 @@ class Timers:
     ) -> None:
         self.own: dict[int, Timer] = {}  # the application's, oldest first
         self.periods: dict[Timer, int] = {}  # of those among them that repeat
+        self.lengths: dict[Timer, int] = {}  # of the others
         self.timeouts_fired = 0
         # Which sorts of the application's own timers have fired since this was last cleared.
         self.fired: set[Literal["timeout", "interval"]] = set()
@@ -53,14 +54,14 @@ class Timers:
             self._chores[number] = wire.watchdog(delay, fire)
         else:
             self.own[number] = world.clock.at(timer.due, fire)
-            if timer.repeats:
-                self.periods[self.own[number]] = delay
+            (self.periods if timer.repeats else self.lengths)[self.own[number]] = delay
 
     def _clear(self, number: int) -> None:
         if (timer := self.own.pop(number, None) or self._chores.pop(number, None)) is not None:
             timer.cancel()
             if isinstance(timer, Timer):
                 self.periods.pop(timer, None)
+                self.lengths.pop(timer, None)
 
     def _clear_all(self, _is_killed: bool) -> None:
         for number in [*self.own, *self._chores]:
@@ -71,6 +72,7 @@ class Timers:
             del self._chores[number]
         else:
             self.periods.pop(timer, None)
+            self.lengths.pop(timer, None)
             self.timeouts_fired += sort == "timeout"
             self.fired.add(sort)
         self._process.post(Fire(number))

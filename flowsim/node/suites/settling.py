@@ -41,6 +41,8 @@ class Settling:
         self._fresh_starts = 0  # how often jobs moved again after all had come to rest
         self._was_at_rest = False
         self._has_loops = False
+        self._seen_since: dict[int, int] = {}  # by the length of a timeout
+        self._fired_at_look = 0
         self._begin_review()
         self._look_later()
 
@@ -133,19 +135,28 @@ class Settling:
         elif self._timeouts_fired() >= self._fired_at_review + _TIMEOUTS_OF_A_HEARTBEAT:
             self._has_loops = not any(timer.is_set for timer in self._set_at_review)
             self._begin_review()
-        return self._has_loops or not self._timeouts()
+        return self._has_loops or self._are_all_put_off()
+
+    def _are_all_put_off(self) -> bool:
+        """Whether each timeout keeps being set afresh before it can fire.
+
+        A pool's idle timeout does so beside an interval that polls the database. A timeout of one
+        length has then been seen at every look for longer than that length, though none has fired.
+        """
+        now, fired = self._world.clock.now, self._timeouts_fired()
+        before = self._seen_since if fired == self._fired_at_look else {}
+        self._seen_since = {length: before.get(length, now) for length in self._timeouts().values()}
+        self._fired_at_look = fired
+        return all(now > since + length for length, since in self._seen_since.items())
 
     def _begin_review(self) -> None:
-        self._set_at_review: list[Timer] = self._timeouts()
+        self._set_at_review: list[Timer] = list(self._timeouts())
         self._fired_at_review: int = self._timeouts_fired()
+        self._seen_since = {}
 
-    def _timeouts(self) -> list[Timer]:
-        return [
-            timer
-            for timers in self._timers()
-            for timer in timers.own.values()
-            if timer not in timers.periods
-        ]
+    def _timeouts(self) -> dict[Timer, int]:
+        """The timeouts that are set, with their lengths."""
+        return dict(item for timers in self._timers() for item in timers.lengths.items())
 
     def _timeouts_fired(self) -> int:
         return sum(timers.timeouts_fired for timers in self._timers())

@@ -21,6 +21,11 @@ const endless = {
     const timer = setInterval(() => {}, 5000);
     return () => clearInterval(timer);
   },
+  "an interval that keeps a pool's idle timeout from firing": async () => {
+    const idle = setTimeout(() => {}, 10000);
+    const timer = setInterval(() => idle.refresh(), 5000);
+    return () => [timer, idle].forEach(clearTimeout);
+  },
   'a loop with jitter': async () => {
     let isStopped = false;
     (async () => {
