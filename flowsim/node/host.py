@@ -17,6 +17,7 @@ from flowsim.node.process import NodeProcess, has_exited
 from flowsim.node.program import Program
 from flowsim.node.real_work import NodeRealWork
 from flowsim.node.sockets import Sockets
+from flowsim.node.spares import keep_spare, take_spare
 from flowsim.node.timers import Timers
 from flowsim.node.waits import NodeWaits
 from flowsim.node.workers import NodeWorker, Workers, without_own_frames
@@ -62,9 +63,13 @@ class NodeHost(Host):
     def start(self) -> None:
         if not self.started and self.alive:
             self.started, self.started_at = True, self.clock.now
-            self.program = self.new_program()
-            self.program.launch(self._command.line)
+            spare = take_spare(self._command)
+            self.program = self.new_program(spare)
+            if spare is None:
+                self.program.launch(self._command.line)
             self._run_next_process()
+            if self.program.joined_at_once:
+                keep_spare(self._command)
 
     def crash(self) -> None:
         self._was_killed = self._was_killed or self.alive
@@ -132,9 +137,11 @@ class NodeHost(Host):
 
     # Its processes
 
-    def new_program(self) -> Program:
+    def new_program(self, spare: Program | None = None) -> Program:
         self.clock.pacing.sources.append(self._real_work)
-        return Program(self.name, self._is_interrupted, self._policy.answer)
+        program = spare or Program(self.name)
+        program.is_interrupted, program.answer_outsider = self._is_interrupted, self._policy.answer
+        return program
 
     def refuse(self, error: InputError) -> None:
         raise error

@@ -55,18 +55,14 @@ def _real_milliseconds() -> float:
 class Program:
     """Everything that one command starts. Its processes find Python through `folder`."""
 
-    def __init__(
-        self,
-        name: str,
-        is_interrupted: Callable[[], bool] = bool,
-        answer_outsider: Callable[[Message], object] = lambda _question: None,
-    ) -> None:
-        """`answer_outsider` gets the questions of processes that stay outside the run."""
+    def __init__(self, name: str, is_interrupted: Callable[[], bool] = bool) -> None:
         self.name = name
         self.output_tail = ""
+        self.joined_at_once = False  # its Node process said hello before it ran any of its script
         self.folder = tempfile.mkdtemp(prefix="flowsim-")
-        self._is_interrupted = is_interrupted
-        self._answer_outsider = answer_outsider
+        self.is_interrupted = is_interrupted
+        # Answers the questions of processes that stay outside the run.
+        self.answer_outsider: Callable[[Message], object] = lambda _question: None
         with unpatched():
             path = os.path.join(self.folder, "channel")
             self._listener = socket.create_server(path, family=socket.AF_UNIX)
@@ -168,7 +164,7 @@ class Program:
             waited = _real_milliseconds() - began
             if waited > 2 * _LOOK_EVERY:
                 self._refuse_unguarded()
-            if waited >= _HEED_CTRL_C_AFTER and self._is_interrupted():
+            if waited >= _HEED_CTRL_C_AFTER and self.is_interrupted():
                 raise KeyboardInterrupt  # since this step of the run may never end
             if waited >= _SAY_WAITING_AFTER and not has_said:
                 has_said = True
@@ -201,10 +197,11 @@ class Program:
         if isinstance(message, Hello):
             channel.wait = self.wait_for_message
             self._early[message.child] = channel
+            self.joined_at_once |= message.child is None and not message.is_late
             check_version(message.node)
             return
         with closing(channel):
-            channel.send(message and self._answer_outsider(message))
+            channel.send(message and self.answer_outsider(message))
 
     def _pass_output_on(self, descriptor: int) -> None:
         if not (chunk := os.read(descriptor, _CHUNK)):

@@ -54,7 +54,13 @@ class InnerProcess(Host):
         self._run = run
 
     def start(self) -> None:
-        self._run.order(self.name, "start")
+        """Starts a moment later, so that no instant of the record belongs to two of its lives."""
+        self.started_at = self.clock.now + 1
+        self.clock.at(self.started_at, self._come_up)
+
+    def _come_up(self) -> None:
+        if self.alive:
+            self._run.order(self.name, "start")
 
     def crash(self) -> None:
         if self.alive:
@@ -104,8 +110,8 @@ class RunHost(SuiteHost):
         for name in processes:
             self.world.add_host(InnerProcess(self, name))
 
-    def new_program(self) -> Program:
-        """The file's own, whose folder the process's children look for."""
+    def new_program(self, spare: Program | None = None) -> Program:
+        """Returns the file's own program, since the process's children look for its folder."""
         self.clock.pacing.sources.append(self._real_work)
         assert self._file.program is not None
         return self._file.program
@@ -142,10 +148,12 @@ class RunHost(SuiteHost):
         self.program = None
 
     def _result(self) -> Result:
-        """Once a run has settled it has an outcome, even though its heartbeats would go on."""
+        """The run's result. It has an outcome if no job has moved since the run settled."""
         # A search repeats its finds, so the warning that a real server may not is left out.
         record = replace(self._simulation.result().record, outside=[])
-        if record.outcome != "unfinished" or self._settled_at != self.clock.now:
+        if record.outcome != "unfinished" or self._settled_at is None:
+            return Result(record)
+        if record.transitions and record.transitions[-1][0] > self._settled_at:
             return Result(record)
         jobs = [job for job in record.jobs if not job.id.startswith("repeat:")]
         outcome: Outcome = "lost" if record.losses else "completed"

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from flowsim.client.codec import Json
 from flowsim.client.options import Count, PositiveCount
+from flowsim.node.spares import starting_ahead
 from flowsim.results.expectations import NOT_STUCK
 from flowsim.results.result import Result
 from flowsim.scenario.checks import FIXED_START, Attached
@@ -89,7 +90,7 @@ def read_bounds(
 def searched(search: Search, attached: Attached, replay: ReplayAdvice) -> Exploration:
     """Runs a search. Each of its finds is then repeated, and shrunk."""
     caveats = caveats_of(search.trials.scenario)
-    with collecting_rarely():
+    with collecting_rarely(), starting_ahead():
         search.run()
         finds, unrepeated = _confirmed_finds(search, attached, replay)
     return Exploration(
@@ -118,8 +119,11 @@ def _confirmed_finds(
                 shrinker.shrink()
         except KeyboardInterrupt:
             search.stopped_by = INTERRUPTED
-        trial = trials.run(shrinker.scenario, shrinker.variation, lists_points=True)
-        if trial.verdict.cause is None:
+        try:
+            trial = trials.run(shrinker.scenario, shrinker.variation, lists_points=True)
+        except InputError:  # the run broke off this time, which must not lose the other finds
+            trial = None
+        if trial is None or trial.verdict.cause is None:
             faults = " and ".join(variation.describe()) or "there is no fault"
             sentence = _DID_NOT_REPEAT.format(run=run, faults=faults, problem=problem)
             unrepeated.append(sentence)

@@ -3,7 +3,9 @@
 import shlex
 import socketserver
 import threading
+import time
 
+import psutil
 import pytest
 from helpers import job
 from typer.testing import CliRunner
@@ -173,3 +175,27 @@ def test_a_search_says_if_a_sandbox_has_calls_that_it_cannot_see(project, calls_
     code = sandboxed(project, "await job.updateData({});" * calls_its_job)
     found = flowsim.explore({"flows": [job("t")]}, node=project.write("app.js", code), max_runs=1)
     assert ("sandboxed" in found.coverage) == calls_its_job
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "lines"),
+    [("node app.js", 1), ("node lib/node_modules/tool.js", 1), ("echo >> log; node app.js", 2)],
+)
+def test_a_process_that_is_started_ahead_does_nothing_before_its_run(project, command, lines):
+    code = "require('fs').appendFileSync('log', '\\n'); new Worker('q', () => {}, { connection });"
+    (project.folder / "lib/node_modules").mkdir(parents=True)
+    for script in ("app.js", "lib/node_modules/tool.js"):
+        project.write(script, code)
+    log, children = project.folder / "log", psutil.Process().children()
+
+    def check(_result):
+        time.sleep(0.3)  # for the next run's process to act, if it could
+        written = log.read_text()
+        log.unlink()
+        assert len(written) == lines
+
+    scenario = {"flows": [job("t")]}
+    limits = {"vary": ["durations"], "max_runs": 2, "processes": 1}
+    flowsim.explore(scenario, check, node=command, **limits).expect()
+    assert psutil.Process().children() == children

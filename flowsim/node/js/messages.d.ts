@@ -73,7 +73,7 @@ export interface Questions {
   BehaviorFor: { job: JobKey; attempts_made: number };
   BlindSpot: { what: string };
   CpuTime: { pid: number };
-  Hello: { node: string; child: number | null };
+  Hello: { node: string; child: number | null; is_late: boolean };
   IsRedisHost: { host: string };
   Jitter: { job_id: string };
   LastReport: { actions: Array<any> };

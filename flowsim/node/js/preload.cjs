@@ -26,13 +26,15 @@ function die() {
   return process.exit(1);
 }
 
-function join() {
+/** @param {boolean} [isLate] Whether some of its script has run already. */
+function join(isLate = false) {
   const { takeOver } = require('./takeover.cjs');
   const { reportIfAssertion } = require('./bullmq.cjs');
   const turns = require('./turns.cjs');
   const { child = null, isPiped = [], isStructured = false } = SETTINGS;
   const channel = new Channel(channelPath(), die);
-  takeOver(globalThis, channel, channel.ask('Hello', { node: process.versions.node, child }));
+  const hello = { node: process.versions.node, child, is_late: isLate };
+  takeOver(globalThis, channel, channel.ask('Hello', hello));
   if (child !== null) require('./children.cjs').connectToParent({ isPiped, isStructured });
 
   turns.on('Signal', ({ signal }) => {
@@ -92,7 +94,7 @@ function joinOnceItIsTheApplication() {
         if (hasJoined || !isSign(this, ...args)) return original.apply(this, args);
         hasJoined = true;
         restoreAll();
-        join();
+        join(true);
         // Joining has patched EventEmitter again, and the new patch must see this object too.
         return (owner === EventEmitter ? owner[name] : original).apply(this, args);
       };

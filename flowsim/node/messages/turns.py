@@ -20,6 +20,7 @@ class Welcome(TypedDict):
 class Hello(Question[Welcome]):
     node: str  # its version
     child: int | None  # its number, if a process of the run has started it
+    is_late: bool  # it has run some code already, as a launcher has
 
 
 class Turn(TypedDict):
