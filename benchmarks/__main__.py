@@ -8,6 +8,7 @@ from benchmarks.features import features, start_up
 from benchmarks.live import applications, node_application, on_a_live_redis
 from benchmarks.real_services import real_services
 from benchmarks.scaling import engines, sizes, small_runs
+from benchmarks.searches import searches
 from benchmarks.studies import studies
 from benchmarks.suites import suites
 
@@ -22,6 +23,7 @@ TABLES = {
     "node-application": node_application,
     "real-services": real_services,
     "suites": suites,
+    "searches": searches,
     "day": day,
     "studies": studies,
     "live": on_a_live_redis,
