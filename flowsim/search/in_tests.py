@@ -68,8 +68,11 @@ class _TestTrials(Trials):
                 " assertion is a find, so catch the errors that a client would expect."
             )
         if not run.has_ended and result.outcome not in ("stuck", "lost"):
-            cause = f" {run.exits[0]}." if run.exits else ""
-            raise InputError(f"`run` never ended, since what it waits for did not happen.{cause}")
+            seen = filter(None, [simulation.world.guard.verdict, *run.exits[:1]])
+            raise InputError(
+                "`run` never ended, since what it waits for did not happen."
+                + "".join(f" Seen meanwhile: {fact}." for fact in seen)
+            )
         return result
 
     def broken_in_code(self, scenario: Json) -> Breach | None:

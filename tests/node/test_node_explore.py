@@ -29,7 +29,9 @@ def run(suite, runner, *parts):
         "service.mjs", re.sub(r"const (.*) = require\((.*)\)", r"import \1 from \2", source)
     )
     suite.add(runner, "one", f"const startService = () => {STARTS[runner]};", *parts)
-    return failures(suite.run(runner))
+    # jest writes what it has compiled to a cache, which is no effect of the service's.
+    config = {"transform": {"service": "babel-jest"}} if runner == "jest" else None
+    return failures(suite.run(runner, config=config))
 
 
 @pytest.mark.parametrize(
@@ -60,15 +62,19 @@ def test_what_else_fails_a_search(suite):
     assert "a Worker is open outside" in told["worker"]
     assert "If shop gets SIGTERM" in told["shutdown"]
     assert "If Redis " in told["data-loss"]
+    assert "Outcome: completed" in told["after settling"]
+    assert "Its worker 'shop' died" in told["after settling"]
+    assert "said in each run" not in (suite.folder / "out.xml").read_text() + suite.output
 
 
 @slow
-def test_the_example_shop(suite, postgres_port):
+def test_the_example_shop(suite, postgres_port, listener):
     example = ROOT / "examples/shop"
     shutil.copytree(
         example, suite.folder, ignore=shutil.ignore_patterns("node_modules"), dirs_exist_ok=True
     )
     suite.env |= {"PGHOST": "127.0.0.1", "PGPORT": str(postgres_port), "PGUSER": "postgres"}
+    suite.env |= {"REDIS_HOST": "127.0.0.1", "REDIS_PORT": str(listener.port)}
 
     suite.call(MODULES / "vitest/vitest.mjs", "run")
 
@@ -78,3 +84,4 @@ def test_the_example_shop(suite, postgres_port):
     )
     assert re.search(r"If worker crashes .* worker.ts:\d.*the number of charges", suite.output)
     assert "Exhaustive: every single fault" in suite.output
+    assert listener.received() is None

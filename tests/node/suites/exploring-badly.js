@@ -2,7 +2,10 @@ test('fails: assertion', () => search('assertion'));
 test('fails: exit', () => search('exit'));
 test('fails: option', () => search('', { maxRun: 1 }));
 test('fails: client', () => search('', { run: () => fetch('http://localhost:3000') }));
-test('fails: leak', () => search('twice', { beforeRun: () => (outside.shipped ??= 0) }));
+test('fails: leak', () => {
+  Object.assign(outside, { isOrdered: false, shipped: 0 });
+  return search('twice', { beforeRun() {} });
+});
 test('fails: gone', () => {
   const when = { worker: 'shop', becomes: 'after-wait', code: 'await old();' };
   return search('', { replay: { actions: [{ when, worker: 'shop', call: 'restart' }] } });
@@ -31,5 +34,16 @@ test('fails: shutdown', () => {
 });
 test('no default fault harms the mended service', async () => {
   assert.ok((await search('', { vary: undefined })).exhaustive);
+});
+test('fails: after settling', () => {
+  async function run(sim) {
+    const own = new Queue('q', { connection });
+    console.log('said in each run');
+    await own.add('ship', {});
+    await sim.settle();
+    await own.count();
+    assert.equal(outside.shipped, 1);
+  }
+  return search('twice', { run });
 });
 test('fails: data-loss', () => search('lost', { vary: ['data-loss'] }));

@@ -14,7 +14,7 @@ const { realNow } = require('../real/work.cjs');
 const timers = require('../timers.cjs');
 const { ask, on, state, tell } = require('../turns.cjs');
 const { seeAssertions, seeUncaughtErrors } = require('./failures.cjs');
-const { OwnModules, addressOfMap } = require('./modules.cjs');
+const { OwnModules } = require('./modules.cjs');
 const processes = require('./process.cjs');
 const { Run } = require('./run.cjs');
 
@@ -107,7 +107,8 @@ function timeoutOfTest(global) {
 /** @param {any} global */
 function install(global) {
   const fail = (/** @type {unknown} */ error) => search?.run?.end(error);
-  processes.install(global, () => search?.isReplay ?? true);
+  processes.install(global);
+  processes.muteOutput(global, () => search?.isReplay === false);
   seeAssertions(global, fail);
   seeUncaughtErrors(() => search !== undefined, fail);
   // A client that `run` leaves open would reconnect in every later run.
@@ -152,7 +153,7 @@ async function explore(global, sim, given, testRequire) {
   isInstalled = true;
   const { processes: functions, beforeRun, run, ...options } = given;
   const modules = new OwnModules(global, testRequire);
-  if (modules.isCompiledInMemory) places.hooks.addressOfMap = addressOfMap;
+  if (modules.isCompiledInMemory) places.hooks.addressOfMap = (file) => modules.addressOfMap(file);
   const test = { processes: functions, beforeRun, run, sim, modules };
   const ours = new Search(global, test, options.replay !== undefined);
   const { around, injects } = processing;

@@ -55,6 +55,7 @@ function hookIntoImports() {
 
 class OwnModules {
   #vitest;
+  #modulesOfVitest;
   #registry;
   /** @type {[string, any][]} */
   #before;
@@ -62,6 +63,7 @@ class OwnModules {
   /** @param {any} global @param {NodeJS.Require} [testRequire] One that the test's runner made. */
   constructor(global, testRequire) {
     this.#vitest = global.__vitest_index__?.vi;
+    this.#modulesOfVitest = global.__vitest_worker__?.evaluatedModules;
     this.#registry = !this.#vitest && testRequire ? registryOfJest(testRequire) : undefined;
     if (!this.isCompiledInMemory) hookIntoImports();
     this.#before = this.#loaded();
@@ -69,6 +71,15 @@ class OwnModules {
 
   get isCompiledInMemory() {
     return Boolean(this.#vitest ?? this.#registry);
+  }
+
+  /** Returns the address of the source map of a file that the runner has compiled.
+   * @param {string} file */
+  addressOfMap(file) {
+    // Since version 5, vitest keeps the map out of the code that V8 gets.
+    const map = this.#modulesOfVitest?.getModuleSourceMapById?.(file)?.map;
+    if (!map) return askV8ForMap(file);
+    return `data:application/json;base64,${Buffer.from(JSON.stringify(map)).toString('base64')}`;
   }
 
   forget() {
@@ -100,7 +111,7 @@ class OwnModules {
 const mapAddresses = new Map();
 
 /** Asks V8 for the source map of a file that was compiled in memory. @param {string} file */
-function addressOfMap(file) {
+function askV8ForMap(file) {
   if (mapAddresses.has(file)) return mapAddresses.get(file);
   const session = new (require('node:inspector').Session)();
   session.connect();
@@ -113,4 +124,4 @@ function addressOfMap(file) {
   return mapAddresses.get(file);
 }
 
-module.exports = { OwnModules, addressOfMap };
+module.exports = { OwnModules };

@@ -139,9 +139,9 @@ function patchForProcesses(owner, name, replacement) {
 
 /**
  * Gives each process its own signals and its own exit.
- * @param {any} global @param {() => boolean} showsOutput
+ * @param {any} global
  */
-function install(global, showsOutput) {
+function install(global) {
   onNewEmitter((emitter) => currentProcess()?.adopt(emitter));
   for (const name of LISTENING) {
     patchForProcesses(global.process, name, (own, args, original) => {
@@ -160,18 +160,27 @@ function install(global, showsOutput) {
     timers.setTimeout(() => own.signal(signal));
     return true;
   });
-  // Otherwise each line would be printed once for each run.
-  const printers = [
-    ...PRINTING.map((name) => [global.console, name]),
-    ...[process.stdout, process.stderr].map((stream) => [stream, 'write']),
-  ];
-  for (const [owner, name] of printers) {
-    patchForProcesses(owner, name, (own, args, original) => {
-      if (showsOutput() && !own.isDead) return original();
-      if (name === 'write' && typeof args.at(-1) === 'function') process.nextTick(args.at(-1));
+}
+
+/**
+ * Drops what is printed in a search, which would otherwise appear once for each run.
+ * @param {any} global @param {() => boolean} isQuiet Whether a search is going on. A replay is none.
+ */
+function muteOutput(global, isQuiet) {
+  const isMuted = () => isQuiet() || currentProcess()?.isDead;
+  for (const name of PRINTING) {
+    patch(global.console, name, (print) => (/** @type {unknown[]} */ ...args) => {
+      if (!isMuted()) print.apply(global.console, args);
+    });
+  }
+  // The test runner writes to these too.
+  for (const stream of [process.stdout, process.stderr]) {
+    patchForProcesses(stream, 'write', (_, args, original) => {
+      if (!isMuted()) return original();
+      if (typeof args.at(-1) === 'function') process.nextTick(args.at(-1));
       return true;
     });
   }
 }
 
-module.exports = { Process, currentProcess, install };
+module.exports = { Process, currentProcess, install, muteOutput };

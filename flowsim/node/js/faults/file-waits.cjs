@@ -4,8 +4,8 @@ const { isOwnSite } = require('../own-code.cjs');
 const { override, patch } = require('../patching.cjs');
 const { callers, fileOf } = require('../stacks.cjs');
 const { ask } = require('../turns.cjs');
-const { quietly } = require('./life.cjs');
-const { waitHere } = require('./places.cjs');
+const { current, quietly } = require('./life.cjs');
+const { FRAMES, waitHere } = require('./places.cjs');
 const { promising, running } = require('./waiter.cjs');
 
 const CHANGES = [
@@ -13,17 +13,21 @@ const CHANGES = [
   ...['truncate', 'unlink', 'writeFile'],
 ];
 const CHANGES_THROUGH_A_HANDLE = ['appendFile', 'truncate', 'write', 'writeFile', 'writev'];
+const MODULE_LOADER = /^node:internal\/modules|\/node_modules\/jest-runtime\//;
 
 /** Unwinds synchronous code whose process has crashed. */
 const CRASHED = new Error('flowsim has crashed this process');
 
-/** A loader's cache, or one of Node's functions calling another, is no effect of the user's.
- * @param {string} name */
+/**
+ * Describes a change to a file, unless it is no effect of the user's. That is so if one of Node's
+ * file functions makes it for another, or if it is a module loader's, such as to a cache.
+ * @param {string} name
+ */
 function describe(name) {
-  const sites = callers(12).filter(fileOf);
+  const sites = callers(FRAMES).filter(fileOf);
   const inner = sites.slice(0, sites.findIndex(isOwnSite) + 1 || sites.length).map(fileOf);
   if (/^node:/.test(inner[0] ?? '') && /fs/.test(inner[0])) return undefined;
-  if (inner.some((file) => file.startsWith('node:internal/modules'))) return undefined;
+  if (inner.some((file) => MODULE_LOADER.test(file))) return undefined;
   const wait = waitHere('write', 'file', `fs.${name}`);
   return wait.frames.length > 0 ? wait : undefined;
 }
@@ -75,6 +79,8 @@ function install() {
   }
   patch(fs.promises, 'open', (open) => async (/** @type {unknown[]} */ ...args) => {
     const handle = await open(...args);
+    // Node complains of a handle that is collected while it is open, and since 25 it throws.
+    current.getStore()?.process?.onCrash(() => handle.close().catch(() => {}));
     for (const name of running() ? CHANGES_THROUGH_A_HANDLE : []) {
       override(
         handle,

@@ -101,4 +101,4 @@ function install() {
   onRestore(() => outerCall.disable());
 }
 
-module.exports = { backInOwnCode, calledFromHere, hooks, install, waitHere, withoutIds };
+module.exports = { FRAMES, backInOwnCode, calledFromHere, hooks, install, waitHere, withoutIds };
