@@ -58,6 +58,5 @@ def a_full_redis_whose_worker_is_closed_later(fix):
 @shows("evicted-key", "after it had finished", "allkeys-lru", keep="noeviction")
 def finished_jobs_that_were_evicted(fix):
     limit = call(0, "limitMemory", "2mb", "noeviction" if fix else "allkeys-lru")
-    return run(_HEAVY | {"count": 7, "every": "10s"}, actions=[limit]), {
-        "denied-write"
-    } if fix else set()
+    result = run(_HEAVY | {"count": 7, "every": "10s"}, actions=[limit])
+    return result, {"denied-write", "full-memory"} if fix else set()
