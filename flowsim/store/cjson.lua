@@ -3,6 +3,7 @@ local decode_in_python, null = ...
 
 local concat, find, format, gsub = table.concat, string.find, string.format, string.gsub
 local pairs, type = pairs, type
+local new_table = jit and require("table.new") or function() return {} end
 
 local ESCAPES = {
   ['"'] = '\\"', ["\\"] = "\\\\", ["/"] = "\\/", ["\127"] = "\\u007f",
@@ -49,7 +50,7 @@ local function encode(value)
   elseif kind ~= "table" then
     error("Cannot serialise " .. kind .. ": type not supported")
   end
-  local parts, count = {}, array_length(value)
+  local parts, count = new_table(4, 0), array_length(value)
   if count > 0 then
     for index = 1, count do parts[index] = encode(value[index]) end
     return "[" .. concat(parts, ",") .. "]"
@@ -68,7 +69,7 @@ local function encode(value)
 end
 
 local function copy(value)
-  local result = {}
+  local result = new_table(0, 4)
   for key, item in pairs(value) do result[key] = type(item) == "table" and copy(item) or item end
   return result
 end

@@ -26,16 +26,19 @@ local function float(data, at, size, exponent_bits)
   return sign * math.ldexp(1 + fraction, exponent - bias)
 end
 
+-- LuaJIT can make a table at its full size, which saves growing it several times.
+local new_table = jit and require("table.new") or function() return {} end
+
 local read
 
 local function array(data, at, length)
-  local items = {}
+  local items = new_table(length, 0)
   for index = 1, length do items[index], at = read(data, at) end
   return items, at
 end
 
 local function map(data, at, length)
-  local items = {}
+  local items = new_table(0, length)
   for _ = 1, length do
     local key
     key, at = read(data, at)

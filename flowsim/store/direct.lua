@@ -244,8 +244,9 @@ local SENDER = [[
   end
 ]]
 
+-- Room is made for the keys up to MOST_ARGUMENTS, since other numbers are slow to look up.
 local function lazy_table(make)
-  return setmetatable({}, {
+  return setmetatable(new_table(MOST_ARGUMENTS, 0), {
     __index = function(made, key)
       local value = make(key)
       if key ~= nil and key == key then made[key] = value end
