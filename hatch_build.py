@@ -26,6 +26,7 @@ COMPILED = [
     "client/refusals.py",
     "client/tree_validation.py",
     "hosts/attempts.py",
+    "hosts/command_notes.py",
     "hosts/idling.py",
     "hosts/model/attempt.py",
     "hosts/model/connected.py",

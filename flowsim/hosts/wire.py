@@ -2,18 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import ormsgpack
-
 from flowsim.client.connection import Connection
 from flowsim.client.scripts import RECURSIVE
+from flowsim.hosts.command_notes import CommandNotes
 from flowsim.hosts.denials import Denials
 from flowsim.hosts.idling import Chore, Idling, Kind, next_delayed
-from flowsim.hosts.upserts import check_upsert
-from flowsim.hosts.waits import kind_of_command
+from flowsim.hosts.watchdog import Watchdog
 from flowsim.record.format import ConnectionRow, FetchRow
 from flowsim.record.traces import QueueTrace
 from flowsim.store.base import USER_SCRIPT, RedisError, Reply, Script
@@ -24,12 +21,9 @@ from flowsim.store.raw import to_text
 from flowsim.store.server import Server
 from flowsim.store.session import Session
 from flowsim.support.errors import InputError
-from flowsim.timing.clock import Clock, Timer, next_tick
+from flowsim.timing.clock import Clock, Timer
 from flowsim.timing.outages import Network
 
-_FETCHING = frozenset(["moveToActive", "moveToFinished", "moveToDelayed"])
-_CHANGE_A_LIMIT = frozenset(["DEL", "PEXPIRE", "SET", "UNLINK"])
-_LONGEST_PACKED_ARGUMENTS = 10_000
 # A worker whose fetch is denied sends the next at once. After so many, each reply takes this
 # long, unless something happens that could change the next one.
 _QUICK_DENIALS, _SLOW_REPLY = 10, 1000
@@ -54,16 +48,13 @@ class Wires:
         self.latency = latency
         self.idling = Idling(clock, engine)
         self.denials = Denials(self.server, clock, connection, self.idling)
+        self.command_notes = CommandNotes(self.server, clock, connection, self.idling)
         self.script_names: dict[str, str] = {}  # by SHA-1
         self.scripts_origin: str | None = None  # the BullMQ that an application brings
         self.connections: list[ConnectionRow] = []
-        # When each host last asked for a job, by its name and the first key of the script.
-        self.last_fetches: dict[tuple[str, str], int] = {}
         self.open: dict[Wire, None] = {}
-        self.count_script = connection.count_script
         self._network = network
         self._address: str | None = None
-        self._database: int | None = None
         self._has_simulated_workers = has_simulated_workers
         self._alarm: Timer | None = None
         self.server.describe_script = self._describe
@@ -118,7 +109,7 @@ class Wires:
     def fetches(self) -> list[FetchRow]:
         """What each host has last asked of each queue whose jobs it fetches."""
         rows: dict[tuple[str, str], FetchRow] = {}
-        for (host, key), time in self.last_fetches.items():
+        for (host, key), time in self.command_notes.last_fetches.items():
             if (queue := self.recorder.queue_of(to_text(key))) is not None:
                 place = host, queue.qualified_name
                 if place not in rows or (rows[place].last_fetch or 0) < time:
@@ -133,16 +124,6 @@ class Wires:
         for wire in list(self.open):
             wire.drop()
         self.server.close()
-
-    def use_database(self, database: int) -> None:
-        """Note the database in which a client keeps its queues. All must use the same one."""
-        if self._database is None and not self.recorder.jobs:
-            self._database = self.server.home_database = database
-        if database != (self._database or 0):
-            raise InputError(
-                f"queues are in Redis databases {self._database or 0} and {database}, and"
-                " flowsim follows one. Put them in the same."
-            )
 
     def _set_alarm(self, epoch_ms: int | None) -> None:
         if self._alarm is not None:
@@ -175,34 +156,6 @@ class Wires:
         return Script(name, source, name in RECURSIVE)
 
 
-class Watchdog:
-    """A client's timer that abandons a blocking read which has outlasted its timeout.
-
-    Parking can put off the read's own timeout. This is then put off too, so it still fires later.
-    """
-
-    def __init__(self, clock: Clock, delay: int, action: Callable[[], object]) -> None:
-        self._clock = clock
-        self._action = action
-        self._timer = clock.after(delay, action)
-        self._read: tuple[Chore, int] | None = None  # and how much later this is due
-
-    def cancel(self) -> None:
-        self._timer.cancel()
-        self._read = None
-
-    def follow(self, read: Chore) -> None:
-        if self._timer.is_set and self._timer.time > read.time:
-            self._timer.cancel()
-            self._read = read, self._timer.time - read.time
-
-    def stop_following(self) -> None:
-        if self._read is not None:
-            (read, later), self._read = self._read, None
-            due = next_tick(read.time, read.period, self._clock.now)
-            self._timer = self._clock.at(due + later, self._action)
-
-
 class Wire:
     """One connection. A command takes effect when its round trip ends."""
 
@@ -224,7 +177,7 @@ class Wire:
         self.session = Session(wires.server, on_reply)
         self.session.on_block = self._blocked
         self.session.on_unblock = self._unblocked
-        self.session.on_command = self._record
+        self.session.on_command = self._ran
         self.session.on_denial = self._denied
         self.session.on_kill = self._killed
         self._wires = wires
@@ -241,16 +194,18 @@ class Wire:
         self._slow_reply: tuple[Chore, Callable[[Reply], None], list[Reply]] | None = None
         wires.open[self] = None
 
-    def send(self, *commands: list[str]) -> None:
+    def send(self, *commands: list[str]) -> Timer:
+        """Send commands, and return the timer at which they arrive."""
         timer = self._wires.clock.after(self._latency, self._arrive)
         self._in_flight.append((timer, commands, self.host, self.generation))
+        return timer
 
     def send_now(self, *commands: list[str]) -> None:
         """Send with no latency, for a synchronous client, which cannot let time pass."""
         self._sender = self.host, self.generation
         self.session.send(*commands)
 
-    def watchdog(self, delay: int, action: Callable[[], object]) -> "Watchdog":
+    def watchdog(self, delay: int, action: Callable[[], object]) -> Watchdog:
         """Set the client's watchdog for the blocking read that it is about to send."""
         self._watchdog = Watchdog(self._wires.clock, delay, action)
         return self._watchdog
@@ -288,11 +243,7 @@ class Wire:
 
     def _denied(self, error: str, script: Script | None, words: list[str]) -> None:
         wires, name = self._wires, words[0] if script is None else script.name
-        has_keys = script is not None and words[2].isdecimal()
-        keys = [to_text(key) for key in (words[3 : 3 + int(words[2])] if has_keys else words[1:2])]
-        queue = wires.recorder.queue_of(keys[0]) if keys else None
-        jobs = (None if name.startswith("add") else wires.recorder.job_at(key) for key in keys)
-        wires.notes.denial(error, self._sender[0], name, queue, next(filter(None, jobs), None))
+        queue = wires.command_notes.denied(self._sender[0], error, script, words)
         if name == "moveToActive" and queue is not None:
             count, last = self._denied_fetches
             is_next = wires.clock.now - last <= 2 * self._latency + 1
@@ -385,70 +336,7 @@ class Wire:
         is_bullmqs = name in ("marker", "wait", "events")
         return self._wires.recorder.queues.get(f"{base}:") if is_bullmqs else None
 
-    def _record(self, script: Script | None, words: list[str], reply: Reply) -> None:
-        """Hand the writes of a command that has just run to the recorder."""
-        wires = self._wires
-        recorder, now = wires.recorder, wires.clock.now
-        is_bullmqs = script is not None and script.name != USER_SCRIPT
+    def _ran(self, script: Script | None, words: list[str], reply: Reply) -> None:
         if self._denied_fetches[0] and not isinstance(reply, RedisError):
             self._denied_fetches = 0, 0
-        if is_bullmqs:
-            wires.use_database(self.session.database)
-            wires.count_script()
-        elif self.session.database != wires.server.home_database and words[0] != "FLUSHALL":
-            recorder.engine.log.clear()
-            return
-        outer = recorder.generation
-        recorder.fetcher, recorder.generation = self._sender
-        name = words[0] if script is None else script.name
-        if is_bullmqs or kind_of_command(name) == "read":
-            recorder.absorb(now, name)
-        else:
-            recorder.absorb_foreign(now, name, words[1:])
-        recorder.generation = outer
-        if is_bullmqs:
-            self._note_script(name, words, reply)
-        elif words[0] in _CHANGE_A_LIMIT and words[1].endswith((":limiter", ":lock")):
-            queue = recorder.queue_of(to_text(words[1]))
-            if queue is not None:
-                queue.limits_changed(now)
-
-    def _note_script(self, name: str, words: list[str], reply: Reply) -> None:
-        """Record what only a script's reply shows: a fetch, a rate limit or a refusal."""
-        wires, is_refusal = self._wires, type(reply) is int and reply < 0
-        if name == "addJobScheduler" and not is_refusal and not isinstance(reply, RedisError):
-            check_upsert(wires.recorder, wires.notes, wires.clock.now, words)
-        has_fetched = name in _FETCHING and type(reply) is list
-        if has_fetched or name == "moveToActive":
-            wires.last_fetches[self._sender[0], words[3]] = wires.clock.now
-        found_none = has_fetched and len(reply) > 2 and not reply[0]
-        if not (is_refusal or found_none or name.startswith("extendLock")):
-            return
-        keys = [to_text(key) for key in words[3 : 3 + int(words[2])]]
-        if (queue := wires.recorder.queue_of(keys[0])) is None:
-            return
-        if found_none:
-            wires.notes.rate_limit(queue, int(reply[2]))
-        elif not is_refusal:
-            wires.idling.resume(queue)
-        elif name.startswith("add"):
-            # On a replica, the only reason for a refusal is that the parent's add was denied.
-            if self.session.replica_scripts is None:
-                wires.notes.refused_add(queue, *_job_and_parent(queue, words), reply)
-        elif job := next(filter(None, map(wires.recorder.job_at, keys)), None):
-            wires.notes.refusal(job, name, reply)
-
-
-def _job_and_parent(queue: QueueTrace, words: list[str]) -> tuple[str, str | None]:
-    """The id or name of a refused job, and its parent's key.
-
-    They are known by their values, since their places among the arguments differ by version.
-    """
-    for word in words:
-        with suppress(ValueError):
-            values = ormsgpack.unpackb(word[:_LONGEST_PACKED_ARGUMENTS].encode("latin-1"))
-            if isinstance(values, list) and queue.base in values:
-                texts = [v for v in values if isinstance(v, str) and v not in ("", queue.base)]
-                parent_key = next((t for t in texts if f"{t}:dependencies" in texts), None)
-                return next(iter(texts), ""), parent_key
-    return "", None
+        self._wires.command_notes.ran(self.session, self._sender, script, words, reply)

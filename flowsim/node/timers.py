@@ -6,7 +6,8 @@ from functools import partial
 from typing import Literal
 
 from flowsim.hosts.idling import Chore
-from flowsim.hosts.wire import Watchdog, Wire
+from flowsim.hosts.watchdog import Watchdog
+from flowsim.hosts.wire import Wire
 from flowsim.node.messages.network import Write
 from flowsim.node.messages.turns import ClearTimer, Fire, SetTimer
 from flowsim.node.process import NodeProcess
