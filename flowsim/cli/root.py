@@ -1,5 +1,6 @@
 """The `flowsim` command, before its subcommands."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from flowsim.support.garbage import collecting_rarely
 from flowsim.support.passwords import without_passwords
 
 
@@ -43,12 +45,19 @@ def _restart_with_fixed_hashes() -> None:
 
 class _CommandGroup(TyperGroup):
     def main(self, args: Sequence[str] | None = None, *rest: Any, **settings: Any) -> Any:
-        # With `args`, the process is someone else's, such as a test's.
-        is_own_process = args is None
-        has_seed = os.environ.get("PYTHONHASHSEED")
-        if is_own_process and not has_seed and _names_python_code(sys.argv[1:]):
+        if args is not None:  # the process is someone else's, such as a test's
+            return super().main(args, *rest, **settings)
+        has_python_code = _names_python_code(sys.argv[1:])
+        if has_python_code and not os.environ.get("PYTHONHASHSEED"):
             _restart_with_fixed_hashes()
-        return super().main(args, *rest, **settings)
+        with collecting_rarely():
+            try:
+                return super().main(args, *rest, **settings)
+            finally:
+                # Freeing a run's objects at exit takes a tenth as long as the run did. Only
+                # users' code may need it, as to flush a file that it has left open.
+                if not has_python_code:
+                    gc.freeze()
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with _hiding_passwords():
