@@ -3,7 +3,7 @@ local decode_in_python, null = ...
 
 local concat, find, format, gsub = table.concat, string.find, string.format, string.gsub
 local pairs, type = pairs, type
-local new_table = jit and require("table.new") or function() return {} end
+local new_table = rawget(_G, "jit") and require("table.new") or function() return {} end
 
 local ESCAPES = {
   ['"'] = '\\"', ["\\"] = "\\\\", ["/"] = "\\/", ["\127"] = "\\u007f",

@@ -26,8 +26,8 @@ local function float(data, at, size, exponent_bits)
   return sign * math.ldexp(1 + fraction, exponent - bias)
 end
 
--- LuaJIT can make a table at its full size, which saves growing it several times.
-local new_table = jit and require("table.new") or function() return {} end
+-- LuaJIT can make a table at its full size. Elsewhere, to read an unknown global may be an error.
+local new_table = rawget(_G, "jit") and require("table.new") or function() return {} end
 
 local read
 
