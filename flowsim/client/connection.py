@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from flowsim.client.ids import IdSource
 from flowsim.client.javascript import well_formed
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 DEFAULT_PREFIX = "bull"
 
-_SCRIPTS_PER_PULSE = 1024
+_SCRIPTS_PER_PULSE: Final = 1024
 
 
 class Connection:

@@ -4,14 +4,14 @@ import json
 import re
 from decimal import Decimal
 from math import isfinite
-from typing import Any
+from typing import Any, Final
 
 import orjson
 
 from flowsim.support.errors import InputError, NotJson
 
 MAX_SAFE_INTEGER = 2**53 - 1
-ORJSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+ORJSON_OPTIONS: Final = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 
 _DEEPEST = 250  # orjson, which writes results, stops at 255
 _LARGEST_ARRAY_INDEX = 2**32 - 2
@@ -19,7 +19,7 @@ _ARRAY_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 # What orjson writes differently: a long integer, an exponent, 1.0, or a key that is an index.
 # A match inside a string only costs time.
-_DIFFERS = re.compile(r'[:,\[{](?:-?(?:\d{16}|[\d.]+(?:e|\.0\b))|"\d+":)')
+_DIFFERS: Final = re.compile(r'[:,\[{](?:-?(?:\d{16}|[\d.]+(?:e|\.0\b))|"\d+":)')
 
 
 def stringify(value: object) -> str:

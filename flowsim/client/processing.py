@@ -207,7 +207,8 @@ class Processing(Generic[J]):
         self._connection.recorder.fetcher = self._worker
         limiter = self._opts.get("limiter")
         window = limiter["duration"] if limiter else 0
-        if limiter and self._connection.scripts.stand_in_for_node:
+        may_have_global_limit = bool(self._connection.recorder.settings)
+        if limiter and may_have_global_limit and self._connection.scripts.stand_in_for_node:
             # In Node's scripts a global rate limit's duration wins; in Python's the worker's does.
             window = int(self._link.command("HGET", "meta", "duration") or window)
         key = state, attempts, keep, window

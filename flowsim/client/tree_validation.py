@@ -19,10 +19,6 @@ def check_data(node: Any, key: str = "data") -> None:
             raise BadValue((key,), f"this cannot be stored as JSON: {error}.") from None
 
 
-def _has_plain_keys(source: object) -> bool:
-    return type(source) is dict and all(key in _PLAIN_KEYS for key in source)
-
-
 class _NodeValidator:
     """Validates nodes, and remembers those that have only names, data and children.
 
@@ -34,14 +30,15 @@ class _NodeValidator:
         self._valid: set[tuple[str, str]] = set()
 
     def copy_of(self, source: Any) -> Json:
-        if not _has_plain_keys(source):
+        if type(source) is not dict or not _PLAIN_KEYS.issuperset(source):
             return self._validated(source)
-        name, queue, data = source.get("name"), source.get("queueName"), source.get("data", 0)
-        is_plain = type(source.get("children", [])) is list and data is not None
+        node: Json = source
+        name, queue, data = node.get("name"), node.get("queueName"), node.get("data", 0)
+        is_plain = type(node.get("children", [])) is list and data is not None
         if not (is_plain and type(name) is str and type(queue) is str):
             return self._validated(source)
         if (name, queue) in self._valid:
-            return dict(source)
+            return node.copy()
         copy = self._validated(source)
         if (copy["name"], copy["queueName"]) == (name, queue):
             self._valid.add((name, queue))
@@ -80,6 +77,9 @@ def validate_trees(
         if is_last or len(mistakes) == MOST_MISTAKES:
             raise combined(mistakes) from None
 
+    def copies_of(copy: Json) -> float:
+        return mean_count(copy["count"]) if "count" in copy else 1.0
+
     def adopt(copy: Json, size: float) -> None:
         sizes[-1] += size
         if sizes[-1] > MAX_JOBS:
@@ -109,7 +109,7 @@ def validate_trees(
                 children = source.get("children") if isinstance(source, dict) else None
                 copy = {"children": children if isinstance(children, list) else []}
             if not copy.get("children"):
-                copy["children"], size = [], mean_count(copy.get("count", 1)) * copy.get("chain", 1)
+                copy["children"], size = [], copies_of(copy) * copy.get("chain", 1)
                 done[id(source), is_root] = copy, size
                 adopt(copy, size)
                 continue
@@ -126,6 +126,6 @@ def validate_trees(
                 return top["children"], round(sizes[0])
             source, copy, _ = path.pop()
             open_ids.remove(id(source))
-            size = mean_count(copy.get("count", 1)) * (copy.get("chain", 1) + sizes.pop())
+            size = copies_of(copy) * (copy.get("chain", 1) + sizes.pop())
             done[id(source), len(path) == 1] = copy, size
             adopt(copy, size)

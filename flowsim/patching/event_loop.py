@@ -76,25 +76,24 @@ class _TimerHandle(asyncio.TimerHandle):
     __eq__ = object.__eq__
 
 
-class _InPlaceOf:
-    """Stands in for the running loop and task, which may be Jupyter's or an async test's."""
+class _SetAside:
+    """Hides the running loop and its task, which may be Jupyter's or an async test's."""
 
-    __slots__ = ("_loop", "_outer", "_task")
+    __slots__ = ("_loop", "_task")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
+        self._task = asyncio.current_task(loop)
 
     def __enter__(self) -> None:
-        self._outer = outer = asyncio._get_running_loop()
-        self._task = outer and asyncio.current_task(outer)
-        if outer and self._task:
-            asyncio._leave_task(outer, self._task)
-        asyncio._set_running_loop(self._loop)
+        if self._task:
+            asyncio._leave_task(self._loop, self._task)
+        asyncio._set_running_loop(None)
 
     def __exit__(self, *_exception: object) -> None:
-        asyncio._set_running_loop(self._outer)
-        if self._outer and self._task:
-            asyncio._enter_task(self._outer, self._task)
+        asyncio._set_running_loop(self._loop)
+        if self._task:
+            asyncio._enter_task(self._loop, self._task)
 
 
 def _ignored() -> Any:
@@ -313,8 +312,7 @@ class VirtualLoop(LoopWithIO):
         if "protocol" in context and error is not None and stops_the_run(error):
             self._clock.fail(error)
 
-    def get_debug(self) -> bool:
-        return False
+    get_debug = staticmethod(bool)  # returns False quickly, as each callback and future asks
 
     def is_running(self) -> bool:
         return True
@@ -339,9 +337,14 @@ class VirtualLoop(LoopWithIO):
 
     @starts_steps
     def _run_ready(self) -> None:
+        if (outer := asyncio._get_running_loop()) is not None:
+            with _SetAside(outer):
+                self._run_ready()
+            return
         batch, self._due, clock, work = self._due, [], self._clock, self.work
         connections, on_wake = self.outside.connections, self._on_wake
-        with _InPlaceOf(self):
+        asyncio._set_running_loop(self)
+        try:
             for handle in batch:
                 if handle._cancelled:
                     continue
@@ -370,6 +373,8 @@ class VirtualLoop(LoopWithIO):
                     blocked := clock.take_blocked_time()
                 ):
                     self._on_blocked(owner, blocked)
+        finally:
+            asyncio._set_running_loop(None)
         on_wake(None, 0)
         if work.has_begun and not self._closing:
             self._rounds = self._rounds + 1 if self._due else 0

@@ -8,7 +8,7 @@ import inspect
 import sys
 import sysconfig
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, suppress
 from types import AsyncGeneratorType, FrameType, GeneratorType, MethodType
@@ -28,7 +28,7 @@ class Holdings:
     """The locks, semaphores, SimPy resources and SimPy processes that each owner has."""
 
     def __init__(self) -> None:
-        self._primitives: dict[Primitive, Counter[object]] = {}
+        self._primitives: dict[Primitive, dict[object, int]] = {}
         self._requests: dict[object, dict[Any, None]] = defaultdict(dict)
         self._process_owners: dict[Any, object] = {}
         self._loans: dict[int, tuple[object, Callable[[], object]]] = {}
@@ -51,7 +51,8 @@ class Holdings:
                 context_of(POOLS).run(discard)
 
     def acquired(self, primitive: Primitive, owner: object) -> None:
-        self._primitives.setdefault(primitive, Counter())[owner] += 1
+        holders = self._primitives.setdefault(primitive, {})
+        holders[owner] = holders.get(owner, 0) + 1
 
     def released(self, primitive: Primitive, owner: object) -> None:
         """Notes a release. One by an owner that holds nothing counts against the first holder."""

@@ -306,7 +306,10 @@ class Recorder:
             self.drops.append(dropped)
 
     def _note_event(self, job: JobTrace, event: str) -> None:
-        self._event_values.extend((self._time, job.row_index, event))
+        values = self._event_values
+        values.append(self._time)
+        values.append(job.row_index)
+        values.append(event)
 
     def _read_insert(self, time: int, script: str, key: str, member: str) -> None:
         if (place := self._state_keys.get(key)) is None:

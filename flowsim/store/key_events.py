@@ -8,7 +8,7 @@ from flowsim.store.base import RedisError, Reply
 from flowsim.store.catalog import CommandSpec
 from flowsim.store.keyspace import Keyspace
 
-Run = Callable[[Sequence[str]], Reply]
+Run = Callable[[list[str]], Reply]
 
 # The event of each command that is not named after it.
 _EVENT_NAMES = {

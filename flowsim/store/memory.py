@@ -50,7 +50,7 @@ class Commands:
         self._fallback: Fallback | None = None
 
     def run(
-        self, words: Sequence[str], protocol: int = 2, reshape: Callable[..., Reply] | None = None
+        self, words: list[str], protocol: int = 2, reshape: Callable[..., Reply] | None = None
     ) -> Reply:
         """Runs a command. `reshape` gets the replies of flowsim's own commands, as in RESP2."""
         if self.memory is not None:
@@ -64,7 +64,7 @@ class Commands:
         is_watched = self.observer is not None or self.memory is not None
         return not (is_watched or self.is_read_only or self.denial)
 
-    def run_for_script(self, words: Sequence[str]) -> Reply:
+    def run_for_script(self, words: list[str]) -> Reply:
         spec = spec_of(words)
         if self.denial and spec.event_class:
             if is_denied(spec, self.denial):
@@ -80,9 +80,7 @@ class Commands:
             raise refusal(f"{spec.name.replace('|', ' ')} in a script")
         return self.of_the_server[words[0]](*words[1:])
 
-    def _run(
-        self, words: Sequence[str], protocol: int, reshape: Callable[..., Reply] | None
-    ) -> Reply:
+    def _run(self, words: list[str], protocol: int, reshape: Callable[..., Reply] | None) -> Reply:
         if (command := COMMANDS.get(words[0])) is not None:
             try:
                 reply = command(self.keyspace, *words[1:])
@@ -106,7 +104,10 @@ def _as_text(reply: Reply) -> Reply:
 def _call_with_text(
     journal: Journal, raw: Commands, runner: ScriptRunner, entry: Entry, given: Sequence[Argument]
 ) -> Reply:
-    args = [a.encode() if isinstance(a, str) and not a.isascii() else a for a in given]
+    args = list(given)
+    for index, arg in enumerate(args):
+        if isinstance(arg, str) and not arg.isascii():
+            args[index] = arg.encode()
     if journal.is_kept:
         journal.add(_call_again, (raw, raw.denial, runner, entry, args), args)
     reply = runner.call(entry, args, True)
@@ -138,7 +139,7 @@ def _evaluate(
         raw.denial, raw.is_read_only = "", False
 
 
-def _run_again(raw: Commands, words: Sequence[str]) -> None:
+def _run_again(raw: Commands, words: list[str]) -> None:
     with suppress(RedisError):  # it failed the first time too
         raw.run(words)
 
@@ -226,7 +227,7 @@ class MemoryEngine:
         return _evaluate(*args)
 
     def run(
-        self, words: Sequence[str], protocol: int = 2, reshape: Callable[..., Reply] | None = None
+        self, words: list[str], protocol: int = 2, reshape: Callable[..., Reply] | None = None
     ) -> Reply:
         """Runs a raw command that is not part of a script, as `Commands.run` does."""
         if words[0] in WRITES:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from operator import indexOf
-from typing import Any
+from typing import Any, Final
 
 from flowsim.store.catalog import WRITES
 from flowsim.store.commands.lists import RedisList
@@ -12,7 +12,7 @@ from flowsim.store.commands.streams import Stream
 from flowsim.store.keyspace import Foreign, Keyspace, span
 
 # Bytes that Redis 7.0 spends beside the text, for a key and for each element of a value.
-_PER_KEY = 80
+_PER_KEY: Final = 80
 _PER_ELEMENT: dict[type, int] = {
     str: 0,
     dict: 62,
@@ -21,9 +21,9 @@ _PER_ELEMENT: dict[type, int] = {
     RedisList: 2,
     Stream: 50,
 }
-_PER_PACKED_FIELD = 5
-_LONGEST_PACKED_VALUE = 64
-_MOST_FIELDS_TO_ADD_UP = 32
+_PER_PACKED_FIELD: Final = 5
+_LONGEST_PACKED_VALUE: Final = 64
+_MOST_FIELDS_TO_ADD_UP: Final = 32
 
 # For a command that adds elements: where they start in its arguments, and how many make one.
 _ADDS = {"HSET": (1, 2), "HMSET": (1, 2), "SADD": (1, 1), "LPUSH": (1, 1), "RPUSH": (1, 1)}
@@ -103,8 +103,12 @@ class Meter:
         if kind is str:
             count, text = 1, len(value)
         elif kind is dict and len(value) <= _MOST_FIELDS_TO_ADD_UP:
-            count, text = len(value), len("".join([*value, *value.values()]))
-            if max(map(len, value.values())) <= _LONGEST_PACKED_VALUE:
+            fields: dict[str, str] = value
+            count, text, longest = len(fields), 0, 0
+            for name, stored in fields.items():
+                text += len(name) + len(stored)
+                longest = max(longest, len(stored))
+            if longest <= _LONGEST_PACKED_VALUE:
                 overhead = _PER_PACKED_FIELD
         else:
             size, added = self._added.get(key) or self._added.setdefault(key, _sample(value))

@@ -10,6 +10,8 @@ def as_words(connection: Any, args: Any) -> list[str]:
     for arg in args:
         if type(arg) is str and arg.isascii():
             words.append(arg)
+        elif type(arg) is int:
+            words.append(str(arg))
         elif type(arg) is bytes:
             words.append(arg.decode("latin-1"))
         else:

@@ -1,7 +1,9 @@
 """Sorted sets and their commands."""
 
 from collections.abc import Sequence
-from math import floor, inf, isnan, nextafter
+from functools import lru_cache
+from math import inf, isnan, nextafter
+from typing import Final
 
 from sortedcontainers import SortedList
 
@@ -9,6 +11,8 @@ from flowsim.store.base import RedisError
 from flowsim.store.keyspace import NOT_A_FLOAT, Keyspace, UnsupportedError, integer, span
 
 Entry = tuple[float, str]
+
+_NOT_A_BOUND: Final = "ERR min or max is not a float"
 
 
 class SortedSet:
@@ -45,9 +49,8 @@ class SortedSet:
         return score is not None
 
     def first(self) -> Entry:
-        if self._first is None and len(self.scores) == 1:
-            for member, score in self.scores.items():
-                return score, member
+        if self._first is None and len(self.scores) <= 2:  # such as a queue's marker
+            return min([(score, member) for member, score in self.scores.items()])
         if self._first is None:
             self._first = self._ordered()[0]
         return self._first
@@ -67,6 +70,15 @@ class SortedSet:
         start = ordered.bisect_left((low, ""))
         stop = len(ordered) if high == inf else ordered.bisect_left((nextafter(high, inf), ""))
         return range(start, max(start, stop))
+
+    def first_between(self, low: float, high: float, most: int) -> list[Entry]:
+        """The first entries whose scores lie in this closed interval, or all if `most` is < 0."""
+        ordered, found = self._ordered(), list[Entry]()
+        for entry in ordered if low <= self.first()[0] else ordered.irange((low, "")):
+            if entry[0] > high or len(found) == most:
+                break
+            found.append(entry)
+        return found
 
     def _ordered(self) -> "SortedList[Entry]":
         if self._index is None:
@@ -147,6 +159,8 @@ def ZREMRANGEBYSCORE(db: Keyspace, key: str, low: str, high: str) -> int:
 
 
 def parse_score(word: str, error: str = NOT_A_FLOAT) -> float:
+    if word == "0":
+        return 0.0  # a marker's score, and the start of most ranges
     if len(word) < 19 and word.isascii() and word.isdigit():
         return float(int(word))  # a timestamp, which Python is slow to parse as a float
     try:
@@ -160,13 +174,14 @@ def parse_score(word: str, error: str = NOT_A_FLOAT) -> float:
 
 def _bound(word: str, inwards: float) -> float:
     """Parses a score bound. An exclusive one, `(5`, becomes the next float towards `inwards`."""
-    number = parse_score(word.removeprefix("(") or "0", "ERR min or max is not a float")
-    return nextafter(number, inwards) if word.startswith("(") else number
+    if word.startswith("("):
+        return nextafter(parse_score(word[1:] or "0", _NOT_A_BOUND), inwards)
+    return parse_score(word or "0", _NOT_A_BOUND)
 
 
 def _score_text(score: float) -> str:
-    if score and -1e17 < score < 1e17 and score == floor(score):
-        return str(int(score))  # the same text, made many times more quickly
+    if score and -1e17 < score < 1e17 and score == (whole := int(score)):
+        return str(whole)  # the same text, made many times more quickly
     return f"{score:.17g}"
 
 
@@ -174,7 +189,9 @@ def _remove(db: Keyspace, key: str, members: Sequence[str]) -> int:
     entries = db.find(key, SortedSet)
     if entries is None:
         return 0
-    removed = sum([entries.remove(member) for member in members])
+    removed = 0
+    for member in members:
+        removed += 1 if entries.remove(member) else 0
     if not entries.scores:
         db.delete(key)
     return removed
@@ -200,16 +217,25 @@ def _by_rank(db: Keyspace, key: str, start: str, stop: str, option: str, step: i
     return _members(entries.at(ranks), bool(option))
 
 
-def _by_score(
-    db: Keyspace, key: str, low: str, high: str, options: tuple[str, ...], step: int
-) -> list[str]:
+@lru_cache(maxsize=64)
+def _range_options(options: tuple[str, ...]) -> tuple[bool, int, int]:
+    """Whether WITHSCORES is among the options, and the offset and count of their LIMIT."""
     rest = [word for word in options if word.upper() != "WITHSCORES"]
     if rest and (len(rest) != 3 or rest[0].upper() != "LIMIT"):
         raise UnsupportedError
-    lowest, highest = _bound(low, inf), _bound(high, -inf)
     offset, count = (integer(rest[1]), integer(rest[2])) if rest else (0, -1)
+    return len(rest) < len(options), offset, count
+
+
+def _by_score(
+    db: Keyspace, key: str, low: str, high: str, options: tuple[str, ...], step: int
+) -> list[str]:
+    with_scores, offset, count = _range_options(options)
+    lowest, highest = _bound(low, inf), _bound(high, -inf)
     entries = db.find(key, SortedSet)
     if entries is None or offset < 0 or highest < entries.first()[0]:
         return []
+    if step == 1 and not offset:  # as when a fetch promotes delayed jobs
+        return _members(entries.first_between(lowest, highest, count), with_scores)
     ranks = entries.ranks_between(lowest, highest)[::step][offset:]
-    return _members(entries.at(ranks if count < 0 else ranks[:count]), len(rest) < len(options))
+    return _members(entries.at(ranks if count < 0 else ranks[:count]), with_scores)
