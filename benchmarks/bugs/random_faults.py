@@ -6,10 +6,13 @@ from flowsim.scenario.running import read_scenario
 from flowsim.search.candidates import Candidates
 from flowsim.search.faults import Variation
 from flowsim.search.grouping import group_jobs, written_out
+from flowsim.search.roles import find_roles
+from flowsim.search.search import DEFAULT_VARY
 from flowsim.search.trials import Trials
 from flowsim.studies.setup import Setup
 
-KINDS = ["failures", "durations", "crashes", "freezes", "outages"]
+# The other kinds hit one call, or take more than one action.
+AT_ANY_TIME = ("crash", "producer crash", "failure", "late failure", "duration", "freeze", "outage")
 
 
 class RandomSearch:
@@ -27,9 +30,13 @@ class RandomSearch:
             first.result.history,
             first.points,
             lambda index: record.jobs[index].parent is not None,
+            by_name=False,
         )
-        candidates = Candidates(groups, KINDS, (), record.end_time)
-        self.faults = candidates.after(None, record, first.points, first.producers)
+        roles, has_real_clients = find_roles(self.trials, first), bool(first.applications)
+        candidates = Candidates(
+            groups, DEFAULT_VARY, (), record.end_time, roles, False, has_real_clients
+        )
+        self.faults = candidates.after(None, record, first.points)
         self.run_times = {
             (record.jobs[stint.job].id, record.jobs[stint.job].queue): stint.end - stint.start
             for stint in reversed(first.result.history.stints)
@@ -52,7 +59,8 @@ class RandomSearch:
         """Any kind of fault, on any job, at any time while that job runs. It knows of no waits."""
         by_kind = {}
         for fault in self.faults.main:
-            by_kind.setdefault(fault.kind, {}).setdefault(fault.job, fault)
+            if fault.job.id and fault.kind in AT_ANY_TIME:
+                by_kind.setdefault(fault.kind, {}).setdefault(fault.job, fault)
         actions, plain = [], []
         for kind in chance.choices(list(by_kind), k=count):
             fault = chance.choice(list(by_kind[kind].values()))

@@ -89,12 +89,15 @@ class InnerProcess(Host):
 
 
 class RunHost(SuiteHost):
-    """The test's process, for one run. Its own code is the test's `run`, which no fault hits."""
+    """The test's process, as a host of one run. It runs the test's `run`, and is never crashed."""
 
     is_application = False
 
-    def __init__(self, simulation: Simulation, file: SuiteHost, processes: Sequence[str]) -> None:
+    def __init__(
+        self, simulation: Simulation, file: SuiteHost, processes: Sequence[str], has_faults: bool
+    ) -> None:
         self._file = file
+        self._has_faults = has_faults
         super().__init__(simulation, file.opened)
         self.error: NodeError | None = None  # that ended the run
         self.stops_search: str | None = None
@@ -149,7 +152,7 @@ class RunHost(SuiteHost):
 
     def _result(self) -> Result:
         """The run's result. It has an outcome if no job has moved since the run settled."""
-        # A search repeats its finds, so the warning that a real server may not is left out.
+        # This drops the warning that a run with a real server may not repeat. Finds are repeated.
         record = replace(self._simulation.result().record, outside=[])
         if record.outcome != "unfinished" or self._settled_at is None:
             return Result(record)
@@ -177,7 +180,7 @@ class RunHost(SuiteHost):
         process.on(exploring.ProcessExited, self._exited)
         process.on(exploring.TakeProcessOrders, self._take_orders)
         begin = exploring.BeginRun(self.clock.epoch, f"{self.world.seed} {self.opened.file}")
-        # The process is waiting for its next turn, and not for a welcome.
+        # The process has been welcomed by the file's simulation, so it now expects a turn.
         turn: Any = Turn(now=0, events=[encode(begin)])
         process.begin(turn)
 
@@ -205,10 +208,10 @@ class RunHost(SuiteHost):
         host = self.world.hosts[exited.name]
         is_asked_for = host.closing
         if not is_asked_for and exited.problem is not None:
-            self.exits.append(f"{exited.name} {exited.problem}")
+            self.exits.append(f"{exited.name} {' '.join(exited.problem.split())}")
             self._last_restart = self.clock.now + _FIRST_BACKOFF * 2 ** (len(self.exits) - 1)
             self.world.note_fault(exited.name, "crash")
-            if self.keeps_exiting:
+            if self.keeps_exiting or not self._has_faults:
                 self._end(exploring.RunEnded())
             self.clock.at(self._last_restart, partial(self._restart, host))
         host.crash()
@@ -220,7 +223,7 @@ class RunHost(SuiteHost):
     # Settling
 
     def settle(self, call: int, answer: Callable[[str | None], None]) -> None:
-        """A run has settled only if it stayed quiet after its last fault was over."""
+        """Answers once the run has settled, and has stayed quiet since its last fault was over."""
         began_at = self.clock.now
 
         def on_end(problem: str | None) -> None:

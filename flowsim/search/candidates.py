@@ -169,7 +169,7 @@ class Candidates:
         return any(fits(row.id) or fits(row.name) for fits in map(glob, self.may_fail))
 
     def may_get_errors(self, row: JobRow) -> bool:
-        """By default even a job with no parent may fail an attempt, if it has another one left."""
+        """Whether its calls may be made to fail. By default any job's may, if it can be retried."""
         is_fallible = self._is_fallible(target_of(row, self.by_name), row)
         return is_fallible or (not self.may_fail and row.attempts_made < _attempts(row))
 
@@ -242,7 +242,7 @@ class Candidates:
         return [fault for fault in faults if may_fail or fault.kind not in _ERRORS]
 
     def _troubles(self, place: Place) -> list[InjectedFault]:
-        """To a simulated worker these are much the same as an outage, but not to a real client."""
+        """Redis's restart, failover and full memory. Only a real client tells them from outages."""
         kinds = _REDIS_TROUBLES if self.has_real_clients else ()
         return [place.fault(kind, _SHORT_OUTAGE) for kind in kinds]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from flowsim.client.codec import Json
+from flowsim.client.options import Count, PositiveCount
 from flowsim.hosts.world import World
 from flowsim.node.messages.exploring import Explore, Explored
 from flowsim.node.suites.session import PATIENCE, SuiteHost
@@ -50,7 +51,7 @@ class _TestTrials(Trials):
             patience=PATIENCE,
             progress=False,
         )
-        self.last_run = RunHost(simulation, self.file, self.processes)
+        self.last_run = RunHost(simulation, self.file, self.processes, _has_faults(scenario))
         stage(simulation, scenario, {})
         return simulation
 
@@ -83,13 +84,17 @@ class _TestTrials(Trials):
             message = " ".join(run.error["message"].split())
             return Breach(("assertion", place), f"an assertion failed: {message}")
         # After a fault, a process may exit and count on being started again.
-        if run.keeps_exiting or (run.exits and not scenario["actions"] + scenario["behaviors"]):
+        if run.keeps_exiting or (run.exits and not _has_faults(scenario)):
             again = ", again and again" if len(run.exits) > 1 else ""
             return Breach(FAILED_EXIT, run.exits[0] + again)
         return None
 
     def cut_short_by(self, world: World, record: Record, scenario: Json) -> str | None:
         return "it never settled" if record.outcome == "unfinished" else None
+
+
+def _has_faults(scenario: Json) -> bool:
+    return bool(scenario["actions"] or scenario["behaviors"])
 
 
 def explore_in_test(file: SuiteHost, asked: Explore) -> Explored:
@@ -123,8 +128,8 @@ def _search(trials: _TestTrials, options: Json) -> Explored:
     bounds = read_bounds(
         validate(str | list[str], options.get("mayFail", []), "mayFail"),
         options.get("vary", DEFAULT_VARY),
-        options.get("maxFaults", 1),
-        options.get("maxRuns"),
+        validate(Count, options.get("maxFaults", 1), "maxFaults"),
+        validate(PositiveCount | None, options.get("maxRuns"), "maxRuns"),
         processes=1,
     )
     found = searched(Search(trials, _ATTACHED, bounds, progress=False), _ATTACHED, _NO_COMMAND)

@@ -50,6 +50,6 @@ def _starts_over(trials: Trials, base: Record, name: str) -> bool:
 
 
 def _adds(record: Record) -> int:
-    """Those that made a job, and those that were dropped. A scheduler's do not count."""
+    """Counts the adds in a run, with those that BullMQ ignored, but not a scheduler's."""
     ids = [row.id for row in record.jobs] + [row.id for row in record.drops]
     return sum(not job_id.startswith("repeat:") for job_id in ids) + len(record.reuses)

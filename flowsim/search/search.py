@@ -261,7 +261,7 @@ class Search:
         if not self._has_enough and (most_faults > 2 or "order" in self._bounds.vary):
             harmless = [fault for fault, verdict in tried.items() if verdict.cause is None]
             runs = self._runs_left
-            if most_faults == 1:
+            if most_faults <= 1:
                 harmless, runs = [], min(runs, _OTHER_ORDERS)
             # Another seed would give an application's jobs other ids, which faults would miss.
             seed, keeps_seed = self.trials.scenario.get("seed", 0), self._attached.has_app

@@ -144,7 +144,7 @@ class Trials:
         return finished(simulation, scenario)
 
     def broken_in_code(self, scenario: Json) -> Breach | None:
-        """A rule that the run which has just been played broke, if `play` did not raise for it."""
+        """Returns a rule that the last run broke without making `play` raise, if there is one."""
         return None
 
     def cut_short_by(self, world: World, record: Record, scenario: Json) -> str | None:

@@ -46,4 +46,19 @@ test('fails: after settling', () => {
   }
   return search('twice', { run });
 });
+test('fails: start', () => search('', { processes: { shop: () => require('./missing.cjs') } }));
+test('fails: sandbox', () => {
+  const [fs, sandbox] = [require('node:fs'), `${__dirname}/sandbox.cjs`];
+  fs.writeFileSync(sandbox, "module.exports = async () => require('fs').appendFileSync('log', 'x');");
+  async function run(sim) {
+    await new Queue('q', { connection }).add('ship', {});
+    await sim.settle();
+    assert.equal(fs.readFileSync('log', 'utf8'), 'x');
+  }
+  const processes = { shop: () => new Worker('q', sandbox, { connection }) };
+  return search('', { processes, beforeRun: () => fs.writeFileSync('log', ''), run });
+});
+test('with no faults allowed, only a few other orders are tried', async () => {
+  assert.ok((await search('', { vary: undefined, maxFaults: 0 })).runs < 10);
+});
 test('fails: data-loss', () => search('lost', { vary: ['data-loss'] }));

@@ -22,6 +22,7 @@ test('fails: lost', () => search('lost'));
 
 test('a find replays, and passes once it is mended', async () => {
   const { message } = await search('twice').catch((error) => error);
+  assert.match(message, /await job.updateProgress/);
   const replay = JSON.parse(/replay: (.*),/.exec(message)[1]);
   await assert.rejects(search('twice', { replay }), /shipped once/);
   assert.equal((await search('', { replay })).runs, 1);

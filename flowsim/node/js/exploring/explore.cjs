@@ -69,7 +69,7 @@ class Search {
     }
   }
 
-  /** A mock may have replaced it since the last run. */
+  /** Reports calls of `fetch` as waits. It is done for each run, since a mock may replace it. */
   #watchFetch() {
     const original = this.#global.fetch;
     if (!original || original === this.#fetch?.watched) return;
@@ -81,7 +81,7 @@ class Search {
     this.#fetch = { original, watched: this.#global.fetch };
   }
 
-  /** Takes what the test itself has open into the next simulation. @param {number} epoch */
+  /** Moves the test's own timers and servers to the next simulation. @param {number} epoch */
   #moveTo(epoch) {
     state.epoch = epoch;
     timers.dropThoseOfTheDead();

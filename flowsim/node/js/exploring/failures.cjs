@@ -31,7 +31,7 @@ function seeAssertions(global, fail) {
     set(value) {
       override(this, 'operator', value);
       Object.defineProperty(this, 'operator', { enumerable: true });
-      // A library may catch its own.
+      // Only the user's assertions count, since a library may catch one of its own.
       if (isOwnSite(caller((file) => ASSERTION_LIBRARY.test(file)))) consider(this);
     },
   });
@@ -46,7 +46,8 @@ function seeAssertions(global, fail) {
 }
 
 /**
- * An error that nobody catches ends its process, as it would a real one. Any other ends the run.
+ * Makes an uncaught error end its process, as it would a real one. An uncaught error outside the
+ * processes ends the run.
  * @param {() => boolean} isSearching @param {(error: unknown) => void} fail
  */
 function seeUncaughtErrors(isSearching, fail) {

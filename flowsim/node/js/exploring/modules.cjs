@@ -36,7 +36,7 @@ function registryOfJest(jestRequire) {
   return registry;
 }
 
-/** Node never forgets an ES module, so each life imports it at another address. */
+/** Makes each start of a process import at a new URL, since Node never forgets an ES module. */
 function hookIntoImports() {
   if (hasHooks) return;
   hasHooks = true;
@@ -91,7 +91,7 @@ class OwnModules {
     life[0] = ++lives;
   }
 
-  /** Leaves later tests with none of the copies, whose processes are dead. */
+  /** Puts back the modules from before the search, since the copies belong to dead processes. */
   restore() {
     this.forget();
     life[0] = 0;

@@ -60,7 +60,7 @@ class Process extends Waiter {
     this.crash();
   }
 
-  /** Gives an event to its listeners, or else ends it. @param {string} event
+  /** Emits an event, or ends the process if nobody listens. @param {string} event
    * @param {unknown} detail @param {string} problem */
   raise(event, detail, problem) {
     this.whenAwake(() => {
@@ -79,7 +79,7 @@ class Process extends Waiter {
     if (emitter instanceof Socket) {
       this.#own(emitter, () => sharedSockets.has(emitter) || emitter.destroy());
     } else if (emitter instanceof Server) this.#ownServer(emitter);
-    else if (emitter instanceof ChildProcess) this.onCrash(() => emitter.kill('SIGKILL'));
+    else if (emitter instanceof ChildProcess) this.onCrash(() => killChild(emitter));
     else if (emitter instanceof Thread) this.onCrash(() => emitter.terminate());
   }
 
@@ -117,7 +117,14 @@ class Process extends Waiter {
   }
 }
 
-/** @returns {Process | undefined} The one that the running code is part of. */
+/** @param {ChildProcess} child */
+function killChild(child) {
+  // The clock waits for the child's 'close', which Node emits only when it hears its pipes close.
+  for (const pipe of child.stdio ?? []) if (pipe) sharedSockets.add(pipe);
+  child.kill('SIGKILL');
+}
+
+/** @returns {Process | undefined} The process that the running code is part of. */
 function currentProcess() {
   return current.getStore()?.process;
 }
@@ -164,7 +171,7 @@ function install(global) {
 
 /**
  * Drops what is printed in a search, which would otherwise appear once for each run.
- * @param {any} global @param {() => boolean} isQuiet Whether a search is going on. A replay is none.
+ * @param {any} global @param {() => boolean} isQuiet True in a search, but not in a replay.
  */
 function muteOutput(global, isQuiet) {
   const isMuted = () => isQuiet() || currentProcess()?.isDead;

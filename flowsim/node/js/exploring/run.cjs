@@ -1,4 +1,4 @@
-// One run of a test's search: it starts the processes, calls `run`, and carries out Python's orders.
+// One run of a test's search. It starts the processes, calls `run`, and obeys Python's orders.
 const { setImmediate } = require('node:timers/promises');
 const { describeError } = require('../bullmq.cjs');
 const { CRASHED } = require('../faults/file-waits.cjs');
@@ -24,7 +24,7 @@ const LONGEST_START = 10_000;
 
 class Run extends Life {
   hasEnded = false;
-  /** @type {unknown} The one that ended it. */
+  /** @type {unknown} What was thrown, if that ended the run. */
   error;
   #test;
   /** @type {Map<string, InstanceType<typeof Process>>} The latest life of each. */
@@ -80,7 +80,7 @@ class Run extends Life {
 
   async #allAreUp() {
     let starts;
-    // One that has exited is about to be started again, unless it was only meant to run once.
+    // A dead process is about to be started again, unless it exited with status 0 by itself.
     const isDown = () => [...this.#processes.values()].some((each) => each.isDead && !each.isDone);
     while (!this.isDead && (starts !== this.#starts || isDown())) {
       starts = this.#starts;

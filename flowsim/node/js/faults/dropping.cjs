@@ -35,7 +35,7 @@ function drop(socket, life) {
   else if (isOwn || connection?.protocol?.isInTransaction) destroyQuietly(top);
 }
 
-/** pg's pool would never get the slot back, since the victim will not release it.
+/** Frees the victim's slot in pg's pool, since the victim will never release it.
  * @param {any} client */
 function discardFromPool(client) {
   try {
@@ -46,7 +46,7 @@ function discardFromPool(client) {
   client.release = () => {};
 }
 
-/** Its client hears of the loss, but the errors that follow have nobody to catch them.
+/** Destroys a socket, and swallows the errors that its client then throws with nobody to catch.
  * @param {Socket} socket */
 function destroyQuietly(socket) {
   const { emit } = socket;
@@ -80,7 +80,8 @@ function install() {
   patch(Socket.prototype, 'write', (write) => {
     /** @this {Socket} @param {unknown[]} args */
     return function (...args) {
-      // A client that answers the server runs as whoever opened the socket, who may be long gone.
+      // A driver's own answer to the server does not count as a use. It runs in the context
+      // of whoever opened the socket.
       if (receiving !== this) noteUse(this, currentLife());
       return write.apply(this, args);
     };

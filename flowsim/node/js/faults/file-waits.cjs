@@ -1,4 +1,4 @@
-// Makes a wait of each change that users' code makes to a file.
+// Reports each change that users' code makes to a file as a wait, so that a fault can hit there.
 const fs = require('node:fs');
 const { isOwnSite } = require('../own-code.cjs');
 const { override, patch } = require('../patching.cjs');

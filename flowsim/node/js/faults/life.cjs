@@ -6,6 +6,7 @@ const { AsyncLocalStorage } = require('node:async_hooks');
 const { ChildProcess } = require('node:child_process');
 const EventEmitter = require('node:events');
 const { onRestore, patch, patchGetter } = require('../patching.cjs');
+const { callers } = require('../stacks.cjs');
 const timers = require('../timers.cjs');
 const { caller, isOwnSite, ownLines, processorFrames } = require('../own-code.cjs');
 
@@ -19,12 +20,16 @@ const { caller, isOwnSite, ownLines, processorFrames } = require('../own-code.cj
 
 /** @type {AsyncLocalStorage<Owner>} */
 const current = new AsyncLocalStorage();
+const { queueMicrotask } = globalThis; // a test may fake it
+const FRAMES_OF_AN_AWAIT = 12;
 const NEVER = new Promise(() => {});
 const QUIET = { isDead: false, isQuiet: true };
 
 class Life {
   isDead = false;
   hasSeenProcessor = false;
+  /** @type {NodeJS.CallSite[][]} The stack of each `await` that V8's async traces lack as yet. */
+  newAwaits = [];
   /** @type {(() => void)[]} */
   #cleanUps = [];
 
@@ -63,8 +68,13 @@ function stopContinuations(NativePromise) {
   const awaited = new WeakSet();
   let isInsideThen = false;
   patchGetter(NativePromise.prototype, 'constructor', (original, promise) => {
-    if (isInsideThen || !currentLife() || !isOwnSite(caller())) return original;
+    const life = isInsideThen ? undefined : currentLife();
+    const sites = life ? callers(FRAMES_OF_AN_AWAIT) : [];
+    if (!life || !isOwnSite(sites[0])) return original;
     awaited.add(promise);
+    // V8 calls `then` a microtask later, and only from then on do its traces lead back to here.
+    life.newAwaits.push(sites);
+    queueMicrotask(() => life.newAwaits.shift());
     return standIn;
   });
 

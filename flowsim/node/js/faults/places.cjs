@@ -19,7 +19,8 @@ const outerCall = new AsyncLocalStorage();
 /** @type {Map<string, { map: SourceMap, base: URL } | undefined>} By file. */
 const maps = new Map();
 const hooks = {
-  /** A test runner compiles files in memory. @type {(file: string) => string | undefined} */
+  /** Finds the source map of a file that a test runner has compiled in memory.
+   * @type {(file: string) => string | undefined} */
   addressOfMap: () => undefined,
 };
 
@@ -60,8 +61,13 @@ function originOf(site) {
 
 /** Returns the user's own frames, innermost first. */
 function ownFrames() {
-  currentLife(); // which notes the package that a processor is in
-  const sites = callers(FRAMES);
+  const newAwaits = currentLife()?.newAwaits ?? [];
+  const frames = ownFramesAmong(callers(FRAMES));
+  return frames.length === 0 && newAwaits.length === 1 ? ownFramesAmong(newAwaits[0]) : frames;
+}
+
+/** @param {NodeJS.CallSite[]} sites */
+function ownFramesAmong(sites) {
   const end = sites.findIndex((site) => {
     return CALL_OF_PROCESSOR.test(site.getFunctionName() ?? '') && !isOwnSite(site);
   });

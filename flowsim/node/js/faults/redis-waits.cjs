@@ -1,4 +1,4 @@
-// Makes waits of the commands that users' code sends to Redis, directly or through BullMQ.
+// Reports each command that users' code sends to Redis, directly or through BullMQ, as a wait.
 const { override } = require('../patching.cjs');
 const { NEVER, current, quietly } = require('./life.cjs');
 const { calledFromHere, backInOwnCode, waitHere } = require('./places.cjs');

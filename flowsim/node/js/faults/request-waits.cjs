@@ -1,4 +1,4 @@
-// Makes waits of the requests that users' code sends with `fetch`, `node:http` or a raw socket.
+// Reports each request that users' code sends with `fetch`, `node:http` or a raw socket as a wait.
 const { Socket } = require('node:net');
 const { isRedisCommand, onNewEmitter } = require('../network/redis-clients.cjs');
 const { override, patch } = require('../patching.cjs');
@@ -13,7 +13,7 @@ const HEADERS_TIMEOUT = 300_000; // after which Node's fetch gives up
 
 /** @typedef {import('../messages').NodeWait} Wait */
 
-/** The sockets of HTTP clients, which pass from one caller to the next. */
+/** The sockets that outlive a crash, such as those that an HTTP agent lends to its callers. */
 const sharedSockets = new WeakSet();
 
 /** Makes an error look as a lost reply does to a client. @param {Error} error */
@@ -21,7 +21,7 @@ function asReset(error) {
   return Object.assign(error, { code: 'ECONNRESET' });
 }
 
-/** Only the start of the path is kept, since the rest often has ids.
+/** Names a request by its method and the start of its path, since the rest often has ids.
  * @param {string} method @param {string} path */
 function nameOfRequest(method, path) {
   const start = /^(\/(api|v\d))*\/[^/?]*/.exec(path)?.[0] ?? '';
@@ -51,7 +51,7 @@ function watchedFetch(original) {
       signal?.addEventListener('abort', () => timer.close() && reject(signal.reason));
     });
   }
-  // Its connections serve every caller, so they belong to none.
+  // fetch shares its connections among callers, so a crash of one caller must not close them.
   return promising(original, describe, (call) => current.run(QUIET, call), hang);
 }
 
@@ -139,7 +139,7 @@ function watchSockets() {
   /** @type {WeakMap<object, boolean>} */
   const areRaw = new WeakMap();
 
-  /** @param {any} socket @param {any} data Its first. */
+  /** @param {any} socket @param {any} data The first that is written to it. */
   function isRaw(socket, data) {
     if (socket._isStdio || socket._httpMessage || socket.server || isOfPg(socket)) return false;
     return !sharedSockets.has(socket) && !isRedisCommand(Buffer.from(data.slice(0, 16)));

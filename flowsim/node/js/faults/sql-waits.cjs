@@ -1,4 +1,4 @@
-// Makes a wait of each statement that is sent with pg, and so with the ORMs that are built on it.
+// Reports each statement that is sent with pg, or with an ORM that is built on it, as a wait.
 // Other drivers are seen at their sockets.
 const { AsyncResource } = require('node:async_hooks');
 const { override } = require('../patching.cjs');
@@ -71,7 +71,8 @@ function watchPgPool(pool) {
   override(pool, 'connect', (/** @type {any} */ callback) => {
     const { connect } = Object.getPrototypeOf(pool);
     if (!running()) return connect.call(pool, callback);
-    // A pool calls back as whoever has released a client, and its connections outlive the caller.
+    // A pool calls back in the context of whoever released a client, so the callback is bound.
+    // New connections belong to the pool's own process, since they outlive this caller.
     const bound = callback && AsyncResource.bind(callback);
     return current.run(home ?? QUIET, () => backInOwnCode(() => connect.call(pool, bound)));
   });

@@ -1,15 +1,15 @@
-// Whoever reports waits and takes the faults that are meant for them: one run of a processor, or
-// the rest of a process.
+// A Waiter reports the waits of some of the user's code to Python, and carries out the faults that
+// Python puts there. There is one for each attempt of a job, and one for the rest of a process.
 const { setTimeout } = require('../timers.cjs');
 const { ask, report } = require('../turns.cjs');
 const { Life, current, quietly } = require('./life.cjs');
 
 /** @typedef {import('../messages').NodeWait} Wait */
 /** @typedef {import('../messages').Questions['Reached']['orders']} Orders */
-/** @typedef {{ error?: Error, hangs?: boolean }} Fault With neither, the waiter has crashed. */
+/** @typedef {{ error?: Error, hangs?: boolean }} Fault A fault with neither field is a crash. */
 
 const scene = {
-  /** @type {Waiter | undefined} It has the code that no attempt has, unless this is a test. */
+  /** @type {Waiter | undefined} For the code outside processors. A test has none. */
   wholeProcess: undefined,
   /** Whether attempts are followed. In a test they are only during a search. */
   isWatched: false,
@@ -77,7 +77,8 @@ class Waiter extends Life {
     this.whenAwake(error && fail ? () => fail(error) : proceed);
   }
 
-  /** Runs it now, or when a freeze ends, or after a crash, never. @param {() => void} proceed */
+  /** Calls `proceed` now, or when a freeze ends. After a crash it is never called.
+   * @param {() => void} proceed */
   whenAwake(proceed) {
     if (this.isDead) return;
     if (this.#held) this.#held.push(proceed);
@@ -121,7 +122,7 @@ class Attempt extends Waiter {
   }
 }
 
-/** Returns whoever the calls of the running code are reported for. @returns {Waiter | undefined} */
+/** Returns the Waiter of the running code, if it has one. @returns {Waiter | undefined} */
 function running() {
   const owner = current.getStore();
   if (owner instanceof Attempt && !owner.isOver) return owner;

@@ -21,7 +21,7 @@ const { Attempt, Waiter, promising, running, scene } = require('./waiter.cjs');
 const { current, quietly } = life;
 const { waitHere } = places;
 
-/** @type {WeakMap<object, InstanceType<typeof Waiter>>} The process of a test that made a Worker. */
+/** @type {WeakMap<object, InstanceType<typeof Waiter>>} The process that made each Worker. */
 const homes = new WeakMap();
 
 /** @param {any} worker @param {any} job @param {() => unknown} process */
@@ -47,7 +47,7 @@ function watch(worker, job, process) {
   });
 }
 
-/** A timer is no effect. It is a point only in a processor, whose job has a lock to lose.
+/** Describes a sleep as a wait, but only in a processor, whose job can lose its lock meanwhile.
  * @param {unknown} waiter */
 function describeSleep(waiter) {
   return waiter instanceof Attempt ? waitHere('timer') : undefined;
