@@ -1,28 +1,17 @@
 import { explore } from 'bullmq-flowsim';
-import { afterAll, beforeAll, expect, test } from 'vitest';
-import { charges, paymentApi } from './payments';
-import { db } from './src/clients';
-
-beforeAll(async () => {
-  paymentApi.listen(4000);
-  await db.query('DROP TABLE IF EXISTS shop_orders');
-  await db.query('CREATE TABLE shop_orders (id serial, paid boolean DEFAULT false)');
-});
-afterAll(() => db.end());
+import { expect, test } from 'vitest';
+import { charges, orders, reset } from './outside';
 
 const everyOrderIsChargedOnce = (api: () => unknown, worker: () => unknown) =>
   explore({
     processes: { api, worker },
-    async beforeRun() {
-      charges.length = 0;
-      await db.query('DELETE FROM shop_orders');
-    },
+    beforeRun: reset,
     async run(sim) {
       await fetch('http://localhost:3000/orders', { method: 'POST' }).catch(() => {});
       await sim.settle();
-      const { rows } = await db.query('SELECT paid FROM shop_orders');
-      expect(rows, 'an order is unpaid').not.toContainEqual({ paid: false });
-      expect(charges.length, 'the number of charges').toBe(rows.length);
+      const stored = await orders();
+      expect(stored, 'an order is unpaid').not.toContainEqual({ paid: false });
+      expect(charges.length, 'the number of charges').toBe(stored.length);
     },
   });
 

@@ -5,5 +5,6 @@ const { PGHOST = 'localhost', PGPORT = '5432' } = process.env;
 
 export default defineConfig({
   plugins: [flowsim({ allow: `${PGHOST}:${PGPORT}` })],
-  test: { testTimeout: 120_000 },
+  // Test files that share a database must take turns.
+  test: { testTimeout: 120_000, fileParallelism: false },
 });

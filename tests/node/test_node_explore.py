@@ -62,6 +62,8 @@ def test_what_else_fails_a_search(suite):
     assert "a Worker is open outside" in told["worker"]
     assert "If shop gets SIGTERM" in told["shutdown"]
     assert "If Redis " in told["data-loss"]
+    assert "Even with no fault: shop exited on an uncaught Error: Cannot find" in told["start"]
+    assert "`fs.appendFileSync` at sandbox.cjs:1" in told["sandbox"]
     assert "Outcome: completed" in told["after settling"]
     assert "Its worker 'shop' died" in told["after settling"]
     assert "said in each run" not in (suite.folder / "out.xml").read_text() + suite.output
@@ -75,10 +77,17 @@ def test_the_example_shop(suite, postgres_port, listener):
     )
     suite.env |= {"PGHOST": "127.0.0.1", "PGPORT": str(postgres_port), "PGUSER": "postgres"}
     suite.env |= {"REDIS_HOST": "127.0.0.1", "REDIS_PORT": str(listener.port)}
+    pages = "".join((ROOT / page).read_text("utf-8") for page in ("README.md", "docs/searching.md"))
+    shown = dict(re.findall(r"```ts\n(import { explore .*?)```\s+```text\n(.*?)```", pages, re.S))
+    assert shown
+    for number, test in enumerate(shown):
+        suite.write(f"shown-{number}.test.ts", test)
 
     suite.call(MODULES / "vitest/vitest.mjs", "run")
 
-    assert "2 failed | 1 passed" in suite.output
+    assert f"{2 + len(shown)} failed | 1 passed" in suite.output
+    for output in shown.values():
+        assert output in suite.output
     assert re.search(
         r"If api crashes .* `INSERT INTO shop_orders` at api.ts:9 .*unpaid", suite.output
     )
