@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import compress
 from math import inf
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -146,9 +147,29 @@ class History:
     @cached_property
     def stints(self) -> list[Stint]:
         """Every start of a job, in the order in which they ended."""
+        return self._stints_in(enumerate(self.record.transitions))
+
+    @cached_property
+    def interrupted_stints(self) -> list[Stint]:
+        """The `stints` of the jobs that ever stalled or were rolled back, or are still active."""
+        jobs = {row.job for row in self.record.rollbacks}
+        jobs.update(index for index, job in enumerate(self.jobs) if job.state == "active")
+        if self.has_stalls:
+            is_stall = map(STALLED_CHECK.__eq__, self.column("script"))
+            jobs.update(compress(self.column("job"), is_stall))
+        return self.stints_of(jobs)
+
+    def stints_of(self, jobs: set[int]) -> list[Stint]:
+        if 4 * len(jobs) > len(self.jobs):  # reading every row in order is then quicker
+            return [stint for stint in self.stints if stint.job in jobs]
+        rows = self.record.transitions
+        positions = sorted(position for job in jobs for position in self.positions[job])
+        return self._stints_in((position, rows[position]) for position in positions)
+
+    def _stints_in(self, numbered: Iterable[tuple[int, TransitionRow]]) -> list[Stint]:
         rows, stints = self.record.transitions, []
         running: dict[int, tuple[str, int, int]] = {}
-        for position, (time, job, before, state, worker, attempt, why, script) in enumerate(rows):
+        for position, (time, job, before, state, worker, attempt, why, script) in numbered:
             if before == "active":
                 owner, start, number = running.pop(job)
                 stalled = script == STALLED_CHECK

@@ -39,10 +39,10 @@ def _missed_deduplications(findings: Findings) -> None:
         )
 
     ids = {}
-    for index, row in enumerate(run.jobs):
-        option = '"deduplication"' in row.options and run.options(index).get("deduplication")
+    for index in run.jobs_with_option("deduplication"):
+        option = run.options(index).get("deduplication")
         if isinstance(option, dict) and option.keys() == {"id"}:
-            ids[index] = row.queue_key, option["id"]
+            ids[index] = run.jobs[index].queue_key, option["id"]
     holders: dict[object, int] = {}
     removals: dict[object, Transition] = {}
     for position in sorted(each for job in ids for each in run.history.positions[job]):

@@ -62,6 +62,16 @@ class Evidence:
     def options(self, job: int) -> Options:
         return self.parsed(self.jobs[job].options)
 
+    @cached_property
+    def distinct_options(self) -> set[str]:
+        """The jobs' options as JSON. There are few, so they are quick to search."""
+        return set(map(attrgetter("options"), self.jobs))
+
+    def jobs_with_option(self, name: str) -> list[int]:
+        """The jobs whose options have this name in them, at any depth."""
+        having = {options for options in self.distinct_options if f'"{name}"' in options}
+        return [i for i, job in enumerate(self.jobs) if job.options in having] if having else []
+
     def attempts(self, job: int) -> int:
         attempts = self.options(job).get("attempts")
         return max(int(attempts), 1) if isinstance(attempts, int | float) else 1

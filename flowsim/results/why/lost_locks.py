@@ -31,8 +31,7 @@ class _Interruption(NamedTuple):
 
 
 def find_lost_locks(findings: Findings) -> None:
-    run = findings.run
-    if run.history.has_stalls or any(job.state == "active" for job in run.jobs):
+    if findings.run.history.interrupted_stints:
         _LostLocks(findings).find()
 
 
@@ -49,7 +48,7 @@ class _LostLocks:
     def find(self) -> None:
         run = self._run
         unexplained: dict[int, Stint] = {}
-        for stint in run.history.stints:
+        for stint in run.history.interrupted_stints:
             is_active = stint.result == "active"
             if not is_active and not stint.stalled:
                 continue

@@ -51,7 +51,7 @@ def _ignored_options(findings: Findings) -> None:
     def describe_job(job: int, option: str) -> Advice:
         return _describe_ignored(run, run.name(job), option)
 
-    by_options = {o: ignored(o, ignored_job_options) for o in {job.options for job in run.jobs}}
+    by_options = {o: ignored(o, ignored_job_options) for o in run.distinct_options}
     affected = [index for index, job in enumerate(run.jobs) if by_options[job.options]]
     for index in affected:
         job = run.jobs[index]
@@ -227,9 +227,7 @@ def _overtaking(findings: Findings) -> None:
             "Give every job in the queue a priority, with a larger number for the less urgent.",
         )
 
-    if not any(
-        run.parsed(options).get("priority") == 1 for options in {j.options for j in run.jobs}
-    ):
+    if not any(run.parsed(options).get("priority") == 1 for options in run.distinct_options):
         return
     # For each queue, its waiting jobs with priority 1, and when each began to wait.
     urgent: dict[str, OrderedDict[int, int]] = defaultdict(OrderedDict)

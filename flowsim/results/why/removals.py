@@ -128,7 +128,7 @@ def _kept_past_age(findings: Findings) -> None:
             " regular intervals.",
         )
 
-    written = {job.options for job in run.jobs} | {worker.options for worker in run.record.workers}
+    written = run.distinct_options | {worker.options for worker in run.record.workers}
     if not any('"age"' in options for options in written):
         return
     rows = run.record.transitions

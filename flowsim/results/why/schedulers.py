@@ -16,8 +16,7 @@ _TIME_TO_ADD_NEXT = 1000
 
 def find_scheduler_faults(findings: Findings) -> None:
     run = findings.run
-    if run.record.delays:
-        _early_starts(findings)
+    _early_starts(findings)
     ignored = {(row.queue_key, row.id): row for row in run.record.ignored_upserts}
     for scheduler in run.record.schedulers:
         # Its latest job may have been removed from Redis, so that one is also looked up by id.
@@ -51,8 +50,8 @@ def _early_starts(findings: Findings) -> None:
             "Upgrade BullMQ, or add the repeating job only once that date has come.",
         )
 
-    for job, row in enumerate(run.jobs):
-        repeat = run.options(job).get("repeat") if '"startDate"' in row.options else None
+    for job in run.jobs_with_option("startDate"):
+        repeat = run.options(job).get("repeat")
         if isinstance(repeat, dict) and isinstance(date := repeat.get("startDate"), int):
             for change in run.history.changes(job):
                 # Only a fetch finds a job due. `promote` starts one early on purpose.

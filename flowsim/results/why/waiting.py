@@ -1,8 +1,8 @@
 """Why the jobs that were ready in a queue were not being started, at each time of a run."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -36,13 +36,9 @@ class WaitSpan(NamedTuple):
     cause: str
 
 
-class _StateChange(NamedTuple):
-    """Adds to, or sets, a field of a `_WorkerGroup` or a level of the whole queue."""
-
-    time: int
-    worker: str | None
-    what: str
-    amount: int | None
+# The time, the worker, what changes, and the amount. It adds to, or sets, a field of a
+# `_WorkerGroup` or a level of the whole queue. A plain tuple is much quicker to make.
+_StateChange = tuple[int, str | None, str, int | None]
 
 
 class QueueWaits:
@@ -53,9 +49,7 @@ class QueueWaits:
         self._end_time = end_time
         queue = _QueueState()
         for time, at_once in groupby(sorted(changes, key=itemgetter(0)), itemgetter(0)):
-            for change in at_once:
-                queue.apply(change)
-            if (cause := queue.cause()) != self._causes[-1]:
+            if queue.apply(at_once) and (cause := queue.cause()) != self._causes[-1]:
                 self._starts.append(time)
                 self._causes.append(cause)
 
@@ -106,7 +100,7 @@ class WaitCauses:
             changes = self._changes[None] + self._changes[queue_key]
             # A run that ended by itself keeps later changes, so that `last` gives its final state.
             if self._history.record.outcome == "unfinished":
-                changes = [change for change in changes if change.time <= end_time]
+                changes = [change for change in changes if change[0] <= end_time]
             self._queues[queue_key] = QueueWaits(changes, end_time)
         return self._queues[queue_key]
 
@@ -126,9 +120,9 @@ _Changes = Iterator[tuple[str | None, _StateChange]]
 def _lasting(
     key: str | None, worker: str | None, what: str, start: int, end: int | None
 ) -> _Changes:
-    yield key, _StateChange(start, worker, what, 1)
+    yield key, (start, worker, what, 1)
     if end is not None:
-        yield key, _StateChange(end, worker, what, -1)
+        yield key, (end, worker, what, -1)
 
 
 def _limits(history: History) -> _Changes:
@@ -147,17 +141,17 @@ def _limits(history: History) -> _Changes:
             yield from _lasting(denial.queue_key, None, DENIED, denial.time, end)
     for setting in record.settings:
         if setting.name == "concurrency":
-            yield setting.queue_key, _StateChange(setting.time, None, "limit", setting.value)
+            yield setting.queue_key, (setting.time, None, "limit", setting.value)
 
 
 def _worker_states(history: History) -> _Changes:
     record = history.record
     for life, time, processes, slots in slot_changes(record):
-        yield life.queue_key, _StateChange(time, life.name, "processes", processes)
-        yield life.queue_key, _StateChange(time, life.name, "slots", slots)
+        yield life.queue_key, (time, life.name, "processes", processes)
+        yield life.queue_key, (time, life.name, "slots", slots)
     for row in record.worker_events:
         if row.event in ("pause", "resume", "close"):
-            yield row.queue_key, _StateChange(row.time, row.worker, row.event, None)
+            yield row.queue_key, (row.time, row.worker, row.event, None)
     queues_of: dict[str, set[str]] = defaultdict(set)
     for worker in record.workers:
         queues_of[worker.name].add(worker.queue_key)
@@ -166,22 +160,31 @@ def _worker_states(history: History) -> _Changes:
             yield from _lasting(key, block.host, "blocks", block.start, block.end)
 
 
+def _netted(time: int, net: dict[tuple[str | None, str, str], int]) -> _Changes:
+    """Empties `net`, which has the change in each worker's active jobs at one instant."""
+    while net:
+        (worker, prefix, queue), count = net.popitem()
+        yield f"{prefix}:{queue}", (time, worker or "", "active", count)
+
+
 def _slots_in_use(history: History) -> _Changes:
     """A job holds a slot while it is active, unless its worker has died or has let go of it."""
     record, jobs = history.record, history.jobs
     # Netted for each instant, since a busy worker fetches a job as it finishes the last.
-    net: dict[tuple[int, str | None, str, str], int] = {}
+    net: dict[tuple[str | None, str, str], int] = {}
+    now = 0
     for time, job, before, state, worker, _, _, _ in record.transitions:
         if state == "active" or before == "active":
+            if time != now:
+                if net:
+                    yield from _netted(now, net)
+                now = time
             row = jobs[job]
-            key = time, worker, row.prefix, row.queue
+            key = worker, row.prefix, row.queue
             if count := net.pop(key, 0) + (1 if state == "active" else -1):
                 net[key] = count
-    for (time, worker, prefix, queue), count in net.items():
-        yield f"{prefix}:{queue}", _StateChange(time, worker or "", "active", count)
-    if not (history.has_stalls or record.rollbacks or any(job.state == "active" for job in jobs)):
-        return
-    for stint in history.stints:
+    yield from _netted(now, net)
+    for stint in history.interrupted_stints:
         if (let_go := history.let_go(stint)) is not None:
             end = None if stint.result == "active" else stint.end
             yield from _lasting(jobs[stint.job].queue_key, stint.worker, "abandoned", let_go, end)
@@ -198,9 +201,12 @@ class _WorkerGroup:
     blocks: int = 0
     pauses: int = 0
     closes: int = 0
+    counted_as: str = ""  # its cause, as its queue last counted it
 
     def apply(self, what: str, amount: int | None) -> None:
-        if what == "pause":
+        if what == "active":
+            self.active += amount or 0
+        elif what == "pause":
             self.pauses = min(self.pauses + 1, self.processes)
         elif what == "resume":
             self.pauses = 0
@@ -230,21 +236,27 @@ class _QueueState:
         self._limit: int | None = None  # the global concurrency
         self._active = 0
         self._workers: dict[str, _WorkerGroup] = defaultdict(_WorkerGroup)
-        self._workers_by_cause: Counter[str] = Counter()
+        self._workers_by_cause: dict[str, int] = defaultdict(int)
 
-    def apply(self, change: _StateChange) -> None:
-        _, name, what, amount = change
-        if what == "limit":
-            self._limit = amount
-        elif name is None:
-            self._held[what] += amount or 0
-        else:
-            if what == "active":
-                self._active += amount or 0
-            worker = self._workers[name]
-            self._workers_by_cause[worker.cause()] -= 1
-            worker.apply(what, amount)
-            self._workers_by_cause[worker.cause()] += 1
+    def apply(self, changes: Iterable[_StateChange]) -> bool:
+        """Returns whether the queue's cause may have changed."""
+        may_differ = self._limit is not None
+        for _, name, what, amount in changes:
+            if what == "limit":
+                self._limit, may_differ = amount, True
+            elif name is None:
+                self._held[what] += amount or 0
+                may_differ = True
+            else:
+                if what == "active":
+                    self._active += amount or 0
+                worker = self._workers[name]
+                worker.apply(what, amount)
+                if (cause := worker.cause()) != worker.counted_as:
+                    self._workers_by_cause[worker.counted_as] -= 1
+                    self._workers_by_cause[cause] += 1
+                    worker.counted_as, may_differ = cause, True
+        return may_differ
 
     def cause(self) -> str:
         for cause in _QUEUE_WIDE:

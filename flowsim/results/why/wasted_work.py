@@ -15,7 +15,7 @@ def repeated_jobs(history: History) -> dict[int, int]:
     # A job that is fetched with getNextJob is never passed to a processor, and still runs. So a
     # start is a repeat only of a stalled one that was handled in the same way.
     stalls, repeated = dict[tuple[int, bool], int](), dict[int, int]()
-    for stint in history.stints:
+    for stint in history.interrupted_stints:
         kind = stint.job, (stint.job, stint.attempt) in uncalled
         if kind in stalls and (stint.stalled or stint.position not in imposed):
             repeated.setdefault(stint.job, stalls[kind])
@@ -38,17 +38,15 @@ def find_work_after_failure(findings: Findings) -> None:
         return
     # Two kinds of job are excused: one that was retried by hand was meant to run, and one that
     # threw UnrecoverableError already does what the remedy says.
-    retried = {
-        job
-        for _, job, before, state, *_ in run.record.transitions
-        if before == "failed" and state != "removed"
-    }
+    moves = zip(*map(history.column, ("job", "before", "state")), strict=True)
+    retried = {job for job, before, state in moves if before == "failed" and state != "removed"}
+    jobs = {job for job, root in enumerate(history.forest.root) if root in failed_at}
     excused = retried | run.unrecoverable
     imposed = {row.position for row in run.record.imposed_failures}
     late = []
-    for stint in history.stints:
+    for stint in history.stints_of(jobs):
         root = history.forest.root[stint.job]
-        if root in failed_at and stint.position > failed_at[root] and stint.job not in excused:
+        if stint.position > failed_at[root] and stint.job not in excused:
             if not stint.stalled and stint.position in imposed:
                 continue  # BullMQ failed it without running it
             time, _, before, *_ = run.record.transitions[failed_at[root]]
