@@ -21,7 +21,7 @@ WaitKind = Literal["timer", "read", "write", "other"]
 # A fault on one attempt, with its message or its duration. Only a host that is a whole process
 # with workers in it is told to crash or freeze an attempt.
 Order = tuple[Literal["fail", "crash", "freeze", "hang"], Any]
-# What a Node process is waiting for. "add" is a call that adds jobs.
+# What the code is waiting for, where that is known. "add" is a call that adds jobs.
 Medium = Literal["", "add", "redis", "http", "sql", "file", "socket"]
 
 _LONGEST_SOURCE = 100  # characters of a line, which may be minified

@@ -5,12 +5,15 @@ suspended, so its calls report themselves, and a fault hits it there and then.
 """
 
 import asyncio
+import builtins
 import inspect
+import io
+import os
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property, wraps
+from functools import cache, cached_property, partial, wraps
 from itertools import takewhile
 from types import FrameType
 from typing import Any, Protocol
@@ -51,6 +54,7 @@ _UNREPORTED = (
     "BaseEventLoop.start_tls",
     "_UnixSelectorEventLoop.create_unix_connection",
 )
+_CHANGES_TO_FILES = ("mkdir", "remove", "rename", "replace", "rmdir", "unlink")  # in `os`
 
 
 class Mortal(Protocol):
@@ -132,6 +136,8 @@ class Watch:
             raise Killed
         if (thread := running_thread()) is not None:
             thread.stop_with_its_owner()
+        if (order := self._waits.take_order_for_call()) and order[0] == "fail":
+            raise Error(order[1])
         if moment != BEFORE_WAIT and (failure := self.take_failure()):
             raise failure
 
@@ -275,6 +281,32 @@ def _plain_call(method: Any) -> Any:
     return call
 
 
+def _changing_a_file(name: str, world: World, original: Any, /, *args: Any, **options: Any) -> Any:
+    """Makes a call that changes a file, and reports the moments before and after it."""
+    if (watch := _running_watch()) is None:
+        world.service(Watching).note_if_outside_processors()
+        return original(*args, **options)
+    wait = _wait_here("write")._replace(medium="file", call=name)
+    watch.block(BEFORE_WAIT, wait)
+    result = original(*args, **options)
+    try:
+        watch.block(AFTER_WAIT, wait)
+    except BaseException:
+        if isinstance(result, io.IOBase):
+            result.close()
+        raise
+    return result
+
+
+def _opening(
+    world: World, original: Any, /, file: Any, mode: str = "r", *args: Any, **options: Any
+) -> Any:
+    """Opening a file to write it is a change. Its writes are buffered, and not reported."""
+    if isinstance(file, int) or set(mode).isdisjoint("wax+"):
+        return original(file, mode, *args, **options)
+    return _changing_a_file("open", world, original, file, mode, *args, **options)
+
+
 def _starting_tasks(create_task: Any) -> Any:
     def call(loop: VirtualLoop, coroutine: Any, **options: Any) -> Any:
         if watch := _running_watch():
@@ -293,17 +325,17 @@ class Watching(Service):
 
     def blocking_call(self, moment: str, kind: WaitKind) -> None:
         if kind == "write":
-            self._note_if_outside_processors()
+            self.note_if_outside_processors()
         _blocking_call(moment, kind)
 
-    def _note_if_outside_processors(self) -> None:
+    def note_if_outside_processors(self) -> None:
         if _running_watch() is None and (line := users_line(running_step())):
             spot = f"the call at {line}, since it is Python code outside any processor"
             self.world.waits.blind_spots[spot] = None
 
     def async_request(self) -> None:
         """Reports a request just before it is sent. When its task waits, it is too late to stop."""
-        self._note_if_outside_processors()
+        self.note_if_outside_processors()
         task = asyncio.current_task() if asyncio._get_running_loop() else None
         if task is not None and (watch := _running_watch()) and not watch.has_sent:
             watch.has_sent = True
@@ -337,4 +369,8 @@ def _patches() -> Patches[World]:
 
     patches = Patches[World]()
     patches.add(installed)
+    for module in (builtins, io):
+        patches.around(module, "open", _opening)
+    for name in _CHANGES_TO_FILES:
+        patches.around(os, name, partial(_changing_a_file, f"os.{name}"))
     return patches

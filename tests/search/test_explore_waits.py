@@ -436,3 +436,28 @@ def test_a_failed_assertion_in_node_is_a_find(project):
     ran = CliRunner().invoke(app, f"explore {script} --max-runs 2")
     assert ran.exit_code == 1
     assert "it last waited at app.js:10): an assertion failed: charged twice" in ran.stdout
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_crash_leaves_a_file_half_written(tmp_path, is_mended):
+    whole = tmp_path / "whole"
+    draft = tmp_path / "draft" if is_mended else whole
+
+    async def render(job):
+        if not whole.exists():
+            draft.write_text("first")
+            with open(draft, "a") as file:
+                file.write(" second")
+            draft.rename(whole)
+
+    def check(_result):
+        text = whole.read_text()
+        whole.unlink()
+        return text == "first second"
+
+    scenario = {**ONE_JOB, "flows": [job("t", attempts=2)]}
+    found = flowsim.explore(scenario, check, processors={"q": render}, max_faults=1)
+
+    assert found.exhaustive
+    assert bool(found) != is_mended
+    assert is_mended or "`open` at test_explore_waits.py" in found.finds[0].faults[0]
