@@ -1,4 +1,4 @@
-"""Prints the table of docs/searching.md. The Node programs need `npm install`."""
+"""Prints how soon each planted bug is found. The Node programs need `npm install`."""
 
 import argparse
 from importlib import import_module
