@@ -45,6 +45,7 @@ COMPILED = [
     "record/traces.py",
     "scenario/behaviors.py",
     "simulation/snapshot.py",
+    "store/catalog.py",
     "store/commands/floats.py",
     "store/commands/hashes.py",
     "store/commands/keys.py",
@@ -52,9 +53,11 @@ COMPILED = [
     "store/commands/sets.py",
     "store/commands/sorted_sets.py",
     "store/commands/streams.py",
+    "store/journal.py",
     "store/keyspace.py",
     "store/lua.py",
     "store/memory.py",
+    "store/meter.py",
     "store/raw.py",
     "store/resp.py",
     "store/server.py",
@@ -118,14 +121,10 @@ def compile_in_place():
         group_name="flowsim.compiled",
     )
     gc.freeze()  # collecting mypy's objects would take as long as it took to make them
-    modules[0].include_dirs.append("build/flowsim")  # where mypyc writes the shared headers
+    library = modules[0]  # the others only load it
+    library.include_dirs.append("build/flowsim")  # where mypyc writes the shared headers
     if sys.platform == "linux":  # calls inside the library, and into Python, then skip a jump table
-        for module in modules:
-            module.extra_compile_args = [
-                *module.extra_compile_args,
-                "-fvisibility=hidden",
-                "-fno-plt",
-            ]
+        library.extra_compile_args += ["-fvisibility=hidden", "-fno-plt"]
     cores = os.cpu_count() or 1
     with ThreadPoolExecutor(cores) as pool:
         setup(

@@ -5,7 +5,7 @@ The tests check the tables against a real server's COMMAND.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from flowsim.store.base import RedisError
 
@@ -70,7 +70,7 @@ def _specs(table: str, event_class: str = "", is_of_the_server: bool = False) ->
     return [CommandSpec(name, int(arity), event_class, is_of_the_server) for name, arity in entries]
 
 
-CATALOG = {
+CATALOG: Final = {
     spec.name: spec
     for spec in (
         *_specs(_READS),
@@ -78,9 +78,11 @@ CATALOG = {
         *_specs(_OF_THE_SERVER, is_of_the_server=True),
     )
 }
-_WITH_SUBCOMMANDS = {name.partition("|")[0] for name in CATALOG if "|" in name}
+_WITH_SUBCOMMANDS: Final = {name.partition("|")[0] for name in CATALOG if "|" in name}
 # By the first word alone.
-WRITES = frozenset(name.partition("|")[0] for name, spec in CATALOG.items() if spec.event_class)
+WRITES: Final = frozenset(
+    name.partition("|")[0] for name, spec in CATALOG.items() if spec.event_class
+)
 _TAKEN_WHEN_FULL = frozenset(_NEED_NO_MEMORY.split())
 
 # The two errors with which a server turns writes down.
