@@ -107,7 +107,11 @@ class CommandNotes:
         if not (is_refusal or found_none or name.startswith("extendLock")):
             return
         keys = [to_text(key) for key in words[3 : 3 + int(words[2])]]
-        if (queue := recorder.queue_of(keys[0])) is None:
+        queue = recorder.queue_of(keys[0])
+        if queue is None and name.startswith("add"):  # it would have been the queue's first job
+            prefix, _, queue_name = keys[0].rpartition(":")[0].rpartition(":")
+            queue = recorder.queue(prefix, queue_name)
+        if queue is None:
             return
         if found_none:
             notes.rate_limit(queue, int(reply[2]))

@@ -47,9 +47,9 @@ def grouped(rows: Iterable[_Row], key: Callable[[_Row], Any]) -> dict[Any, list[
 def label(job: JobRow) -> str:
     """A short name for a job in text and figures. An id made from the name is left out."""
     stem = job.name[:40].replace(":", "-")
+    if _UUID.fullmatch(job.id) and job.id != job.name:
+        return f"{shortened(job.name, 40)} #{job.id[:8]}"
     if not job.id.startswith(stem):
-        if _UUID.fullmatch(job.id):
-            return f"{shortened(job.name, 40)} #{job.id[:8]}"
         return f"{shortened(job.name, 40)} #{shortened(job.id, 40)}"
     if generated := re.fullmatch(r"-[0-9a-f]{8}(-\d+)?", job.id[len(stem) :]):
         return shortened(job.name, 40) + (f" ({generated[1][1:]})" if generated[1] else "")

@@ -228,7 +228,7 @@ def test_a_stale_replica_is_not_judged():
         assert kinds(as_reader(copy))[0] == ("warning", "stale-replica")
     assert (stale.stuck, stale.needs_action) == (0, True)
     assert list(stale.findings.kind) == ["stale-replica"]
-    assert "nothing is stuck" not in str(stale)
+    assert "nothing stuck was found" not in str(stale)
 
 
 def test_a_server_that_is_out_of_memory():
@@ -240,7 +240,7 @@ def test_a_server_that_is_out_of_memory():
             assert kinds(url) == [(status, "out-of-memory") for status in expected]
         with pytest.raises(redis.OutOfMemoryError):
             client.set("more", "x")
-        assert "nothing is stuck" not in str(flowsim.explain(url))
+        assert "nothing stuck was found" not in str(flowsim.explain(url))
 
 
 @pytest.fixture(scope="module")

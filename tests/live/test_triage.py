@@ -34,6 +34,7 @@ EXPECTED = [
     ("waiting", "rate-limited", "{a}:api", 2, ["limited"]),
     ("waiting", "backoff", "{a}:steps", 1, ["retrying"]),
     ("waiting", "delayed", "{a}:steps", 1, ["later"]),
+    ("waiting", "delayed", "{a}:emptied", 1, ["unlisted"]),
 ]
 
 

@@ -457,3 +457,12 @@ def test_a_diff_starts_where_the_runs_part():
     assert ["report", "state", "waiting-children", "failed"] in difference.jobs.iloc[
         :, 1:
     ].values.tolist()
+
+
+def test_a_job_keeps_its_name_when_its_uuid_begins_with_that_name():
+    flow = {
+        "name": "c",
+        "queueName": "q",
+        "opts": {"jobId": "c8e426b0-a53a-43d2-940b-27e39c82b80e"},
+    }
+    assert "'c #c8e426b0'" in flowsim.run({"flows": [flow]}).explain().found[0].message

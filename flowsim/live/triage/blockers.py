@@ -136,18 +136,23 @@ class Blockers:
             return ["removed" if gone else None for gone in self._are_gone(queue, ids)]
         look = health.look
         usual: Reason | None = "queue" if health.trouble else None
-        reasons = [usual if look.unfinished else "unlisted"] * len(ids)
+        reasons = [usual] * len(ids)
+        if not look.counts["waiting"]:  # that list is too slow to search, unlike the sets
+            reasons = [usual if job_id in look.active else "unlisted" for job_id in ids]
         if look.active:
             for at, job_id in enumerate(ids):
                 if job_id in health.hung:
                     reasons[at] = "hung"
                 elif job_id in look.active and look.active[job_id].is_locked:
                     reasons[at] = None
-        for state in ("failed", "completed"):
+        listed = () if look.counts["waiting"] else ("delayed", "prioritized")
+        reason_by_state: dict[str, Reason | None] = dict.fromkeys(listed, usual)
+        reason_by_state |= {"failed": "failed", "completed": "completed"}
+        for state, reason in reason_by_state.items():
             if look.counts[state]:
                 for at, score in enumerate(self._server.ask("ZMSCORE", queue.base + state, *ids)):
                     if score is not None:
-                        reasons[at] = state
+                        reasons[at] = reason
         for at, gone in enumerate(self._are_gone(queue, ids)):
             if gone:
                 reasons[at] = "removed"

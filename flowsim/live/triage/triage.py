@@ -209,7 +209,7 @@ class Triage:
             return "what is stuck is unknown"
         if self.needs_action:
             return "no flow is stuck, but something else is"
-        return "nothing that could be read is stuck" if self.unknown else "nothing is stuck"
+        return "nothing stuck was found" + (" in what could be read" if self.unknown else "")
 
     def _paragraphs(self) -> list[list[str]]:
         opening = f"In {counted(len(self._queues), 'queue')} on {self.server}, {self._verdict()}."

@@ -117,6 +117,8 @@ def _unused_attempts(run: Evidence, ancestors: list[int]) -> str:
 
 def _unannounced(run: Evidence, ancestors: list[int]) -> str:
     """Says so if a parent was failed within its child's script, as older versions do."""
+    if not run.record.transitions:  # as in a triage, which sees no timeline
+        return ""
     for job in ancestors:
         if (row := run.imposed(job)) and run.history.transition(row.position).before != "active":
             return f"No worker took {run.name(job)}, so none emitted `failed` for it."

@@ -163,6 +163,8 @@ class _LostLocks:
 
     def _stop(self, stint: Stint) -> _Interruption | None:
         """The end of the stint's worker, if that came while the job was active."""
+        if self._crashed_as_it_began(stint):
+            return _Interruption(stint.start, "crash")
         worker = self._run.worker_at(stint.worker, self._run.jobs[stint.job].queue_key, stint.start)
         if worker is None or worker.stopped_at is None:
             return None
@@ -174,6 +176,14 @@ class _LostLocks:
         crashes = _during(self._faults[worker.name, "crash"], stint)
         was_closed = worker.status == "closed" or _during(self._faults[worker.name, "close"], stint)
         return _Interruption(time, "close" if was_closed and not crashes else "crash")
+
+    def _crashed_as_it_began(self, stint: Stint) -> bool:
+        """Whether a crash followed the start within its instant, which times alone cannot show."""
+        own = self._run.history.positions[stint.job]
+        began = own[bisect_left(own, stint.position) - 1]
+        faults = [*self._faults[stint.worker, "crash"], *self._faults[stint.worker, "restart"]]
+        has_died = self._run.history.crash_during(stint) == stint.start
+        return has_died and any(f.time == stint.start and (f.position or 0) > began for f in faults)
 
     def _consequence(self, stint: Stint) -> str:
         run = self._run

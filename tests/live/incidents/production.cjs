@@ -41,7 +41,7 @@ async function setUp() {
   await flow('typo', job('mail-1', 'email'), job('mail-2', 'email'));
   await flow('held', job('held-1', 'paused'));
   await flow('lost', job('lost-1', 'steps', { delay: HOUR }));
-  await flow('unlisted', job('unlisted-1', 'emptied'));
+  await flow('unlisted', job('unlisted-1', 'emptied'), job('soon-1', 'emptied', { delay: 2 * HOUR }));
   await flow('hung', job('hung-1', 'hanging'), job('hung-2', 'hanging'));
   await flow('orphaned', job('orphaned-1', 'dying'));
   await flow('limited', job('call-1', 'api'), job('call-2', 'api'), job('call-3', 'api'));

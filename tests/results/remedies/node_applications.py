@@ -299,3 +299,15 @@ def children_of_a_deduplicated_parent(fix):
     result = run_node(code, fix, "bullmq5.34")
     assert fix or "had just been deduplicated" in result.explain().found[1].message
     return result
+
+
+@shows("parent-without-prefix", "'bull:q'", qualify="queueQualifiedName")
+def a_refused_add_to_a_queue_that_has_no_jobs(fix):
+    code = """
+    const { FlowProducer } = require(library);
+    const { id } = await queue.add('p', {}, { delay: 1000 });
+    const opts = { parent: { id, queue: fix ? 'bull:q' : 'q' } };
+    await new FlowProducer({ connection }).add({ name: 'c', queueName: 'new', opts });
+    for (const name of ['q', 'new']) new Worker(name, async () => {}, { connection });
+    """
+    return run_node(code, fix, "bullmq5.34")

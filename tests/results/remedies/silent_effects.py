@@ -150,3 +150,8 @@ def a_detached_child_that_fails(fix):
     """It outlives its root, but is no leftover, since removing the root would not remove it."""
     flow = job("p", job("c", attempts=2 if fix else 1), removeOnComplete=True)
     return run(flow, behaviors=FAILS_ONCE, actions=[call(50, "removeChildDependency", job="c")])
+
+
+@shows("ran-twice", "'w' died at 0ms")
+def a_restart_at_the_instant_of_a_start(_fix):
+    return run(job("c"), actions=[after("c", "finishing", "restart", worker="w")])
