@@ -32,7 +32,7 @@ TABLES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES)
-    parser.add_argument("--repeats", type=int, default=5, help="figures are medians of this many")
+    parser.add_argument("--repeats", type=int, default=3, help="figures are medians of this many")
     arguments = parser.parse_args()
     for name in arguments.only:
         for number, row in enumerate(TABLES[name](arguments.repeats)):

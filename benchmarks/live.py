@@ -40,20 +40,26 @@ async def application(url, children, delay=0, poll=None):
 def applications(repeats):
     def simulated(*args, **options):
         main = partial(application, "redis://redis.invalid", *args, **options)
-        return f"{seconds(partial(flowsim.run_app, main, progress=False)):.2f}"
+        return seconds(partial(flowsim.run_app, main, progress=False))
 
     simulated(1)  # imports
-    yield "an application with", "seconds in `run_app`", "seconds on a real Redis"
+    yield "a Python application with", "seconds in `run_app`", "seconds on a real Redis", "ratio"
     for children in (200, 2000):
         rounds = []
         for _ in range(repeats):
             with private_server() as url:
                 real = seconds(partial(asyncio.run, application(url, children)))
-            rounds.append((float(simulated(children)), real))
+            rounds.append((simulated(children), real))
         ours, real = map(median, zip(*rounds, strict=True))
-        yield f"{children:,} children that take no time", f"{ours:.2f}", f"{real:.2f}"
-    yield "a day's delay", simulated(1, DAY), "86,400"
-    yield "a day's delay, which it polls each second", simulated(1, DAY, poll=1), "86,400"
+        name = f"{children:,} children that take no time"
+        yield name, f"{ours:.2f}", f"{real:.2f}", f"{real / ours:.1f}x"
+    yield "a day's delay", f"{simulated(1, DAY):.2f}", "86,400", ""
+    yield (
+        "a day's delay, which it polls each second",
+        f"{simulated(1, DAY, poll=1):.2f}",
+        "86,400",
+        "",
+    )
 
 
 def node_application(repeats):
