@@ -55,7 +55,9 @@ test('fails: sandbox', () => {
     await sim.settle();
     assert.equal(fs.readFileSync('log', 'utf8'), 'x');
   }
-  const processes = { shop: () => new Worker('q', sandbox, { connection }) };
+  // BullMQ garbles the --inspect-publish-uid that a newer Node's `--test` puts in execArgv.
+  const options = { connection, workerForkOptions: { execArgv: [] } };
+  const processes = { shop: () => new Worker('q', sandbox, options) };
   return search('', { processes, beforeRun: () => fs.writeFileSync('log', ''), run });
 });
 test('with no faults allowed, only a few other orders are tried', async () => {
