@@ -136,7 +136,9 @@ class _LostLocks:
         renewal could not outlast, if the stall came soon after.
         """
         run, options = self._run, self._options(stint)
-        if (stop := self._stop(stint)) and not _during(self._refusals[stint.job], stint):
+        refused = (row.script for row in _during(self._refusals[stint.job], stint))
+        has_tried = any(script.startswith(("moveTo", "retryJob")) for script in refused)
+        if (stop := self._stop(stint)) and not has_tried:
             return stop
         duration = _lock_duration(options)
         recovery = 2 * int(options.get("stalledInterval") or STALL_DEFAULTS["stalledInterval"])
