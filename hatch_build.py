@@ -77,7 +77,7 @@ class Compile(BuildHookInterface):
             return
         # pip hides a build's output, so this goes straight to the terminal, if there is one.
         with suppress(OSError), open("CON" if os.name == "nt" else "/dev/tty", "w") as terminal:
-            print("Compiling flowsim. The install takes about half a minute.", file=terminal)
+            print("Compiling flowsim. The install can take a minute.", file=terminal)
         self._folder = tempfile.TemporaryDirectory()  # lasts until the wheel has been written
         folder = Path(self._folder.name)
         shutil.copytree(Path(self.root, "flowsim"), folder / "flowsim")
