@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import compress
 from math import inf
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -42,6 +41,14 @@ def grouped(rows: Iterable[_Row], key: Callable[[_Row], Any]) -> dict[Any, list[
     for row in rows:
         groups[key(row)].append(row)
     return groups
+
+
+def _places_of(value: str, values: list[str]) -> Iterator[int]:
+    """The indexes of a rare value, found much faster than by a loop over all of them."""
+    at = -1
+    for _ in range(values.count(value)):
+        at = values.index(value, at + 1)
+        yield at
 
 
 def label(job: JobRow) -> str:
@@ -104,6 +111,7 @@ class History:
         self.record = record
         self._scenario = scenario
         self.jobs = record.jobs
+        self._columns: dict[str, list[Any]] = {}
 
     @cached_property
     def selector(self) -> Selector[JobRow]:
@@ -153,10 +161,8 @@ class History:
     def interrupted_stints(self) -> list[Stint]:
         """The `stints` of the jobs that ever stalled or were rolled back, or are still active."""
         jobs = {row.job for row in self.record.rollbacks}
-        jobs.update(index for index, job in enumerate(self.jobs) if job.state == "active")
-        if self.has_stalls:
-            is_stall = map(STALLED_CHECK.__eq__, self.column("script"))
-            jobs.update(compress(self.column("job"), is_stall))
+        jobs.update(_places_of("active", [job.state for job in self.jobs]))
+        jobs.update(change.job for change in self.where("script", STALLED_CHECK))
         return self.stints_of(jobs)
 
     def stints_of(self, jobs: set[int]) -> list[Stint]:
@@ -184,8 +190,16 @@ class History:
 
     def column(self, name: str) -> list[Any]:
         """One field of every transition. It is much quicker to search than the rows are."""
-        rows, index = self.record.transitions, Transition._fields.index(name)
-        return rows.column(index) if isinstance(rows, Rows) else list(map(itemgetter(index), rows))
+        if name not in self._columns:
+            rows, at = self.record.transitions, Transition._fields.index(name)
+            self._columns[name] = (
+                rows.column(at) if isinstance(rows, Rows) else [r[at] for r in rows]
+            )
+        return self._columns[name]
+
+    def where(self, name: str, value: str) -> Iterator[Transition]:
+        """The transitions that have this value in this field. It is quick if they are few."""
+        return map(self.transition, _places_of(value, self.column(name)))
 
     @cached_property
     def scripts(self) -> set[str]:

@@ -38,8 +38,7 @@ def find_work_after_failure(findings: Findings) -> None:
         return
     # Two kinds of job are excused: one that was retried by hand was meant to run, and one that
     # threw UnrecoverableError already does what the remedy says.
-    moves = zip(*map(history.column, ("job", "before", "state")), strict=True)
-    retried = {job for job, before, state in moves if before == "failed" and state != "removed"}
+    retried = {row.job for row in history.where("before", "failed") if row.state != "removed"}
     jobs = {job for job, root in enumerate(history.forest.root) if root in failed_at}
     excused = retried | run.unrecoverable
     imposed = {row.position for row in run.record.imposed_failures}
