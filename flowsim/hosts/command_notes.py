@@ -69,6 +69,10 @@ class CommandNotes:
             queue = recorder.queue_of(to_text(words[1]))
             if queue is not None:
                 queue.limits_changed(now)
+                # This is `rateLimit`. Older workers then sleep, so no fetch's reply would show it.
+                if words[0] == "SET" and words[1].endswith(":limiter"):
+                    left = recorder.engine.command("PTTL", to_text(words[1]))
+                    self._notes.rate_limit(queue, max(left, 0))
 
     def denied(
         self, host: str, error: str, script: Script | None, words: list[str]

@@ -75,6 +75,21 @@ def test_retrying_a_failed_parent_is_offered_only_where_it_works(version, works)
     assert ("retry 'p'" in finding.remedy) == works
 
 
+@pytest.mark.usefixtures("npm_bullmq")
+def test_a_rate_limit_that_no_fetch_reports_is_no_silence():
+    code = """
+    const limiter = { max: 10, duration: 1000 };
+    const worker = new Worker('q', async () => {
+      if (Date.now() % 86_400_000 > 1000) return;
+      await worker.rateLimit(300_000);
+      throw Worker.RateLimitError();
+    }, { connection, limiter });
+    await queue.add('c', {});
+    """
+    why = node_applications.run_node(code, None, "bullmq4").explain()
+    assert (why.found, why.bottleneck.phase) == ([], "rate limit")
+
+
 def test_a_job_that_a_script_left_out_of_every_list_is_lost():
     """Some versions of BullMQ's own scripts do this, so the write here bypasses the record."""
     sim = flowsim.Simulation()

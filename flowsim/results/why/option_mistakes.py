@@ -4,11 +4,10 @@ from bisect import bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from operator import attrgetter
 
 from flowsim.record.format import HoldRow
-from flowsim.results.history import Transition, grouped
+from flowsim.results.history import grouped
 from flowsim.results.why.evidence import Evidence, Options
 from flowsim.results.why.findings import Advice, Findings
 from flowsim.results.why.versions import first_release
@@ -28,7 +27,6 @@ _GIVE_A_LIMITER = (
     "Give every worker on the queue the limiter option, even if you only set the limit by hand with"
     " rateLimit."
 )
-_AT_ONCE = 100  # milliseconds, which allows for a few round trips
 _ABOUT_RETRIES = ("attempts", "backoff")
 
 
@@ -37,7 +35,6 @@ def find_option_mistakes(findings: Findings) -> None:
     _ignored_removals(findings)
     _unused_defaults(findings)
     _missing_limiters(findings)
-    _ignored_rate_limit_errors(findings)
     _overtaking(findings)
 
 
@@ -189,30 +186,6 @@ def _missing_limiters(findings: Findings) -> None:
             cut_short = time == hold.end and set_by.get((queue, hold.start), worker) != worker
             if cut_short or hold.start < time < (hold.end or 0):
                 findings.add("no-limiter", queue, job, partial(describe, job, worker, time, hold))
-
-
-def _ignored_rate_limit_errors(findings: Findings) -> None:
-    """Finds jobs that threw RateLimitError, and that a worker with no limiter restarted at once."""
-    run = findings.run
-
-    def describe(job: int, thrown_at: int, start: Transition) -> Advice:
-        return (
-            f"{run.name(job)} threw RateLimitError at {readable(thrown_at)}, and"
-            f" '{clipped(start.worker or '')}' started it again at {readable(start.time)}. That"
-            " worker has no limiter, so BullMQ does not check the limit when it fetches.",
-            _GIVE_A_LIMITER,
-        )
-
-    thrown = (row for row in run.record.signals if row.signal == "RateLimitError")
-    held = {hold.queue_key for hold in run.record.holds if hold.cause == "rate limit"}
-    for job, signals in grouped(thrown, attrgetter("job")).items():
-        queue, time = run.jobs[job].queue_key, signals[0].time
-        later = [row for row in run.history.changes(job) if time <= row.time <= time + _AT_ONCE]
-        for back, start in pairwise(later):
-            if back.script == "moveJobFromActiveToWait" and start.state == "active":
-                options = run.worker_options(start.worker, job, start.time)
-                if options and not options.get("limiter") and queue not in held:
-                    findings.add("no-limiter", queue, job, partial(describe, job, time, start))
 
 
 def _overtaking(findings: Findings) -> None:

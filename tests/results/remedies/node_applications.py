@@ -140,7 +140,7 @@ def a_limiter_and_a_long_job(fix):
     return run_node(code, fix, "bullmq" if fix else "bullmq5.34")
 
 
-@shows("no-limiter", "threw RateLimitError", limiter="the limiter option")
+@shows("no-limiter", "had been rate limited", limiter="the limiter option")
 def a_rate_limit_error_without_a_limiter(fix):
     code = """
     const limiter = fix ? { max: 100, duration: 1000 } : undefined;
