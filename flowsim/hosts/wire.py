@@ -194,11 +194,9 @@ class Wire:
         self._slow_reply: tuple[Chore, Callable[[Reply], None], list[Reply]] | None = None
         wires.open[self] = None
 
-    def send(self, *commands: list[str]) -> Timer:
-        """Send commands, and return the timer at which they arrive."""
+    def send(self, *commands: list[str]) -> None:
         timer = self._wires.clock.after(self._latency, self._arrive)
         self._in_flight.append((timer, commands, self.host, self.generation))
-        return timer
 
     def send_now(self, *commands: list[str]) -> None:
         """Send with no latency, for a synchronous client, which cannot let time pass."""
