@@ -112,6 +112,8 @@ class NodeProcess:
     def pause_until(self, time: int) -> None:
         """Hold its remaining actions until then. Timers that are set for then already go first."""
         self._is_paused = True
+        if self._next_step is not None:  # an event that came during the turn must wait too
+            self._next_step.cancel()
         self._next_step = self._clock.at(time, self._step)
 
     def put_timers_first(self) -> None:

@@ -384,3 +384,16 @@ def test_typescript_through_a_launcher_or_a_loader(project, tsx):
     project.write("value.mts", "export const value: number = 42;")
     result = flowsim.run({}, node=f"{tsx} main.mts", progress=False)
     assert (list(result.jobs.return_value), result.end_time // 1000) == ([42], DAY // 1000)
+
+
+def test_the_clock_does_not_go_back_when_a_fault_follows_a_blocked_event_loop(project):
+    code = """
+        new Worker('q', async () => {
+          const began = Date.now();
+          while (Date.now() < began + 50);
+          await sleep(10).catch(() => {});
+          say(Date.now() - began);
+        }, { connection });
+    """
+    project.run(code, with_fault("freeze", 1, when={"job": "a", "becomes": "before-wait"}))
+    assert project.said() == [[60]]
