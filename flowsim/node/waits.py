@@ -12,6 +12,7 @@ from flowsim.node.messages.faults import (
     NodeOrder,
     NodeWait,
     Reached,
+    ResumeAfterReport,
     TakeOrder,
     WatchAttempt,
 )
@@ -34,6 +35,7 @@ class NodeWaits:
         self._attempts: list[_WatchedAttempt] = []
         process.on(WatchAttempt, self._watch)
         process.on(Reached, self._reached)
+        process.on(ResumeAfterReport, lambda _: process.post(Resume()))
         process.on(TakeOrder, self._after_fault)
         process.on(BlindSpot, lambda spot: self._waits.blind_spots.setdefault(spot.what))
 

@@ -395,5 +395,7 @@ def test_the_clock_does_not_go_back_when_a_fault_follows_a_blocked_event_loop(pr
           say(Date.now() - began);
         }, { connection });
     """
-    project.run(code, with_fault("freeze", 1, when={"job": "a", "becomes": "before-wait"}))
-    assert project.said() == [[60]]
+    result = project.run(code, with_fault("freeze", 1, when={"job": "a", "becomes": "before-wait"}))
+    assert project.said() == [[50 + 1 + 10]]
+    (started,) = times(result, "active")
+    assert result.faults.time[0] >= started + 50

@@ -82,6 +82,7 @@ export interface Questions {
   NewChild: Record<string, never>;
   OpenFile: { node: string; file: string; seed: any; allow: any; start: any };
   Reached: { attempt: number | null; moment: string; wait: NodeWait | null; orders: Array<"fail" | "crash" | "freeze">; process: string | null; handles_sigterm: boolean };
+  ResumeAfterReport: Record<string, never>;
   Route: { host: string; port: number | null; is_redis: boolean; process?: string | null };
   RunClosed: Record<string, never>;
   Serving: { place: number | string; pid: number };
@@ -108,6 +109,7 @@ export interface Answers {
   NewChild: number;
   OpenFile: Welcome | string;
   Reached: NodeOrder | "report" | null;
+  ResumeAfterReport: null;
   Route: Destination;
   RunClosed: null;
   Serving: null;

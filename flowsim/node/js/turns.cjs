@@ -24,6 +24,8 @@ const state = {
   epoch: 0,
   /** Milliseconds since then. */
   now: 0,
+  /** Whether a computation has moved `now` past Python's clock in this turn. */
+  isAhead: false,
   /** How many reports have been sent. */
   turn: 0,
   /** How often the clock has been read since the process last did anything else. */
@@ -145,6 +147,7 @@ function ask(name, fields) {
  */
 function spend(duration) {
   state.now += duration;
+  state.isAhead = true;
   const last = lastAction('Spend');
   if (last) last.until = state.now;
   else actions.push(['Spend', { until: state.now, place: ownLines()[0] ?? null }]);
@@ -201,6 +204,7 @@ function report() {
   actions = [];
   patientUntil = 0;
   state.turn++;
+  state.isAhead = false;
   const turn = ask('TurnReport', { actions: done, real: realWork.status() });
   state.now = turn.now;
   events = events.length > 0 ? [...turn.events.reverse(), ...events] : turn.events.reverse();

@@ -32,6 +32,10 @@ class WatchAttempt(Question[int | None]):
     job: JobKey
 
 
+class ResumeAfterReport(Question[None]):
+    """The process is about to report in mid-turn, and needs another turn straight after."""
+
+
 class Reached(Question[NodeOrder | Literal["report"] | None]):
     """Users' code has reached a point at which a fault could hit.
 

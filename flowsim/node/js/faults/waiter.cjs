@@ -1,7 +1,7 @@
 // A Waiter reports the waits of some of the user's code to Python, and carries out the faults that
 // Python puts there. There is one for each attempt of a job, and one for the rest of a process.
 const { setTimeout } = require('../timers.cjs');
-const { ask, report } = require('../turns.cjs');
+const { ask, report, state } = require('../turns.cjs');
 const { Life, current, quietly } = require('./life.cjs');
 
 /** @typedef {import('../messages').NodeWait} Wait */
@@ -34,6 +34,10 @@ class Waiter extends Life {
    */
   reach(moment, wait, orders) {
     if (this.isOver || this.isDead || this.#held) return undefined;
+    if (state.isAhead) {
+      ask('ResumeAfterReport', {});
+      report(); // so that a fault here comes after the computation
+    }
     const { attempt } = this;
     const listeners = (this.process?.signals ?? process).listenerCount('SIGTERM');
     const where = { process: this.process?.name ?? null, handles_sigterm: listeners > 0 };
