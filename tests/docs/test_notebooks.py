@@ -14,6 +14,7 @@ def text_outputs(notebook):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_its_saved_text_is_current(path, tmp_path, request):
     if "redis-server" in path.read_text("utf-8"):

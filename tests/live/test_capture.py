@@ -156,6 +156,7 @@ def test_endless_attempts_half_an_emoji_and_a_child_that_left_from_another_queue
     assert node["data"]["text"] == "hi \ufffd \\ud83d \U0001f600"
 
 
+@pytest.mark.slow
 def test_a_flow_whose_workers_died():
     flow = root(job("done"), *(does(job(name), ms=FOR_EVER) for name in "abc"))
     with incident("node-6", flow) as (own_url, url, states, process):
@@ -167,6 +168,7 @@ def test_a_flow_whose_workers_died():
     assert set(result.explain().findings.kind) == {"crashed-worker"}
 
 
+@pytest.mark.slow
 def test_a_wide_flow_is_read_in_pages():
     flow = root(*(job(f"c{n}", queue="nobody") for n in range(3000)))
     with incident("node-6", flow) as (own_url, url, _, _), redis.Redis.from_url(own_url) as client:
@@ -192,6 +194,7 @@ def test_a_deep_flow_is_written_as_json(tmp_path):
     assert states_of(flowsim.run(tmp_path / "deep.json")).items() > states.items()
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     with incident("node-6", FLOWS["stuck"]) as (_, url, _, _):
         printed = flowsim_command("capture", url, "--queue", "q", "--job", "leaf")

@@ -121,6 +121,7 @@ def assert_is_triaged_and_captured(url):
         assert (captured.differing, flowsim.run(captured).unmet_expectations) == ([], [])
 
 
+@pytest.mark.slow
 def test_bullmq_4_on_valkey(tmp_path):
     require(shutil.which("valkey-server"), "valkey-server")
     with ExitStack() as stack:
@@ -128,6 +129,7 @@ def test_bullmq_4_on_valkey(tmp_path):
         assert_is_triaged_and_captured(url)
 
 
+@pytest.mark.slow
 def test_bullmq_5_on_a_cluster_with_tls(tmp_path):
     require(shutil.which("openssl"), "openssl")
     with ExitStack() as stack:
