@@ -28,7 +28,7 @@ def main() -> None:
         sys.exit(2)
     finally:
         if sys.stdout.closed:  # by joblib's resource tracker, and PyInstaller flushes it at exit
-            sys.stdout = sys.stderr
+            sys.stdout = vars(sys)["__stdout__"] = sys.stderr
 
 
 def _restore_environment() -> None:

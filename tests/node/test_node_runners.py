@@ -77,7 +77,7 @@ def test_two_files(suite, runner, flags):
 
 
 @pytest.mark.skipif(bool(INSTALLED), reason="the npm package has no need of it")
-@pytest.mark.parametrize("runner", [pytest.param("vitest", marks=slow), "jest"])
+@pytest.mark.parametrize("runner", ["vitest", "jest"])
 def test_node_setup(suite, runner, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(suite.folder / "cache"))
     setup = CliRunner().invoke(app, ["node-setup", "--start", START["start"]]).stdout.strip()
