@@ -12,6 +12,7 @@ from flowsim.results.expect_model import Expect
 from flowsim.results.stored_reasons import with_inferred_failures
 from flowsim.support.errors import InputError
 from flowsim.support.flat import Json, flatten, unflatten
+from flowsim.support.garbage import collecting_rarely
 from flowsim.support.option_names import POLICIES
 from flowsim.support.passwords import without_passwords
 from flowsim.support.validation import adapter
@@ -54,6 +55,7 @@ def _storable(document: Json) -> Any:
     return json.loads(text, parse_int=lambda n: int(n) if abs(int(n)) < 2**63 else float(n))
 
 
+@collecting_rarely()
 def encode_file(record: Record, scenario: Json | None) -> bytes:
     """Encodes a result with its passwords masked, and a checksum that shows any later edit."""
     text = without_passwords(encode(record, scenario).decode())
@@ -75,6 +77,7 @@ def _contents(document: Json) -> tuple[Record, Json | None]:
     return record, document["scenario"] and unflatten(document["scenario"])
 
 
+@collecting_rarely()
 def decode_file(data: bytes) -> tuple[Record, Json | None]:
     try:
         document = orjson.loads(data.removeprefix(b"\xef\xbb\xbf"))
