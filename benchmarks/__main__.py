@@ -1,4 +1,4 @@
-"""Prints tables in Markdown. `node` and `live` need redis-server on PATH and `npm install`."""
+"""Prints tables in Markdown. Some need redis-server, PostgreSQL or `npm install`."""
 
 import argparse
 

@@ -6,7 +6,7 @@ from flowsim.record.format import RemovalRow
 from flowsim.results.why.findings import Advice, Finding, Findings
 from flowsim.support.times import readable
 
-# docs/performance.md says how these were measured.
+# docs/performance.md says how close these come.
 _MILLISECONDS_PER_COMMAND = 0.002
 _MILLISECONDS_PER_SCANNED_ENTRY = 0.000_035
 _LONG_BLOCK = 500
