@@ -114,7 +114,7 @@ class RunHost(SuiteHost):
             self.world.add_host(InnerProcess(self, name))
 
     def new_program(self, spare: Program | None = None) -> Program:
-        """Returns the file's own program, since the process's children look for its folder."""
+        """Reuses the test file's program, whose folder is how child processes find flowsim."""
         self.clock.pacing.sources.append(self._real_work)
         assert self._file.program is not None
         return self._file.program

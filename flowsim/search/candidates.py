@@ -48,7 +48,7 @@ class Faults(NamedTuple):
 class Roles(NamedTuple):
     """What a search may do to each application."""
 
-    # Each adds its jobs again whenever it starts, so it is crashed only between two adds.
+    # A script adds its jobs again whenever it starts, so it is crashed only between two adds.
     scripts: Collection[str] = ()
     services: Collection[str] = ()  # each may be hit anywhere
 

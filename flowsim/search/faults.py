@@ -233,12 +233,15 @@ class InjectedFault(NamedTuple):
 
     @property
     def is_slow(self) -> bool:
-        """Whether the search has chosen a long time for it, so that deadlines may be missed."""
+        """Whether this fault delays jobs on purpose, so that a missed deadline is no bug."""
         return self.varied_by not in ("crashes", "failures")
 
     @property
     def may_end_its_process(self) -> bool:
-        """Whether a correct Node process may exit on it, and count on being started again."""
+        """Whether even a correct Node process may exit because of this fault.
+
+        Such a process relies on its supervisor to start it again, so the exit is not a bug.
+        """
         is_at_socket = self.is_at_wait and self.wait and self.wait.medium in ("socket", "sql")
         is_error = self.kind in _OF_A_CALL and (self.job == NO_JOB or bool(is_at_socket))
         return is_error or self.varied_by in ("shutdowns", "outages", "data-loss")

@@ -46,7 +46,7 @@ class _TestTrials(Trials):
         simulation = Simulation(
             seed=scenario["seed"],
             allow=list(self.file.world.outside.allowed.entries),
-            # Each run begins at the time that a real database has.
+            # Each run starts at the real present, to agree with a real database's clock.
             start=scenario.get("start") or start_text(real_present()),
             patience=PATIENCE,
             progress=False,
@@ -79,7 +79,7 @@ class _TestTrials(Trials):
     def broken_in_code(self, scenario: Json) -> Breach | None:
         run = self.last_run
         if run.error is not None:
-            # Each life of a process has its own address for an ES module.
+            # Drop the query that each restart adds to an ES module's URL.
             place = re.sub(r"\?[^:]*", "", next(iter(run.error["own_frames"]), ""))
             message = " ".join(run.error["message"].split())
             return Breach(("assertion", place), f"an assertion failed: {message}")

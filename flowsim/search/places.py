@@ -12,7 +12,7 @@ from flowsim.timing.triggers import AFTER_WAIT
 
 
 class Place(NamedTuple):
-    """A point, as a trigger counts it."""
+    """A point of a run, named as in an action's `when`: a job, and the nth time it got there."""
 
     position: int  # among the run's points
     job: Target
@@ -52,7 +52,7 @@ def places_of(points: Sequence[Point], by_name: bool) -> list[Place]:
     for position, point in enumerate(points):
         job = NO_JOB if point.job is None else target_of(point.job, by_name)
         code = point.wait.code if point.wait else ""
-        # A trigger counts every job that has its text for an id or for a name.
+        # A `when` matches jobs by id or by name, so count this point under both.
         texts = {point.job.id, point.job.name} if point.job else {point.process}
         for text in texts:
             for counted in {code, ""}:

@@ -144,7 +144,7 @@ class Trials:
         return finished(simulation, scenario)
 
     def broken_in_code(self, scenario: Json) -> Breach | None:
-        """Returns a rule that the last run broke without making `play` raise, if there is one."""
+        """Returns a failure that the last run reported without raising it, as a test's run does."""
         return None
 
     def cut_short_by(self, world: World, record: Record, scenario: Json) -> str | None:

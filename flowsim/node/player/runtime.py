@@ -24,7 +24,7 @@ class Runtime:
 
     def __init__(self, package: Path) -> None:
         check_for_node()
-        self.key = os.getpid(), package  # a forked study must not use its parent's process
+        self.key = os.getpid(), package  # after a fork, the child needs its own Node
         self.script_names: dict[str, str] = {}  # Node says these only once
         self._interrupts: list[Callable[[], bool]] = []
         interrupts = self._interrupts

@@ -18,7 +18,7 @@ const { OwnModules } = require('./modules.cjs');
 const processes = require('./process.cjs');
 const { Run } = require('./run.cjs');
 
-// Real milliseconds that a search leaves of its test's timeout, so that it can say why it stopped.
+// A search stops this many real milliseconds before its test's timeout, so that it can say why.
 const MARGIN = 500;
 
 /** @type {Search | undefined} */

@@ -1,5 +1,5 @@
-// Gives each life of a process its own address for an ES module. Before Node 22.15 this file is
-// also a hook in Node's loader thread.
+// Gives an ES module a new URL at each restart, so that it loads again. Before Node 22.15 this file
+// is also a hook in Node's loader thread.
 
 /** @type {Int32Array} */
 let life;

@@ -19,7 +19,7 @@ const MODULE_LOADER = /^node:internal\/modules|\/node_modules\/jest-runtime\//;
 const CRASHED = new Error('flowsim has crashed this process');
 
 /**
- * Describes a change to a file, unless it is no effect of the user's. That is so if one of Node's
+ * Describes a change to a file, unless the user's code did not make it. That is so if one of Node's
  * file functions makes it for another, or if it is a module loader's, such as to a cache.
  * @param {string} name
  */

@@ -78,7 +78,7 @@ function watchBullmq(object) {
   /** @param {string} name @param {(call: () => unknown) => unknown} around */
   function wrap(name, around) {
     if (typeof object[name] !== 'function') return;
-    // A test may yet spy on the method of the class.
+    // An inherited method is looked up at each call, since a test may spy on it later.
     const own = Object.hasOwn(object, name) ? object[name] : undefined;
     /** @this {unknown} @param {unknown[]} args */
     function wrapped(...args) {
@@ -95,7 +95,7 @@ function watchBullmq(object) {
     if ('run' in object)
       wrap(name, (call) => (running()?.isDead ? NEVER : running() ? quietly(call) : call()));
   }
-  // Listeners are the user's code again.
+  // BullMQ calls the user's listeners from `emit`, and their effects do count.
   wrap('emit', (call) => {
     const owner = current.getStore();
     return backInOwnCode(() => (owner?.isQuiet ? current.run(owner.process, call) : call()));

@@ -71,7 +71,8 @@ function watchPgPool(pool) {
   override(pool, 'connect', (/** @type {any} */ callback) => {
     const { connect } = Object.getPrototypeOf(pool);
     if (!running()) return connect.call(pool, callback);
-    // A pool calls back in the context of whoever released a client, so the callback is bound.
+    // pg would run the callback in the async context of the job that released a client. Binding it
+    // keeps it in the context of the job that asked for one.
     // New connections belong to the pool's own process, since they outlive this caller.
     const bound = callback && AsyncResource.bind(callback);
     return current.run(home ?? QUIET, () => backInOwnCode(() => connect.call(pool, bound)));

@@ -1,4 +1,4 @@
-// Deals with whatever keeps Node from being idle when flowsim has no entry for it.
+// Deals with work that keeps Node from being idle, and that flowsim is not already following.
 //
 // Most such work is short, and the clock simply stands still. If it goes on without using the CPU,
 // it may be waiting for the clock or for nothing. A handle is then set aside and followed from
