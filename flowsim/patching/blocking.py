@@ -1,13 +1,15 @@
 """What happens while users' code blocks until a time, a lock or a reply.
 
-One of the run's threads simply gives up its turn. The main thread cannot, since it runs the clock.
-So it runs the other threads itself, counts the time as spent, and stops the run on a deadlock.
+One of the run's threads, or a plain processor, simply gives up its turn. Other code on the main
+thread cannot, since that thread runs the clock. So it runs the other threads itself, counts the
+time as spent, and stops the run on a deadlock.
 """
 
 from collections.abc import Callable
-from math import inf
+from math import floor, inf
 
 from flowsim.patching.connections import RealConnection, RealThing
+from flowsim.patching.fibers import PlainCalls
 from flowsim.patching.real_work import PythonWork
 from flowsim.patching.threads import running_thread
 from flowsim.support.frames import stack, users_place
@@ -31,7 +33,14 @@ def sleep(work: PythonWork, seconds: float) -> None:
     if (thread := running_thread()) is not None:
         thread.wait(None, until)
         return
-    while threads.all and (threads.run_those_that_can() or threads.wake_next_early(until)):
+    if until >= work.clock.now + 1 and work.plain_calls.can_wait:
+        # The fraction of a millisecond is carried over, so that short sleeps add up exactly.
+        work.plain_calls.wait(None, floor(until + 0.001))
+        work.clock.blocked_for = max(until - work.clock.now, 0)
+        return
+    while threads.all and (
+        threads.run_those_that_can() or threads.wake_next_early(until, even_a_fiber=False)
+    ):
         _count_sleep(work)
     work.clock.blocked_for = until - work.clock.now
     _count_sleep(work)
@@ -43,11 +52,11 @@ def wait_until(
     """Waits up to this long for a lock, a queue or a thread. Returns whether `condition` held."""
     threads, others = work.threads, work.other_threads
     until = threads.in_virtual_ms(seconds)
-    if (thread := running_thread()) is not None:
+    if (waiter := running_thread() or _plain_call_with_company(work)) is not None:
         if others.exist and awaited in others.holdings():
             others.awaited_locks[awaited] = RealThing("")
         try:
-            return thread.wait(condition, until)
+            return waiter.wait(condition, until)
         finally:
             others.awaited_locks.pop(awaited, None)
     deadline = real_time() + seconds
@@ -67,6 +76,13 @@ def wait_until(
         else:
             work.outside.refuse("a lock that no thread can free", _BLOCKS_EVERYTHING)
     return True
+
+
+def _plain_call_with_company(work: PythonWork) -> PlainCalls | None:
+    """The running plain call, if another thread or fiber of the run might end its wait."""
+    calls = work.plain_calls
+    has_company = any(each is not calls.running_fiber for each in work.threads.all)
+    return calls if has_company and calls.can_wait else None
 
 
 def _count_sleep(work: PythonWork) -> None:

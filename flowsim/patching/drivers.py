@@ -10,10 +10,11 @@ import weakref
 from collections.abc import Generator, Mapping
 from functools import cache, partial
 from inspect import iscoroutinefunction
+from itertools import product
 from typing import Any
 
 from flowsim.patching.allowed import same_address
-from flowsim.patching.blocking import CallOnTheMainThread
+from flowsim.patching.blocking import CallOnTheMainThread, sleep
 from flowsim.patching.connections import RealConnection, peer_of
 from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.io_patches import really
@@ -187,20 +188,55 @@ def psycopg2_patches() -> Patches[PythonWork]:
     return patches
 
 
-# sqlite3, whose connections hold their locks until the garbage collector finds them
+# sqlite3
+
+_MS_BETWEEN_TRIES = 10
 
 
 def _connect_sqlite(loop: VirtualLoop, *args: Any, **options: Any) -> Any:
+    """A crashed worker's connection holds its locks until the garbage collector finds it."""
     owner = current_owner()
     loop.holdings.borrowed(owner, owner, partial(loop.call_soon, gc.collect))
     with unpatched():
         return sys.modules["_sqlite3"].connect(*args, **options)
 
 
+def _wait_for_sqlite(loop: VirtualLoop, method: Any, target: Any, /, *args: Any) -> Any:
+    """Waits for a locked database in virtual time, since a sleeping fiber may hold the lock."""
+    work, sqlite = loop.work, sys.modules["_sqlite3"]
+    if not work.threads.fibers or not work.plain_calls.can_wait:
+        return method(target, *args)
+    connection = target.connection if isinstance(target, sqlite.Cursor) else target
+    if method.__name__ == "executemany":
+        args = (*args[:1], *map(list, args[1:]))  # so that a second try has the same rows
+    timeout, waited = _busy_timeout(connection), 0
+    while True:
+        _busy_timeout(connection, "= 0")
+        try:
+            return method(target, *args)
+        except sqlite.OperationalError as error:
+            if getattr(error, "sqlite_errorcode", 0) != sqlite.SQLITE_BUSY or waited >= timeout:
+                raise
+        finally:
+            if not _busy_timeout(connection):  # unless the statement has set it
+                _busy_timeout(connection, f"= {timeout}")
+        sleep(work, _MS_BETWEEN_TRIES / 1000)
+        waited += _MS_BETWEEN_TRIES
+
+
+def _busy_timeout(connection: Any, assignment: str = "") -> int:
+    with unpatched():
+        cursor = sys.modules["_sqlite3"].Cursor(connection)
+        return int(cursor.execute(f"PRAGMA busy_timeout {assignment}").fetchone()[0])
+
+
 @cache
 def sqlite_patches() -> Patches[VirtualLoop]:
-    patches = Patches[VirtualLoop]()
-    patches.builtin(sys.modules["_sqlite3"].connect, _connect_sqlite)
+    patches, sqlite = Patches[VirtualLoop](), sys.modules["_sqlite3"]
+    patches.builtin(sqlite.connect, _connect_sqlite)
+    patches.around(sqlite.Connection, "commit", _wait_for_sqlite)
+    for kind, name in product((sqlite.Connection, sqlite.Cursor), ("execute", "executemany")):
+        patches.around(kind, name, _wait_for_sqlite)
     return patches
 
 

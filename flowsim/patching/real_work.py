@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from flowsim.patching.awaited import future_that_may_be_real, waitables_near
 from flowsim.patching.connections import RealConnection, RealThing
+from flowsim.patching.fibers import PlainCalls
 from flowsim.patching.other_threads import OtherThreads
 from flowsim.patching.outside import Outside
 from flowsim.patching.owners import POOLS, OnWake, Owner, can_run, is_alive
@@ -69,6 +70,7 @@ class PythonWork:
         self.clock = clock
         self.outside = outside
         self.threads = Threads(clock, outside, on_wake, self._thread_starts)
+        self.plain_calls = PlainCalls(clock, self.threads)
         self.other_threads = OtherThreads(self.threads)
         self.has_begun = False
         # The tasks that have run since the last review, with the connection that each used last.

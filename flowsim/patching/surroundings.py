@@ -66,13 +66,14 @@ class Surroundings:
             once_imported(libraries),
             self._patched,
         ):
-            if work.threads.count:
+            if work.threads.count or work.threads.fibers:
                 self._patch_locks()
             outer = random.getstate()
             random.setstate(self._chance)
             try:
                 yield
             finally:
+                work.plain_calls.end_idle_greenlet()
                 self._chance = random.getstate()
                 random.setstate(outer)
 

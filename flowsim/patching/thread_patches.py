@@ -104,7 +104,7 @@ def thread_patches() -> Patches[PythonWork]:
     return patches
 
 
-# Waits for another thread. They are replaced only once a run has threads.
+# Waits for another thread. They are replaced only once a run has threads or fibers.
 
 
 def _acquire(
@@ -153,16 +153,33 @@ def _join(work: PythonWork, join: Any, thread: threading.Thread, timeout: Any = 
         wait_until(work, thread, lambda: ours.has_ended, inf if timeout is None else timeout)
 
 
+def _acquire_rlock(
+    work: PythonWork, acquire: Any, lock: Any, blocking: bool = True, timeout: float = -1
+) -> bool:
+    """Also keeps fibers apart, which the lock takes for one thread."""
+    calls = work.plain_calls
+    if not work.threads.fibers or running_thread() is not None:
+        return _acquire(work, acquire, lock, blocking, timeout)
+    if calls.is_held_by_another(lock) and not (
+        blocking
+        and wait_until(work, lock, lambda: not lock._is_owned(), inf if timeout < 0 else timeout)
+    ):
+        return False
+    if is_taken := _acquire(work, acquire, lock, blocking, timeout):
+        calls.note_holder(lock)
+    return is_taken
+
+
 @cache
 def lock_patches() -> Patches[PythonWork]:
     patches = Patches[PythonWork]()
-    for kind in (_thread.LockType, _thread.RLock):
-        patches.around(kind, "acquire", _acquire)
-        patches.attribute(kind, "__enter__", partial(_enter, kind.acquire))
+    for kind, replacement in (_thread.LockType, _acquire), (_thread.RLock, _acquire_rlock):
+        patches.around(kind, "acquire", replacement)
+        patches.attribute(kind, "__enter__", partial(_enter, replacement, kind.acquire))
     patches.around(queue.SimpleQueue, "get", _get)
     patches.around(threading.Thread, "join", _join)
     return patches
 
 
-def _enter(acquire: Any, work: PythonWork, lock: Any) -> bool:
-    return _acquire(work, acquire, lock)
+def _enter(replacement: Callable[..., bool], acquire: Any, work: PythonWork, lock: Any) -> bool:
+    return replacement(work, acquire, lock)

@@ -57,6 +57,8 @@ def running_thread() -> "RunThread | None":
 class RunThread:
     """One thread of a run. Its methods are called on that thread, unless they say otherwise."""
 
+    is_a_fiber = False
+
     def __init__(self, thread: threading.Thread, whose: Origin, *, is_daemon: bool) -> None:
         self.thread = thread
         self.origin = whose
@@ -79,6 +81,23 @@ class RunThread:
         self.was_met = False
         self._may_be_interrupted = True
         _acquire(self.turn)
+
+    def take_turn(self) -> bool:
+        """For the main thread: lets it run. Returns False if something real is holding it up."""
+        self.turn.release()
+        used = 0.0
+        while True:
+            with suppress(queue.Empty):
+                return _get(self.stops, timeout=SECONDS_OF_GRACE)
+            before, used = used, _cpu_seconds(self.thread)
+            is_quiet = real_time() - self.active_at >= SECONDS_OF_GRACE
+            if self.may_go_away and is_quiet and used - before < _CPU_SECONDS_OF_WORK:
+                return False
+
+    def join(self) -> None:
+        """For the main thread: waits for a thread that has ended to be gone."""
+        with unpatched():
+            self.thread.join(_SECONDS_TO_UNWIND)
 
     def has_stopped(self, seconds: float) -> bool:
         """For the main thread: waits up to this long for a thread that is away to come back."""
@@ -108,8 +127,7 @@ class RunThread:
         with self._uninterrupted():
             if self.is_away or not self.is_killed:
                 self.condition, self.wakes_at, self.was_met = condition, until, False
-                self.stops.put(True)
-                self._await_turn()
+                self._give_up_turn()
         self.die_if_killed()
         return self.was_met
 
@@ -153,6 +171,10 @@ class RunThread:
         finally:
             self._may_be_interrupted = before
 
+    def _give_up_turn(self) -> None:
+        self.stops.put(True)
+        self._await_turn()
+
     def _await_turn(self) -> None:
         before = self.contexts
         _acquire(self.turn)
@@ -177,6 +199,7 @@ class Threads:
         self, clock: Clock, outside: Outside, on_wake: OnWake, on_start: Callable[[], None]
     ) -> None:
         self.all: dict[RunThread, None] = {}
+        self.fibers: set[RunThread] = set()  # those of `all` that are not real threads
         self.away: dict[RunThread, int] = {}  # with how many turns had been given when each left
         self._clock = clock
         self._outside = outside
@@ -214,6 +237,14 @@ class Threads:
             inbox = [function, context]
             self.start(threading.Thread(target=self._serve, args=[inbox]), whose, is_daemon=False)
 
+    def adopt(self, fiber: RunThread) -> None:
+        """Takes charge of a fiber that has just begun its first wait."""
+        self._on_start()
+        self._clock.take_blocked_time()  # which is part of that wait
+        self.all[fiber] = None
+        self.fibers.add(fiber)
+        self._after_turn(fiber)
+
     def _serve(self, inbox: list[Any]) -> None:
         thread = running_thread()
         assert thread is not None
@@ -248,13 +279,16 @@ class Threads:
                     self._give_turn(thread)
         return bool(returned) or self._turns != turns
 
-    def wake_next_early(self, latest: float, *, even_a_daemon: bool = True) -> bool:
+    def wake_next_early(
+        self, latest: float, *, even_a_daemon: bool = True, even_a_fiber: bool = True
+    ) -> bool:
         """Lets the next sleeper run, if it is due by then, for a main thread that is blocked.
 
         The clock cannot move meanwhile, so the time counts as spent by the blocked code.
         """
         sleepers = [t for t in self.all if t.timer is not None and can_run(t.origin.owner)]
         sleepers = [thread for thread in sleepers if even_a_daemon or not thread.is_daemon]
+        sleepers = [thread for thread in sleepers if even_a_fiber or not thread.is_a_fiber]
         first = min(sleepers, key=lambda thread: thread.wakes_at, default=None)
         if first is None or first.wakes_at > latest:
             return False
@@ -265,7 +299,8 @@ class Threads:
 
     @property
     def count(self) -> int:
-        return len(self.all) + len(self._spare)
+        """The number of real threads."""
+        return len(self.all) - len(self.fibers) + len(self._spare)
 
     @property
     def idents(self) -> set[int | None]:
@@ -307,6 +342,7 @@ class Threads:
             elif not thread.has_ended:
                 self._kill(thread)
         self.all.clear()
+        self.fibers.clear()
         self._spare.clear()
 
     def _kill(self, thread: RunThread) -> None:
@@ -352,8 +388,7 @@ class Threads:
         thread.has_turn = True
         thread.may_go_away |= bool(self._outside.allowed.entries)
         thread.active_at = thread.busy_since = real_time()
-        thread.turn.release()
-        has_stopped = self._wait_for_turn_to_end(thread)
+        has_stopped = thread.take_turn()
         clock.blocked_for, clock.sleeps, clock.reads = callers_counts
         self._on_wake(*origin.get())
         if has_stopped:
@@ -361,22 +396,12 @@ class Threads:
         else:
             thread.is_away, self.away[thread] = True, self._turns
 
-    def _wait_for_turn_to_end(self, thread: RunThread) -> bool:
-        used = 0.0
-        while True:
-            with suppress(queue.Empty):
-                return _get(thread.stops, timeout=SECONDS_OF_GRACE)
-            before, used = used, _cpu_seconds(thread.thread)
-            is_quiet = real_time() - thread.active_at >= SECONDS_OF_GRACE
-            if thread.may_go_away and is_quiet and used - before < _CPU_SECONDS_OF_WORK:
-                return False
-
     def _after_turn(self, thread: RunThread) -> None:
         thread.has_turn = False
         if thread.has_ended:
             self.all.pop(thread, None)
-            with unpatched():
-                thread.thread.join(_SECONDS_TO_UNWIND)
+            self.fibers.discard(thread)
+            thread.join()
             self._bury(thread.origin.owner)
         elif thread in self.all:
             delay = thread.wakes_at - self._clock.now

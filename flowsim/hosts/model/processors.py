@@ -15,6 +15,7 @@ from flowsim.hosts.failures import Error, users_traceback, waiting_place
 from flowsim.hosts.model.attempt import Attempt, Work
 from flowsim.hosts.world import World
 from flowsim.patching.event_loop import after_blocking
+from flowsim.patching.fibers import Fiber
 from flowsim.patching.killing import end_unwinding
 from flowsim.patching.owners import Killed, Owner, context_of
 from flowsim.support.errors import InputError, UnrecoverableError
@@ -71,7 +72,7 @@ def processor_work(processor: Callable[..., Any]) -> Work:
             worker.spawn(attempt, call_in_a_thread(attempt))
         else:
             context = context_of(cast(Owner, worker), attempt.lease.job.generation + 1)
-            _after_its_sleeps(attempt, context.run(call, attempt))
+            _call_on_the_main_thread(attempt, partial(context.run, call, attempt))
 
     async def call_and_wait(attempt: Attempt) -> None:
         try:
@@ -125,18 +126,24 @@ async def ask_strategy(
     then(await awaited_strategy(strategy, AsyncJob(job), error))
 
 
-def _after_its_sleeps(attempt: Attempt, finish: Work | None) -> None:
-    """Ends a plain processor's attempt once the time that it slept has passed.
+def _call_on_the_main_thread(attempt: Attempt, call: Callable[[], Work | None]) -> None:
+    """Runs a plain processor, which may wait on its way, and then ends its attempt."""
+    calls = attempt.worker.world.loop.work.plain_calls
 
-    On the main thread a function cannot be suspended, so its sleeps are only added up.
-    """
-    slept = attempt.worker.clock.take_blocked_time()
-    if finish is None:
-        return
-    if slept:
-        attempt.after(slept, finish)
-    else:
-        finish(attempt)
+    def run() -> Work | None:
+        finish = call()
+        blocked = attempt.worker.clock.take_blocked_time()  # as by watching the clock
+        if finish is not None and (blocked or calls.running_fiber):
+            attempt.after(blocked, finish)
+            return None
+        return finish
+
+    outcome = calls.start(run)
+    if isinstance(outcome, Fiber):
+        if attempt.open is not None:
+            attempt.open.find_place = outcome.place
+    elif outcome is not None:
+        outcome(attempt)
 
 
 async def _as_simpy_process(generator: Generator[Any, Any, object]) -> object:
