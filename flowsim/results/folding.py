@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from os.path import commonprefix
+from itertools import takewhile
 from string import digits
 
 from flowsim.record.format import Record
@@ -88,7 +88,9 @@ def shared_name(names: Collection[str]) -> str:
     """The name that all of them have, or else their common start and a star."""
     if len(names) == 1:
         return shortened(next(iter(names)), 32)
-    return shortened(commonprefix(sorted(names)).rstrip(digits), 31) + "*"  # noqa: RUF071
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(min(names), max(names), strict=False))
+    start = "".join(letter for letter, _ in pairs)
+    return shortened(start.rstrip(digits), 31) + "*"
 
 
 class _Folder:
