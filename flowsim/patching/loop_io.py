@@ -37,13 +37,22 @@ class LoopWithIO(asyncio.SelectorEventLoop):
     def __del__(self) -> None:
         """Does nothing, since this loop has no descriptor of its own to close."""
 
-    def _add_reader(self, fd: Any, callback: Any, *args: Any) -> asyncio.Handle:
+    def _add_reader(self, fd: Any, callback: Any, *args: Any, **options: Any) -> asyncio.Handle:
         self._watch(fd)
-        return super()._add_reader(fd, callback, *args)  # type: ignore[misc,no-any-return]
+        return super()._add_reader(fd, callback, *args, **options)  # type: ignore[misc,no-any-return]
 
-    def _add_writer(self, fd: Any, callback: Any, *args: Any) -> asyncio.Handle:
+    def _add_writer(self, fd: Any, callback: Any, *args: Any, **options: Any) -> asyncio.Handle:
         self._watch(fd)
-        return super()._add_writer(fd, callback, *args)  # type: ignore[misc,no-any-return]
+        return super()._add_writer(fd, callback, *args, **options)  # type: ignore[misc,no-any-return]
+
+    # From Python 3.15 a transport keeps the context that opened it. That would tie a pool's
+    # connection to one worker, so it is left out.
+
+    def _make_socket_transport(self, *args: Any, context: Any = None, **options: Any) -> Any:
+        return super()._make_socket_transport(*args, **options)  # type: ignore[misc]
+
+    def _make_ssl_transport(self, *args: Any, context: Any = None, **options: Any) -> Any:
+        return super()._make_ssl_transport(*args, **options)  # type: ignore[misc]
 
     def _watch(self, file: Any) -> None:
         connection = self.outside.connection(file if isinstance(file, int) else file.fileno())
