@@ -25,7 +25,7 @@ from flowsim.client.flow_producer import FlowProducer
 from flowsim.client.job import Job
 from flowsim.client.queue import Queue
 from flowsim.hosts.failures import Error
-from flowsim.hosts.waits import Wait, WaitKind, kind_of_command, source_line
+from flowsim.hosts.waits import Medium, Wait, WaitKind, kind_of_command, source_line
 from flowsim.hosts.world import Service, World
 from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.killing import doom_running_code
@@ -238,9 +238,9 @@ def _running_watch() -> Watch | None:
     return None if watch is None or watch.is_over else watch
 
 
-def _blocking_call(moment: str, kind: WaitKind) -> None:
+def _blocking_call(moment: str, kind: WaitKind, medium: Medium = "") -> None:
     if watch := _running_watch():
-        watch.block(moment, _wait_here(kind))
+        watch.block(moment, _wait_here(kind)._replace(medium=medium))
 
 
 def _kind_of_method(name: str) -> WaitKind:
@@ -323,10 +323,10 @@ class Watching(Service):
         super().__init__(world)
         world.outside.observer = self
 
-    def blocking_call(self, moment: str, kind: WaitKind) -> None:
+    def blocking_call(self, moment: str, kind: WaitKind, is_to_a_file: bool) -> None:
         if kind == "write":
             self.note_if_outside_processors()
-        _blocking_call(moment, kind)
+        _blocking_call(moment, kind, "file" if is_to_a_file else "")
 
     def note_if_outside_processors(self) -> None:
         if _running_watch() is None and (line := users_line(running_step())):

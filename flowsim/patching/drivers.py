@@ -3,22 +3,19 @@
 psycopg's and psycopg2's sockets are in libpq, where Python's `socket` cannot see them.
 """
 
-import gc
 import os
 import sys
 import weakref
 from collections.abc import Generator, Mapping
 from functools import cache, partial
+from importlib.machinery import EXTENSION_SUFFIXES
 from inspect import iscoroutinefunction
-from itertools import product
 from typing import Any
 
 from flowsim.patching.allowed import same_address
-from flowsim.patching.blocking import CallOnTheMainThread, sleep
+from flowsim.patching.blocking import CallOnTheMainThread
 from flowsim.patching.connections import RealConnection, peer_of
-from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.io_patches import really
-from flowsim.patching.owners import current_owner
 from flowsim.patching.real_work import PythonWork
 from flowsim.patching.threads import running_thread
 from flowsim.support.patches import Patches, this_thread, unpatched
@@ -28,6 +25,19 @@ from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT
 _IDLE, _ACTIVE = 0, 1  # two of libpq's states of a transaction
 _USUAL_SOCKET_FOLDER = "/var/run/postgresql"
 _IS_BLOCKED = "select cardinality(pg_blocking_pids(%s)) > 0"
+_PATCHED = {"psycopg", "psycopg2", "sqlite3"}
+
+
+def unseen_drivers() -> list[str]:
+    """The loaded DB-API drivers with compiled code, whose statements may pass no Python socket."""
+    drivers, compiled = set(), set()
+    for name, module in list(sys.modules.items()):
+        package, members = name.partition(".")[0].lstrip("_"), getattr(module, "__dict__", {})
+        if "apilevel" in members and "." not in name:
+            drivers.add(package)
+        if str(members.get("__file__")).endswith(tuple(EXTENSION_SUFFIXES)):
+            compiled.add(package)
+    return sorted(drivers & compiled - _PATCHED)
 
 
 def _check_parameters(work: PythonWork, parameters: Mapping[str, Any]) -> None:
@@ -56,10 +66,14 @@ def _status(reference: weakref.ref[Any]) -> int:
     return _IDLE if driver is None or driver.closed else int(driver.info.transaction_status)
 
 
-def _describe(connection: RealConnection, driver: Any) -> None:
-    reference = weakref.ref(driver)
+def _follow_status(connection: RealConnection, reference: weakref.ref[Any]) -> None:
     connection.is_in_transaction = lambda: _status(reference) != _IDLE
     connection.is_in_call = lambda: _status(reference) == _ACTIVE
+
+
+def _describe(connection: RealConnection, driver: Any) -> None:
+    reference = weakref.ref(driver)
+    _follow_status(connection, reference)
     connection.is_waiting_for_a_lock = partial(_is_waiting_for_a_lock, reference)
     connection.driver = reference
 
@@ -181,62 +195,33 @@ def _connect_psycopg2(work: PythonWork, connect: Any, dsn: str, **options: Any) 
     return driver
 
 
+def _call_psycopg2(work: PythonWork, method: Any, target: Any, /, *args: Any, **more: Any) -> Any:
+    """Calls a cursor's or a connection's method that sends a statement and waits for its reply."""
+    driver = getattr(target, "connection", target)
+    if driver.closed or driver.async_:  # then the call does not wait
+        return method(target, *args, **more)
+    if method.__name__ == "executemany":  # a generator of rows needs the run's patches
+        args = (*args[:1], *map(list, args[1:]))
+    outside = work.outside
+    outside.report(BEFORE_WAIT, "write")
+    connection = outside.connection(driver.fileno())
+    _follow_status(connection, weakref.ref(driver))
+    outside.connections.note_sent(connection)
+    try:
+        result = really(connection, method, target, *args, **more)
+    finally:
+        outside.connections.note_received(connection)
+    outside.report(AFTER_WAIT, "write")
+    return result
+
+
 @cache
 def psycopg2_patches() -> Patches[PythonWork]:
-    patches = Patches[PythonWork]()
+    patches, classes = Patches[PythonWork](), sys.modules["psycopg2.extensions"]
     patches.around(sys.modules["psycopg2"], "_connect", _connect_psycopg2)
-    return patches
-
-
-# sqlite3
-
-_MS_BETWEEN_TRIES = 10
-
-
-def _connect_sqlite(loop: VirtualLoop, *args: Any, **options: Any) -> Any:
-    """A crashed worker's connection holds its locks until the garbage collector finds it."""
-    owner = current_owner()
-    loop.holdings.borrowed(owner, owner, partial(loop.call_soon, gc.collect))
-    with unpatched():
-        return sys.modules["_sqlite3"].connect(*args, **options)
-
-
-def _wait_for_sqlite(loop: VirtualLoop, method: Any, target: Any, /, *args: Any) -> Any:
-    """Waits for a locked database in virtual time, since a sleeping fiber may hold the lock."""
-    work, sqlite = loop.work, sys.modules["_sqlite3"]
-    if not work.threads.fibers or not work.plain_calls.can_wait:
-        return method(target, *args)
-    connection = target.connection if isinstance(target, sqlite.Cursor) else target
-    if method.__name__ == "executemany":
-        args = (*args[:1], *map(list, args[1:]))  # so that a second try has the same rows
-    timeout, waited = _busy_timeout(connection), 0
-    while True:
-        _busy_timeout(connection, "= 0")
-        try:
-            return method(target, *args)
-        except sqlite.OperationalError as error:
-            if getattr(error, "sqlite_errorcode", 0) != sqlite.SQLITE_BUSY or waited >= timeout:
-                raise
-        finally:
-            if not _busy_timeout(connection):  # unless the statement has set it
-                _busy_timeout(connection, f"= {timeout}")
-        sleep(work, _MS_BETWEEN_TRIES / 1000)
-        waited += _MS_BETWEEN_TRIES
-
-
-def _busy_timeout(connection: Any, assignment: str = "") -> int:
-    with unpatched():
-        cursor = sys.modules["_sqlite3"].Cursor(connection)
-        return int(cursor.execute(f"PRAGMA busy_timeout {assignment}").fetchone()[0])
-
-
-@cache
-def sqlite_patches() -> Patches[VirtualLoop]:
-    patches, sqlite = Patches[VirtualLoop](), sys.modules["_sqlite3"]
-    patches.builtin(sqlite.connect, _connect_sqlite)
-    patches.around(sqlite.Connection, "commit", _wait_for_sqlite)
-    for kind, name in product((sqlite.Connection, sqlite.Cursor), ("execute", "executemany")):
-        patches.around(kind, name, _wait_for_sqlite)
+    patches.around(classes.connection, "commit", _call_psycopg2)
+    for name in ("execute", "executemany", "callproc", "copy_from", "copy_to", "copy_expert"):
+        patches.around(classes.cursor, name, _call_psycopg2)
     return patches
 
 

@@ -18,6 +18,7 @@ from flowsim.patching.io_patches import io_patches
 from flowsim.patching.killing import is_unwinding, refuse_free_threading
 from flowsim.patching.outside import Outside
 from flowsim.patching.owners import OnWake, Owner
+from flowsim.patching.sqlite import sqlite_patches
 from flowsim.patching.thread_patches import lock_patches, thread_patches
 from flowsim.support.patches import Patches, real_time, wall_clock
 from flowsim.timing.clock import Clock
@@ -50,7 +51,7 @@ class Surroundings:
             "psycopg": lambda: drivers.psycopg_patches().applied(work),
             "psycopg2": lambda: drivers.psycopg2_patches().applied(work),
             "pymongo": lambda: drivers.pymongo_patches().applied(work),
-            "sqlite3": lambda: drivers.sqlite_patches().applied(loop),
+            "sqlite3": lambda: sqlite_patches().applied(loop),
             "asyncpg": lambda: connection_pools.asyncpg_patches().applied(loop),
             "psycopg_pool": lambda: connection_pools.psycopg_pool_patches().applied(loop),
             "sqlalchemy": lambda: connection_pools.sqlalchemy_patches().applied(loop),

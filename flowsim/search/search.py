@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple, get_args
 
+from flowsim.patching.drivers import unseen_drivers
 from flowsim.record.format import Record
 from flowsim.record.selector import Selector
 from flowsim.results.history import History
@@ -79,6 +80,10 @@ class Search:
         if left_out := [kind for kind in get_args(Vary) if kind not in bounds.vary]:
             coverage.notes.append(f"Not asked for in `vary`: {', '.join(left_out)}.")
         coverage.gaps += base.blind_spots
+        if self.trials.setup.has_code:
+            coverage.gaps += [
+                f"any statements of {name}, which is compiled code" for name in unseen_drivers()
+            ]
         self._note_doubts(base.verdict)
         if base.verdict.cause is not None:
             self.causes[base.verdict.cause] = Variation(), 1, base.verdict.problem

@@ -48,6 +48,15 @@ def test_a_search_names_the_line_and_replays(suite, runner):
 
 
 @slow
+@pytest.mark.parametrize("runner", STARTS)
+def test_a_search_beside_a_native_add_on_is_not_exhaustive(suite, runner):
+    add_on = next(MODULES.glob("@msgpackr-extract/*/node.napi.glibc.node"))
+    shutil.copy(add_on, suite.folder / "driver.node")
+    told = run(suite, runner, "exploring.js", "exploring-natively.js")
+    assert "any effects of the native add-on driver.node" in told["add-on"]
+
+
+@slow
 def test_what_else_fails_a_search(suite):
     told = run(suite, "node:test", "exploring.js", "exploring-badly.js")
 

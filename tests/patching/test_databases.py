@@ -8,11 +8,15 @@ import asyncio
 import contextlib
 import itertools
 import sqlite3
+import sys
 import time
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import ModuleType
 
 import asyncpg
 import bullmq
 import psycopg
+import psycopg2
 import psycopg_pool
 import pytest
 import sqlalchemy
@@ -23,7 +27,7 @@ import flowsim
 
 OPTS = {"connection": {"host": "redis.invalid", "socket_timeout": None}}
 ASYNC = ["asyncpg", "asyncpg pool", "psycopg", "psycopg pool", "orm+asyncpg", "orm+psycopg"]
-BLOCKING = ["blocking", "blocking pool", "blocking orm"]
+BLOCKING = ["blocking", "blocking pool", "blocking orm", "psycopg2", "orm+psycopg2"]
 TABLES = itertools.count()
 
 
@@ -86,6 +90,9 @@ class Database:
         if driver == "blocking":
             with psycopg.connect(self.dsn) as connection:
                 yield connection.execute
+        elif driver == "psycopg2":
+            with contextlib.closing(psycopg2.connect(self.dsn)) as connection, connection:
+                yield connection.cursor().execute
         elif driver == "blocking pool":
             self.pool = self.pool or psycopg_pool.ConnectionPool(
                 self.dsn, min_size=self.size, open=True
@@ -93,7 +100,8 @@ class Database:
             with self.pool.connection() as connection:
                 yield connection.execute
         else:
-            url = self.dsn.replace("postgresql", "postgresql+psycopg")
+            dialect = "psycopg2" if driver == "orm+psycopg2" else "psycopg"
+            url = self.dsn.replace("postgresql", f"postgresql+{dialect}")
             self.pool = self.pool or sqlalchemy.create_engine(
                 url, pool_size=self.size, max_overflow=0
             )
@@ -142,7 +150,7 @@ def test_a_reply_in_pieces_takes_no_virtual_time(db, driver, tls):
     assert not result.record.raced
 
 
-@pytest.mark.parametrize("driver", ["asyncpg", "psycopg pool", "blocking"])
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg pool", "blocking", "psycopg2"])
 def test_a_job_gets_a_row_lock_that_a_sleeping_job_holds(db, driver):
     db.size = 2
     result = db.run(db.processor(driver, db.add_one, then_sleep=0.05), jobs=2)
@@ -162,7 +170,7 @@ def test_jobs_that_wait_for_a_pool_do_not_slow_the_run(db, driver):
 @pytest.mark.parametrize("driver", ASYNC + BLOCKING)
 def test_a_crash_rolls_back_and_leaves_a_shared_pool_working(db, driver):
     """With a pool, the second job is waiting for the only connection when the crash comes."""
-    jobs = 1 if driver in ("asyncpg", "psycopg", "blocking") else 2
+    jobs = 1 if driver in ("asyncpg", "psycopg", "blocking", "psycopg2") else 2
     crash = {"at": "5s", "worker": "w", "call": "restart"}
     result = db.run(db.processor(driver, db.add_one, then_sleep=10), jobs, [crash])
     assert (result.outcome, len(times(result, "active")), db.count) == ("completed", 2 * jobs, jobs)
@@ -210,6 +218,77 @@ def test_a_search_puts_faults_around_each_statement(db, driver, caplog):
     assert not caplog.records
 
 
+@pytest.mark.filterwarnings("ignore:.*sqlite3.Connection")  # a victim never closes its own
+@pytest.mark.parametrize("is_atomic", [False, True])
+@pytest.mark.parametrize("driver", ["psycopg2", "sqlite3"])
+def test_a_search_crashes_between_a_compiled_drivers_statements(db, tmp_path, driver, is_atomic):
+    """A crash after the first commit leaves the order claimed, and its retry then does nothing."""
+    url, table = db.url, db.table
+
+    def connect():
+        made = psycopg2.connect(url) if driver == "psycopg2" else sqlite3.connect(tmp_path / "db")
+        return contextlib.closing(made)
+
+    def ship(job):
+        with connect() as connection, connection:
+            cursor = connection.cursor()
+            cursor.execute(f"update {table} set n = 1 where n = 0")
+            if cursor.rowcount:
+                if not is_atomic:
+                    connection.commit()
+                cursor.execute(f"update {table} set n = 2")
+
+    def was_shipped(_result):
+        with connect() as connection, connection:
+            cursor = connection.cursor()
+            cursor.execute(f"select n from {table}")
+            (state,) = cursor.fetchone()
+            cursor.execute(f"update {table} set n = 0")
+        return state == 2
+
+    with connect() as connection, connection:
+        connection.cursor().execute(f"create table if not exists {table} as select 0 n")
+    scenario = {"flows": [{"name": "j", "queueName": "q"}], "workers": [{"queueName": "q"}]}
+    options = {"processors": {"q": ship}, "allow": db.allow if driver == "psycopg2" else []}
+    found = flowsim.explore(scenario, was_shipped, vary=["crashes"], max_faults=1, **options)
+    assert (bool(found), found.exhaustive) == (not is_atomic, True)
+
+
+@pytest.mark.parametrize("driver", ["psycopg2", "sqlite3"])
+def test_a_crash_rolls_back_a_connection_that_outlives_its_worker(db, driver):
+    shared = psycopg2.connect(db.url) if driver == "psycopg2" else sqlite3.connect(":memory:")
+    db.allow = db.allow if driver == "psycopg2" else []
+
+    async def process(job):
+        if job.attemptsStarted == 1:
+            cursor.execute(db.add_one)
+            await asyncio.sleep(10)
+
+    with contextlib.closing(shared):
+        cursor = shared.cursor()
+        cursor.execute(f"create table if not exists {db.table} as select 0 n")
+        shared.commit()
+        db.run(process, actions=[{"at": "5s", "worker": "w", "call": "restart"}])
+        if driver == "psycopg2":
+            assert db.outside(f"select n from {db.table} for update nowait") == 0
+        else:
+            assert list(shared.execute(f"select n from {db.table}")) == [(0,)]
+
+
+def test_a_search_beside_another_compiled_driver_is_not_exhaustive(monkeypatch):
+    driver, extension = ModuleType("somedb"), ModuleType("somedb._native")
+    driver.apilevel, extension.__file__ = "2.0", f"_native{EXTENSION_SUFFIXES[0]}"
+    scenario = {"flows": [{"name": "j", "queueName": "q"}], "workers": [{"queueName": "q"}]}
+
+    def search():
+        return flowsim.explore(scenario, processors={"q": lambda job: 1}, max_faults=1)
+
+    monkeypatch.setitem(sys.modules, "somedb", driver)
+    assert search().exhaustive
+    monkeypatch.setitem(sys.modules, "somedb._native", extension)
+    assert "Not exhaustive. It left out:\n- any statements of somedb" in search().coverage
+
+
 def test_a_crash_spares_a_shared_connection_that_was_idle(db):
     with psycopg.connect(db.url, autocommit=True) as shared:
 
@@ -252,7 +331,7 @@ def test_a_notification_comes_before_time_is_skipped(db, driver, tls):
     assert heard == [3600]
 
 
-@pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "blocking"])
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "blocking", "psycopg2"])
 def test_a_server_that_is_not_allowed_is_refused(db, driver):
     address, db.allow = db.allow[0].replace("127.0.0.1", "localhost"), []
     with pytest.raises(flowsim.InputError, match=f"--allow {address}"):

@@ -1,13 +1,15 @@
 """Faults at a Node processor's requests to a real server, and inside BullMQ's sandbox."""
 
 import shlex
+import shutil
 import socketserver
+import subprocess
 import threading
 import time
 
 import psutil
 import pytest
-from helpers import job
+from helpers import ROOT, job
 from typer.testing import CliRunner
 
 import flowsim
@@ -123,6 +125,23 @@ def test_a_double_charge_is_found_and_replays_and_its_twin_is_not_accused(
     assert twin.exit_code == 0
     assert "what app does outside its processors" in twin.stdout
     assert ("at a raw socket" in twin.stdout) == (client == "socket")
+
+
+@pytest.mark.parametrize(
+    ("module", "named"),
+    [("./driver.node", "the native add-on driver.node"), ("node:sqlite", "node:sqlite")],
+)
+def test_a_search_beside_native_code_is_not_exhaustive(project, module, named):
+    # A copy of the add-on that BullMQ installs stands for any other.
+    add_on = next(ROOT.glob("node_modules/@msgpackr-extract/*/node.napi.glibc.node"))
+    shutil.copy(add_on, "driver.node")
+    probe = subprocess.run(["node", "-r", module, "-e", ""], capture_output=True, check=False)
+    if probe.returncode:
+        pytest.skip(f"needs a Node that can load {module}: put the newest one on PATH")
+    code = f"require('{module}'); new Worker('q', () => 1, {{ connection }});"
+    script = str(project.write("app.js", code))
+    found = flowsim.explore({"flows": [job("t")]}, node=script, vary=["crashes"], max_runs=1)
+    assert f"any effects of {named}" in found.coverage
 
 
 def test_a_process_that_exits_on_losing_a_socket_is_neither_accused_nor_cleared(project, provider):

@@ -10,6 +10,7 @@ const { Channel } = require('./channel.cjs');
 const { isBullmqObject, isRedisClient } = require('./network/redis-clients.cjs');
 const { patch, restoreAll } = require('./patching.cjs');
 const { SETTINGS, channelPath } = require('./settings.cjs');
+require('./add-ons.cjs'); // now, since a process may load one before it joins the run
 
 const LAUNCHER = /\/node_modules\/|\/(corepack|npm|npx|pnpm|pnpx|yarn)(-[\w.]+)?(\.[cm]?js)?$/;
 // These tools always run the application inside their own process.

@@ -1,5 +1,6 @@
 // A Waiter reports the waits of some of the user's code to Python, and carries out the faults that
 // Python puts there. There is one for each attempt of a job, and one for the rest of a process.
+const { nativeCode } = require('../add-ons.cjs');
 const { setTimeout } = require('../timers.cjs');
 const { ask, report, state } = require('../turns.cjs');
 const { Life, current, quietly } = require('./life.cjs');
@@ -38,6 +39,7 @@ class Waiter extends Life {
       ask('ResumeAfterReport', {});
       report(); // so that a fault here comes after the computation
     }
+    for (const name of nativeCode()) ask('BlindSpot', { what: `any effects of ${name}` });
     const { attempt } = this;
     const listeners = (this.process?.signals ?? process).listenerCount('SIGTERM');
     const where = { process: this.process?.name ?? null, handles_sigterm: listeners > 0 };

@@ -5,7 +5,7 @@ const path = require('node:path');
 const { guardRedis } = require('./stand-in.cjs');
 
 const FLOWSIM = path.dirname(__dirname);
-const LASTING = [__filename, path.join(__dirname, 'runners')];
+const LASTING = [__filename, path.join(__dirname, 'runners'), path.join(FLOWSIM, 'add-ons.cjs')];
 
 /**
  * @typedef {object} Settings

@@ -1,0 +1,4 @@
+test('fails: add-on', async () => {
+  require('./driver.node');
+  assert.fail((await search('')).coverage);
+});
