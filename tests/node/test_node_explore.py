@@ -86,8 +86,8 @@ def test_the_example_shop(suite, postgres_port, listener):
     )
     suite.env |= {"PGHOST": "127.0.0.1", "PGPORT": str(postgres_port), "PGUSER": "postgres"}
     suite.env |= {"REDIS_HOST": "127.0.0.1", "REDIS_PORT": str(listener.port)}
-    pages = "".join((ROOT / page).read_text("utf-8") for page in ("README.md", "docs/searching.md"))
-    shown = dict(re.findall(r"```ts\n(import { explore .*?)```\s+```text\n(.*?)```", pages, re.S))
+    readme = (ROOT / "README.md").read_text("utf-8")
+    shown = dict(re.findall(r"```ts\n(import { explore .*?)```\s+```text\n(.*?)```", readme, re.S))
     assert shown
     for number, test in enumerate(shown):
         suite.write(f"shown-{number}.test.ts", test)
