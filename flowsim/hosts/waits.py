@@ -52,6 +52,8 @@ class Wait(NamedTuple):
     # For Python, FILE:LINE for libraries' frames too. It tells waits apart in the same way
     # whether or not a package counts as the user's own.
     path: tuple[str, ...] = ()
+    # Async Python may wait here once for each piece of a real server's reply, or not at all.
+    may_be_for_a_piece: bool = False
 
     @property
     def code(self) -> str:

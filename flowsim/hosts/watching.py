@@ -198,11 +198,13 @@ class _Stepper(Coroutine[Any, Any, Any]):
         if any(frame.f_code.co_qualname in _UNREPORTED for frame in frames):
             return None
         kind = _kind_of_wait(list(takewhile(lambda frame: not is_beyond_flowsim(frame), frames)))
-        if kind == "other" and connection is not None:
+        is_on_a_stream = bool(frames) and module_of(frames[0]) == "asyncio.streams"
+        may_be_for_a_piece = kind == "other" and bool(self._watch.world.notes.outside)
+        if kind == "other" and (connection is not None or is_on_a_stream):
             kind = "write"
         if self._generator is not None:
             frames.append(self._generator.gi_frame)
-        return _wait_in(frames, kind, self.origin)
+        return _wait_in(frames, kind, self.origin)._replace(may_be_for_a_piece=may_be_for_a_piece)
 
 
 def _kind_of_wait(frames: list[FrameType]) -> WaitKind:
@@ -215,9 +217,7 @@ def _kind_of_wait(frames: list[FrameType]) -> WaitKind:
     module, name = module_of(frames[0]), frames[0].f_code.co_name
     if module.startswith("flowsim."):
         return "timer" if isinstance(frames[0].f_locals.get("event"), simpy.Timeout) else "other"
-    if (module, name) == ("asyncio.tasks", "sleep"):
-        return "timer"
-    return "write" if module == "asyncio.streams" else "other"
+    return "timer" if (module, name) == ("asyncio.tasks", "sleep") else "other"
 
 
 def _wait_in(frames: Iterable[FrameType], kind: WaitKind, origin: Wait) -> Wait:

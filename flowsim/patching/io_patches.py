@@ -114,8 +114,10 @@ def _receive(
     except TimeoutError:
         connection.has_timed_out = True
         raise
+    # Chance decides how many pieces a reply comes in, so only the first ends a wait.
+    is_first_piece = connection.received_at <= connection.asked_at
     outside.connections.note_received(connection)
-    if connection.address:
+    if connection.address and is_first_piece:
         outside.report(AFTER_WAIT, "write")
     return result
 

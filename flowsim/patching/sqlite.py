@@ -3,7 +3,6 @@
 import gc
 import re
 import sys
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -62,8 +61,14 @@ def _execute(loop: VirtualLoop, method: Any, target: Any, /, *args: Any) -> Any:
 
 
 def _roll_back(connection: Any) -> None:
-    with suppress(_sqlite().ProgrammingError):  # it is closed, or was the dead thread's own
-        connection.rollback()
+    base = _sqlite().Connection
+    try:
+        base.rollback(connection)
+    except _sqlite().ProgrammingError:
+        # It is closed, or only the dead thread could use it. Any thread may open it anew, which
+        # closes its file.
+        base.__init__(connection, ":memory:")
+        base.close(connection)
 
 
 def _once_unlocked(loop: VirtualLoop, connection: Any, method: Any, target: Any, *args: Any) -> Any:

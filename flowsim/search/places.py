@@ -63,10 +63,11 @@ def places_of(points: Sequence[Point], by_name: bool) -> list[Place]:
 
 
 def outline(points: Iterable[Point]) -> Counter[tuple[str, str, str]]:
-    """Who reached which moment, at what code, and how often. Ids and times are left out."""
+    """Who reached which moment, at what code, and how often. It leaves out what chance decides."""
     return Counter(
         (p.job.name if p.job else p.process or "", p.moment, p.wait.code if p.wait else "")
         for p in points
+        if not (p.wait and p.wait.may_be_for_a_piece)
     )
 
 

@@ -6,6 +6,7 @@ transaction ends, and a connection that is dropped rolls back.
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import sqlite3
 import sys
@@ -13,11 +14,13 @@ import time
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import ModuleType
 
+import aiosqlite
 import asyncpg
 import bullmq
 import psycopg
 import psycopg2
 import psycopg_pool
+import pymysql
 import pytest
 import sqlalchemy
 from helpers import times
@@ -275,6 +278,26 @@ def test_a_crash_rolls_back_a_connection_that_outlives_its_worker(db, driver):
             assert list(shared.execute(f"select n from {db.table}")) == [(0,)]
 
 
+@pytest.mark.filterwarnings("ignore:.*aiosqlite")  # the victim never closes its own
+def test_a_crash_frees_a_database_that_a_librarys_thread_had_locked(db, tmp_path):
+    kept = []
+
+    async def process(job):
+        async with aiosqlite.connect(tmp_path / "db", timeout=0) as connection:
+            kept.append(connection)
+            await connection.execute("insert into payments values (1)")
+            await asyncio.sleep(10)
+            await connection.commit()
+
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as ours:
+        ours.execute("create table payments (amount)")
+        result = db.run(process, actions=[{"at": "5s", "worker": "w", "call": "restart"}])
+        assert (result.outcome, len(kept)) == ("completed", 2)
+        assert list(ours.execute("select * from payments")) == [(1,)]
+        kept.clear()
+        gc.collect()
+
+
 def test_a_search_beside_another_compiled_driver_is_not_exhaustive(monkeypatch):
     driver, extension = ModuleType("somedb"), ModuleType("somedb._native")
     driver.apilevel, extension.__file__ = "2.0", f"_native{EXTENSION_SUFFIXES[0]}"
@@ -387,6 +410,28 @@ def test_a_crash_rolls_back_sqlite(db, tmp_path):
             "completed",
             [(1,)],
         )
+
+
+def test_a_crash_rolls_back_mysql(mysql_port):
+    def connect():
+        return pymysql.connect(host="127.0.0.1", port=mysql_port, user="root", database="test")
+
+    def process(job):
+        with connect() as connection:
+            connection.cursor().execute("insert into python_payments values (1)")
+            time.sleep(10)
+            connection.commit()
+
+    scenario = {
+        "flows": [{"name": "j", "queueName": "q"}],
+        "workers": [{"queueName": "q", "name": "w"}],
+        "actions": [{"at": "5s", "worker": "w", "call": "restart"}],
+    }
+    with connect() as ours:
+        ours.cursor().execute("create table python_payments (amount int)")
+        result = flowsim.run(scenario, processors={"q": process}, allow=[f"localhost:{mysql_port}"])
+        assert ours.cursor().execute("select * from python_payments") == 1
+    assert (result.outcome, len(times(result, "active"))) == ("completed", 2)
 
 
 def test_an_idle_mongodb_client_does_not_slow_the_run(mongodb_port):
