@@ -184,6 +184,10 @@ class _Stepper(Coroutine[Any, Any, Any]):
             return None  # the task comes back after the fault, if it is still alive
         if error is None and wait is not None and wait.kind != "other":
             error = watch.take_failure()
+            # A real call fails with its connection still open only by timing out, and a driver
+            # that got any other error would go on using a connection in an unknown state.
+            if error is not None and wait.may_be_for_a_piece:
+                error = TimeoutError(*error.args)
         connections = watch.world.outside.connections
         connections.just_used, watch.has_sent = None, False
         awaited = self.cr_await.send(None) if error is None else self.cr_await.throw(error)

@@ -71,6 +71,7 @@ def test_csv_files_are_not_overwritten_unasked(tmp_path):
     assert "load-sales" in (tmp_path / "report.jobs.csv").read_text()
 
 
+@pytest.mark.slow
 def test_explain_compare_and_diff(tmp_path):
     hangs = "scenarios/default-policy-hangs.flow.yaml"
     done = flowsim_command("explain", hangs)
@@ -131,6 +132,7 @@ def test_an_address_without_a_scheme_gets_the_url_to_write():
     assert (done.exit_code, "write redis://redis.invalid:6379" in done.output) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_loop_over_a_set_repeats_even_in_worker_processes(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     (tmp_path / "mine.py").write_text(

@@ -49,6 +49,7 @@ def test_scenario_files_are_tests_and_others_are_not(project):
     )
 
 
+@pytest.mark.slow
 def test_seeds_reports_xdist_and_replay(project, pytester):
     test = """
 import pytest
@@ -97,6 +98,7 @@ async def test_the_fixture_in_an_async_test(simulation):
     simulation.run().expect(jobs={"x": {"returnValue": "active"}})
 
 
+@pytest.mark.slow
 def test_timeline_snapshots(project):
     test = """
 def test_timeline(simulation, snapshot):

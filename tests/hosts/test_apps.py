@@ -279,6 +279,7 @@ def test_explore_finds_a_double_charge_and_replays_it(tmp_path):
     assert not flowsim.explore(partial(shop, careful=True), max_runs=60)
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path):
     app, found = f"{ROOT}/scenarios/app.py:main", tmp_path / "found.flow.yaml"
     assert "main() → 110" in flowsim_command("run", app).stdout
@@ -286,6 +287,7 @@ def test_the_commands(tmp_path):
     assert "has no failure policy" in flowsim_command("explain", found, "--app", app).stdout
 
 
+@pytest.mark.slow
 def test_the_marker(pytester):
     pytester.makepyfile("""
 import asyncio, bullmq, pytest

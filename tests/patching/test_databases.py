@@ -224,6 +224,7 @@ def test_a_search_puts_faults_around_each_statement(db, driver, caplog):
 @pytest.mark.filterwarnings("ignore:.*sqlite3.Connection")  # a victim never closes its own
 @pytest.mark.parametrize("is_atomic", [False, True])
 @pytest.mark.parametrize("driver", ["psycopg2", "sqlite3"])
+@pytest.mark.slow
 def test_a_search_crashes_between_a_compiled_drivers_statements(db, tmp_path, driver, is_atomic):
     """A crash after the first commit leaves the order claimed, and its retry then does nothing."""
     url, table = db.url, db.table
@@ -296,6 +297,23 @@ def test_a_crash_frees_a_database_that_a_librarys_thread_had_locked(db, tmp_path
         assert list(ours.execute("select * from payments")) == [(1,)]
         kept.clear()
         gc.collect()
+
+
+@pytest.mark.parametrize("driver", ASYNC)
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # each run leaves its pool open
+@pytest.mark.slow
+def test_no_failed_call_breaks_a_transaction_that_is_retried(db, driver):
+    def was_set(_result):
+        count, db.pool = db.count, None
+        db.outside(f"update {db.table} set n = 0")
+        return count == 1
+
+    job = {"name": "j", "queueName": "q", "opts": {"attempts": 2}}
+    processors = {"q": db.processor(driver, f"update {db.table} set n = 1")}
+    options = {"processors": processors, "allow": db.allow, "vary": ["failures"], "max_faults": 1}
+    found = flowsim.explore({"flows": [job], "workers": [{"queueName": "q"}]}, was_set, **options)
+    assert (found.finds, found.errors) == ([], [])
+    assert found.runs > 2
 
 
 def test_a_search_beside_another_compiled_driver_is_not_exhaustive(monkeypatch):
@@ -412,6 +430,7 @@ def test_a_crash_rolls_back_sqlite(db, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_crash_rolls_back_mysql(mysql_port):
     def connect():
         return pymysql.connect(host="127.0.0.1", port=mysql_port, user="root", database="test")

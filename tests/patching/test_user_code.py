@@ -193,6 +193,7 @@ def test_a_loop_that_watches_the_clock_ends(sim):
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
+@pytest.mark.slow
 def test_a_job_may_sleep_120_000_times(sim, kind):
     def plain(job):
         for _ in range(120_000):

@@ -7,6 +7,7 @@ import re
 from copy import deepcopy
 from itertools import pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import QUEUES, TIMES, scenarios
@@ -336,6 +337,7 @@ def symptoms(result):
     }
 
 
+@pytest.mark.slow
 def test_applying_a_remedy_ends_its_finding():
     tried = set()
 

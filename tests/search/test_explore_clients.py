@@ -76,6 +76,7 @@ def processor(client, port, path):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")  # a victim never closes its client
 @pytest.mark.parametrize("path", ["/charge", "/charge-once"])
 @pytest.mark.parametrize("client", ["urllib", "aiohttp", "httpx", "streams"])
+@pytest.mark.slow
 def test_the_pieces_of_a_reply_do_not_change_the_verdict(provider, client, path):
     def charged_once(_result):
         charges, provider.charges = provider.charges, 0

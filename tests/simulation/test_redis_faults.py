@@ -200,6 +200,7 @@ def test_a_python_application_runs_a_job_again_after_its_finish_is_lost_or_denie
     assert run_python_app([failover]) == ("completed", 2, {"denied-write"})
 
 
+@pytest.mark.slow
 def test_a_python_worker_on_a_full_redis_is_stuck_until_the_limit_is_lifted():
     full = fault(50, "limitMemory", 1)
     assert run_python_app([full]) == ("stuck", 0, {"full-memory", "denied-write"})

@@ -353,6 +353,7 @@ def test_bad_parameters(vary, message):
         flowsim.sweep(fan_out(), vary)
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path):
     files = ["--csv", tmp_path / "t.csv", "-o", tmp_path / "f.png"]
     sweep = ["sweep", IMPORT, "--vary", "limiter@shards=none,5/s", "--seeds=2", *files]
