@@ -290,13 +290,17 @@ def test_a_crash_frees_a_database_that_a_librarys_thread_had_locked(db, tmp_path
             await asyncio.sleep(10)
             await connection.commit()
 
+    async def free_the_connections():
+        # Outside a loop, aiosqlite's finalizer would make one and leave it open.
+        kept.clear()
+        gc.collect()
+
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as ours:
         ours.execute("create table payments (amount)")
         result = db.run(process, actions=[{"at": "5s", "worker": "w", "call": "restart"}])
         assert (result.outcome, len(kept)) == ("completed", 2)
         assert list(ours.execute("select * from payments")) == [(1,)]
-        kept.clear()
-        gc.collect()
+    asyncio.run(free_the_connections())
 
 
 @pytest.mark.parametrize("driver", ASYNC)
