@@ -26,6 +26,8 @@ class Waiter extends Life {
   attempt = null;
   /** @type {(() => void)[] | undefined} What has come due while it is frozen. */
   #held;
+  /** @type {Set<string>} The native code that it has told Python about. */
+  #reportedNativeCode = new Set();
 
   /**
    * Reports a moment, and returns the fault on the call there, if any.
@@ -39,7 +41,7 @@ class Waiter extends Life {
       ask('ResumeAfterReport', {});
       report(); // so that a fault here comes after the computation
     }
-    for (const name of nativeCode()) ask('BlindSpot', { what: `any effects of ${name}` });
+    this.#reportNativeCode();
     const { attempt } = this;
     const listeners = (this.process?.signals ?? process).listenerCount('SIGTERM');
     const where = { process: this.process?.name ?? null, handles_sigterm: listeners > 0 };
@@ -59,6 +61,14 @@ class Waiter extends Life {
     }
     if (order.name !== 'hold') this.letGo();
     return undefined;
+  }
+
+  #reportNativeCode() {
+    for (const name of nativeCode()) {
+      if (this.#reportedNativeCode.has(name)) continue;
+      this.#reportedNativeCode.add(name);
+      ask('BlindSpot', { what: `any effects of ${name}` });
+    }
   }
 
   letGo() {}
