@@ -327,10 +327,10 @@ class Watching(Service):
         super().__init__(world)
         world.outside.observer = self
 
-    def blocking_call(self, moment: str, kind: WaitKind, is_to_a_file: bool) -> None:
+    def blocking_call(self, moment: str, kind: WaitKind, medium: Medium) -> None:
         if kind == "write":
             self.note_if_outside_processors()
-        _blocking_call(moment, kind, "file" if is_to_a_file else "")
+        _blocking_call(moment, kind, medium)
 
     def note_if_outside_processors(self) -> None:
         if _running_watch() is None and (line := users_line(running_step())):

@@ -21,7 +21,7 @@ _REDIS_COMMAND = re.compile(rb"\*\d+\r\n\$\d+\r\n")
 
 
 class WaitObserver(Protocol):
-    def blocking_call(self, moment: str, kind: Any, is_to_a_file: bool) -> None: ...
+    def blocking_call(self, moment: str, kind: Any, medium: Any) -> None: ...
     def async_request(self) -> None: ...
 
 
@@ -81,7 +81,7 @@ class Outside:
     def note_race(self, work: object) -> None:
         self._notes.raced[str(work)] = None
 
-    def report(self, moment: str, kind: str, is_to_a_file: bool = False) -> None:
+    def report(self, moment: str, kind: str, medium: str = "") -> None:
         """Tells a search that blocking code is about to wait, or has waited.
 
         A library that cleans up after a crash is stopped here, before it has any effect.
@@ -89,7 +89,7 @@ class Outside:
         if is_unwinding():
             raise Killed
         if self.observer is not None:
-            self.observer.blocking_call(moment, kind, is_to_a_file)
+            self.observer.blocking_call(moment, kind, medium)
 
     def report_async_request(self) -> None:
         """Tells a search that async code is about to send something, which will have an effect."""

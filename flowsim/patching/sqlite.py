@@ -49,14 +49,14 @@ def _execute(loop: VirtualLoop, method: Any, target: Any, /, *args: Any) -> Any:
     connection = target.connection if isinstance(target, _sqlite().Cursor) else target
     is_read = _READ.match(str(args[0])) if args else not connection.in_transaction
     kind = "read" if is_read and method.__name__ != "executescript" else "write"
-    loop.outside.report(BEFORE_WAIT, kind, is_to_a_file=True)
+    loop.outside.report(BEFORE_WAIT, kind, medium="file")
     result = _once_unlocked(loop, connection, method, target, *args)
     # A connection that outlives its worker here would have died with a real process.
     if connection.in_transaction:
         loop.holdings.borrowed(connection, current_owner(), partial(_roll_back, connection))
     else:
         loop.holdings.returned(connection)
-    loop.outside.report(AFTER_WAIT, kind, is_to_a_file=True)
+    loop.outside.report(AFTER_WAIT, kind, medium="file")
     return result
 
 
