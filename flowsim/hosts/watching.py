@@ -30,7 +30,7 @@ from flowsim.hosts.world import Service, World
 from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.killing import doom_running_code
 from flowsim.patching.owners import Killed
-from flowsim.patching.threads import running_thread
+from flowsim.patching.run_thread import running_thread
 from flowsim.record.traces import JobTrace
 from flowsim.support.frames import (
     awaiting,

@@ -11,7 +11,7 @@ from math import floor, inf
 from flowsim.patching.connections import RealConnection, RealThing
 from flowsim.patching.fibers import PlainCalls
 from flowsim.patching.real_work import PythonWork
-from flowsim.patching.threads import running_thread
+from flowsim.patching.run_thread import running_thread
 from flowsim.support.frames import stack, users_place
 from flowsim.support.patches import real_sleep, real_time
 

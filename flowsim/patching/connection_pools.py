@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from flowsim.patching.event_loop import VirtualLoop
 from flowsim.patching.killing import is_unwinding
 from flowsim.patching.owners import NOBODY, POOLS, Origin, context_of, current_owner, origin
-from flowsim.patching.threads import running_thread
+from flowsim.patching.run_thread import running_thread
 from flowsim.support.patches import Patches
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from flowsim.patching.blocking import CallOnTheMainThread
 from flowsim.patching.connections import RealConnection, peer_of
 from flowsim.patching.io_patches import really
 from flowsim.patching.real_work import PythonWork
-from flowsim.patching.threads import running_thread
+from flowsim.patching.run_thread import running_thread
 from flowsim.support.patches import Patches, this_thread, unpatched
 from flowsim.support.times import LONGEST
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT

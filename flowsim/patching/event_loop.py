@@ -30,7 +30,8 @@ from flowsim.patching.owners import (
     stops_the_run,
 )
 from flowsim.patching.real_work import PythonWork
-from flowsim.patching.threads import running_thread, whole_ms
+from flowsim.patching.run_thread import running_thread
+from flowsim.patching.threads import whole_ms
 from flowsim.support.frames import starts_steps
 from flowsim.support.times import LONGEST
 from flowsim.timing.clock import Clock

@@ -17,7 +17,8 @@ from weakref import WeakKeyDictionary
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from flowsim.patching.owners import current_owner, is_alive, origin
-from flowsim.patching.threads import RunThread, Threads
+from flowsim.patching.run_thread import RunThread
+from flowsim.patching.threads import Threads
 from flowsim.support.errors import InputError
 from flowsim.support.frames import users_line
 from flowsim.timing.clock import Clock

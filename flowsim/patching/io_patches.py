@@ -20,8 +20,8 @@ from flowsim.patching.allowed import SUBPROCESS
 from flowsim.patching.blocking import CallOnTheMainThread, sleep, wait_until
 from flowsim.patching.connections import RealConnection, Selector, address_of
 from flowsim.patching.real_work import PythonWork
+from flowsim.patching.run_thread import running_thread
 from flowsim.patching.subprocesses import Child
-from flowsim.patching.threads import running_thread
 from flowsim.support.frames import is_importing_a_library
 from flowsim.support.patches import Patches, real_time, unpatched
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT

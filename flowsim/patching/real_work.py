@@ -20,7 +20,8 @@ from flowsim.patching.fibers import PlainCalls
 from flowsim.patching.other_threads import OtherThreads
 from flowsim.patching.outside import Outside
 from flowsim.patching.owners import POOLS, OnWake, Owner, can_run, is_alive
-from flowsim.patching.threads import SECONDS_OF_CALLS, Threads
+from flowsim.patching.run_thread import SECONDS_OF_CALLS
+from flowsim.patching.threads import Threads
 from flowsim.support.patches import real_sleep, real_time, unpatched
 from flowsim.timing.clock import Clock
 from flowsim.timing.pacing import SECONDS_OF_GRACE, SECONDS_OF_SILENCE

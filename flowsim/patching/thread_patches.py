@@ -15,7 +15,7 @@ from typing import Any
 from flowsim.patching.blocking import wait_until
 from flowsim.patching.owners import Killed, context_of, origin, stops_the_run
 from flowsim.patching.real_work import PythonWork
-from flowsim.patching.threads import running_thread
+from flowsim.patching.run_thread import running_thread
 from flowsim.support.patches import Patches, unpatched
 
 _Executor = concurrent.futures.ThreadPoolExecutor

@@ -23,7 +23,7 @@ from flowsim.patching.allowed import same_address
 from flowsim.patching.blocking import wait_until
 from flowsim.patching.event_loop import after_blocking
 from flowsim.patching.owners import Owner, origin
-from flowsim.patching.threads import running_thread
+from flowsim.patching.run_thread import running_thread
 from flowsim.record.format import APP
 from flowsim.store.base import Reply
 from flowsim.store.lua import digest
