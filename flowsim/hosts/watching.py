@@ -40,6 +40,7 @@ from flowsim.support.frames import (
     module_of,
     running_step,
     users_line,
+    users_place,
 )
 from flowsim.support.patches import Patches
 from flowsim.timing.triggers import AFTER_WAIT, BEFORE_WAIT, RETURNING
@@ -67,6 +68,7 @@ class Watch:
     def __init__(self, world: World, worker: Mortal, job: JobTrace, start: int) -> None:
         self.world = world
         self.has_sent = False  # whether the running step has reported a request
+        self._has_written = False  # to an open file, since the last point
         self._has_ended = False
         self._worker = worker
         self._waits = world.waits
@@ -102,7 +104,15 @@ class Watch:
         return self._has_ended or not self._worker.alive
 
     def reached(self, moment: str, wait: Wait | None) -> bool:
+        self._has_written = False
         return not self.is_over and self._waits.reached(self._job, moment, wait)
+
+    def note_write_to_a_file(self) -> None:
+        """The points around one write cover it. Between two writes, a crash would go untried."""
+        if self._has_written:
+            spot = f"the moments between writes to open files{users_place(running_step())}"
+            self._waits.blind_spots[spot] = None
+        self._has_written = True
 
     def take_failure(self) -> Error | None:
         order = self._waits.take_order(self._job, self._start, ["fail"])
@@ -130,6 +140,7 @@ class Watch:
         """Report a moment of code that cannot be suspended, and take any fault at once."""
         if self.is_over:
             return
+        self._has_written = False
         self._waits.reached(self._job, moment, wait, at_once=True)
         if not self._worker.alive:
             doom_running_code()
@@ -305,10 +316,21 @@ def _changing_a_file(name: str, world: World, original: Any, /, *args: Any, **op
 def _opening(
     world: World, original: Any, /, file: Any, mode: str = "r", *args: Any, **options: Any
 ) -> Any:
-    """Opening a file to write it is a change. Its writes are buffered, and not reported."""
+    """Opening a file to write it is a change. Its writes are noted, but are not points."""
     if isinstance(file, int) or set(mode).isdisjoint("wax+"):
         return original(file, mode, *args, **options)
-    return _changing_a_file("open", world, original, file, mode, *args, **options)
+    opened = _changing_a_file("open", world, original, file, mode, *args, **options)
+    binary = getattr(opened, "buffer", opened)
+    if isinstance(raw := getattr(binary, "raw", binary), io.FileIO):
+        vars(raw)["write"] = partial(_writing, raw.write)
+    return opened
+
+
+def _writing(write: Callable[[Any], int | None], data: Any) -> int | None:
+    """Stands below a file's buffer. A fault here would leave the buffer to be written later."""
+    if watch := _running_watch():
+        watch.note_write_to_a_file()
+    return write(data)
 
 
 def _starting_tasks(create_task: Any) -> Any:

@@ -461,3 +461,24 @@ def test_a_crash_leaves_a_file_half_written(tmp_path, is_mended):
     assert found.exhaustive
     assert bool(found) != is_mended
     assert is_mended or "`open` at test_explore_waits.py" in found.finds[0].faults[0]
+
+
+@pytest.mark.parametrize(
+    ("mode", "buffering", "is_written_in_two"),
+    [("a", -1, False), ("a", 1, True), ("ab", -1, False), ("ab", 0, True)],
+)
+def test_two_writes_to_an_open_file_are_not_exhaustive(
+    tmp_path, mode, buffering, is_written_in_two
+):
+    ledger = tmp_path / "ledger"
+
+    def pay(job):
+        with open(ledger, mode, buffering) as file:
+            for line in ("debit\n", "credit\n"):
+                file.write(line.encode() if "b" in mode else line)
+
+    found = flowsim.explore(ONE_JOB, processors={"q": pay}, vary=["crashes"], max_faults=1)
+
+    assert found.exhaustive != is_written_in_two
+    assert ("writes to open files at test_explore_waits.py" in str(found)) == is_written_in_two
+    assert ledger.read_text().startswith("debit\ncredit\n")
