@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import sys
 import time
 
@@ -114,21 +115,36 @@ def growth_in_lines(case):
     return (large - medium) / (2 * (medium - small))
 
 
-def is_linear_in_cpu_time(case, size):
-    """Whether, at twenty times the size, each item costs under twice as much.
+def cpu_seconds(case, size, runs):
+    """The CPU time of some runs, without the savings that only a small run gets.
 
-    This sees work in C, in Lua and in compiled modules. Other processes can only slow a run down,
-    so the fastest of a few runs counts.
+    A small run would find its globs in `re`'s cache, and end before a full garbage collection,
+    whose cost depends on what earlier tests left in memory.
     """
-
-    def seconds(size):
-        gc.collect()
+    gc.collect()
+    gc.disable()
+    try:
         began = time.process_time()
-        case(size)
+        for _ in range(runs):
+            re.purge()
+            case(size)
         return time.process_time() - began
+    finally:
+        gc.enable()
 
-    allowed = 2 * 20 * min(seconds(size // 20) for _ in range(3))
-    return any(seconds(size) < allowed for _ in range(3))
+
+def growth_in_cpu_time(case, size):
+    """The cost of one run over that of twenty runs of a twentieth of the size.
+
+    This is near 1 for linear work, and it sees work in C, in Lua and in compiled modules. The two
+    sides take about as long, so a busy machine slows them alike.
+    """
+    return cpu_seconds(case, size, runs=1) / cpu_seconds(case, size // 20, runs=20)
+
+
+def is_linear_in_cpu_time(case, size):
+    case(size // 20)  # imports what it needs
+    return any(growth_in_cpu_time(case, size) < 2 for _ in range(3))
 
 
 @pytest.mark.parametrize("case", CASES)
