@@ -51,7 +51,8 @@ class NodeHost(Host):
         self._patience = patience
         self._life = life
         self._parts: dict[NodeProcess, _Parts] = {}
-        self._process_numbers = count(1)
+        self.process_numbers = count(1)
+        self._numbers_before = 0  # left out of seeds, so that earlier runs cannot change a draw
         self._was_killed = False
         self._failure: str | None = None
         self._endless = EndlessWatch(world, self.name, patience)
@@ -143,6 +144,11 @@ class NodeHost(Host):
         program.is_interrupted, program.answer_outsider = self._is_interrupted, self._policy.answer
         return program
 
+    def share_process_numbers(self, other: "NodeHost") -> None:
+        """Keep apart the children of two hosts that take turns with one process."""
+        self.process_numbers = other.process_numbers
+        self._numbers_before = next(self.process_numbers)
+
     def refuse(self, error: InputError) -> None:
         raise error
 
@@ -154,13 +160,13 @@ class NodeHost(Host):
         timers = Timers(process, workers.describe, sockets.wire_of)
         self._parts[process] = _Parts(sockets, timers, workers)
         self._real_work.follow(process)
-        process.on(NewChild, lambda _: next(self._process_numbers))
+        process.on(NewChild, lambda _: next(self.process_numbers))
         process.before_exit = partial(self._before_exit, process)
         if parent is None:
-            self.main, number = process, next(self._process_numbers)
+            self.main, number = process, next(self.process_numbers)
         else:
             parent.children[number] = process
-        seed = f"{self.world.seed} {self.name} {self._life} {number}"
+        seed = f"{self.world.seed} {self.name} {self._life} {number - self._numbers_before}"
         self.welcome(process, Welcome(epoch=self.clock.epoch, now=self.clock.now, seed=seed))
 
     def welcome(self, process: NodeProcess, basics: Welcome) -> None:

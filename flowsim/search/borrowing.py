@@ -127,6 +127,7 @@ class RunHost(SuiteHost):
         """Makes the run, and leaves the process with nothing of it still going."""
         world, outer = self.world, self._file.world
         share_numbers(world, outer)
+        self.share_process_numbers(self._file)
         world.wires.learn_scripts(outer.wires.script_names, outer.wires.scripts_origin or "")
         assert self._file.main is not None
         try:

@@ -57,6 +57,11 @@ def test_a_search_beside_a_native_add_on_is_not_exhaustive(suite, runner):
 
 
 @slow
+def test_child_processes_of_different_runs_are_kept_apart(suite):
+    assert list(run(suite, "node:test", "exploring.js", "exploring-with-children.js")) == ["lost"]
+
+
+@slow
 def test_what_else_fails_a_search(suite):
     told = run(suite, "node:test", "exploring.js", "exploring-badly.js")
 
