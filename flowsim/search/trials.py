@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from flowsim.client.codec import Json
 from flowsim.hosts.waits import Point
-from flowsim.hosts.watching import Watching
+from flowsim.hosts.watched_calls import Watching
 from flowsim.hosts.world import World
 from flowsim.record.format import APP, EXIT, CallRow, ImposedFailureRow, Record
 from flowsim.results.expectations import unmet_expectations

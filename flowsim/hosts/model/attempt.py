@@ -10,6 +10,7 @@ from flowsim.client.missing import flowsims_own_error
 from flowsim.hosts.attempts import OpenAttempt
 from flowsim.hosts.failures import stopping_the_run
 from flowsim.hosts.model.locks import Lease
+from flowsim.hosts.watched_calls import Watching
 from flowsim.hosts.watching import Watch
 from flowsim.hosts.world import World
 from flowsim.patching.owners import stops_the_run
@@ -89,7 +90,8 @@ class Attempt:
             self.worker.world.attempts.abandon(self.open)
 
     def watch(self) -> Watch:
-        return Watch(self.worker.world, self.worker, self.lease.job, self.lease.start)
+        watching = self.worker.world.service(Watching)
+        return watching.watch(self.worker, self.lease.job, self.lease.start)
 
     def stop_unless_the_jobs_own(self, error: BaseException | None) -> None:
         """Raise if users' code met an error that is about flowsim or the test, and not the job."""

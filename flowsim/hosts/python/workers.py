@@ -17,7 +17,7 @@ from flowsim.hosts.failures import Error, stopping_the_run, thrown, users_traceb
 from flowsim.hosts.host import Host
 from flowsim.hosts.idling import Kind
 from flowsim.hosts.python.links import Links
-from flowsim.hosts.watching import Watch
+from flowsim.hosts.watched_calls import Watching
 from flowsim.hosts.world import Service, World
 from flowsim.patching.event_loop import Cancellable
 from flowsim.patching.owners import Killed, Owner, set_generation, stops_the_run
@@ -196,7 +196,8 @@ class AppWorker(Host):
             running = self._processor(job, *args)
             attempt.find_place = partial(waiting_place, running)
             if world.triggers.watches_waits:
-                running = Watch(world, self, trace, attempt.start).wait_for(running)
+                watch = world.service(Watching).watch(self, trace, attempt.start)
+                running = watch.wait_for(running)
             value = await running
         except (asyncio.CancelledError, GeneratorExit, Killed):
             world.attempts.abandon(attempt)
